@@ -1,0 +1,63 @@
+#include "common/base/error.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/base/text.h"
+
+/* Longer than a message, so that text_printable is the one that cuts, between characters. */
+enum {
+    DRAFT_BYTES = sizeof(((wsync_error *)NULL)->message) + 8
+};
+
+const char *wsync_status_name(wsync_status status) {
+    static const char *const names[] = {
+        "ok",        "invalid", "settings",  "timeout", "cancelled",   "mismatch",
+        "peer",      "aborted", "protocol",  "corrupt", "io",          "device",
+        "transport", "in_use",  "no_memory", "auth",    "unsupported",
+    };
+    return (size_t)status < sizeof names / sizeof *names ? names[status] : "unknown";
+}
+
+void error_write(wsync_error *error, wsync_status status, const char *format, ...) {
+    if (!error) {
+        return;
+    }
+    char draft[DRAFT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(draft, sizeof draft, format, arguments);
+    va_end(arguments);
+    error->status = status;
+    text_printable(error->message, sizeof error->message, draft, strlen(draft));
+}
+
+void error_write_errno(wsync_error *error, const char *format, ...) {
+    char buffer[128];
+    const char *cause = strerror_r(errno, buffer, sizeof buffer);
+    char draft[DRAFT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(draft, sizeof draft, format, arguments);
+    va_end(arguments);
+    error_write(error, WSYNC_ERR_IO, "%s: %s", draft, cause);
+}
+
+void error_add_context(wsync_error *error, const char *format, ...) {
+    if (!error) {
+        return;
+    }
+    char draft[DRAFT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(draft, sizeof draft, format, arguments);
+    va_end(arguments);
+    error_write(error, error->status, "%s: %s", draft, error->message);
+}
+
+wsync_status error_copy(wsync_error *error, const wsync_error *from) {
+    error_write(error, from->status, "%s", from->message);
+    return from->status;
+}

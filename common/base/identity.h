@@ -1,0 +1,13 @@
+/* Random ids. Pids repeat across containers and restarts, so nothing is matched by pid. */
+#ifndef COMMON_BASE_IDENTITY_H
+#define COMMON_BASE_IDENTITY_H
+
+#include <stdint.h>
+
+/* Never 0. */
+uint64_t identity_random(void);
+
+/* The same in every thread of this process, and new in a forked child. */
+uint64_t identity_of_process(void);
+
+#endif

@@ -1,0 +1,51 @@
+/* Borrowed bytes, growing arrays and arithmetic on sizes. */
+#ifndef COMMON_BASE_MEMORY_H
+#define COMMON_BASE_MEMORY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+#define SMALLER(a, b) ((a) < (b) ? (a) : (b))
+#define LARGER(a, b) ((a) > (b) ? (a) : (b))
+
+/* Bytes or text that something else owns, with no terminator. */
+typedef struct span {
+    const char *data;
+    size_t size;
+} span;
+
+static inline span span_of_text(const char *text) {
+    return (span){text, strlen(text)};
+}
+
+static inline bool span_equals(span a, span b) {
+    return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
+}
+
+/* Owned bytes. Starts zeroed; free `data`. */
+typedef struct blob {
+    char *data;
+    size_t size;
+    size_t capacity;
+} blob;
+
+static inline span blob_span(const blob *self) {
+    return (span){self->data, self->size};
+}
+
+/* These give false, and change nothing, when memory runs out. */
+bool blob_append(blob *self, const void *data, size_t size);
+bool blob_assign(blob *self, span bytes);
+void blob_destroy(blob *self);
+
+/* Makes room for `needed` items in the malloc'd array whose pointer is at `array`. */
+bool array_reserve(void *array, size_t *capacity, size_t needed, size_t item_size);
+
+static inline uint64_t round_up(uint64_t value, uint64_t multiple) {
+    return (value + multiple - 1) / multiple * multiple;
+}
+
+#endif

@@ -1,0 +1,5 @@
+#include <weightsync/types.h>
+
+const char *wsync_version(void) {
+    return WSYNC_RELEASE;
+}

@@ -1,0 +1,18 @@
+#include "common/base/waiter.h"
+
+void waiter_init(waiter *self, wsync_observer observer, void *context) {
+    atomic_init(&self->cancelled, false);
+    self->observer = observer;
+    self->context = context;
+    self->observed_at = clock_now();
+    self->progress = (wsync_progress){.struct_size = sizeof self->progress};
+}
+
+wsync_status waiter_check(waiter *self, int64_t now, wsync_error *error) {
+    bool stop = atomic_load(&self->cancelled) && atomic_exchange(&self->cancelled, false);
+    if (!stop && self->observer && now - self->observed_at >= WAITER_INTERVAL) {
+        self->observed_at = now;
+        stop = !self->observer(self->context, &self->progress);
+    }
+    return stop ? error_set(error, WSYNC_ERR_CANCELLED, "cancelled") : WSYNC_OK;
+}

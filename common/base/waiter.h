@@ -1,0 +1,27 @@
+/* What lets a handle's waits be cancelled and observed. */
+#ifndef COMMON_BASE_WAITER_H
+#define COMMON_BASE_WAITER_H
+
+#include <stdatomic.h>
+
+#include "common/base/clock.h"
+#include "common/base/error.h"
+
+/* A wait sleeps no longer than this between calls of waiter_check. */
+#define WAITER_INTERVAL (50 * MILLISECOND)
+
+typedef struct waiter {
+    atomic_bool cancelled; /* set from any thread or a signal handler */
+    wsync_observer observer;
+    void *context;
+    int64_t observed_at;
+    wsync_progress progress; /* the owner keeps it current */
+} waiter;
+
+void waiter_init(waiter *self, wsync_observer observer, void *context);
+
+/* Gives WSYNC_ERR_CANCELLED, once, after a cancel or if the observer says so. It may call the
+ * observer, so hold no lock. */
+WSYNC_MUST_USE wsync_status waiter_check(waiter *self, int64_t now, wsync_error *error);
+
+#endif

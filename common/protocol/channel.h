@@ -1,0 +1,53 @@
+/* Messages between one listener (a ZeroMQ ROUTER) and its connectors (DEALERs).
+ *
+ * Only this user can reach a local endpoint, and only a holder of the key a tcp:// one. Messages
+ * between two ends arrive whole and in order. Nothing here blocks except channel_close. One thread
+ * at a time may use a channel; threads may take turns under a mutex. */
+#ifndef COMMON_PROTOCOL_CHANNEL_H
+#define COMMON_PROTOCOL_CHANNEL_H
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/settings.h"
+
+#define CHANNEL_MAX_MESSAGE_BYTES (UINT64_C(512) << 20)
+
+typedef struct channel channel;
+
+/* One connection to a listener; a reconnection is a new peer. Never 0, except as a connector's
+ * name for the listener. */
+typedef uint64_t channel_peer;
+
+typedef enum channel_result {
+    CHANNEL_SENT,
+    CHANNEL_FULL,       /* the peer has stopped reading */
+    CHANNEL_UNREACHABLE /* not connected, or no longer */
+} channel_result;
+
+/* Both read `endpoint`, `curve` and `key_file`. `scope` keeps the bare names of different services
+ * apart: "sync" or "group". An endpoint with a live listener is WSYNC_ERR_IN_USE; what a killed one
+ * left is reclaimed. A connector keeps trying in the background, also after losing its listener. */
+WSYNC_MUST_USE wsync_status channel_listen(const settings *values, const char *scope,
+                                           channel **self, wsync_error *error);
+WSYNC_MUST_USE wsync_status channel_connect(const settings *values, const char *scope,
+                                            channel **self, wsync_error *error);
+
+/* Gives queued messages a moment to leave, and removes the listener's files. */
+void channel_close(channel *self);
+
+/* As the user wrote it, but with the real port in place of 0. */
+const char *channel_endpoint(const channel *self);
+
+channel_result channel_send(channel *self, channel_peer peer, span message);
+
+/* False if nothing is waiting. The message is valid until the next receive. */
+bool channel_receive(channel *self, channel_peer *peer, span *message);
+
+/* Becomes readable when there may be something to receive. It is edge-triggered, and any send may
+ * swallow the edge: poll it only after a receive that gave false, with no send since. */
+int channel_descriptor(const channel *self);
+
+/* On a connector: fails while waiting cannot help, as when the listener refuses our key. */
+WSYNC_MUST_USE wsync_status channel_check(channel *self, wsync_error *error);
+
+#endif

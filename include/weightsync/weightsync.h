@@ -1,0 +1,254 @@
+/* Moves a model's weights from a producer to its consumers.
+ *
+ * One thread at a time may use a producer or a consumer (with its update); only the calls marked
+ * "any thread" may overlap another. Handles do not survive fork. Each end works with host memory
+ * and at most one GPU. GPU work is queued on the stream that the call is given. */
+#ifndef WEIGHTSYNC_WEIGHTSYNC_H
+#define WEIGHTSYNC_WEIGHTSYNC_H
+
+#include <weightsync/settings.h>
+#include <weightsync/types.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Reports ---- */
+
+typedef enum wsync_outcome {
+    WSYNC_COMMITTED = 1,
+    WSYNC_FAILED = 2,
+    WSYNC_BUSY = 3 /* connected, but did not accept in time; it keeps its version */
+} wsync_outcome;
+
+typedef struct wsync_consumer_report {
+    size_t struct_size;
+    const char *name;
+    wsync_outcome outcome;
+    wsync_status status;     /* the kind of failure; WSYNC_OK if it committed */
+    const char *reason;      /* why it did not commit; "" if it did */
+    const char *transport;   /* "" if it never accepted */
+    const char *passed_over; /* why each faster transport was not used; "" if there is none */
+} wsync_consumer_report;
+
+/* Allocated by the library. */
+typedef struct wsync_report {
+    size_t struct_size;
+    int64_t version;
+    uint64_t tensors;
+    uint64_t bytes;          /* of the tensors as sent; tied names count once */
+    uint64_t wire_bytes;     /* made available to consumers, summed over the transports used */
+    double seconds;          /* the whole call; the sum of the next three */
+    double waiting_seconds;  /* for consumers to connect, map and accept */
+    double planning_seconds; /* checking views, building plans and allocating rings */
+    double copying_seconds;  /* from the first chunk to the last commit */
+    size_t committed;        /* how many of `consumers` did */
+    size_t consumer_count;
+    const wsync_consumer_report *const *consumers;
+} wsync_report;
+
+WSYNC_API void wsync_report_destroy(wsync_report *report);
+
+/* ---- Producer ---- */
+
+typedef struct wsync_producer wsync_producer;
+
+typedef struct wsync_publish_options {
+    size_t struct_size;
+    int64_t version;     /* any label; it need not rise */
+    wsync_stream stream; /* the tensors are read after the work already queued here */
+    bool partial; /* only some tensors: commits only where this producer's last version is held */
+} wsync_publish_options;
+#define WSYNC_PUBLISH_OPTIONS_INIT                                                                 \
+    { sizeof(wsync_publish_options), 0, NULL, false }
+
+/* Binds the endpoint and returns; consumers connect in the background. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_open(const wsync_settings *settings,
+                                                          wsync_producer **producer,
+                                                          wsync_error *error);
+/* Aborts an open update, asks consumers to unmap, waits briefly for that, and frees everything. */
+WSYNC_API void wsync_producer_close(wsync_producer *producer);
+
+/* The endpoint that consumers should use, with the real port if 0 was asked for. Any thread. */
+WSYNC_API const char *wsync_producer_endpoint(const wsync_producer *producer);
+
+/* Makes the current or next wait return WSYNC_ERR_CANCELLED. Any thread, or a signal handler. */
+WSYNC_API void wsync_producer_cancel(wsync_producer *producer);
+
+/* Names the tensors that wsync_producer_publish sends. Consumers may map them (cuda-direct), so
+ * their memory must stay allocated until an unregister, or a register of other views, succeeds.
+ * Registering the same views again costs only the comparison. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_register(wsync_producer *producer,
+                                                              const wsync_view *views, size_t count,
+                                                              wsync_error *error);
+/* Returns once no consumer maps the tensors. On failure they are still registered. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_unregister(wsync_producer *producer,
+                                                                wsync_error *error);
+
+/* Sends the registered tensors, and succeeds if at least `consumers` consumers commit. They may be
+ * changed again once it returns. `report` is optional; it is set on failure too, or to NULL if the
+ * update was never offered, and the caller destroys it. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_publish(wsync_producer *producer,
+                                                             const wsync_publish_options *options,
+                                                             wsync_report **report,
+                                                             wsync_error *error);
+
+/* The same for tensors that need outlive only this call. The plan is kept for the next call with
+ * equal views. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_publish_views(
+    wsync_producer *producer, const wsync_view *views, size_t count,
+    const wsync_publish_options *options, wsync_report **report, wsync_error *error);
+
+/* One tensor at a time: begin, add each, then finish or abort.
+ *
+ * When add returns, a host tensor has been read, and the read of a GPU tensor is queued on
+ * `stream`, so later work on that stream may overwrite or reuse it. The first add waits for the
+ * consumers. After a failed add the update is over: further adds fail at once, and finish returns
+ * the same error with the report. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_begin(wsync_producer *producer,
+                                                           const wsync_publish_options *options,
+                                                           wsync_error *error);
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_add(wsync_producer *producer,
+                                                         const wsync_view *view,
+                                                         wsync_stream stream, wsync_error *error);
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_finish(wsync_producer *producer,
+                                                            wsync_report **report,
+                                                            wsync_error *error);
+WSYNC_API void wsync_producer_abort(wsync_producer *producer, const char *reason);
+
+/* Frees the rings once every consumer has unmapped them. The next update allocates them again. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_release(wsync_producer *producer,
+                                                             wsync_error *error);
+
+/* ---- Consumer ---- */
+
+typedef struct wsync_consumer wsync_consumer;
+typedef struct wsync_update wsync_update;
+
+typedef enum wsync_state {
+    WSYNC_EMPTY = 0,    /* has never been written */
+    WSYNC_READY = 1,    /* holds a whole version */
+    WSYNC_UPDATING = 2, /* between accepting an update and its end */
+    WSYNC_DIRTY = 3     /* partly overwritten: do not serve until a full update commits */
+} wsync_state;
+
+/* Returns at once; the producer may start before or after. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_consumer_open(const wsync_settings *settings,
+                                                          wsync_consumer **consumer,
+                                                          wsync_error *error);
+WSYNC_API void wsync_consumer_close(wsync_consumer *consumer);
+
+/* Makes the current or next wait return WSYNC_ERR_CANCELLED. Any thread, or a signal handler. */
+WSYNC_API void wsync_consumer_cancel(wsync_consumer *consumer);
+
+/* `version` is optional, and written only when the state is WSYNC_READY. Any thread. */
+WSYNC_API wsync_state wsync_consumer_state(wsync_consumer *consumer, int64_t *version);
+
+/* The transport of the last accepted update, or "". */
+WSYNC_API const char *wsync_consumer_transport(const wsync_consumer *consumer);
+
+enum {
+    WSYNC_ALLOW_MISSING = 1,   /* a destination that the producer does not send is left alone */
+    WSYNC_ALLOW_UNEXPECTED = 2 /* a tensor with no destination is skipped */
+};
+
+/* Names the destinations that wsync_update_apply writes, in place of any earlier ones. Their memory
+ * must be valid during apply and verify. Binding the same views again costs only the comparison. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_consumer_bind(wsync_consumer *consumer,
+                                                          const wsync_view *views, size_t count,
+                                                          uint32_t flags, wsync_error *error);
+
+/* Takes only the tensors whose name equals one of `patterns` or matches it as a shell pattern;
+ * other tensors and destinations are ignored. A pattern that matches nothing fails a full update.
+ * A count of 0 selects everything again. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_consumer_select(wsync_consumer *consumer,
+                                                            const char *const *patterns,
+                                                            size_t count, wsync_error *error);
+
+/* Waits up to `seconds` for an offer, and sets *update to NULL if there is none. With
+ * WSYNC_ACCEPT_TIMEOUT it waits for `accept_timeout`, and no offer is WSYNC_ERR_TIMEOUT.
+ * Nothing is accepted or written yet. The consumer owns the update, until its next poll. */
+#define WSYNC_ACCEPT_TIMEOUT (-1.0)
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_consumer_poll(wsync_consumer *consumer, double seconds,
+                                                          wsync_update **update,
+                                                          wsync_error *error);
+
+/* Rereads the bound destinations, after the work on `stream`, and compares each with the digest of
+ * what was last applied to it. If any differs, it returns WSYNC_ERR_CORRUPT, calls `differs`
+ * (optional) with each name, and the consumer becomes dirty. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_consumer_verify(
+    wsync_consumer *consumer, wsync_stream stream, void (*differs)(void *context, const char *name),
+    void *context, wsync_error *error);
+
+/* Frees the scratch memory that loading took. The next update allocates it again. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_consumer_release(wsync_consumer *consumer,
+                                                             wsync_error *error);
+
+/* ---- Updates ----
+ *
+ * An update is read once: by apply, by load, or by next_batch until its end. Any failure ends it,
+ * tells the producer why, and leaves the consumer dirty if anything was written or handed over. */
+
+WSYNC_API int64_t wsync_update_version(const wsync_update *update);
+WSYNC_API bool wsync_update_is_partial(const wsync_update *update);
+/* False if the producer adds tensors one at a time: they are then listed as they arrive. */
+WSYNC_API bool wsync_update_has_manifest(const wsync_update *update);
+WSYNC_API size_t wsync_update_tensor_count(const wsync_update *update);
+/* Describes tensor `index`, with no data. Its pointers are valid until the update is read on. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_tensor(const wsync_update *update, size_t index,
+                                                          wsync_view *view, wsync_error *error);
+
+/* Writes the bound destinations after the work on `stream`, and commits. When it returns, the
+ * device has finished, so any stream sees the new values. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_apply(wsync_update *update, wsync_stream stream,
+                                                         wsync_error *error);
+
+/* Whole tensors in the producer's order, complete when handed over. The array and the descriptions
+ * belong to the library until the next batch is asked for. */
+typedef struct wsync_batch {
+    size_t struct_size;
+    const wsync_view *views;
+    size_t count;
+} wsync_batch;
+
+typedef struct wsync_load_options {
+    size_t struct_size;
+    wsync_stream stream; /* copies are queued here, and borrowed tensors must be read here */
+    bool host_only;      /* hand over host memory, whatever the consumer's device */
+    /* Sets `data` in each view to row-major memory on the view's device, which stays the caller's.
+     * Batches then hand these tensors back, in the same order. If NULL, tensors are borrowed: they
+     * are read-only, may be strided, and are valid until the next batch is asked for. */
+    wsync_status (*allocate)(void *context, wsync_view *views, size_t count, wsync_error *error);
+    void *context;
+} wsync_load_options;
+#define WSYNC_LOAD_OPTIONS_INIT                                                                    \
+    { sizeof(wsync_load_options), NULL, false, NULL, NULL }
+
+/* A failure, with its message in `error`, aborts the update and reaches the producer's report. */
+typedef wsync_status (*wsync_load_callback)(void *context, const wsync_batch *batch,
+                                            wsync_error *error);
+
+/* Calls `callback` with each batch on this thread, and commits. `options` is optional. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_load(wsync_update *update,
+                                                        const wsync_load_options *options,
+                                                        wsync_load_callback callback, void *context,
+                                                        wsync_error *error);
+
+/* The same as a loop: sets *batch to NULL at the end, and commits then. Pass the same options each
+ * time; only the stream may change. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_next_batch(wsync_update *update,
+                                                              const wsync_load_options *options,
+                                                              const wsync_batch **batch,
+                                                              wsync_error *error);
+
+/* After begin, reading the update does not commit it: commit or abort must follow, the first within
+ * the producer's `timeout` of the last read. Any end but a commit leaves the consumer dirty. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_begin(wsync_update *update, wsync_error *error);
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_commit(wsync_update *update, wsync_error *error);
+/* Ends or declines the update, and gives the producer `reason`. Does nothing if it has ended. */
+WSYNC_API void wsync_update_abort(wsync_update *update, const char *reason);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

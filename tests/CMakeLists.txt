@@ -1,0 +1,24 @@
+# Each test_*.c is one Check program, named after its path: common/base/test_text.c becomes
+# tests/common_base_text. Other C files here are helpers that any of them may use.
+pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
+
+weightsync_sources(helpers tests)
+list(FILTER helpers EXCLUDE REGEX "/tests/(package|python|cli)/")
+set(programs ${helpers})
+list(FILTER programs INCLUDE REGEX "/test_[^/]*$")
+list(FILTER helpers EXCLUDE REGEX "/test_[^/]*$")
+
+add_library(weightsync_test_support STATIC ${helpers})
+target_link_libraries(weightsync_test_support PUBLIC weightsync_internal PkgConfig::CHECK)
+
+foreach(source ${programs})
+  file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${source})
+  string(REGEX REPLACE "test_([^/]*)\\.c$" "\\1" name ${name})
+  string(REPLACE "/" "_" name ${name})
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE weightsync_test_support)
+  target_compile_definitions(${name} PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+endforeach()
