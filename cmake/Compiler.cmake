@@ -13,6 +13,15 @@ set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 set(WEIGHTSYNC_HAS_CUDA OFF)
 if(WEIGHTSYNC_CUDA)
+  # NVIDIA's installers leave nvcc off PATH.
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    find_program(nvcc nvcc NO_CACHE HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME ENV CUDA_PATH
+                 PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES bin)
+    if(nvcc)
+      set(ENV{CUDACXX} ${nvcc})
+      unset(CMAKE_CUDA_COMPILER CACHE)
+    endif()
+  endif()
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)

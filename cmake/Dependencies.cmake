@@ -10,7 +10,10 @@ target_link_libraries(weightsync_dependencies INTERFACE PkgConfig::MSGPACK PkgCo
                                                         Threads::Threads ${CMAKE_DL_LIBS} m)
 if(WEIGHTSYNC_HAS_CUDA)
   find_library(CUDART_STATIC cudart_static REQUIRED HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
-  target_include_directories(weightsync_dependencies SYSTEM
+  add_library(weightsync_cuda_runtime INTERFACE)
+  target_include_directories(weightsync_cuda_runtime SYSTEM
                              INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_link_libraries(weightsync_dependencies INTERFACE ${CUDART_STATIC} rt)
+  target_link_libraries(weightsync_cuda_runtime INTERFACE ${CUDART_STATIC} Threads::Threads
+                                                          ${CMAKE_DL_LIBS} rt)
+  target_link_libraries(weightsync_dependencies INTERFACE weightsync_cuda_runtime)
 endif()

@@ -1,5 +1,5 @@
-# The sources of some folders. A file whose name or folder has "cuda" in it is compiled only with
-# the toolkit, and one with "no_cuda" only without.
+# The sources of some folders. A file whose name or folder has "cuda" in it, or that ends in .cu, is
+# compiled only with the toolkit, and one with "no_cuda" only without.
 function(weightsync_sources result)
   set(patterns)
   foreach(folder ${ARGN})
@@ -11,16 +11,31 @@ function(weightsync_sources result)
   else()
     set(stand_ins ${found})
     list(FILTER stand_ins INCLUDE REGEX "no_cuda")
-    list(FILTER found EXCLUDE REGEX "cuda")
+    list(FILTER found EXCLUDE REGEX "cuda|\\.cu$")
     list(APPEND found ${stand_ins})
   endif()
   list(TRANSFORM found PREPEND ${PROJECT_SOURCE_DIR}/)
   set(${result} ${found} PARENT_SCOPE)
 endfunction()
 
-# Everything, with internal names visible: for the program and the tests.
 weightsync_sources(sources kernels common producer consumer)
-add_library(weightsync_internal STATIC ${sources})
-target_link_libraries(weightsync_internal PUBLIC weightsync_dependencies)
+add_library(weightsync_objects OBJECT ${sources})
+target_link_libraries(weightsync_objects PUBLIC weightsync_dependencies)
 set_source_files_properties(common/base/version.c PROPERTIES
                             COMPILE_DEFINITIONS WSYNC_RELEASE="${PROJECT_VERSION}")
+
+# Everything, with internal names visible: for the program, the tests and the benchmarks.
+add_library(weightsync_internal STATIC)
+target_link_libraries(weightsync_internal PUBLIC weightsync_objects weightsync_dependencies)
+set_target_properties(weightsync_internal PROPERTIES LINKER_LANGUAGE C)
+
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+add_library(weightsync_shared SHARED)
+add_library(weightsync::weightsync ALIAS weightsync_shared)
+target_link_libraries(weightsync_shared PRIVATE weightsync_objects)
+target_include_directories(weightsync_shared
+                           INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_options(weightsync_shared PRIVATE LINKER:--version-script=${exports})
+set_target_properties(weightsync_shared PROPERTIES OUTPUT_NAME weightsync EXPORT_NAME weightsync
+                      VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
+                      LINK_DEPENDS ${exports} LINKER_LANGUAGE C)

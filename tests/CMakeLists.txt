@@ -10,14 +10,17 @@ list(FILTER helpers EXCLUDE REGEX "/test_[^/]*$")
 
 add_library(weightsync_test_support STATIC ${helpers})
 target_link_libraries(weightsync_test_support PUBLIC weightsync_internal PkgConfig::CHECK)
+target_compile_definitions(weightsync_test_support PUBLIC
+                           SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                           PROGRAM_PATH="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/weightsync"
+                           EXAMPLES_DIR="${PROJECT_BINARY_DIR}/examples")
 
 foreach(source ${programs})
   file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${source})
-  string(REGEX REPLACE "test_([^/]*)\\.c$" "\\1" name ${name})
+  string(REGEX REPLACE "test_([^/]*)\\.cu?$" "\\1" name ${name})
   string(REPLACE "/" "_" name ${name})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE weightsync_test_support)
-  target_compile_definitions(${name} PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)

@@ -1,0 +1,18 @@
+# Each source is one program. One with "mpi" in its name is built only where MPI is installed.
+find_package(MPI QUIET COMPONENTS C)
+
+weightsync_sources(sources bench)
+foreach(source ${sources})
+  get_filename_component(name ${source} NAME_WE)
+  set(libraries weightsync_internal)
+  if(name MATCHES "mpi")
+    if(NOT MPI_C_FOUND)
+      continue()
+    endif()
+    list(APPEND libraries MPI::MPI_C)
+  endif()
+  add_executable(bench_${name} ${source})
+  target_link_libraries(bench_${name} PRIVATE ${libraries})
+  set_target_properties(bench_${name} PROPERTIES OUTPUT_NAME ${name}
+                        RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
+endforeach()
