@@ -1,0 +1,10 @@
+/* "Did you mean": suggestions for a misspelt key, flag or command. */
+#ifndef COMMON_BASE_SPELLING_H
+#define COMMON_BASE_SPELLING_H
+
+#include <stddef.h>
+
+/* The candidate that `word` looks like a misspelling or the beginning of, or NULL. Ignores case. */
+const char *spelling_nearest(const char *word, const char *const *candidates, size_t count);
+
+#endif
