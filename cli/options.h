@@ -1,0 +1,30 @@
+/* The command line after the command's name. Text that it gives out points into argv.
+ *
+ * Every command takes --help, --quiet and --verbose. A flag's value follows it or an equals sign,
+ * its name may be spelt with dashes or underscores, and if it is repeated the last one counts. */
+#ifndef CLI_OPTIONS_H
+#define CLI_OPTIONS_H
+
+#include "cli/command.h"
+
+WSYNC_MUST_USE wsync_status options_parse(const command *chosen, int count, char **arguments,
+                                          options **given, wsync_error *error);
+void options_destroy(options *given);
+
+/* Prints the command's --help to standard output. */
+void options_print_help(const options *given);
+
+/* `name` is as the command's table has it; a setting's flag goes by its key. */
+bool options_has(const options *given, const char *name);
+/* NULL if the flag is absent. */
+const char *options_text(const options *given, const char *name);
+/* Leaves *value, the default, alone if the flag is absent. */
+WSYNC_MUST_USE wsync_status options_integer(const options *given, const char *name, int64_t least,
+                                            int64_t most, int64_t *value, wsync_error *error);
+const char *options_operand(const options *given);
+
+/* New settings for `role`, from the variables, --config and the flags. The caller destroys them. */
+WSYNC_MUST_USE wsync_status options_settings(const options *given, wsync_role role,
+                                             wsync_settings **result, wsync_error *error);
+
+#endif
