@@ -3,12 +3,13 @@
 #ifndef COMMON_BASE_SETTINGS_TABLE_H
 #define COMMON_BASE_SETTINGS_TABLE_H
 
+#include "common/base/error.h"
 #include "common/base/settings.h"
 
 #define SETTING_ROLE(role) (1U << (role))
 
 enum {
-    SETTINGS_COUNT = 22
+    SETTINGS_COUNT = 23
 };
 
 typedef struct setting_type setting_type;
@@ -25,10 +26,14 @@ typedef struct setting_row {
 
 extern const setting_row settings_table[SETTINGS_COUNT];
 
-/* Ignores case, and takes '-' for '_'. NULL for an unknown key. */
+/* Ignores case, hyphens and underscores. NULL for an unknown key. */
 const setting_row *settings_find(const char *key);
 
 /* The row that `key` looks like a misspelling of, or NULL. */
 const setting_row *settings_nearest(const char *key);
+
+/* Like settings_find, but an unknown key is an error that suggests the nearest. */
+WSYNC_MUST_USE wsync_status settings_require(const char *key, const setting_row **row,
+                                             wsync_error *error);
 
 #endif

@@ -1,6 +1,5 @@
 #include "common/base/spelling.h"
 
-#include <ctype.h>
 #include <strings.h>
 
 #include "common/base/memory.h"
@@ -9,8 +8,21 @@ enum {
     LONGEST_WORD = 48
 };
 
+/* Not tolower, which in a Turkish locale does not take I to i. */
+static int lower_case(char letter) {
+    return letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
+}
+
 static bool same_letter(char a, char b) {
-    return tolower((unsigned char)a) == tolower((unsigned char)b);
+    return lower_case(a) == lower_case(b);
+}
+
+bool spelling_matches(const char *typed, const char *word) {
+    while (*typed && same_letter(*typed, *word)) {
+        typed += 1 + strspn(typed + 1, "-_ ");
+        word += 1 + strspn(word + 1, "-_ ");
+    }
+    return *typed == *word;
 }
 
 /* How many letters must be added, dropped, changed or swapped with a neighbour. */
