@@ -15,6 +15,7 @@ enum {
 /* In the order of --help. */
 /* clang-format off */
 static const command *const commands[] = {
+    &config_command,
     NULL,
 };
 /* clang-format on */

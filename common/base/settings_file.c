@@ -35,6 +35,10 @@ wsync_status settings_file_entry(settings_file *file, wsync_role section, const 
                          *first_line);
     }
     *first_line = file->line;
+    if (value && (strstr(value, "\u201c") == value || strstr(value, "\u2018") == value)) {
+        return error_set(error, WSYNC_ERR_SETTINGS, "%s has curly quotes; use straight ones: %s",
+                         row->key, value);
+    }
     return value ? file->take(file, section, row, value, error) : WSYNC_OK;
 }
 
@@ -57,6 +61,18 @@ static wsync_status read_all(const char *path, char *text, size_t *size, wsync_e
     return status;
 }
 
+/* Text copied from a web page has no-break spaces where it seems to have plain ones. */
+static size_t unbreak_spaces(char *text, size_t size) {
+    size_t kept = 0;
+    for (size_t at = 0; at < size; at++) {
+        if (text[at] == '\xc2' && at + 1 < size && text[at + 1] == '\xa0') {
+            text[++at] = ' ';
+        }
+        text[kept++] = text[at];
+    }
+    return kept;
+}
+
 static bool is_ini(const char *path) {
     const char *suffix = strrchr(path, '.');
     return suffix && (strcasecmp(suffix, ".ini") == 0 || strcasecmp(suffix, ".cfg") == 0 ||
@@ -71,6 +87,8 @@ wsync_status settings_file_read(settings_file *file, wsync_error *error) {
     span text = {bytes, 0};
     wsync_status status = read_all(file->path, bytes, &text.size, error);
     if (status == WSYNC_OK) {
+        bool is_utf16 = memchr(bytes, '\0', text.size) != NULL;
+        text.size = is_utf16 ? text.size : unbreak_spaces(bytes, text.size);
         status = (is_ini(file->path) ? settings_ini_read : settings_yaml_read)(file, text, error);
     }
     free(bytes);

@@ -207,7 +207,7 @@ wsync_status setting_parse(const setting_row *row, const char *text, settings *v
     while (length > 0 && strchr(SPACES, text[length - 1])) {
         length--;
     }
-    char trimmed[SETTINGS_TEXT_BYTES];
+    char trimmed[SETTINGS_TEXT_BYTES] = "";
     if (length >= sizeof trimmed) {
         bool has_limit = is_text(row->type->kind) && row->type->field_bytes > 0;
         return refuse_long(row, has_limit ? row->type->field_bytes : sizeof trimmed, error);
