@@ -1,6 +1,7 @@
 # Each source is one program. One with "mpi" in its name is built only where MPI is installed.
 find_package(MPI QUIET COMPONENTS C)
 
+add_custom_target(benchmarks)
 weightsync_sources(sources bench)
 foreach(source ${sources})
   get_filename_component(name ${source} NAME_WE)
@@ -13,6 +14,7 @@ foreach(source ${sources})
   endif()
   add_executable(bench_${name} ${source})
   target_link_libraries(bench_${name} PRIVATE ${libraries})
+  add_dependencies(benchmarks bench_${name})
   set_target_properties(bench_${name} PROPERTIES OUTPUT_NAME ${name}
                         RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
 endforeach()

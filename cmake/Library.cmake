@@ -33,9 +33,31 @@ set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 add_library(weightsync_shared SHARED)
 add_library(weightsync::weightsync ALIAS weightsync_shared)
 target_link_libraries(weightsync_shared PRIVATE weightsync_objects)
-target_include_directories(weightsync_shared
-                           INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_options(weightsync_shared PRIVATE LINKER:--version-script=${exports})
 set_target_properties(weightsync_shared PROPERTIES OUTPUT_NAME weightsync EXPORT_NAME weightsync
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
                       LINK_DEPENDS ${exports} LINKER_LANGUAGE C)
+
+# The static library is one object, the CUDA runtime included, in which only wsync_* is global. So
+# names such as error_write cannot collide with a program's own, nor the runtime with its copy.
+set(whole ${PROJECT_BINARY_DIR}/weightsync.o)
+set(runtime)
+if(WEIGHTSYNC_HAS_CUDA)
+  set(runtime ${CUDART_STATIC})
+endif()
+add_custom_command(OUTPUT ${whole}
+  COMMAND ${CMAKE_LINKER} -r --force-group-allocation -o ${whole}
+          $<TARGET_OBJECTS:weightsync_objects> ${runtime}
+  COMMAND ${CMAKE_OBJCOPY} --wildcard --keep-global-symbol=wsync_* ${whole}
+  DEPENDS weightsync_objects $<TARGET_OBJECTS:weightsync_objects>
+  COMMAND_EXPAND_LISTS VERBATIM)
+add_library(weightsync_static STATIC ${whole})
+add_library(weightsync::static ALIAS weightsync_static)
+set(WEIGHTSYNC_STATIC_FLAGS ${MSGPACK_LDFLAGS} ${LIBRARIES_LDFLAGS} -pthread -ldl -lrt -lm)
+target_link_libraries(weightsync_static INTERFACE ${WEIGHTSYNC_STATIC_FLAGS})
+set_target_properties(weightsync_static PROPERTIES OUTPUT_NAME weightsync EXPORT_NAME static
+                      LINKER_LANGUAGE C)
+
+foreach(library weightsync_shared weightsync_static)
+  target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+endforeach()

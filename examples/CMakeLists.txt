@@ -1,9 +1,11 @@
 # Each C file is one program, built as a user's would be: on the public headers and shared library.
+add_custom_target(examples)
 weightsync_sources(sources examples)
 foreach(source ${sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(example_${name} ${source})
   target_link_libraries(example_${name} PRIVATE weightsync::weightsync)
+  add_dependencies(examples example_${name})
   if(name MATCHES "cuda")
     target_link_libraries(example_${name} PRIVATE weightsync_cuda_runtime)
   endif()
