@@ -1,0 +1,45 @@
+# Short names for the usual commands. docs/building.md describes each.
+BUILD ?= build
+VENV ?= .venv
+PYTHON ?= python3
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+export BUILD VENV PYTHON JOBS CMAKE_FLAGS
+
+.PHONY: build demo test sanitize bench lint wheel install clean
+# The targets share one build folder, and each is parallel within.
+.NOTPARALLEL:
+
+build:
+	@scripts/build.sh weightsync_product examples
+
+demo:
+	@scripts/build.sh weightsync
+	$(BUILD)/bin/weightsync demo
+
+test:
+	@scripts/test.sh
+
+sanitize:
+	@BUILD=$(BUILD)-sanitize scripts/sanitize.sh
+
+bench:
+	@scripts/build.sh weightsync benchmarks
+	$(BUILD)/bin/weightsync bench sync
+	$(BUILD)/bin/weightsync bench collectives
+
+lint:
+	@scripts/lint.sh
+
+wheel:
+	@scripts/setup.sh build python
+	@scripts/environment.sh $(BUILD)/wheel-environment
+	PYTHON=$(abspath $(BUILD))/wheel-environment/bin/python scripts/wheel.sh
+
+install:
+	@scripts/build.sh weightsync_product
+	cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+clean:
+	rm -rf "$(BUILD)" "$(BUILD)-sanitize" dist

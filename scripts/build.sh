@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Usage: build.sh TARGET...    Sets up, configures $BUILD with $CMAKE_FLAGS, and builds.
+source "$(dirname "$0")/common.sh"
+
+scripts/setup.sh build
+
+# CMake reads this only for a new folder.
+if has ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; fi
+# The flags are read as a shell would, so that one may be quoted.
+eval "flags=($CMAKE_FLAGS)"
+cmake -S . -B "$BUILD" --log-level=NOTICE "${flags[@]}"
+# A parent make would otherwise impose its own number of jobs.
+MAKEFLAGS=--no-print-directory cmake --build "$BUILD" --parallel "$JOBS" --target "$@"

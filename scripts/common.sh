@@ -1,0 +1,31 @@
+# Sourced by the other scripts, which then run from the repository's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+: "${BUILD:=build}" "${VENV:=.venv}" "${PYTHON:=python3}" "${JOBS:=$(nproc)}" "${CMAKE_FLAGS:=}"
+export BUILD VENV PYTHON JOBS CMAKE_FLAGS
+
+# Releases of clang-format lay code out differently, and releases of clang-tidy find other things.
+LLVM_RELEASE=14
+
+has() { command -v "$1" >/dev/null; }
+
+# Usage: step NAME COMMAND... A failure does not stop later steps; `finish` reports it.
+failed=()
+step() {
+    echo "== $1"
+    "${@:2}" || failed+=("$1")
+}
+
+finish() {
+    if ((${#failed[@]})); then
+        printf 'FAILED: %s\n' "${failed[@]}" >&2
+        exit 1
+    fi
+    echo "== all passed"
+}
+
+# The tests start processes of their own, so running more than a few at once gains nothing.
+run_c_tests() {
+    ctest --test-dir "$BUILD" --output-on-failure --no-tests=error --parallel $((JOBS < 4 ? JOBS : 4))
+}
