@@ -6,6 +6,12 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 
+/* Limits on one map, including what unknown keys hold. Long lists travel as maps in a row. */
+enum {
+    CODEC_MAX_DEPTH = 16,
+    CODEC_MAX_VALUES = 65536
+};
+
 typedef enum codec_kind {
     CODEC_BOOL,  /* bool */
     CODEC_UINT,  /* uint64_t */
