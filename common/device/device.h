@@ -29,7 +29,7 @@ typedef struct device_fence device_fence;
 
 typedef struct device_ops {
     /* Memory that export_memory accepts, aligned to at least 256 bytes; its contents are undefined.
-     * Nothing of it outlives the last process that maps it. */
+     * Nothing of it outlives the last process that maps it, and a forked child does not map it. */
     wsync_status (*allocate)(wsync_device device, uint64_t size, void **memory, wsync_error *error);
     void (*release)(wsync_device device, void *memory);
 
@@ -67,14 +67,18 @@ typedef struct device_ops {
 /* What only GPUs have. */
 typedef struct gpu_backend {
     device_ops ops;
-    /* These three make no context. `count` fails, with the reason, unless there is at least one. */
+    /* The first three make no context. `count` fails, with the reason, unless there is at least
+     * one. */
     wsync_status (*count)(int *count, wsync_error *error);
     wsync_status (*current)(wsync_device *device, wsync_error *error);
+    /* `name` may be NULL. */
     wsync_status (*describe)(wsync_device device, gpu_uuid *uuid, char *name, size_t name_size,
                              wsync_error *error);
     /* The allocation around `pointer`. Fails, with the reason, if it cannot be exported. */
     wsync_status (*find_allocation)(wsync_device device, const void *pointer,
                                     device_allocation *allocation, wsync_error *error);
+    /* Lets `device` reach the memory that this process has allocated on `owner`. */
+    wsync_status (*enable_peer)(wsync_device device, wsync_device owner, wsync_error *error);
     /* Streams that do not synchronise with the default stream. */
     wsync_status (*stream_create)(wsync_device device, wsync_stream *stream, wsync_error *error);
     void (*stream_destroy)(wsync_device device, wsync_stream stream);
@@ -97,7 +101,7 @@ WSYNC_MUST_USE wsync_status device_check(wsync_device device, wsync_error *error
 /* False if no visible GPU has this UUID. */
 bool device_find_gpu(const gpu_uuid *uuid, wsync_device *device);
 
-/* Spins briefly, then sleeps between queries. Fails after `timeout`. `cancel` is optional. */
+/* Yields between queries for 50 ms, then sleeps. Fails after `timeout`. `cancel` is optional. */
 WSYNC_MUST_USE wsync_status device_wait(wsync_device device, device_fence *fence, int64_t timeout,
                                         waiter *cancel, wsync_error *error);
 
