@@ -1,8 +1,10 @@
 /* Messages between one listener (a ZeroMQ ROUTER) and its connectors (DEALERs).
  *
  * Only this user can reach a local endpoint, and only a holder of the key a tcp:// one. Messages
- * between two ends arrive whole and in order. Nothing here blocks except channel_close. One thread
- * at a time may use a channel; threads may take turns under a mutex. */
+ * between two ends arrive whole and in order. Nothing here blocks except channel_close and the
+ * look-up of a host's name. One thread at a time may use a channel; threads may take turns under a
+ * mutex. A forked child may only close the channels that it inherits, which leaves the parent's
+ * unharmed. */
 #ifndef COMMON_PROTOCOL_CHANNEL_H
 #define COMMON_PROTOCOL_CHANNEL_H
 
@@ -38,6 +40,9 @@ void channel_close(channel *self);
 /* As the user wrote it, but with the real port in place of 0. */
 const char *channel_endpoint(const channel *self);
 
+/* Copies the message. A connector is CHANNEL_UNREACHABLE until its handshake is done, and keeps
+ * nothing for later: try again every millisecond or so. What was queued is lost with a connection,
+ * but what had arrived can still be received. */
 channel_result channel_send(channel *self, channel_peer peer, span message);
 
 /* False if nothing is waiting. The message is valid until the next receive. */

@@ -1,0 +1,137 @@
+#include "common/protocol/channel_dialer.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/protocol/channel_socket.h"
+
+#define EVENTS_ENDPOINT "inproc://events"
+/* Longer than ZeroMQ's own pause before it reconnects. */
+#define REVIVE_AFTER (250 * MILLISECOND)
+
+enum {
+    FIRST_RETRY_MS = 10,
+    LAST_RETRY_MS = 100,
+    LAST_LOOKUP_RETRY_MS = 1000,
+    CONNECT_TIMEOUT_MS = 3000,
+    /* A listener that cannot read our CURVE greeting just hangs up, as does one that is dying. Only
+     * the first does it again and again. */
+    REJECTIONS_TO_BE_SURE = 5,
+    WATCHED_EVENTS = ZMQ_EVENT_CONNECTED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED |
+                     ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL | ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL |
+                     ZMQ_EVENT_HANDSHAKE_FAILED_AUTH
+};
+
+/* The target keeps the host's name, which ZeroMQ looks up for each attempt: a restarted listener
+ * may have another address, and a scheduler may not have made the name yet. */
+static bool aim_at_host(channel_dialer *self, const channel_address *address) {
+    socket_address resolved;
+    wsync_error failure = WSYNC_ERROR_INIT;
+    bool found = channel_address_resolve(address, &resolved, &failure) == WSYNC_OK;
+    if (!found) {
+        log_write(WSYNC_LOG_WARNING, "%s; trying again until the wait ends", failure.message);
+    }
+    const char *host = strcmp(address->host, "*") == 0 ? "127.0.0.1" : address->host;
+    bool bracket = strchr(host, ':') != NULL;
+    snprintf(self->target, sizeof self->target, "tcp://%s%s%s:%u", bracket ? "[" : "", host,
+             bracket ? "]" : "", address->port);
+    return channel_socket_set(self->socket, ZMQ_IPV6, resolved.any.sa_family == AF_INET6) &&
+           channel_socket_set(self->socket, ZMQ_CONNECT_TIMEOUT, CONNECT_TIMEOUT_MS) &&
+           (found || channel_socket_set(self->socket, ZMQ_RECONNECT_IVL_MAX, LAST_LOOKUP_RETRY_MS));
+}
+
+/* IMMEDIATE has two halves. The connection, which copies the option now, queues nothing while it is
+ * down. The socket, if it still had the option, would also discard what had arrived but was unread
+ * when the connection ended, such as the last word of a listener that then exits. */
+static bool dial(channel_dialer *self) {
+    return channel_socket_set(self->socket, ZMQ_IMMEDIATE, 1) &&
+           UNINTERRUPTED(zmq_connect(self->socket, self->target)) &&
+           channel_socket_set(self->socket, ZMQ_IMMEDIATE, 0);
+}
+
+/* The queue of events has no limit, because ZeroMQ's thread would block on a full one. */
+static bool subscribe(channel_dialer *self, void *context) {
+    self->events = zmq_socket(context, ZMQ_PAIR);
+    return self->events && channel_socket_set(self->events, ZMQ_LINGER, 0) &&
+           channel_socket_set(self->events, ZMQ_RCVHWM, 0) &&
+           UNINTERRUPTED(zmq_socket_monitor(self->socket, EVENTS_ENDPOINT, WATCHED_EVENTS)) &&
+           UNINTERRUPTED(zmq_connect(self->events, EVENTS_ENDPOINT));
+}
+
+wsync_status channel_dialer_start(channel_dialer *self, void *context, void *socket,
+                                  const channel_address *address, wsync_error *error) {
+    if (address->is_tcp && address->port == 0) {
+        return error_set(error, WSYNC_ERR_SETTINGS,
+                         "port 0 is for listening; connect to the port that the listener reports");
+    }
+    self->socket = socket;
+    snprintf(self->target, sizeof self->target, "ipc://%s", address->path);
+    /* With no limit on the handshake, a listener that is only stopped never counts as rejecting. */
+    bool done = channel_socket_set(socket, ZMQ_HANDSHAKE_IVL, 0) &&
+                channel_socket_set(socket, ZMQ_RECONNECT_IVL, FIRST_RETRY_MS) &&
+                channel_socket_set(socket, ZMQ_RECONNECT_IVL_MAX, LAST_RETRY_MS) &&
+                (!address->is_tcp || aim_at_host(self, address)) && subscribe(self, context) &&
+                dial(self);
+    return done ? WSYNC_OK : channel_socket_failure(error, "connect");
+}
+
+static void note_event(channel_dialer *self, uint16_t event, uint32_t value) {
+    switch (event) {
+    case ZMQ_EVENT_CONNECTED:
+        self->connected = false;
+        self->lost_at = 0;
+        break;
+    case ZMQ_EVENT_DISCONNECTED:
+        self->connected = false;
+        self->lost_at = clock_now();
+        break;
+    case ZMQ_EVENT_HANDSHAKE_SUCCEEDED:
+        self->connected = true;
+        self->rejections = 0;
+        break;
+    case ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL:
+        self->rejections += value == EPIPE || value == ECONNRESET;
+        break;
+    default:
+        self->rejections = REJECTIONS_TO_BE_SURE;
+    }
+}
+
+bool channel_dialer_watch(channel_dialer *self) {
+    bool changed = false;
+    uint16_t event = 0;
+    uint32_t value = 0;
+    char frame[sizeof event + sizeof value];
+    while (UNINTERRUPTED(zmq_recv(self->events, frame, sizeof frame, ZMQ_DONTWAIT))) {
+        memcpy(&event, frame, sizeof event);
+        memcpy(&value, frame + sizeof event, sizeof value);
+        note_event(self, event, value);
+        /* The second frame names the endpoint. */
+        changed = UNINTERRUPTED(zmq_recv(self->events, frame, sizeof frame, ZMQ_DONTWAIT));
+    }
+    return changed;
+}
+
+/* After a protocol error, such as an oversized frame, ZeroMQ silently stops reconnecting. */
+bool channel_dialer_revive(channel_dialer *self) {
+    if (self->lost_at == 0 || clock_now() - self->lost_at < REVIVE_AFTER) {
+        return false;
+    }
+    TEMP_FAILURE_RETRY(zmq_disconnect(self->socket, self->target));
+    self->lost_at = dial(self) ? 0 : clock_now();
+    return true;
+}
+
+bool channel_dialer_is_rejected(const channel_dialer *self) {
+    return self->rejections >= REJECTIONS_TO_BE_SURE;
+}
+
+void channel_dialer_stop(channel_dialer *self) {
+    if (self->events) {
+        /* In this order: with no reader, the next event would block ZeroMQ's thread for ever. */
+        zmq_socket_monitor(self->socket, NULL, 0);
+        zmq_close(self->events);
+    }
+}

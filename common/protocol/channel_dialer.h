@@ -1,0 +1,33 @@
+/* A connector's connection: makes it, follows its state, and remakes it when ZeroMQ gives up. */
+#ifndef COMMON_PROTOCOL_CHANNEL_DIALER_H
+#define COMMON_PROTOCOL_CHANNEL_DIALER_H
+
+#include "common/protocol/channel_address.h"
+
+/* Starts zeroed. */
+typedef struct channel_dialer {
+    void *socket; /* borrowed */
+    void *events;
+    char target[300];
+    bool connected;
+    int64_t lost_at;     /* 0 unless a connection has ended and no other has begun */
+    unsigned rejections; /* handshakes in a row that the listener broke off */
+} channel_dialer;
+
+WSYNC_MUST_USE wsync_status channel_dialer_start(channel_dialer *self, void *context, void *socket,
+                                                 const channel_address *address,
+                                                 wsync_error *error);
+
+/* Brings the state up to date, without touching the socket. True if anything had happened. */
+bool channel_dialer_watch(channel_dialer *self);
+
+/* Connects afresh if ZeroMQ may have given up. True if it touched the socket. */
+bool channel_dialer_revive(channel_dialer *self);
+
+/* Whether the listener turns us away, as opposed to being absent. */
+bool channel_dialer_is_rejected(const channel_dialer *self);
+
+/* Call before the socket is closed. */
+void channel_dialer_stop(channel_dialer *self);
+
+#endif
