@@ -1,0 +1,6 @@
+#include "tests/support/testbed.h"
+
+void testbed_delay_real_gpu(wsync_device device, wsync_stream stream, int64_t duration) {
+    (void)device, (void)stream, (void)duration;
+    ck_abort_msg("this build has no CUDA support");
+}
