@@ -94,6 +94,11 @@ void copy_pool_destroy(copy_pool *pool);
 /* Complete, and visible to other processes, on return. `pool` may be NULL. */
 void copy_on_cpu(const copy_launch *launch, copy_pool *pool);
 
+/* Loads the kernel on the current device, and gives a cudaError_t. Otherwise the first launch does,
+ * and may wait for all the device's work, which never ends if that work is waiting for this
+ * process. */
+int copy_load_on_cuda(void);
+
 /* Queues the batch on `stream` of the current device, and gives a cudaError_t. */
 int copy_on_cuda(const copy_launch *launch, void *stream);
 

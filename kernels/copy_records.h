@@ -13,8 +13,10 @@
 
 #ifdef __CUDACC__
 #define COPY_INLINE static __host__ __device__ __forceinline__
+#define COPY_CONSTEXPR constexpr
 #else
 #define COPY_INLINE static inline __attribute__((always_inline, unused))
+#define COPY_CONSTEXPR
 #endif
 
 #ifndef COPY_TILE_BYTES
@@ -82,7 +84,7 @@ typedef struct copy_tile {
     uint32_t columns;
 } copy_tile;
 
-COPY_INLINE unsigned copy_type_size(unsigned type) {
+COPY_INLINE COPY_CONSTEXPR unsigned copy_type_size(unsigned type) {
     if (type <= COPY_BITS64) {
         return 1U << type;
     }
@@ -94,7 +96,7 @@ COPY_INLINE uint64_t copy_min(uint64_t a, uint64_t b) {
 }
 
 /* The elements in a full tile. */
-COPY_INLINE uint32_t copy_tile_elements(unsigned source_size, unsigned target_size) {
+COPY_INLINE COPY_CONSTEXPR uint32_t copy_tile_elements(unsigned source_size, unsigned target_size) {
     return COPY_TILE_BYTES / (source_size > target_size ? source_size : target_size);
 }
 
