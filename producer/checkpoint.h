@@ -1,0 +1,42 @@
+/* A model on disk, open for publishing: a safetensors file, an index of shards, or a folder with
+ * either. Only the headers are in memory. Files are read, never mapped, so one that shrinks gives
+ * an error and not SIGBUS. */
+#ifndef PRODUCER_CHECKPOINT_H
+#define PRODUCER_CHECKPOINT_H
+
+#include "common/tensor/safetensors.h"
+#include "producer/checkpoint_file.h"
+#include "producer/reader.h"
+
+typedef struct checkpoint_shard {
+    checkpoint_file file;
+    safetensors_header header;
+} checkpoint_shard;
+
+typedef struct checkpoint_place checkpoint_place;
+
+/* Nothing in it changes while it is open. */
+typedef struct checkpoint {
+    char *path;            /* as it was given */
+    char *folder;          /* the one that its index, or its only file, is in */
+    checkpoint_file index; /* not open unless there is one */
+    checkpoint_shard *shards;
+    size_t shard_count; /* at least 1; they are in the order of their names */
+    wsync_view *views;  /* with no data, shard after shard */
+    checkpoint_place *places;
+    size_t count;
+} checkpoint;
+
+/* Checks every header, and the index against them. */
+WSYNC_MUST_USE wsync_status checkpoint_open(const char *path, checkpoint **result,
+                                            wsync_error *error);
+/* Takes NULL. */
+void checkpoint_close(checkpoint *self);
+
+/* Reads the views' bytes, and confirms that no file has changed or been replaced since the open. */
+tensor_reader checkpoint_reader(checkpoint *self);
+
+/* The worst answer among its shards; *path is then that shard's. */
+file_writers checkpoint_writers(const checkpoint *self, const char **path);
+
+#endif

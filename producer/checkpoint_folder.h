@@ -1,0 +1,22 @@
+/* Which files of a Hugging Face model folder hold its weights. */
+#ifndef PRODUCER_CHECKPOINT_FOLDER_H
+#define PRODUCER_CHECKPOINT_FOLDER_H
+
+#include <jansson.h>
+
+#include "producer/checkpoint_file.h"
+
+/* Shell patterns for the names of weights and of an index of shards. */
+#define CHECKPOINT_WEIGHTS_PATTERN "*.safetensors"
+#define CHECKPOINT_INDEX_PATTERN "*.safetensors.index.json"
+
+/* Sets *path, which the caller frees, to the folder's one safetensors file or to its index. */
+WSYNC_MUST_USE wsync_status checkpoint_folder_find(const char *folder, char **path,
+                                                   wsync_error *error);
+
+/* Sets *weight_map, which the caller releases, to an object from each tensor's name to its shard's:
+ * a relative path that stays inside the index's folder. */
+WSYNC_MUST_USE wsync_status checkpoint_folder_read_index(const checkpoint_file *index,
+                                                         json_t **weight_map, wsync_error *error);
+
+#endif
