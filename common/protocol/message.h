@@ -1,0 +1,99 @@
+/* What producers and consumers say to each other. docs/protocol.md gives each message's fields. */
+#ifndef COMMON_PROTOCOL_MESSAGE_H
+#define COMMON_PROTOCOL_MESSAGE_H
+
+#include "common/base/clock.h"
+#include "common/protocol/channel.h"
+#include "common/tensor/manifest.h"
+
+#define PROTOCOL_VERSION 1
+#define MESSAGE_MAX_MANIFEST_BYTES (CHANNEL_MAX_MESSAGE_BYTES / 2)
+
+typedef enum message_type {
+    MESSAGE_UNKNOWN, /* from a later release */
+    MESSAGE_PING,
+    MESSAGE_BYE,
+    /* From a consumer. */
+    MESSAGE_HELLO,
+    MESSAGE_ATTACH,
+    MESSAGE_ACCEPT,
+    MESSAGE_ACK,
+    MESSAGE_PREPARED,
+    MESSAGE_COMMITTED,
+    MESSAGE_FAIL,
+    MESSAGE_DETACHED,
+    /* From a producer. */
+    MESSAGE_WELCOME,
+    MESSAGE_RESET,
+    MESSAGE_OFFER,
+    MESSAGE_ROUTE,
+    MESSAGE_CHUNK,
+    MESSAGE_DONE,
+    MESSAGE_COMMIT,
+    MESSAGE_ABORT,
+    MESSAGE_DETACH,
+    MESSAGE_TYPE_COUNT
+} message_type;
+
+/* Each type uses a few fields and leaves the rest zero. Spans are borrowed. */
+typedef struct message {
+    message_type type;
+    span kind; /* `type` as it travels; only encoding and decoding use it */
+    uint64_t protocol;
+    uint64_t epoch;
+    uint64_t update;
+
+    uint64_t consumer;
+    uint64_t session;
+    span name;
+    int64_t timeout;
+    bool working;
+
+    int64_t version;
+    bool partial;
+    uint64_t base;
+    uint64_t manifest; /* 0 in an offer whose tensors are listed as they arrive */
+    span entries;
+    span gpu;
+    uint64_t routes;
+
+    span transport;
+    uint64_t generation;
+    span ticket;
+
+    uint64_t index;
+    uint64_t size;
+    span digests;
+
+    uint64_t status;
+    span reason;
+
+    uint64_t request;
+    bool rings;
+    bool tensors;
+} message;
+
+/* How a state machine acts. The message is valid until `send` returns. */
+typedef struct outbox {
+    channel_result (*send)(void *context, channel_peer to, const message *sent);
+    void *context;
+} outbox;
+
+/* Replaces the contents of `out`. */
+WSYNC_MUST_USE wsync_status message_encode(const message *self, blob *out, wsync_error *error);
+WSYNC_MUST_USE wsync_status message_decode(message *self, span bytes, wsync_error *error);
+
+/* Appends one entry of a manifest as it travels. */
+WSYNC_MUST_USE wsync_status message_encode_entry(const manifest *tensors, size_t index, blob *out,
+                                                 wsync_error *error);
+/* Adds every entry of `entries` to `tensors`. */
+WSYNC_MUST_USE wsync_status message_decode_entries(manifest *tensors, span entries,
+                                                   wsync_error *error);
+
+/* The failure that a peer reports, as an error of ours. */
+wsync_status message_failure(const message *self, wsync_error *error);
+
+/* How often to ping, so that neither side's timeout passes between a few pings. */
+int64_t message_ping_interval(int64_t own_timeout, int64_t peer_timeout);
+
+#endif

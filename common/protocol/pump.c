@@ -1,0 +1,200 @@
+#include "common/protocol/pump.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+
+/* The thread leaves the channel alone for this long after the caller last attended to it. */
+#define CALLER_PRESENCE (5 * MILLISECOND)
+/* A flood of messages must not keep the timers, or the lock's other users, waiting. */
+#define MESSAGES_PER_TURN 1024
+
+static void ring(int bell) {
+    (void)eventfd_write(bell, 1);
+}
+
+/* False if more may be waiting. */
+static bool drain(pump *self) {
+    channel_peer from = 0;
+    span bytes;
+    for (int i = 0; i < MESSAGES_PER_TURN; i++) {
+        if (!channel_receive(self->channel, &from, &bytes)) {
+            self->has_sent = false;
+            return true;
+        }
+        message received;
+        wsync_error error = WSYNC_ERROR_INIT;
+        if (message_decode(&received, bytes, &error) == WSYNC_OK) {
+            self->received++;
+            self->hooks.receive(self->hooks.context, from, &received, clock_now());
+        } else {
+            log_write(WSYNC_LOG_DEBUG, "ignored a message on endpoint %s: %s",
+                      channel_endpoint(self->channel), error.message);
+        }
+    }
+    return false;
+}
+
+void pump_deliver(pump *self) {
+    uint64_t received = self->received;
+    bool drained = drain(self);
+    self->next_tick = self->hooks.tick(self->hooks.context, clock_now());
+    if (!drained || (self->has_sent && !drain(self))) {
+        self->next_tick = 0;
+    }
+    if (self->caller_is_asleep && self->received != received) {
+        ring(self->caller_bell);
+    }
+}
+
+/* A negative `descriptor` is not watched. */
+static void sleep_on(int bell, int descriptor, int64_t longest) {
+    struct pollfd watched[] = {{bell, POLLIN, 0}, {descriptor, POLLIN, 0}};
+    struct timespec limit = clock_timespec(LARGER(longest, 0));
+    if (ppoll(watched, COUNT_OF(watched), &limit, NULL) > 0 && watched[0].revents != 0) {
+        eventfd_t rings = 0;
+        (void)eventfd_read(bell, &rings);
+    }
+}
+
+static void *run_thread(void *context) {
+    pump *self = context;
+    pump_lock(self);
+    while (!self->stopping) {
+        if (self->hooks.tidy != NULL) {
+            self->hooks.tidy(self->hooks.context);
+        }
+        uint64_t received = self->received;
+        pump_deliver(self);
+        int64_t now = clock_now();
+        bool attended = now - self->caller_seen_at < CALLER_PRESENCE;
+        int64_t longest = SMALLER(self->next_tick - now, WAITER_INTERVAL);
+        if (self->received != received) {
+            longest = 0; /* so that `tidy` sees it */
+        }
+        int descriptor = attended ? -1 : channel_descriptor(self->channel);
+        pthread_mutex_unlock(&self->lock);
+        sleep_on(self->thread_bell, descriptor,
+                 attended ? SMALLER(longest, CALLER_PRESENCE) : longest);
+        pump_lock(self);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return NULL;
+}
+
+wsync_status pump_start(pump *self, channel *opened, const settings *values, pump_hooks hooks,
+                        wsync_error *error) {
+    self->channel = opened;
+    self->hooks = hooks;
+    waiter_init(&self->waiter, values->observer, values->observer_context);
+    pthread_mutex_init(&self->lock, NULL);
+    self->thread_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    self->caller_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (self->thread_bell < 0 || self->caller_bell < 0) {
+        return error_from_errno(error, "cannot make an eventfd");
+    }
+    sigset_t all;
+    sigset_t callers;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    int failure = pthread_create(&self->thread, NULL, run_thread, self);
+    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+    if (failure != 0) {
+        errno = failure;
+        return error_from_errno(error, "cannot start the progress thread");
+    }
+    self->running = true;
+    return WSYNC_OK;
+}
+
+void pump_stop(pump *self) {
+    if (self->running) {
+        pump_lock(self);
+        self->stopping = true;
+        pthread_mutex_unlock(&self->lock);
+        ring(self->thread_bell);
+        pthread_join(self->thread, NULL);
+        self->running = false;
+    }
+}
+
+void pump_destroy(pump *self) {
+    if (self->channel == NULL) {
+        return;
+    }
+    pump_stop(self);
+    channel_close(self->channel);
+    close(self->thread_bell);
+    close(self->caller_bell);
+    pthread_mutex_destroy(&self->lock);
+    blob_destroy(&self->encoded);
+    self->channel = NULL;
+}
+
+static channel_result send_message(void *context, channel_peer to, const message *sent) {
+    pump *self = context;
+    if (message_encode(sent, &self->encoded, NULL) != WSYNC_OK) {
+        return CHANNEL_FULL;
+    }
+    self->has_sent = true;
+    return channel_send(self->channel, to, blob_span(&self->encoded));
+}
+
+outbox pump_outbox(pump *self) {
+    return (outbox){send_message, self};
+}
+
+void pump_lock(pump *self) {
+    pthread_mutex_lock(&self->lock);
+}
+
+void pump_unlock(pump *self) {
+    /* A send may have swallowed the edge that the thread is waiting for. */
+    if (self->has_sent && !self->stopping) {
+        pump_deliver(self);
+    }
+    pthread_mutex_unlock(&self->lock);
+}
+
+wsync_status pump_pause(pump *self, int64_t longest, wsync_error *error) {
+    uint64_t received = self->received;
+    pump_deliver(self);
+    int64_t now = clock_now();
+    bool has_news = self->received != received;
+    longest = has_news ? 0 : SMALLER(SMALLER(longest, WAITER_INTERVAL), self->next_tick - now);
+    self->caller_is_asleep = longest > 0;
+    self->caller_seen_at = now + LARGER(longest, 0);
+    int descriptor = channel_descriptor(self->channel);
+    pthread_mutex_unlock(&self->lock);
+
+    wsync_status status = waiter_check(&self->waiter, now, error);
+    if (status == WSYNC_OK && longest > 0) {
+        sleep_on(self->caller_bell, descriptor, longest);
+    } else if (!has_news) {
+        sched_yield();
+    }
+
+    pump_lock(self);
+    self->caller_is_asleep = false;
+    if (longest > 0) {
+        self->caller_seen_at = clock_now();
+        pump_deliver(self);
+    }
+    return status;
+}
+
+int64_t pump_gpu_pause(int64_t since) {
+    return clock_now() - since < 50 * MILLISECOND ? 0 : 200 * MICROSECOND;
+}
+
+void pump_cancel(pump *self) {
+    int callers_errno = errno;
+    atomic_store(&self->waiter.cancelled, true);
+    ring(self->caller_bell);
+    errno = callers_errno;
+}

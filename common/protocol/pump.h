@@ -1,0 +1,70 @@
+/* Feeds a state machine with messages and the time, from a channel.
+ *
+ * A progress thread does so while the caller is away, so that a long training step is not taken for
+ * a death. A caller that waits does so itself, which saves a hand-over between threads on every
+ * message. One lock guards the channel and the machine. */
+#ifndef COMMON_PROTOCOL_PUMP_H
+#define COMMON_PROTOCOL_PUMP_H
+
+#include <pthread.h>
+
+#include "common/base/waiter.h"
+#include "common/protocol/message.h"
+
+/* All are called with the lock held. */
+typedef struct pump_hooks {
+    void (*receive)(void *context, channel_peer from, const message *received, int64_t now);
+    /* Gives the time at which it must next be called. */
+    int64_t (*tick)(void *context, int64_t now);
+    /* Optional, and only on the progress thread. It may unlock while it does slow work. */
+    void (*tidy)(void *context);
+    void *context;
+} pump_hooks;
+
+typedef struct pump {
+    channel *channel;
+    waiter waiter;
+    pump_hooks hooks;
+    pthread_mutex_t lock;
+    pthread_t thread;
+    int thread_bell; /* eventfds */
+    int caller_bell;
+    bool running;
+    bool stopping;
+    bool has_sent;  /* since the channel was last drained */
+    bool caller_is_asleep;
+    uint64_t received; /* messages so far */
+    int64_t next_tick;
+    int64_t caller_seen_at;
+    blob encoded;
+} pump;
+
+/* Takes over the channel, even if it fails. The hooks may be called before it returns. */
+WSYNC_MUST_USE wsync_status pump_start(pump *self, channel *opened, const settings *values,
+                                       pump_hooks hooks, wsync_error *error);
+/* Ends the thread; the lock and the outbox still work. */
+void pump_stop(pump *self);
+void pump_destroy(pump *self);
+
+/* For use with the lock held. */
+outbox pump_outbox(pump *self);
+
+void pump_lock(pump *self);
+/* May deliver messages first. */
+void pump_unlock(pump *self);
+
+/* With the lock held: delivers what has arrived. */
+void pump_deliver(pump *self);
+
+/* With the lock held: lets go of it until a message arrives, or for `longest` at most; 0 only yields
+ * the processor. Fails if the wait is cancelled. Call it in a loop with a deadline. */
+WSYNC_MUST_USE wsync_status pump_pause(pump *self, int64_t longest, wsync_error *error);
+
+/* How long to pause when a GPU has been at work since `since`: a GPU sends no message, and waking
+ * from a sleep costs as much as copying 100 MB. */
+int64_t pump_gpu_pause(int64_t since);
+
+/* Any thread, or a signal handler. */
+void pump_cancel(pump *self);
+
+#endif

@@ -1,0 +1,224 @@
+#include "common/tensor/plan.h"
+
+#include <stdlib.h>
+
+#include "common/tensor/view.h"
+
+static copy_type type_of(wsync_dtype dtype, bool casts) {
+    if (casts) {
+        return dtype == WSYNC_FLOAT32    ? COPY_FLOAT32
+               : dtype == WSYNC_BFLOAT16 ? COPY_BFLOAT16
+                                         : COPY_FLOAT16;
+    }
+    unsigned bits = wsync_dtype_bits(dtype);
+    return bits == 64   ? COPY_BITS64
+           : bits == 32 ? COPY_BITS32
+           : bits == 16 ? COPY_BITS16
+                        : COPY_BITS8;
+}
+
+/* The whole tensor as one box, with the sizes in bytes of its elements. */
+typedef struct whole_box {
+    copy_box box;
+    uint64_t source_size;
+    uint64_t target_size;
+    uint64_t stream_size;
+} whole_box;
+
+static uint64_t element_size(wsync_dtype dtype) {
+    return LARGER(wsync_dtype_bits(dtype) / 8, 1);
+}
+
+static void set_dims(whole_box *whole, const plan_copy *copy, bool as_bytes) {
+    const manifest_entry *entry = &copy->tensors->entries[copy->tensor];
+    const int64_t *shape = manifest_shape(copy->tensors, copy->tensor);
+    copy_box *box = &whole->box;
+    int64_t scale = as_bytes ? (int64_t)whole->stream_size : 1;
+    bool flat = strides_are_row_major(entry->ndim, shape, copy->source.strides) &&
+                strides_are_row_major(entry->ndim, shape, copy->target.strides);
+    box->ndim = flat ? 0 : entry->ndim;
+    int64_t row_major = scale;
+    for (int axis = box->ndim - 1; axis >= 0; axis--) {
+        const int64_t *source = copy->source.strides;
+        const int64_t *target = copy->target.strides;
+        bool steps = shape[axis] > 1;
+        box->shape[axis] = shape[axis];
+        box->source_strides[axis] = source != NULL && steps ? source[axis] * scale : row_major;
+        box->target_strides[axis] = target != NULL && steps ? target[axis] * scale : row_major;
+        box->position_strides[axis] = row_major;
+        row_major *= shape[axis];
+    }
+    if (as_bytes) {
+        whole->source_size = whole->target_size = whole->stream_size = 1;
+        box->source_type = box->target_type = COPY_BITS8;
+    }
+    if (flat || as_bytes) {
+        int last = box->ndim++;
+        box->shape[last] = flat ? (int64_t)(entry->bytes / whole->stream_size) : scale;
+        box->source_strides[last] = box->target_strides[last] = box->position_strides[last] = 1;
+    }
+}
+
+static wsync_status describe(whole_box *whole, const plan_copy *copy, wsync_error *error) {
+    const manifest_entry *entry = &copy->tensors->entries[copy->tensor];
+    bool casts = copy->source.dtype != copy->target.dtype;
+    whole->source_size = element_size(copy->source.dtype);
+    whole->target_size = element_size(copy->target.dtype);
+    whole->stream_size = element_size(entry->dtype);
+    copy_box *box = &whole->box;
+    box->source = copy->source.address;
+    box->target = copy->target.address;
+    box->source_type = type_of(copy->source.dtype, casts);
+    box->target_type = type_of(copy->target.dtype, casts);
+    box->store = copy->store;
+    box->source_digest = copy->source_digest;
+    box->target_digest = copy->target_digest;
+    /* A view of a file with an unpadded header is like this. It moves as bytes. */
+    bool misaligned =
+        box->source % whole->source_size != 0 || box->target % whole->target_size != 0;
+    if (misaligned && (casts || entry->ndim == COPY_MAX_DIMS ||
+                       whole->stream_size != whole->source_size)) {
+        return error_set(error, WSYNC_ERR_UNSUPPORTED,
+                         "the address of tensor %s is not a multiple of its element's size",
+                         manifest_name(copy->tensors, copy->tensor));
+    }
+    set_dims(whole, copy, misaligned);
+    return WSYNC_OK;
+}
+
+/* Adds the largest box that starts at element `first` and holds at most `count`: some steps along
+ * one axis, and all of every later one. Gives its size, or 0 if memory runs out. */
+static uint64_t add_box(copy_table *table, const whole_box *whole, uint64_t first, uint64_t count) {
+    copy_box box = whole->box;
+    uint64_t taken = 0;
+    for (int axis = 0; taken == 0; axis++) {
+        uint64_t step = (uint64_t)box.position_strides[axis];
+        uint64_t index = first / step % (uint64_t)box.shape[axis];
+        box.source += index * (uint64_t)box.source_strides[axis] * whole->source_size;
+        box.target += index * (uint64_t)box.target_strides[axis] * whole->target_size;
+        if (first % step == 0 && count >= step) {
+            box.shape[axis] = (int64_t)SMALLER(count / step, (uint64_t)box.shape[axis] - index);
+            taken = (uint64_t)box.shape[axis] * step;
+        } else {
+            box.shape[axis] = 1;
+        }
+    }
+    box.position = first;
+    return copy_table_add(table, &box) ? taken : 0;
+}
+
+/* `part` counts from the tensor's start. */
+static bool add_boxes(copy_table *table, const whole_box *whole, stream_range part) {
+    uint64_t end = part.end / whole->stream_size;
+    for (uint64_t first = part.begin / whole->stream_size; first < end;) {
+        uint64_t taken = add_box(table, whole, first, end - first);
+        if (taken == 0) {
+            return false;
+        }
+        first += taken;
+    }
+    return true;
+}
+
+static bool end_step(plan *self, bool on_gpu) {
+    plan_step step = {on_gpu, self->open_range,
+                      copy_table_cut(on_gpu ? &self->gpu_table : &self->host_table)};
+    self->open_range = (stream_range){0, 0};
+    if (step.batch.tiles == 0) {
+        return true;
+    }
+    if (!array_reserve(&self->steps, &self->step_capacity, self->step_count + 1, sizeof(step))) {
+        return false;
+    }
+    self->steps[self->step_count++] = step;
+    return true;
+}
+
+/* A bounced step is a run of neighbouring tensors, which crosses the bus as one copy. */
+static bool add_bounced(plan *self, const whole_box *whole, uint64_t offset, stream_range part) {
+    const uint64_t longest_gap = 256;
+    while (part.begin < part.end) {
+        stream_range *run = &self->open_range;
+        stream_range piece = {part.begin, SMALLER(part.end, part.begin + PLAN_BOUNCE_BYTES)};
+        if (run->begin == run->end || piece.begin < run->begin ||
+            piece.begin > run->end + longest_gap || piece.end - run->begin > PLAN_BOUNCE_BYTES) {
+            if (!end_step(self, false)) {
+                return false;
+            }
+            *run = piece;
+        }
+        run->end = LARGER(run->end, piece.end);
+        if (!add_boxes(&self->host_table, whole,
+                       (stream_range){piece.begin - offset, piece.end - offset})) {
+            return false;
+        }
+        part.begin = piece.end;
+    }
+    return true;
+}
+
+wsync_status plan_add(plan *self, const plan_copy *copy, stream_range range, wsync_error *error) {
+    const manifest_entry *entry = &copy->tensors->entries[copy->tensor];
+    stream_range part = stream_overlap(range, stream_range_of(entry));
+    if (part.begin == part.end) {
+        return WSYNC_OK;
+    }
+    whole_box whole;
+    TRY(describe(&whole, copy, error));
+    bool on_host = copy->device == WSYNC_HOST;
+    bool added = on_host && self->bounces
+                     ? add_bounced(self, &whole, entry->offset, part)
+                     : add_boxes(on_host ? &self->host_table : &self->gpu_table, &whole,
+                                 (stream_range){part.begin - entry->offset,
+                                                part.end - entry->offset});
+    return added ? WSYNC_OK : error_no_memory(error);
+}
+
+wsync_status plan_cut(plan *self, wsync_error *error) {
+    /* The GPU's step comes last: a bounced run may pass over a small GPU tensor's place. */
+    if (!end_step(self, false) || !end_step(self, true) ||
+        !array_reserve(&self->chunk_ends, &self->chunk_capacity, self->chunk_count + 1,
+                       sizeof(*self->chunk_ends))) {
+        return error_no_memory(error);
+    }
+    self->chunk_ends[self->chunk_count++] = self->step_count;
+    return WSYNC_OK;
+}
+
+wsync_status plan_visit(const manifest *tensors, size_t *cursor, stream_range range,
+                        plan_visitor visit, void *context, wsync_error *error) {
+    for (; *cursor < tensors->count; ++*cursor) {
+        const manifest_entry *entry = &tensors->entries[*cursor];
+        if (entry->holder != *cursor || entry->bytes == 0) {
+            continue;
+        }
+        if (entry->offset >= range.end) {
+            break;
+        }
+        for (uint32_t name = entry->holder; name != NO_TENSOR;
+             name = tensors->entries[name].next_tied) {
+            TRY(visit(context, name, range, error));
+        }
+        if (entry->offset + entry->bytes > range.end) {
+            break;
+        }
+    }
+    return WSYNC_OK;
+}
+
+void plan_reset(plan *self, bool bounces) {
+    copy_table_clear(&self->host_table);
+    copy_table_clear(&self->gpu_table);
+    self->bounces = bounces;
+    self->step_count = 0;
+    self->chunk_count = 0;
+    self->open_range = (stream_range){0, 0};
+}
+
+void plan_destroy(plan *self) {
+    copy_table_destroy(&self->host_table);
+    copy_table_destroy(&self->gpu_table);
+    free(self->steps);
+    free(self->chunk_ends);
+    *self = (plan){0};
+}

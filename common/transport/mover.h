@@ -1,0 +1,85 @@
+/* Runs plans between tensors and a route, on the host and on one GPU. One thread at a time. */
+#ifndef COMMON_TRANSPORT_MOVER_H
+#define COMMON_TRANSPORT_MOVER_H
+
+#include "common/transport/digests.h"
+#include "common/transport/transport.h"
+
+/* A plan that is replayed, with the GPU's copy of its table. Starts zeroed. */
+typedef struct kept_plan {
+    plan plan;
+    bool is_built;
+    wsync_device gpu;
+    void *uploaded;
+    size_t room;
+} kept_plan;
+
+typedef struct mover {
+    bool packs; /* into the ring; otherwise it unpacks */
+    int64_t timeout;
+    waiter *cancel;
+    copy_pool *pool;
+    digests digests;
+    plan once; /* for the owner's copies that are not worth keeping */
+
+    wsync_device gpu; /* WSYNC_HOST until it is given one */
+    wsync_stream stream;
+    bool has_queued; /* GPU work since the last drain */
+    device_fence *drained;
+    device_fence *marks[SETTINGS_MAX_SLOTS];
+    bool marked[SETTINGS_MAX_SLOTS];
+
+    char *bounce; /* two halves */
+    device_fence *bounce_fences[2];
+    unsigned bounce_turn;
+} mover;
+
+/* `cancel` and `pool` must outlive it. */
+void mover_init(mover *self, bool packs, const settings *values, waiter *cancel, copy_pool *pool);
+/* Frees everything but its settings; it can be used again. */
+void mover_release(mover *self);
+
+/* Further work goes on `stream` of `gpu`, after all that was queued before. The GPU never changes,
+ * except from WSYNC_HOST. */
+WSYNC_MUST_USE wsync_status mover_use(mover *self, wsync_device gpu, wsync_stream stream,
+                                      wsync_error *error);
+
+/* Empties the plan, to be built again. */
+void kept_plan_reset(kept_plan *self, const route *over);
+void kept_plan_destroy(kept_plan *self);
+/* Ends the building of a plan. */
+WSYNC_MUST_USE wsync_status mover_keep(mover *self, kept_plan *built, wsync_error *error);
+
+/* Moves chunk number `chunk` of the route by a kept plan, or by `once`. With
+ * no route, the plan's addresses are all absolute. The host's part is complete on return. */
+WSYNC_MUST_USE wsync_status mover_replay(mover *self, const kept_plan *kept, route *over,
+                                         uint64_t chunk, wsync_error *error);
+WSYNC_MUST_USE wsync_status mover_run_once(mover *self, route *over, uint64_t chunk,
+                                           wsync_error *error);
+/* Empties `once`, to be built for a route or for none. */
+plan *mover_start_once(mover *self, const route *over);
+
+/* Marks the present point of the stream as the end of a chunk, and asks whether it has passed. */
+WSYNC_MUST_USE wsync_status mover_mark(mover *self, uint64_t chunk, wsync_error *error);
+WSYNC_MUST_USE wsync_status mover_has_passed(mover *self, uint64_t chunk, bool *passed,
+                                             wsync_error *error);
+
+/* Makes marks and drains cover the caller's own work on the stream, though none is the mover's. */
+void mover_follow_caller(mover *self);
+
+/* Waits until the GPU has finished, and merges digests that were fetched. */
+WSYNC_MUST_USE wsync_status mover_drain(mover *self, wsync_error *error);
+/* The same after a failure, so that no copy outlives its call. It cannot be cancelled. */
+void mover_settle(mover *self);
+
+/* Queues the fetch of the GPU's digests; they are merged by the next drain. */
+WSYNC_MUST_USE wsync_status mover_fetch_digests(mover *self, wsync_error *error);
+
+/* Binds an end to the first GPU that it is given, and refuses a second. `wanted` may be the host. */
+WSYNC_MUST_USE wsync_status mover_claim_gpu(wsync_device *gpu, wsync_device wanted,
+                                            wsync_error *error);
+/* The GPU that the `device` setting names, or WSYNC_HOST. */
+WSYNC_MUST_USE wsync_status mover_configured_gpu(const settings *values, wsync_device *gpu,
+                                                 wsync_error *error);
+
+#endif

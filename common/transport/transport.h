@@ -1,0 +1,76 @@
+/* How bytes move between a producer and a consumer: the memory that both can reach.
+ *
+ * The producer serves a route and gets a ticket for it; a consumer opens the route by that ticket. */
+#ifndef COMMON_TRANSPORT_TRANSPORT_H
+#define COMMON_TRANSPORT_TRANSPORT_H
+
+#include "common/base/settings.h"
+#include "common/collective/shared_buffer.h"
+#include "common/tensor/plan.h"
+#include "common/tensor/view_list.h"
+
+/* Starts zeroed. */
+typedef struct route {
+    uint64_t generation; /* the producer's name for it; 0 if it is closed */
+    wsync_device device; /* that reaches its memory */
+    shared_buffer *buffers;
+    size_t buffer_count;
+    uint64_t chunk_bytes; /* every chunk but the last has this size */
+    uint64_t slots;
+
+    /* A ring. One in host memory is pinned for the first GPU that uses it. */
+    uint64_t slot_stride;
+    wsync_device pinned_for;
+    void *pinned;
+
+    /* cuda-direct. */
+    device_allocation *allocations; /* the producer's, one for each buffer */
+    wsync_view *sources;            /* a consumer's views of the producer's tensors, unnamed */
+    int64_t *strides;
+    bool casts; /* some source's dtype is not the manifest's */
+} route;
+
+/* What the producer has to offer. */
+typedef struct route_supply {
+    const settings *values;
+    wsync_device gpu;            /* WSYNC_HOST if it has none */
+    const view_list *registered; /* NULL unless these are what it is publishing */
+} route_supply;
+
+/* Both may leave the route partly made when they fail: close it. */
+typedef struct transport_ops {
+    wsync_status (*serve)(route *self, const route_supply *supply, blob *ticket,
+                          wsync_error *error);
+    /* The ticket is not trusted. `gpu` is the consumer's, or WSYNC_HOST. */
+    wsync_status (*open)(route *self, span ticket, const manifest *tensors, wsync_device gpu,
+                         wsync_error *error);
+} transport_ops;
+
+extern const transport_ops cuda_direct_transport;
+extern const transport_ops cuda_ipc_transport;
+extern const transport_ops shm_transport;
+
+const transport_ops *transport_ops_of(transport_kind kind);
+/* TRANSPORT_AUTO for a name that is no transport's. */
+transport_kind transport_from_name(span name);
+
+/* After the device has finished with it. Leaves it zeroed. */
+void route_close(route *self);
+
+/* Where a chunk lies in a ring. */
+typedef struct route_slot {
+    char *data;
+    wsync_device device;
+    uint64_t gpu_address; /* for the kernels of the GPU that it was asked for */
+} route_slot;
+
+/* `gpu` is WSYNC_HOST if no kernel of a GPU will touch the slot. */
+WSYNC_MUST_USE wsync_status ring_slot(route *self, uint64_t chunk, wsync_device gpu,
+                                      route_slot *slot, wsync_error *error);
+
+/* On the producer: sets *moved if an allocation behind the route was freed and another took its
+ * address. Fails if nothing did. */
+WSYNC_MUST_USE wsync_status direct_check(const route *self, const view_list *registered,
+                                         bool *moved, wsync_error *error);
+
+#endif

@@ -1,0 +1,353 @@
+#include "consumer/machine.h"
+
+#include <inttypes.h>
+
+#include "common/base/log.h"
+#include "common/transport/transport.h"
+
+/* A hello that was sent may have gone down with a connection. */
+#define HELLO_INTERVAL (250 * MILLISECOND)
+
+void consumer_machine_init(consumer_machine *self, const settings *values, uint64_t id,
+                           outbox out) {
+    *self = (consumer_machine){.values = values,
+                               .out = out,
+                               .id = id,
+                               .session = 1,
+                               .pinged_at = -HELLO_INTERVAL,
+                               .refusal = WSYNC_ERROR_INIT,
+                               .outcome = WSYNC_ERROR_INIT,
+                               .answer.refusal = WSYNC_ERROR_INIT};
+}
+
+void consumer_machine_destroy(consumer_machine *self) {
+    blob_destroy(&self->manifest);
+    blob_destroy(&self->answer.ticket);
+    blob_destroy(&self->entries);
+    blob_destroy(&self->digests);
+}
+
+/* `outcome` says why. */
+static void end_in_failure(consumer_machine *self) {
+    self->phase = CONSUMER_IDLE;
+    if (self->state == WSYNC_UPDATING) {
+        self->state = self->touched ? WSYNC_DIRTY : self->state_before;
+    }
+}
+
+static void lose_producer(consumer_machine *self, const char *how) {
+    log_write(WSYNC_LOG_DEBUG, "the producer on endpoint %s %s", self->values->endpoint, how);
+    if (self->phase != CONSUMER_IDLE) {
+        error_write(&self->outcome, WSYNC_ERR_PEER, "the producer on endpoint %s %s",
+                    self->values->endpoint, how);
+        end_in_failure(self);
+    }
+    self->session++;
+    self->epoch = 0;
+    self->pinged_at = -HELLO_INTERVAL;
+    self->pending.update = 0;
+    self->unmap_rings = self->unmap_tensors = true;
+    self->detach_request = 0;
+}
+
+static void send_message(consumer_machine *self, message sent) {
+    if (self->epoch == 0) {
+        return;
+    }
+    sent.epoch = self->epoch;
+    channel_result result = self->out.send(self->out.context, 0, &sent);
+    if (result == CHANNEL_UNREACHABLE) {
+        lose_producer(self, "died or lost its connection");
+    } else if (result == CHANNEL_FULL && sent.type != MESSAGE_PING) {
+        lose_producer(self, "stopped reading its messages");
+    }
+}
+
+static void send_in_update(consumer_machine *self, message sent, int64_t now) {
+    if (self->phase != CONSUMER_IDLE) {
+        self->progress_at = now;
+        sent.update = self->taken.update;
+        send_message(self, sent);
+    }
+}
+
+void consumer_machine_fail(consumer_machine *self, const wsync_error *cause) {
+    if (self->phase != CONSUMER_IDLE) {
+        (void)error_copy(&self->outcome, cause);
+        end_in_failure(self);
+        send_message(self, (message){.type = MESSAGE_FAIL,
+                                     .update = self->taken.update,
+                                     .status = self->outcome.status,
+                                     .reason = span_of_text(self->outcome.message)});
+    }
+}
+
+static void fail_because(consumer_machine *self, wsync_status status, const char *reason) {
+    wsync_error cause = WSYNC_ERROR_INIT;
+    error_write(&cause, status, "%s", reason);
+    consumer_machine_fail(self, &cause);
+}
+
+static void receive_offer(consumer_machine *self, const message *received) {
+    fail_because(self, WSYNC_ERR_ABORTED, "the producer went on to another version");
+    if (received->manifest != 0 && received->manifest != self->manifest_id) {
+        if (!blob_assign(&self->manifest, received->entries)) {
+            lose_producer(self, "sent a manifest for which there is no memory");
+            return;
+        }
+        self->manifest_id = received->manifest;
+    }
+    self->pending = (offer){.epoch = received->epoch,
+                            .update = received->update,
+                            .version = received->version,
+                            .partial = received->partial,
+                            .base = received->base,
+                            .manifest = received->manifest,
+                            .routes = received->routes,
+                            .transport = transport_from_name(received->transport),
+                            .has_gpu = received->gpu.size == sizeof(self->pending.gpu)};
+    if (self->pending.has_gpu) {
+        memcpy(self->pending.gpu, received->gpu.data, sizeof(self->pending.gpu));
+    }
+}
+
+/* False if memory runs out. */
+static bool keep_entries(consumer_machine *self, span entries) {
+    return entries.size == 0 || (self->entries.size <= MESSAGE_MAX_MANIFEST_BYTES &&
+                                 blob_append(&self->entries, entries.data, entries.size));
+}
+
+static void commit(consumer_machine *self) {
+    self->phase = CONSUMER_IDLE;
+    self->outcome.status = WSYNC_OK;
+    self->state = WSYNC_READY;
+    self->version = self->taken.version;
+    self->held_epoch = self->taken.epoch;
+    self->held_update = self->taken.update;
+    send_message(self, (message){.type = MESSAGE_COMMITTED, .update = self->taken.update});
+}
+
+static void receive_in_update(consumer_machine *self, const message *received) {
+    bool expects_chunk =
+        self->phase == CONSUMER_READING && !self->done && received->index == self->announced;
+    bool kept = true;
+    if (received->type == MESSAGE_ABORT) {
+        wsync_error told = WSYNC_ERROR_INIT;
+        bool by_choice = message_failure(received, &told) == WSYNC_ERR_ABORTED;
+        error_write(&self->outcome, WSYNC_ERR_ABORTED, "the producer %s: %s",
+                    by_choice ? "aborted the update" : "went on without this consumer",
+                    told.message);
+        end_in_failure(self);
+    } else if (received->type == MESSAGE_ROUTE && self->answer.awaited) {
+        self->answer.awaited = false;
+        self->answer.generation = received->generation;
+        (void)message_failure(received, &self->answer.refusal);
+        kept = blob_assign(&self->answer.ticket, received->ticket);
+    } else if (received->type == MESSAGE_CHUNK && expects_chunk &&
+               self->announced - self->acked < SETTINGS_MAX_SLOTS) {
+        self->sizes[self->announced++ % SETTINGS_MAX_SLOTS] = received->size;
+        kept = keep_entries(self, received->entries);
+    } else if (received->type == MESSAGE_DONE && expects_chunk) {
+        self->done = true;
+        kept =
+            keep_entries(self, received->entries) && blob_assign(&self->digests, received->digests);
+    } else if (received->type == MESSAGE_COMMIT && self->phase == CONSUMER_PREPARED) {
+        commit(self);
+    } else if (received->type != MESSAGE_PING) {
+        fail_because(self, WSYNC_ERR_PROTOCOL, "the producer spoke out of turn");
+    }
+    if (!kept) {
+        fail_because(self, WSYNC_ERR_NO_MEMORY, "out of host memory");
+    }
+}
+
+static void receive_unjoined(consumer_machine *self, const message *received, int64_t now) {
+    if (received->type == MESSAGE_RESET && received->reason.size > 0) {
+        (void)message_failure(received, &self->refusal);
+    } else if (received->type == MESSAGE_WELCOME && received->session == self->session) {
+        self->epoch = received->epoch;
+        self->ping_interval = message_ping_interval(self->values->timeout, received->timeout);
+        self->heard_at = self->pinged_at = now;
+        self->manifest_id = 0;
+        self->refusal.status = WSYNC_OK;
+    }
+}
+
+void consumer_machine_receive(consumer_machine *self, const message *received, int64_t now) {
+    if (self->epoch == 0) {
+        receive_unjoined(self, received, now);
+        return;
+    }
+    if (received->type == MESSAGE_RESET) {
+        lose_producer(self, received->epoch == self->epoch ? "lost its connection" : "was replaced");
+        return;
+    }
+    if (received->epoch != self->epoch) {
+        return;
+    }
+    self->heard_at = now;
+    if (received->type == MESSAGE_BYE) {
+        lose_producer(self, "closed");
+    } else if (received->type == MESSAGE_DETACH) {
+        self->unmap_rings = self->unmap_rings || received->rings;
+        self->unmap_tensors = self->unmap_tensors || received->tensors;
+        self->detach_request = received->request;
+    } else if (received->type == MESSAGE_OFFER) {
+        receive_offer(self, received);
+    } else if (received->type == MESSAGE_ABORT && received->update == self->pending.update) {
+        self->pending.update = 0;
+    } else if (self->phase != CONSUMER_IDLE && received->update == self->taken.update &&
+               received->type != MESSAGE_UNKNOWN) {
+        if (received->type != MESSAGE_PING || received->working) {
+            self->progress_at = now;
+        }
+        receive_in_update(self, received);
+    }
+}
+
+static int64_t say_hello(consumer_machine *self, int64_t now) {
+    if (now - self->pinged_at >= HELLO_INTERVAL) {
+        message hello = {.type = MESSAGE_HELLO,
+                         .consumer = self->id,
+                         .session = self->session,
+                         .name = span_of_text(self->values->name),
+                         .timeout = self->values->timeout};
+        if (self->out.send(self->out.context, 0, &hello) == CHANNEL_SENT) {
+            self->pinged_at = now;
+        }
+    }
+    return now + HELLO_INTERVAL / 4;
+}
+
+static bool waits_for_producer(const consumer_machine *self) {
+    return (self->phase == CONSUMER_TAKEN && self->answer.awaited) ||
+           (self->phase == CONSUMER_READING && !self->done && self->acked == self->announced) ||
+           self->phase == CONSUMER_PREPARED;
+}
+
+int64_t consumer_machine_tick(consumer_machine *self, int64_t now) {
+    int64_t timeout = self->values->timeout;
+    /* If this process was itself stopped, the silence is not the producer's. */
+    if (now - self->ticked_at > timeout / 2) {
+        self->progress_at = now;
+    }
+    self->ticked_at = now;
+    if (waits_for_producer(self) && now - self->progress_at > timeout) {
+        wsync_error cause = WSYNC_ERROR_INIT;
+        error_write(&cause, WSYNC_ERR_TIMEOUT, "the producer on endpoint %s %s for %g s",
+                    self->values->endpoint,
+                    now - self->heard_at > timeout / 2 ? "was silent" : "made no progress",
+                    clock_seconds(timeout));
+        consumer_machine_fail(self, &cause);
+    }
+    /* A producer that has been silent for long is stopped, and its queue must not fill. */
+    int64_t interval = now - self->heard_at > timeout ? SECOND : self->ping_interval;
+    if (self->epoch != 0 && now - self->pinged_at >= interval) {
+        bool working = self->phase != CONSUMER_IDLE && self->worked_at >= self->pinged_at;
+        self->pinged_at = now;
+        send_message(self, (message){.type = MESSAGE_PING,
+                                     .update = working ? self->taken.update : 0,
+                                     .working = working});
+    }
+    int64_t next = self->epoch == 0 ? say_hello(self, now) : self->pinged_at + interval;
+    return SMALLER(next, now + message_ping_interval(timeout, 0));
+}
+
+void consumer_machine_detached(consumer_machine *self, uint64_t request) {
+    send_message(self, (message){.type = MESSAGE_DETACHED, .request = request});
+}
+
+void consumer_machine_say_goodbye(consumer_machine *self) {
+    send_message(self, (message){.type = MESSAGE_BYE});
+}
+
+bool consumer_machine_take(consumer_machine *self) {
+    if (self->pending.update == 0) {
+        return false;
+    }
+    self->taken = self->pending;
+    self->pending.update = 0;
+    self->phase = CONSUMER_TAKEN;
+    self->touched = false;
+    self->answer.awaited = false;
+    self->announced = self->acked = 0;
+    self->entries.size = self->digests.size = 0;
+    self->done = false;
+    return true;
+}
+
+wsync_status consumer_machine_check(const consumer_machine *self, wsync_error *error) {
+    if (self->phase != CONSUMER_IDLE) {
+        return WSYNC_OK;
+    }
+    return self->outcome.status != WSYNC_OK
+               ? error_copy(error, &self->outcome)
+               : error_set(error, WSYNC_ERR_INVALID, "the update has already been committed");
+}
+
+wsync_status consumer_machine_check_base(const consumer_machine *self, wsync_error *error) {
+    wsync_state state = self->state == WSYNC_UPDATING ? self->state_before : self->state;
+    if (!self->taken.partial || (state == WSYNC_READY && self->held_epoch == self->taken.epoch &&
+                                 self->held_update >= self->taken.base)) {
+        return WSYNC_OK;
+    }
+    if (state != WSYNC_READY) {
+        return error_set(error, WSYNC_ERR_MISMATCH,
+                         "the update is partial, but this consumer is %s; it needs a full update",
+                         state == WSYNC_EMPTY ? "empty" : "dirty");
+    }
+    return error_set(error, WSYNC_ERR_MISMATCH,
+                     "the update is partial, but this consumer holds version %" PRId64
+                     ", not this producer's previous one; it needs a full update",
+                     self->version);
+}
+
+static void start_updating(consumer_machine *self) {
+    if (self->state != WSYNC_UPDATING) {
+        self->state_before = self->state;
+        self->state = WSYNC_UPDATING;
+    }
+}
+
+void consumer_machine_touch(consumer_machine *self, int64_t now) {
+    if (self->phase != CONSUMER_IDLE) {
+        start_updating(self);
+        self->touched = true;
+        self->worked_at = now;
+    }
+}
+
+void consumer_machine_attach(consumer_machine *self, transport_kind kind, uint64_t held_generation,
+                             int64_t now) {
+    self->answer.awaited = true;
+    send_in_update(self,
+                   (message){.type = MESSAGE_ATTACH,
+                             .transport = span_of_text(transport_name(kind)),
+                             .generation = held_generation},
+                   now);
+}
+
+void consumer_machine_accept(consumer_machine *self, transport_kind kind, uint64_t generation,
+                             const char *passed_over, int64_t now) {
+    if (self->phase == CONSUMER_TAKEN) {
+        start_updating(self);
+        self->phase = CONSUMER_READING;
+        send_in_update(self,
+                       (message){.type = MESSAGE_ACCEPT,
+                                 .transport = span_of_text(transport_name(kind)),
+                                 .generation = generation,
+                                 .reason = span_of_text(passed_over)},
+                       now);
+    }
+}
+
+void consumer_machine_ack(consumer_machine *self, int64_t now) {
+    send_in_update(self, (message){.type = MESSAGE_ACK, .index = self->acked++}, now);
+}
+
+void consumer_machine_prepare(consumer_machine *self, int64_t now) {
+    if (self->phase == CONSUMER_READING) {
+        self->phase = CONSUMER_PREPARED;
+        send_in_update(self, (message){.type = MESSAGE_PREPARED}, now);
+    }
+}

@@ -1,0 +1,115 @@
+/* The consumer's side of the protocol. It is pure: events and the time go in, and messages come out
+ * through the outbox. It touches no socket, thread, clock or device. */
+#ifndef CONSUMER_MACHINE_H
+#define CONSUMER_MACHINE_H
+
+#include <weightsync/weightsync.h>
+
+#include "common/protocol/message.h"
+
+typedef struct offer {
+    uint64_t epoch;
+    uint64_t update; /* 0 for no offer */
+    int64_t version;
+    bool partial;
+    uint64_t base;
+    uint64_t manifest; /* 0 if tensors are listed as they arrive */
+    uint64_t routes;
+    transport_kind transport; /* the only one that the producer allows, or TRANSPORT_AUTO */
+    bool has_gpu;
+    uint8_t gpu[16];
+} offer;
+
+typedef enum consumer_phase {
+    CONSUMER_IDLE,     /* the update that was taken, if any, is over */
+    CONSUMER_TAKEN,    /* the caller has seen the offer */
+    CONSUMER_READING,  /* it has accepted */
+    CONSUMER_PREPARED, /* it has read everything, and waits for the grant */
+} consumer_phase;
+
+/* The producer's answer to an attach. */
+typedef struct route_answer {
+    bool awaited;
+    uint64_t generation;
+    blob ticket;
+    wsync_error refusal; /* if `generation` is 0 */
+} route_answer;
+
+typedef struct consumer_machine {
+    const settings *values;
+    outbox out;
+    uint64_t id;
+    int64_t ticked_at;
+
+    uint64_t session; /* counts the producers lost, from 1 */
+    uint64_t epoch;   /* 0 until welcomed */
+    int64_t ping_interval;
+    int64_t heard_at;
+    int64_t pinged_at;   /* or said hello */
+    int64_t worked_at;   /* when the caller was last seen advancing the update */
+    wsync_error refusal; /* why the producer will not have us; its status is WSYNC_OK if none */
+
+    /* What to unmap as soon as no update uses it, and the request to answer then, if any. */
+    bool unmap_rings;
+    bool unmap_tensors;
+    uint64_t detach_request;
+
+    wsync_state state;
+    int64_t version;
+    uint64_t held_epoch;
+    uint64_t held_update;
+    bool touched;             /* something may have been written or handed over */
+    wsync_state state_before; /* to return to if the update ends untouched */
+
+    offer pending;
+    blob manifest; /* the last one received, until the driver takes it */
+    uint64_t manifest_id;
+
+    consumer_phase phase;
+    offer taken;
+    wsync_error outcome; /* of `taken`, once it is over */
+    int64_t progress_at;
+    route_answer answer;
+    uint64_t announced;
+    uint64_t acked;
+    uint64_t sizes[SETTINGS_MAX_SLOTS]; /* of the chunks not yet acked, by index */
+    blob entries;                       /* that came with chunks, until the driver takes them */
+    bool done;
+    blob digests;
+} consumer_machine;
+
+/* `values` must outlive it. */
+void consumer_machine_init(consumer_machine *self, const settings *values, uint64_t id, outbox out);
+void consumer_machine_destroy(consumer_machine *self);
+
+void consumer_machine_receive(consumer_machine *self, const message *received, int64_t now);
+/* Gives the time at which it must next be called. */
+int64_t consumer_machine_tick(consumer_machine *self, int64_t now);
+
+void consumer_machine_detached(consumer_machine *self, uint64_t request);
+void consumer_machine_say_goodbye(consumer_machine *self);
+
+/* Makes the pending offer the update. False if there is none. */
+bool consumer_machine_take(consumer_machine *self);
+
+/* Gives the update's failure if it is over, as it may be after any event. The calls after this one
+ * then do nothing. */
+WSYNC_MUST_USE wsync_status consumer_machine_check(const consumer_machine *self,
+                                                   wsync_error *error);
+/* Fails if the update is partial and does not build on the version held. */
+WSYNC_MUST_USE wsync_status consumer_machine_check_base(const consumer_machine *self,
+                                                        wsync_error *error);
+/* Before the first write. From here on, any end but a commit leaves the consumer dirty. */
+void consumer_machine_touch(consumer_machine *self, int64_t now);
+void consumer_machine_attach(consumer_machine *self, transport_kind kind, uint64_t held_generation,
+                             int64_t now);
+void consumer_machine_accept(consumer_machine *self, transport_kind kind, uint64_t generation,
+                             const char *passed_over, int64_t now);
+/* The device has finished reading the oldest chunk. */
+void consumer_machine_ack(consumer_machine *self, int64_t now);
+/* Asks for the grant, after `done` and the last ack. The update commits when that comes. */
+void consumer_machine_prepare(consumer_machine *self, int64_t now);
+/* Ends the update and tells the producer why. */
+void consumer_machine_fail(consumer_machine *self, const wsync_error *cause);
+
+#endif

@@ -1,0 +1,135 @@
+/* The producer's side of the protocol. It is pure: events and the time go in, and messages come out
+ * through the outbox. It touches no socket, thread, clock or device.
+ *
+ * machine.c keeps the list of consumers; machine_update.c takes them through an update. */
+#ifndef PRODUCER_MACHINE_H
+#define PRODUCER_MACHINE_H
+
+#include "common/protocol/message.h"
+
+typedef enum peer_phase {
+    PEER_IDLE,      /* not in this update */
+    PEER_OFFERED,   /* has neither accepted nor refused */
+    PEER_READING,   /* holds up its lane's slots */
+    PEER_GRANTED,   /* may commit, and has not said that it did */
+    PEER_COMMITTED, /* these last three are outcomes */
+    PEER_FAILED,
+    PEER_BUSY
+} peer_phase;
+
+/* A consumer, as the producer knows it. */
+typedef struct peer {
+    channel_peer address;
+    uint64_t id;
+    uint64_t session;
+    char name[SETTINGS_NAME_BYTES];
+    int64_t ping_interval;
+    int64_t heard_at;
+    int64_t pinged_at;
+    bool silent; /* its lease ran out, but it may wake, and still maps what it mapped */
+    bool gone;   /* kept only to be named in a report */
+    bool left;   /* it said goodbye */
+    uint64_t manifest; /* the last one that it was sent */
+    unsigned mapped;   /* a bit for each transport whose memory it may map */
+
+    peer_phase phase;
+    bool answered; /* it accepted or refused, and was not lost since */
+    bool engaged;  /* it is on its way to accepting */
+    int64_t progress_at;
+    transport_kind wanted; /* the route that it waits for; TRANSPORT_AUTO if none */
+    uint64_t held_generation;
+    transport_kind transport; /* TRANSPORT_AUTO until it accepts */
+    uint64_t acked;
+    wsync_error failure;
+    wsync_error passed_over; /* only the message is used */
+} peer;
+
+/* One transport's share of an update. */
+typedef struct lane_state {
+    uint64_t generation; /* of the route being served; 0 if there is none */
+    uint64_t announced;
+    bool done;
+} lane_state;
+
+typedef enum producer_phase {
+    PRODUCER_IDLE,
+    PRODUCER_GATHERING,
+    PRODUCER_SENDING
+} producer_phase;
+
+typedef struct producer_machine {
+    const settings *values;
+    outbox out;
+    uint64_t epoch;
+    peer *peers; /* may move on any event */
+    size_t peer_count;
+    size_t peer_capacity;
+    int64_t ticked_at;
+    int64_t worked_at; /* when the caller was last seen advancing the update */
+
+    producer_phase phase;
+    message offer; /* its spans are the caller's until the update is closed */
+    int64_t offered_at;
+    int64_t quorum_at; /* 0 until enough have accepted */
+    lane_state lanes[TRANSPORT_COUNT];
+
+    /* Attempts at one version in a row count as that version. */
+    uint64_t first_attempt;
+    bool attempted_in_full;
+    uint64_t base;
+
+    uint64_t detach_request; /* the latest */
+    unsigned detaching;      /* the transports that it is about; 0 once it is over */
+} producer_machine;
+
+/* `values` must outlive it. */
+void producer_machine_init(producer_machine *self, const settings *values, uint64_t epoch,
+                           outbox out);
+void producer_machine_destroy(producer_machine *self);
+
+void producer_machine_receive(producer_machine *self, channel_peer from, const message *received,
+                              int64_t now);
+/* Gives the time at which it must next be called. */
+int64_t producer_machine_tick(producer_machine *self, int64_t now);
+
+/* Asks consumers to unmap the memory of some transports. A mask of 0 ends the request. */
+void producer_machine_detach(producer_machine *self, unsigned transports);
+/* A consumer that has not yet unmapped, or NULL. */
+const peer *producer_machine_holdout(const producer_machine *self);
+void producer_machine_say_goodbye(producer_machine *self);
+
+/* Starts to gather consumers; `update` and `base` are filled in. Sending starts by itself. */
+WSYNC_MUST_USE wsync_status producer_machine_offer(producer_machine *self, const message *offer,
+                                                   int64_t now, wsync_error *error);
+/* A consumer that waits for a route, or NULL. */
+peer *producer_machine_asker(producer_machine *self);
+/* Answers everyone who waits for this route: with its ticket, or with `refusal` if not NULL. */
+void producer_machine_route(producer_machine *self, transport_kind kind, uint64_t generation,
+                            span ticket, const wsync_error *refusal, int64_t now);
+
+/* Whether anyone still reads the lane. If so, *acked is how many chunks all of them have read. */
+bool producer_machine_readers(const producer_machine *self, transport_kind kind, uint64_t *acked);
+/* The lane's next chunk is complete in its slot. */
+void producer_machine_announce(producer_machine *self, transport_kind kind, uint64_t size,
+                               span entries, int64_t now);
+/* The lane has no more chunks. From now on its readers may be granted their commits. */
+void producer_machine_done(producer_machine *self, transport_kind kind, span entries, span digests,
+                           int64_t now);
+/* Whether every consumer has its outcome. */
+bool producer_machine_settled(const producer_machine *self);
+/* Gives every consumer that has none its outcome. */
+void producer_machine_abort(producer_machine *self, const wsync_error *cause);
+/* After the outcomes have been read. */
+void producer_machine_close_update(producer_machine *self);
+
+/* Between the machine's two files. */
+void peer_send(producer_machine *self, peer *to, message sent);
+void peer_offer(producer_machine *self, peer *to);
+void peer_receive_update(producer_machine *self, peer *from, const message *received, int64_t now);
+/* Takes it out of the update, if it is in one, and tells it so. */
+PRINTF_LIKE(4)
+void peer_drop(producer_machine *self, peer *dropped, wsync_status status, const char *format, ...);
+/* Gives the next deadline. */
+int64_t producer_machine_tick_update(producer_machine *self, int64_t now);
+
+#endif
