@@ -261,6 +261,10 @@ void consumer_machine_say_goodbye(consumer_machine *self) {
     send_message(self, (message){.type = MESSAGE_BYE});
 }
 
+void consumer_machine_spoil(consumer_machine *self) {
+    *(self->state == WSYNC_UPDATING ? &self->state_before : &self->state) = WSYNC_DIRTY;
+}
+
 bool consumer_machine_take(consumer_machine *self) {
     if (self->pending.update == 0) {
         return false;

@@ -89,6 +89,9 @@ int64_t consumer_machine_tick(consumer_machine *self, int64_t now);
 void consumer_machine_detached(consumer_machine *self, uint64_t request);
 void consumer_machine_say_goodbye(consumer_machine *self);
 
+/* What it holds was found to be wrong. */
+void consumer_machine_spoil(consumer_machine *self);
+
 /* Makes the pending offer the update. False if there is none. */
 bool consumer_machine_take(consumer_machine *self);
 

@@ -105,6 +105,7 @@ static void greet(producer_machine *self, channel_peer from, const message *hell
                      .heard_at = now,
                      .pinged_at = now,
                      .mapped = mapped,
+                     .logged = TRANSPORT_AUTO,
                      .wanted = TRANSPORT_AUTO,
                      .transport = TRANSPORT_AUTO,
                      .failure = WSYNC_ERROR_INIT,

@@ -30,6 +30,7 @@ typedef struct peer {
     bool gone;   /* kept only to be named in a report */
     bool left;   /* it said goodbye */
     uint64_t manifest; /* the last one that it was sent */
+    transport_kind logged; /* the last transport that the log named */
     unsigned mapped;   /* a bit for each transport whose memory it may map */
 
     peer_phase phase;

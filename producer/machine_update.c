@@ -116,6 +116,11 @@ static void receive_accept(producer_machine *self, peer *from, const message *ac
     if (accept->reason.size > 0) {
         (void)message_failure(accept, &from->passed_over);
     }
+    if (from->logged != kind) {
+        from->logged = kind;
+        log_write(WSYNC_LOG_INFO, "consumer %s uses %s%s%s", from->name, transport_name(kind),
+                  accept->reason.size > 0 ? "; passed over " : "", from->passed_over.message);
+    }
 }
 
 static void receive_while_offered(producer_machine *self, peer *from, const message *received) {

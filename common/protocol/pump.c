@@ -188,6 +188,15 @@ wsync_status pump_pause(pump *self, int64_t longest, wsync_error *error) {
     return status;
 }
 
+wsync_status pump_glance(pump *self, wsync_error *error) {
+    pump_deliver(self);
+    int64_t now = self->caller_seen_at = clock_now();
+    pthread_mutex_unlock(&self->lock);
+    wsync_status status = waiter_check(&self->waiter, now, error);
+    pump_lock(self);
+    return status;
+}
+
 int64_t pump_gpu_pause(int64_t since) {
     return clock_now() - since < 50 * MILLISECOND ? 0 : 200 * MICROSECOND;
 }

@@ -60,6 +60,9 @@ void pump_deliver(pump *self);
  * the processor. Fails if the wait is cancelled. Call it in a loop with a deadline. */
 WSYNC_MUST_USE wsync_status pump_pause(pump *self, int64_t longest, wsync_error *error);
 
+/* With the lock held: the same for a caller that has more to do, and so does not wait. */
+WSYNC_MUST_USE wsync_status pump_glance(pump *self, wsync_error *error);
+
 /* How long to pause when a GPU has been at work since `since`: a GPU sends no message, and waking
  * from a sleep costs as much as copying 100 MB. */
 int64_t pump_gpu_pause(int64_t since);

@@ -122,9 +122,6 @@ static wsync_status serve(route *self, const route_supply *supply, blob *ticket,
     if (supply->gpu == WSYNC_HOST) {
         return error_set(error, WSYNC_ERR_TRANSPORT, "the producer uses no GPU");
     }
-    if (list == NULL) {
-        return error_set(error, WSYNC_ERR_TRANSPORT, "the producer's tensors are not registered");
-    }
     lay_out(self, supply->gpu);
     size_t room = list->described.count + 1;
     self->buffers = calloc(room, sizeof(*self->buffers));

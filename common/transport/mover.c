@@ -48,18 +48,29 @@ void mover_follow_caller(mover *self) {
     self->has_queued = self->gpu != WSYNC_HOST;
 }
 
+void mover_assume_drained(mover *self) {
+    self->has_queued = false;
+    digests_merge(&self->digests);
+}
+
 static wsync_status drain(mover *self, waiter *cancel, wsync_error *error) {
     if (self->has_queued) {
         TRY(record(self, &self->drained, error));
         TRY(device_wait(self->gpu, self->drained, self->timeout, cancel, error));
-        self->has_queued = false;
     }
-    digests_merge(&self->digests);
+    mover_assume_drained(self);
     return WSYNC_OK;
 }
 
 wsync_status mover_drain(mover *self, wsync_error *error) {
     return drain(self, self->cancel, error);
+}
+
+wsync_status mover_await_caller(mover *self, wsync_device gpu, wsync_stream stream,
+                                wsync_error *error) {
+    TRY(mover_use(self, gpu, stream, error));
+    mover_follow_caller(self);
+    return mover_drain(self, error);
 }
 
 void mover_settle(mover *self) {
@@ -96,11 +107,6 @@ static void release_upload(kept_plan *self) {
     }
 }
 
-void kept_plan_reset(kept_plan *self, const route *over) {
-    plan_reset(&self->plan, over->device != WSYNC_HOST);
-    self->is_built = false;
-}
-
 void kept_plan_destroy(kept_plan *self) {
     release_upload(self);
     plan_destroy(&self->plan);
@@ -108,7 +114,7 @@ void kept_plan_destroy(kept_plan *self) {
 }
 
 /* Freeing GPU memory waits for the whole device, so a plan's is kept for as long as it fits. */
-wsync_status mover_keep(mover *self, kept_plan *built, wsync_error *error) {
+static wsync_status upload(mover *self, kept_plan *built, wsync_error *error) {
     const copy_table *table = &built->plan.gpu_table;
     if (table->size > 0) {
         const device_ops *ops = device_ops_of(self->gpu);
@@ -124,7 +130,23 @@ wsync_status mover_keep(mover *self, kept_plan *built, wsync_error *error) {
         self->has_queued = true;
         TRY(ops->copy(self->gpu, built->uploaded, table->bytes, table->size, self->stream, error));
     }
-    built->is_built = true;
+    return WSYNC_OK;
+}
+
+wsync_status mover_keep(mover *self, kept_plan *kept, const route *over, const manifest *tensors,
+                        plan_visitor add, void *context, wsync_error *error) {
+    const route whole = {.chunk_bytes = LARGER(tensors->stream_bytes, 1)};
+    over = over != NULL ? over : &whole;
+    kept->is_built = false;
+    plan_reset(&kept->plan, over->device != WSYNC_HOST);
+    size_t cursor = 0;
+    for (uint64_t chunk = 0; chunk < route_chunk_count(over, tensors->stream_bytes); chunk++) {
+        stream_range range = route_chunk_range(over, chunk, tensors->stream_bytes);
+        TRY(plan_visit(tensors, &cursor, range, add, context, error));
+        TRY(plan_cut(&kept->plan, error));
+    }
+    TRY(upload(self, kept, error));
+    kept->is_built = true;
     return WSYNC_OK;
 }
 
@@ -224,33 +246,4 @@ plan *mover_start_once(mover *self, const route *over) {
 wsync_status mover_run_once(mover *self, route *over, uint64_t chunk, wsync_error *error) {
     TRY(plan_cut(&self->once, error));
     return run(self, &self->once, NULL, 0, over, chunk, error);
-}
-
-wsync_status mover_claim_gpu(wsync_device *gpu, wsync_device wanted, wsync_error *error) {
-    if (wanted == WSYNC_HOST || wanted == *gpu) {
-        return WSYNC_OK;
-    }
-    if (*gpu != WSYNC_HOST) {
-        return error_set(error, WSYNC_ERR_UNSUPPORTED,
-                         "tensors are on %s, but this end already works with %s; open one end for "
-                         "each GPU",
-                         device_name(wanted).text, device_name(*gpu).text);
-    }
-    TRY(device_check(wanted, error));
-    *gpu = wanted;
-    return WSYNC_OK;
-}
-
-wsync_status mover_configured_gpu(const settings *values, wsync_device *gpu, wsync_error *error) {
-    wsync_device named = values->device == DEVICE_AUTO ? WSYNC_HOST : values->device;
-    wsync_status status = WSYNC_OK;
-    if (named == DEVICE_ANY_GPU) {
-        status = device_check(WSYNC_CUDA(0), error);
-        status = status == WSYNC_OK ? device_gpus()->current(&named, error) : status;
-    }
-    status = status == WSYNC_OK ? mover_claim_gpu(gpu, named, error) : status;
-    if (status != WSYNC_OK) {
-        error_add_context(error, "the setting `device` names a GPU");
-    }
-    return status;
 }

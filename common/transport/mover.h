@@ -44,11 +44,12 @@ void mover_release(mover *self);
 WSYNC_MUST_USE wsync_status mover_use(mover *self, wsync_device gpu, wsync_stream stream,
                                       wsync_error *error);
 
-/* Empties the plan, to be built again. */
-void kept_plan_reset(kept_plan *self, const route *over);
 void kept_plan_destroy(kept_plan *self);
-/* Ends the building of a plan. */
-WSYNC_MUST_USE wsync_status mover_keep(mover *self, kept_plan *built, wsync_error *error);
+/* Builds the plan of a whole update, by calling `add` for each name in each chunk of the route. With
+ * no route, there is one chunk. */
+WSYNC_MUST_USE wsync_status mover_keep(mover *self, kept_plan *kept, const route *over,
+                                       const manifest *tensors, plan_visitor add, void *context,
+                                       wsync_error *error);
 
 /* Moves chunk number `chunk` of the route by a kept plan, or by `once`. With
  * no route, the plan's addresses are all absolute. The host's part is complete on return. */
@@ -67,19 +68,19 @@ WSYNC_MUST_USE wsync_status mover_has_passed(mover *self, uint64_t chunk, bool *
 /* Makes marks and drains cover the caller's own work on the stream, though none is the mover's. */
 void mover_follow_caller(mover *self);
 
+/* Waits for the work that the caller has queued on `stream`, before the host touches its memory. */
+WSYNC_MUST_USE wsync_status mover_await_caller(mover *self, wsync_device gpu, wsync_stream stream,
+                                               wsync_error *error);
+
 /* Waits until the GPU has finished, and merges digests that were fetched. */
 WSYNC_MUST_USE wsync_status mover_drain(mover *self, wsync_error *error);
 /* The same after a failure, so that no copy outlives its call. It cannot be cancelled. */
 void mover_settle(mover *self);
 
+/* In place of a drain, when a mark has shown that nothing of the mover's is queued. */
+void mover_assume_drained(mover *self);
+
 /* Queues the fetch of the GPU's digests; they are merged by the next drain. */
 WSYNC_MUST_USE wsync_status mover_fetch_digests(mover *self, wsync_error *error);
-
-/* Binds an end to the first GPU that it is given, and refuses a second. `wanted` may be the host. */
-WSYNC_MUST_USE wsync_status mover_claim_gpu(wsync_device *gpu, wsync_device wanted,
-                                            wsync_error *error);
-/* The GPU that the `device` setting names, or WSYNC_HOST. */
-WSYNC_MUST_USE wsync_status mover_configured_gpu(const settings *values, wsync_device *gpu,
-                                                 wsync_error *error);
 
 #endif

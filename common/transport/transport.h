@@ -34,7 +34,7 @@ typedef struct route {
 typedef struct route_supply {
     const settings *values;
     wsync_device gpu;            /* WSYNC_HOST if it has none */
-    const view_list *registered; /* NULL unless these are what it is publishing */
+    const view_list *registered; 
 } route_supply;
 
 /* Both may leave the route partly made when they fail: close it. */
@@ -56,6 +56,18 @@ transport_kind transport_from_name(span name);
 
 /* After the device has finished with it. Leaves it zeroed. */
 void route_close(route *self);
+
+/* How many chunks a stream of this size is cut into, and the part of it that one of them holds. */
+static inline uint64_t route_chunk_count(const route *self, uint64_t stream_bytes) {
+    return round_up(stream_bytes, self->chunk_bytes) / self->chunk_bytes;
+}
+
+static inline stream_range route_chunk_range(const route *self, uint64_t chunk,
+                                             uint64_t stream_bytes) {
+    uint64_t begin = chunk * self->chunk_bytes;
+    return stream_overlap((stream_range){begin, begin + self->chunk_bytes},
+                          (stream_range){0, stream_bytes});
+}
 
 /* Where a chunk lies in a ring. */
 typedef struct route_slot {

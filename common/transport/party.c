@@ -1,0 +1,74 @@
+#include "common/transport/party.h"
+
+#include "common/base/identity.h"
+#include "common/device/device.h"
+
+static wsync_status claim(party *self, wsync_device wanted, wsync_error *error) {
+    if (wanted == WSYNC_HOST || wanted == self->gpu) {
+        return WSYNC_OK;
+    }
+    if (self->gpu != WSYNC_HOST) {
+        return error_set(error, WSYNC_ERR_UNSUPPORTED,
+                         "tensors are on %s, but this end already works with %s; open one end for "
+                         "each GPU",
+                         device_name(wanted).text, device_name(self->gpu).text);
+    }
+    TRY(device_check(wanted, error));
+    self->gpu = wanted;
+    return WSYNC_OK;
+}
+
+wsync_status party_claim_current_gpu(party *self, wsync_error *error) {
+    wsync_device current = self->gpu;
+    if (current == WSYNC_HOST) {
+        TRY(device_check(WSYNC_CUDA(0), error));
+        TRY(device_gpus()->current(&current, error));
+    }
+    return claim(self, current, error);
+}
+
+wsync_status party_claim_gpu(party *self, wsync_device wanted, wsync_stream stream,
+                           wsync_error *error) {
+    TRY(claim(self, wanted, error));
+    return stream != NULL ? party_claim_current_gpu(self, error) : WSYNC_OK;
+}
+
+static wsync_status claim_configured_gpu(party *self, wsync_error *error) {
+    int32_t device = self->values.device;
+    if (device == DEVICE_AUTO) {
+        return WSYNC_OK;
+    }
+    wsync_status status =
+        device == DEVICE_ANY_GPU ? party_claim_current_gpu(self, error) : claim(self, device, error);
+    if (status != WSYNC_OK) {
+        error_add_context(error, "the setting `device` names a GPU");
+    }
+    return status;
+}
+
+wsync_status party_init(party *self, const wsync_settings *source, wsync_error *error) {
+    self->process = identity_of_process();
+    if (source == NULL) {
+        return error_set(error, WSYNC_ERR_INVALID, "the settings are NULL");
+    }
+    self->values = *settings_values(source);
+    if (self->values.world_size > 1) {
+        return error_set(error, WSYNC_ERR_UNSUPPORTED,
+                         "world_size is %d, but in this release only groups have several ranks",
+                         self->values.world_size);
+    }
+    TRY(claim_configured_gpu(self, error));
+    self->pool = copy_pool_create(self->values.threads);
+    return self->pool != NULL ? WSYNC_OK : error_no_memory(error);
+}
+
+bool party_is_inherited(const party *self) {
+    return self->process != identity_of_process();
+}
+
+void party_destroy(party *self) {
+    pump_destroy(&self->pump);
+    if (self->pool != NULL) {
+        copy_pool_destroy(self->pool);
+    }
+}

@@ -1,0 +1,93 @@
+#include "producer/lane.h"
+
+void lane_release(lane *self) {
+    kept_plan_destroy(&self->plan);
+    route_close(&self->route);
+    mover_release(&self->mover);
+    blob_destroy(&self->ticket);
+}
+
+void lane_start(lane *self, bool has_digests) {
+    self->has_digests = has_digests;
+    self->sealed = 0;
+    self->is_closed = false;
+    self->last_mark = 0;
+    self->entries_sent = 0;
+    digests_reset(&self->mover.digests);
+}
+
+/* Digest number i is that of tensor i, as it is sent. */
+static plan_copy copy_of(const lane *self, const manifest *tensors, uint32_t tensor,
+                         const wsync_view *view) {
+    return (plan_copy){.tensors = tensors,
+                       .tensor = tensor,
+                       .device = view->device,
+                       .source = plan_side_of_view(view),
+                       .target = plan_side_of_stream(&tensors->entries[tensor]),
+                       .store = true,
+                       .source_digest = COPY_NO_DIGEST,
+                       .target_digest = self->has_digests ? tensor : COPY_NO_DIGEST};
+}
+
+static wsync_status make_room_for_digests(lane *self, const manifest *tensors, wsync_error *error) {
+    return digests_extend(&self->mover.digests, self->has_digests ? tensors->count : 0, error);
+}
+
+typedef struct planning {
+    lane *lane;
+    const source *from;
+} planning;
+
+static wsync_status plan_tensor(void *context, uint32_t tensor, stream_range range,
+                                wsync_error *error) {
+    const planning *job = context;
+    const source *from = job->from;
+    if (from->sent.entries[tensor].holder != tensor) {
+        return WSYNC_OK;
+    }
+    plan_copy copy = copy_of(job->lane, &from->sent, tensor, &from->list.views[tensor]);
+    return plan_add(&job->lane->plan.plan, &copy, range, error);
+}
+
+wsync_status lane_plan(lane *self, const source *from, wsync_error *error) {
+    TRY(make_room_for_digests(self, &from->sent, error));
+    if (self->plan.is_built && self->planned_source == from->id) {
+        return WSYNC_OK;
+    }
+    planning job = {self, from};
+    self->planned_source = from->id;
+    return mover_keep(&self->mover, &self->plan, &self->route, &from->sent, plan_tensor, &job,
+                      error);
+}
+
+wsync_status lane_seal(lane *self, wsync_error *error) {
+    return mover_mark(&self->mover, self->sealed++, error);
+}
+
+wsync_status lane_replay(lane *self, wsync_error *error) {
+    TRY(mover_replay(&self->mover, &self->plan, &self->route, self->sealed, error));
+    return lane_seal(self, error);
+}
+
+wsync_status lane_pack(lane *self, const manifest *tensors, uint32_t tensor, const wsync_view *view,
+                       stream_range part, wsync_error *error) {
+    TRY(make_room_for_digests(self, tensors, error));
+    plan_copy copy = copy_of(self, tensors, tensor, view);
+    TRY(plan_add(mover_start_once(&self->mover, &self->route), &copy, part, error));
+    return mover_run_once(&self->mover, &self->route, self->sealed, error);
+}
+
+wsync_status lane_close(lane *self, const manifest *tensors, wsync_error *error) {
+    TRY(make_room_for_digests(self, tensors, error));
+    TRY(mover_fetch_digests(&self->mover, error));
+    self->is_closed = true;
+    self->last_mark = self->sealed;
+    return mover_mark(&self->mover, self->last_mark, error);
+}
+
+span lane_digests(lane *self) {
+    _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "digests travel little-endian");
+    mover_assume_drained(&self->mover);
+    const digests *all = &self->mover.digests;
+    return (span){(const char *)all->sums, all->count * sizeof(*all->sums)};
+}

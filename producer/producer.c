@@ -1,0 +1,187 @@
+/* A producer between updates: its life, its lists of tensors and the memory that it shares. */
+#include "producer/producer.h"
+
+#include <stdlib.h>
+
+#include "common/base/identity.h"
+#include "common/base/log.h"
+#include "producer/sending.h"
+
+#define DIRECT_LANE (1U << TRANSPORT_CUDA_DIRECT)
+#define ALL_LANES ((1U << TRANSPORT_COUNT) - 1)
+#define CLOSING_PATIENCE (2 * SECOND)
+
+static void on_message(void *context, channel_peer from, const message *received, int64_t now) {
+    producer_machine_receive(context, from, received, now);
+}
+
+static int64_t on_tick(void *context, int64_t now) {
+    return producer_machine_tick(context, now);
+}
+
+static wsync_status start(wsync_producer *self, const wsync_settings *chosen, wsync_error *error) {
+    party *own = &self->party;
+    TRY(party_init(own, chosen, error));
+    self->narrowing.dtype = own->values.dtype;
+    TRY(name_filter_add_list(&self->narrowing.spared, own->values.keep_dtype, error));
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        self->lanes[kind].kind = kind;
+        mover_init(&self->lanes[kind].mover, true, &own->values, &own->pump.waiter, own->pool);
+    }
+    producer_machine_init(&self->machine, &own->values, identity_random(), pump_outbox(&own->pump));
+    channel *listener = NULL;
+    TRY(channel_listen(&own->values, "sync", &listener, error));
+    pump_hooks hooks = {.receive = on_message, .tick = on_tick, .context = &self->machine};
+    return pump_start(&own->pump, listener, &own->values, hooks, error);
+}
+
+static void destroy(wsync_producer *self) {
+    party_destroy(&self->party);
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        lane_release(&self->lanes[kind]);
+    }
+    producer_machine_destroy(&self->machine);
+    name_filter_destroy(&self->narrowing.spared);
+    source_destroy(&self->registered);
+    source_destroy(&self->transient);
+    manifest_destroy(&self->added);
+    blob_destroy(&self->added_entries);
+    free(self);
+}
+
+wsync_status wsync_producer_open(const wsync_settings *settings, wsync_producer **producer,
+                                 wsync_error *error) {
+    *producer = NULL;
+    wsync_producer *self = calloc(1, sizeof(*self));
+    if (self == NULL) {
+        return error_no_memory(error);
+    }
+    wsync_status status = start(self, settings, error);
+    if (status != WSYNC_OK) {
+        destroy(self);
+        return status;
+    }
+    *producer = self;
+    return WSYNC_OK;
+}
+
+void wsync_producer_close(wsync_producer *producer) {
+    if (producer == NULL || party_is_inherited(&producer->party)) {
+        return;
+    }
+    pump *pump = &producer->party.pump;
+    wsync_producer_abort(producer, "the producer was closed");
+    /* The caller may be closing because of a cancel, and is about to free what consumers map. */
+    waiter_init(&pump->waiter, NULL, NULL);
+    wsync_error error = WSYNC_ERROR_INIT;
+    int64_t patience = SMALLER(producer->party.values.timeout, CLOSING_PATIENCE);
+    if (producer_detach(producer, ALL_LANES, patience, &error) != WSYNC_OK) {
+        log_write(WSYNC_LOG_WARNING, "closing although %s", error.message);
+    }
+    pump_stop(pump);
+    pump_lock(pump);
+    producer_machine_say_goodbye(&producer->machine);
+    pump_unlock(pump);
+    destroy(producer);
+}
+
+const char *wsync_producer_endpoint(const wsync_producer *producer) {
+    return channel_endpoint(producer->party.pump.channel);
+}
+
+void wsync_producer_cancel(wsync_producer *producer) {
+    pump_cancel(&producer->party.pump);
+}
+
+/* With the lock held. */
+static wsync_status await_unmapping(wsync_producer *self, int64_t patience, wsync_error *error) {
+    int64_t deadline = clock_now() + patience;
+    for (const peer *holdout; (holdout = producer_machine_holdout(&self->machine)) != NULL;) {
+        int64_t left = deadline - clock_now();
+        if (left <= 0) {
+            return error_set(error, WSYNC_ERR_TIMEOUT,
+                             "consumer %s has not unmapped the producer's memory within %g s",
+                             holdout->name, clock_seconds(patience));
+        }
+        TRY(pump_pause(&self->party.pump, left, error));
+    }
+    return WSYNC_OK;
+}
+
+wsync_status producer_detach(wsync_producer *self, unsigned transports, int64_t patience,
+                             wsync_error *error) {
+    pump_lock(&self->party.pump);
+    producer_machine_detach(&self->machine, transports);
+    wsync_status status = await_unmapping(self, patience, error);
+    producer_machine_detach(&self->machine, 0);
+    pump_unlock(&self->party.pump);
+    self->routes++;
+    for (transport_kind kind = 0; status == WSYNC_OK && kind < TRANSPORT_COUNT; kind++) {
+        if ((transports >> kind & 1) != 0) {
+            lane_release(&self->lanes[kind]);
+        }
+    }
+    return status;
+}
+
+/* `made` is zeroed, and must be destroyed whatever the result. */
+static wsync_status make_source(wsync_producer *self, source *made, const wsync_view *views,
+                                size_t count, bool needs_data, wsync_error *error) {
+    TRY(source_create(made, views, count, needs_data, &self->narrowing, error));
+    made->id = made->manifest_id = ++self->last_id;
+    const source *earlier[] = {&self->registered, &self->transient};
+    for (size_t i = 0; i < COUNT_OF(earlier); i++) {
+        if (earlier[i]->id != 0 &&
+            span_equals(blob_span(&earlier[i]->encoded), blob_span(&made->encoded))) {
+            made->manifest_id = earlier[i]->manifest_id;
+        }
+    }
+    return party_claim_gpu(&self->party, made->list.gpu, NULL, error);
+}
+
+/* Keeps `made` if all went well. */
+static wsync_status replace_source(source *kept, source *made, wsync_status status) {
+    source_destroy(status == WSYNC_OK ? kept : made);
+    if (status == WSYNC_OK) {
+        *kept = *made;
+    }
+    return status;
+}
+
+wsync_status producer_list_transient(wsync_producer *self, const wsync_view *views, size_t count,
+                                     bool needs_data, wsync_error *error) {
+    if (needs_data == self->transient.has_data &&
+        view_list_equals(&self->transient.list, views, count)) {
+        return WSYNC_OK;
+    }
+    source made = {0};
+    return replace_source(&self->transient, &made,
+                          make_source(self, &made, views, count, needs_data, error));
+}
+
+wsync_status wsync_producer_register(wsync_producer *producer, const wsync_view *views,
+                                     size_t count, wsync_error *error) {
+    TRY(sending_check_idle(producer, error));
+    if (view_list_equals(&producer->registered.list, views, count)) {
+        return WSYNC_OK;
+    }
+    source made = {0};
+    wsync_status status = make_source(producer, &made, views, count, true, error);
+    if (status == WSYNC_OK) {
+        status = producer_detach(producer, DIRECT_LANE, producer->party.values.timeout, error);
+    }
+    return replace_source(&producer->registered, &made, status);
+}
+
+wsync_status wsync_producer_unregister(wsync_producer *producer, wsync_error *error) {
+    TRY(sending_check_idle(producer, error));
+    TRY(producer_detach(producer, DIRECT_LANE, producer->party.values.timeout, error));
+    source_destroy(&producer->registered);
+    return WSYNC_OK;
+}
+
+wsync_status wsync_producer_release(wsync_producer *producer, wsync_error *error) {
+    TRY(sending_check_idle(producer, error));
+    return producer_detach(producer, ALL_LANES & ~DIRECT_LANE, producer->party.values.timeout,
+                           error);
+}

@@ -1,0 +1,93 @@
+/* Publishing a list of tensors, by plans that are kept from one update to the next. */
+#include "producer/sending.h"
+
+/* A consumer's mapping of memory that was freed would go on showing the old values. */
+static wsync_status check_mappings(wsync_producer *self, wsync_error *error) {
+    if (self->registered.id == 0) {
+        return error_set(error, WSYNC_ERR_INVALID, "no tensors are registered");
+    }
+    bool moved = false;
+    TRY(direct_check(&self->lanes[TRANSPORT_CUDA_DIRECT].route, &self->registered.list, &moved,
+                     error));
+    return moved ? producer_detach(self, 1U << TRANSPORT_CUDA_DIRECT, self->party.values.timeout,
+                                   error)
+                 : WSYNC_OK;
+}
+
+/* Packing on the GPU is ordered by the stream itself. The host's reads, and those of cuda-direct's
+ * consumers, must wait for it; the mark for those is set early, to pass while consumers accept. */
+static wsync_status follow_stream(wsync_producer *self, const source *listed, wsync_error *error) {
+    wsync_stream stream = self->update.options.stream;
+    if (listed->list.gpu == WSYNC_HOST && stream == NULL) {
+        return WSYNC_OK;
+    }
+    TRY(party_claim_gpu(&self->party, listed->list.gpu, stream, error));
+    mover *watcher = &self->lanes[TRANSPORT_CUDA_DIRECT].mover;
+    if (listed->has_host_tensors) {
+        return mover_await_caller(watcher, self->party.gpu, stream, error);
+    }
+    if (listed != &self->registered) {
+        return WSYNC_OK;
+    }
+    TRY(mover_use(watcher, self->party.gpu, stream, error));
+    mover_follow_caller(watcher);
+    return mover_mark(watcher, 0, error);
+}
+
+static wsync_status prepare_lane(wsync_producer *self, lane *used, wsync_error *error) {
+    const source *listed = self->update.listed;
+    uint64_t chunks = route_chunk_count(&used->route, listed->sent.stream_bytes);
+    if (used->kind == TRANSPORT_CUDA_DIRECT) {
+        used->sealed = chunks;
+        used->is_closed = true;
+        return WSYNC_OK;
+    }
+    TRY(mover_use(&used->mover, self->party.gpu, self->update.options.stream, error));
+    return chunks > 0 ? lane_plan(used, listed, error) : lane_close(used, &listed->sent, error);
+}
+
+static wsync_status send_listed(wsync_producer *self, const source *listed, wsync_error *error) {
+    sending *update = &self->update;
+    update->listed = listed;
+    update->tensors = &listed->sent;
+    update->replays = true;
+    update->planning = clock_now() - update->started_at;
+    TRY(follow_stream(self, listed, error));
+    TRY(sending_offer(self, error));
+    int64_t gathered_at = clock_now();
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        if (self->lanes[kind].has_readers) {
+            TRY(prepare_lane(self, &self->lanes[kind], error));
+        }
+    }
+    update->planning += clock_now() - gathered_at;
+    return sending_await_outcomes(self, error);
+}
+
+/* `status` is that of making the list. */
+static wsync_status publish(wsync_producer *self, const source *listed, wsync_status status,
+                            wsync_report **report, wsync_error *error) {
+    device_trace_begin("weightsync publish");
+    if (status == WSYNC_OK) {
+        status = send_listed(self, listed, &self->update.failure);
+    }
+    (void)sending_end(self, status);
+    device_trace_end();
+    return sending_close(self, report, error);
+}
+
+wsync_status wsync_producer_publish(wsync_producer *producer, const wsync_publish_options *options,
+                                    wsync_report **report, wsync_error *error) {
+    TRY(sending_open(producer, options, report, error));
+    wsync_status status = check_mappings(producer, &producer->update.failure);
+    return publish(producer, &producer->registered, status, report, error);
+}
+
+wsync_status wsync_producer_publish_views(wsync_producer *producer, const wsync_view *views,
+                                          size_t count, const wsync_publish_options *options,
+                                          wsync_report **report, wsync_error *error) {
+    TRY(sending_open(producer, options, report, error));
+    wsync_status status =
+        producer_list_transient(producer, views, count, true, &producer->update.failure);
+    return publish(producer, &producer->transient, status, report, error);
+}

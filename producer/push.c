@@ -1,0 +1,199 @@
+/* Publishing tensors that are at hand only one at a time: those that are added, and a reader's. */
+#include <stdlib.h>
+
+#include "common/base/log.h"
+#include "common/tensor/view.h"
+#include "producer/reader.h"
+#include "producer/sending.h"
+
+/* Small enough to stay in the cache between the read and the packing. */
+#define PIECE_BYTES (UINT64_C(2) << 20)
+
+static wsync_status push_to_lane(wsync_producer *self, lane *filled, uint32_t tensor,
+                                 const wsync_view *view, stream_range part, wsync_error *error) {
+    const manifest *tensors = self->update.tensors;
+    while (part.begin < part.end) {
+        if (!lane_has_free_slot(filled)) {
+            TRY(sending_await_slot(self, filled, error));
+        }
+        if (!filled->has_readers) {
+            break;
+        }
+        /* The chunk may end in the padding before the tensor. */
+        uint64_t chunk_end = (filled->sealed + 1) * filled->route.chunk_bytes;
+        stream_range piece = stream_overlap(part, (stream_range){0, chunk_end});
+        TRY(lane_pack(filled, tensors, tensor, view, piece, error));
+        if (part.end >= chunk_end) {
+            TRY(lane_seal(filled, error));
+            TRY(sending_tend(self, error));
+        }
+        part.begin = piece.end;
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status push(wsync_producer *self, uint32_t tensor, const wsync_view *view,
+                         stream_range part, wsync_stream stream, wsync_error *error) {
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        lane *filled = &self->lanes[kind];
+        if (filled->has_readers) {
+            TRY(mover_use(&filled->mover, self->party.gpu, stream, error));
+            TRY(push_to_lane(self, filled, tensor, view, part, error));
+        }
+    }
+    return sending_tend(self, error);
+}
+
+static wsync_status finish(wsync_producer *self, wsync_error *error) {
+    const manifest *tensors = self->update.tensors;
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        lane *filled = &self->lanes[kind];
+        if (filled->has_readers) {
+            if (filled->sealed < route_chunk_count(&filled->route, tensors->stream_bytes)) {
+                TRY(lane_seal(filled, error));
+            }
+            TRY(lane_close(filled, tensors, error));
+        }
+    }
+    return sending_await_outcomes(self, error);
+}
+
+wsync_status wsync_producer_begin(wsync_producer *producer, const wsync_publish_options *options,
+                                  wsync_error *error) {
+    TRY(sending_open(producer, options, NULL, error));
+    manifest_clear(&producer->added);
+    producer->added_entries.size = 0;
+    producer->update.tensors = &producer->added;
+    return WSYNC_OK;
+}
+
+static wsync_status check_adding(const wsync_producer *self, wsync_error *error) {
+    if (!self->update.is_open || self->update.tensors != &self->added) {
+        return error_set(error, WSYNC_ERR_INVALID, "no update has been begun");
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status add(wsync_producer *self, const wsync_view *view, wsync_stream stream,
+                        wsync_error *error) {
+    TRY(view_check(view, true, error));
+    uint32_t tensor = (uint32_t)self->added.count;
+    TRY(manifest_add(&self->added, span_of_text(view->name),
+                     narrowing_apply(&self->narrowing, view), view->ndim, view->shape, NO_TENSOR,
+                     error));
+    TRY(message_encode_entry(&self->added, tensor, &self->added_entries, error));
+    stream_range whole = stream_range_of(&self->added.entries[tensor]);
+    if (whole.begin < whole.end) {
+        TRY(party_claim_gpu(&self->party, view->device, stream, error));
+    }
+    /* Only now is it known whether the tensors are on a GPU. */
+    if (!self->update.is_offered) {
+        TRY(sending_offer(self, error));
+    }
+    if (whole.begin < whole.end && view->device == WSYNC_HOST && stream != NULL) {
+        TRY(mover_await_caller(&self->lanes[TRANSPORT_CUDA_DIRECT].mover, self->party.gpu, stream,
+                               error));
+    }
+    TRY(push(self, tensor, view, whole, stream, error));
+    return sending_has_readers(self) ? WSYNC_OK : sending_await_outcomes(self, error);
+}
+
+wsync_status wsync_producer_add(wsync_producer *producer, const wsync_view *view,
+                                wsync_stream stream, wsync_error *error) {
+    TRY(check_adding(producer, error));
+    sending *update = &producer->update;
+    if (!update->is_over) {
+        wsync_status status = add(producer, view, stream, &update->failure);
+        if (status == WSYNC_OK && sending_has_readers(producer)) {
+            return WSYNC_OK;
+        }
+        (void)sending_end(producer, status);
+    }
+    return error_copy(error, &update->failure);
+}
+
+static wsync_status finish_adding(wsync_producer *self, wsync_error *error) {
+    if (!self->update.is_offered) {
+        TRY(sending_offer(self, error));
+    }
+    return finish(self, error);
+}
+
+wsync_status wsync_producer_finish(wsync_producer *producer, wsync_report **report,
+                                   wsync_error *error) {
+    if (report != NULL) {
+        *report = NULL;
+    }
+    TRY(check_adding(producer, error));
+    if (!producer->update.is_over) {
+        (void)sending_end(producer, finish_adding(producer, &producer->update.failure));
+    }
+    return sending_close(producer, report, error);
+}
+
+void wsync_producer_abort(wsync_producer *producer, const char *reason) {
+    sending *update = &producer->update;
+    if (check_adding(producer, NULL) != WSYNC_OK) {
+        return;
+    }
+    if (!update->is_over) {
+        (void)sending_end(producer, error_set(&update->failure, WSYNC_ERR_ABORTED, "%s",
+                                              reason != NULL ? reason : "no reason given"));
+    }
+    (void)sending_close(producer, NULL, NULL);
+}
+
+static wsync_status read_tensor(wsync_producer *self, const tensor_reader *reader, uint32_t tensor,
+                                char *piece, wsync_error *error) {
+    const source *listed = self->update.listed;
+    const manifest_entry *sent = &listed->sent.entries[tensor];
+    uint64_t bytes = listed->list.described.entries[tensor].bytes;
+    wsync_view view = listed->list.views[tensor];
+    uint64_t read_bits = wsync_dtype_bits(view.dtype);
+    uint64_t sent_bits = wsync_dtype_bits(sent->dtype);
+    for (uint64_t at = 0; at < bytes && sending_has_readers(self); at += PIECE_BYTES) {
+        uint64_t size = SMALLER(PIECE_BYTES, bytes - at);
+        TRY(reader->read(reader->context, tensor, at, piece, size, error));
+        /* Where the tensor would start, if all of it lay around the piece. */
+        view.data = (void *)((uintptr_t)piece - at); /* NOLINT(performance-no-int-to-ptr) */
+        stream_range part = {sent->offset + at * sent_bits / read_bits,
+                             sent->offset + (at + size) * sent_bits / read_bits};
+        TRY(push(self, tensor, &view, part, NULL, error));
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status send_read(wsync_producer *self, const wsync_view *views, size_t count,
+                              const tensor_reader *reader, char *piece, wsync_error *error) {
+    sending *update = &self->update;
+    TRY(producer_list_transient(self, views, count, false, error));
+    update->listed = &self->transient;
+    update->tensors = &self->transient.sent;
+    update->planning = clock_now() - update->started_at;
+    if (self->party.values.device == DEVICE_AUTO && self->party.values.transport != TRANSPORT_SHM &&
+        party_claim_current_gpu(&self->party, NULL) != WSYNC_OK) {
+        log_write(WSYNC_LOG_DEBUG, "there is no GPU for the ring");
+    }
+    TRY(sending_offer(self, error));
+    for (uint32_t tensor = 0; tensor < count; tensor++) {
+        TRY(read_tensor(self, reader, tensor, piece, error));
+    }
+    if (sending_has_readers(self)) {
+        TRY(reader->confirm(reader->context, error));
+    }
+    return finish(self, error);
+}
+
+wsync_status producer_publish_reader(wsync_producer *producer, const wsync_view *views,
+                                     size_t count, const tensor_reader *reader,
+                                     const wsync_publish_options *options, wsync_report **report,
+                                     wsync_error *error) {
+    TRY(sending_open(producer, options, report, error));
+    wsync_error *failure = &producer->update.failure;
+    char *piece = aligned_alloc(256, PIECE_BYTES);
+    (void)sending_end(producer, piece != NULL
+                                    ? send_read(producer, views, count, reader, piece, failure)
+                                    : error_no_memory(failure));
+    free(piece);
+    return sending_close(producer, report, error);
+}

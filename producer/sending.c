@@ -1,0 +1,237 @@
+#include "producer/sending.h"
+
+#define TENDING_INTERVAL MILLISECOND
+
+wsync_status sending_check_idle(const wsync_producer *self, wsync_error *error) {
+    if (party_is_inherited(&self->party)) {
+        return error_set(error, WSYNC_ERR_INVALID, "a producer cannot be used after a fork");
+    }
+    if (self->update.is_open) {
+        return error_set(error, WSYNC_ERR_INVALID, "an update is open; finish or abort it first");
+    }
+    return WSYNC_OK;
+}
+
+wsync_status sending_open(wsync_producer *self, const wsync_publish_options *options,
+                          wsync_report **report, wsync_error *error) {
+    if (report != NULL) {
+        *report = NULL;
+    }
+    static const wsync_publish_options defaults = WSYNC_PUBLISH_OPTIONS_INIT;
+    options = options != NULL ? options : &defaults;
+    TRY(sending_check_idle(self, error));
+    if (options->struct_size < sizeof(*options)) {
+        return error_set(error, WSYNC_ERR_INVALID,
+                         "the options must start from WSYNC_PUBLISH_OPTIONS_INIT");
+    }
+    self->update = (sending){.is_open = true,
+                             .options = *options,
+                             .started_at = clock_now(),
+                             .failure = WSYNC_ERROR_INIT};
+    self->party.pump.waiter.progress = (wsync_progress){.struct_size = sizeof(wsync_progress)};
+    return WSYNC_OK;
+}
+
+/* What one look at every lane came to. */
+typedef struct turn {
+    int64_t now;
+    bool advanced;
+    bool awaits_gpu;
+} turn;
+
+/* The tensors that were added since the lane's readers last heard. */
+static span fresh_entries(wsync_producer *self, lane *tended) {
+    size_t sent = tended->entries_sent;
+    if (self->update.listed != NULL || sent == self->added_entries.size) {
+        return (span){0};
+    }
+    tended->entries_sent = self->added_entries.size;
+    return (span){self->added_entries.data + sent, self->added_entries.size - sent};
+}
+
+/* Tells the readers of each chunk, and then of the end, that the device has finished. */
+static wsync_status announce(wsync_producer *self, lane *tended, turn *result, wsync_error *error) {
+    const lane_state *state = &self->machine.lanes[tended->kind];
+    while (state->announced < tended->sealed || (tended->is_closed && !state->done)) {
+        bool is_chunk = state->announced < tended->sealed;
+        bool passed = false;
+        TRY(mover_has_passed(&tended->mover, is_chunk ? state->announced : tended->last_mark,
+                             &passed, error));
+        if (!passed) {
+            result->awaits_gpu = true;
+            break;
+        }
+        span entries = fresh_entries(self, tended);
+        if (is_chunk) {
+            stream_range range = route_chunk_range(&tended->route, state->announced,
+                                                   self->update.tensors->stream_bytes);
+            producer_machine_announce(&self->machine, tended->kind, range.end - range.begin,
+                                      entries, result->now);
+        } else {
+            producer_machine_done(&self->machine, tended->kind, entries, lane_digests(tended),
+                                  result->now);
+        }
+        result->advanced = true;
+    }
+    return WSYNC_OK;
+}
+
+/* Without the lock. */
+static wsync_status replay(const sending *update, lane *tended, wsync_error *error) {
+    device_trace_begin("weightsync pack");
+    wsync_status status = lane_replay(tended, error);
+    device_trace_end();
+    if (status == WSYNC_OK &&
+        tended->sealed == route_chunk_count(&tended->route, update->tensors->stream_bytes)) {
+        status = lane_close(tended, update->tensors, error);
+    }
+    return status;
+}
+
+static wsync_status tend_lane(wsync_producer *self, lane *tended, turn *result,
+                              wsync_error *error) {
+    tended->has_readers = producer_machine_readers(&self->machine, tended->kind, &tended->acked);
+    if (!tended->has_readers) {
+        return WSYNC_OK;
+    }
+    TRY(announce(self, tended, result, error));
+    if (!self->update.replays || tended->is_closed || !lane_has_free_slot(tended)) {
+        return WSYNC_OK;
+    }
+    pump_unlock(&self->party.pump);
+    wsync_status status = replay(&self->update, tended, error);
+    pump_lock(&self->party.pump);
+    result->advanced = true;
+    return status;
+}
+
+static void note_progress(wsync_producer *self) {
+    const manifest *tensors = self->update.tensors;
+    wsync_progress *progress = &self->party.pump.waiter.progress;
+    uint64_t slowest = tensors->bytes;
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        const lane *used = &self->lanes[kind];
+        if (used->has_readers) {
+            slowest = SMALLER(slowest, used->acked * used->route.chunk_bytes);
+        }
+    }
+    progress->bytes_done = slowest;
+    progress->bytes_total = self->update.listed != NULL ? tensors->bytes : 0;
+}
+
+/* With the lock held. */
+static wsync_status tend(wsync_producer *self, turn *result, wsync_error *error) {
+    sending *update = &self->update;
+    *result = (turn){.now = clock_now()};
+    self->machine.worked_at = update->tended_at = result->now;
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        TRY(tend_lane(self, &self->lanes[kind], result, error));
+    }
+    note_progress(self);
+    if (result->advanced || !result->awaits_gpu) {
+        update->advanced_at = clock_now();
+    } else if (result->now - update->advanced_at > self->party.values.timeout) {
+        return error_set(error, WSYNC_ERR_TIMEOUT, "%s did not finish the queued work within %g s",
+                         device_name(self->party.gpu).text,
+                         clock_seconds(self->party.values.timeout));
+    }
+    return WSYNC_OK;
+}
+
+/* With the lock held. With no lane, it waits for the outcomes. */
+static wsync_status tend_until(wsync_producer *self, const lane *filled, wsync_error *error) {
+    for (;;) {
+        turn last;
+        TRY(tend(self, &last, error));
+        if (filled != NULL ? !filled->has_readers || lane_has_free_slot(filled)
+                           : producer_machine_settled(&self->machine)) {
+            return WSYNC_OK;
+        }
+        if (last.advanced) {
+            TRY(pump_glance(&self->party.pump, error));
+        } else {
+            TRY(pump_pause(&self->party.pump,
+                           last.awaits_gpu ? pump_gpu_pause(self->update.advanced_at)
+                                           : WAITER_INTERVAL,
+                           error));
+        }
+    }
+}
+
+wsync_status sending_await_slot(wsync_producer *self, const lane *filled, wsync_error *error) {
+    self->update.advanced_at = clock_now();
+    pump_lock(&self->party.pump);
+    wsync_status status = tend_until(self, filled, error);
+    pump_unlock(&self->party.pump);
+    return status;
+}
+
+wsync_status sending_await_outcomes(wsync_producer *self, wsync_error *error) {
+    return sending_await_slot(self, NULL, error);
+}
+
+wsync_status sending_tend(wsync_producer *self, wsync_error *error) {
+    int64_t now = clock_now();
+    bool is_due = now - self->update.tended_at > TENDING_INTERVAL;
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        /* Only this thread changes `announced`. */
+        const lane *used = &self->lanes[kind];
+        is_due |= used->has_readers && self->machine.lanes[kind].announced < used->sealed;
+    }
+    if (!is_due) {
+        return WSYNC_OK;
+    }
+    self->update.advanced_at = now;
+    turn last;
+    pump_lock(&self->party.pump);
+    wsync_status status = tend(self, &last, error);
+    pump_unlock(&self->party.pump);
+    return status == WSYNC_OK ? waiter_check(&self->party.pump.waiter, now, error) : status;
+}
+
+bool sending_has_readers(const wsync_producer *self) {
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        if (self->lanes[kind].has_readers) {
+            return true;
+        }
+    }
+    return false;
+}
+
+wsync_status sending_end(wsync_producer *self, wsync_status status) {
+    sending *update = &self->update;
+    if (update->is_over) {
+        return update->failure.status;
+    }
+    update->is_over = true;
+    update->failure.status = status;
+    if (update->is_offered) {
+        pump_lock(&self->party.pump);
+        if (status != WSYNC_OK) {
+            producer_machine_abort(&self->machine, &update->failure);
+        }
+        producer_report(self);
+        producer_machine_close_update(&self->machine);
+        pump_unlock(&self->party.pump);
+    }
+    /* That lane only ever watches the caller's work. */
+    mover_assume_drained(&self->lanes[TRANSPORT_CUDA_DIRECT].mover);
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        self->lanes[kind].has_readers = false;
+        mover_settle(&self->lanes[kind].mover);
+    }
+    return update->failure.status;
+}
+
+wsync_status sending_close(wsync_producer *self, wsync_report **report, wsync_error *error) {
+    sending *update = &self->update;
+    if (report != NULL) {
+        *report = update->report;
+    } else {
+        wsync_report_destroy(update->report);
+    }
+    update->report = NULL;
+    update->is_open = false;
+    self->party.pump.waiter.progress = (wsync_progress){.struct_size = sizeof(wsync_progress)};
+    return update->failure.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &update->failure);
+}
