@@ -27,7 +27,9 @@ typedef struct command {
     wsync_status (*run)(const options *given, wsync_error *error);
 } command;
 
+extern const command bench_sync_command;
 extern const command config_command;
+extern const command demo_command;
 
 /* Bad usage exits like a bad setting. */
 #define error_usage(error, ...) error_set(error, WSYNC_ERR_SETTINGS, __VA_ARGS__)

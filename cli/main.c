@@ -15,7 +15,9 @@ enum {
 /* In the order of --help. */
 /* clang-format off */
 static const command *const commands[] = {
+    &demo_command,
     &config_command,
+    &bench_sync_command,
     NULL,
 };
 /* clang-format on */

@@ -71,15 +71,29 @@ static void send_in_update(consumer_machine *self, message sent, int64_t now) {
     }
 }
 
+static void send_failure(consumer_machine *self) {
+    send_message(self, (message){.type = MESSAGE_FAIL,
+                                 .update = self->taken.update,
+                                 .status = self->outcome.status,
+                                 .reason = span_of_text(self->outcome.message)});
+}
+
 void consumer_machine_fail(consumer_machine *self, const wsync_error *cause) {
     if (self->phase != CONSUMER_IDLE) {
         (void)error_copy(&self->outcome, cause);
         end_in_failure(self);
-        send_message(self, (message){.type = MESSAGE_FAIL,
-                                     .update = self->taken.update,
-                                     .status = self->outcome.status,
-                                     .reason = span_of_text(self->outcome.message)});
+        send_failure(self);
     }
+}
+
+void consumer_machine_confirm(consumer_machine *self, const wsync_error *failure) {
+    if (failure == NULL) {
+        send_message(self, (message){.type = MESSAGE_COMMITTED, .update = self->taken.update});
+        return;
+    }
+    (void)error_copy(&self->outcome, failure);
+    self->state = WSYNC_DIRTY;
+    send_failure(self);
 }
 
 static void fail_because(consumer_machine *self, wsync_status status, const char *reason) {
@@ -107,7 +121,7 @@ static void receive_offer(consumer_machine *self, const message *received) {
                             .transport = transport_from_name(received->transport),
                             .has_gpu = received->gpu.size == sizeof(self->pending.gpu)};
     if (self->pending.has_gpu) {
-        memcpy(self->pending.gpu, received->gpu.data, sizeof(self->pending.gpu));
+        memcpy(&self->pending.gpu, received->gpu.data, sizeof(self->pending.gpu));
     }
 }
 
@@ -124,7 +138,9 @@ static void commit(consumer_machine *self) {
     self->version = self->taken.version;
     self->held_epoch = self->taken.epoch;
     self->held_update = self->taken.update;
-    send_message(self, (message){.type = MESSAGE_COMMITTED, .update = self->taken.update});
+    if (!self->confirms_later) {
+        consumer_machine_confirm(self, NULL);
+    }
 }
 
 static void receive_in_update(consumer_machine *self, const message *received) {
@@ -179,7 +195,8 @@ void consumer_machine_receive(consumer_machine *self, const message *received, i
         return;
     }
     if (received->type == MESSAGE_RESET) {
-        lose_producer(self, received->epoch == self->epoch ? "lost its connection" : "was replaced");
+        lose_producer(self,
+                      received->epoch == self->epoch ? "lost its connection" : "was replaced");
         return;
     }
     if (received->epoch != self->epoch) {
@@ -349,8 +366,9 @@ void consumer_machine_ack(consumer_machine *self, int64_t now) {
     send_in_update(self, (message){.type = MESSAGE_ACK, .index = self->acked++}, now);
 }
 
-void consumer_machine_prepare(consumer_machine *self, int64_t now) {
+void consumer_machine_prepare(consumer_machine *self, bool confirms_later, int64_t now) {
     if (self->phase == CONSUMER_READING) {
+        self->confirms_later = confirms_later;
         self->phase = CONSUMER_PREPARED;
         send_in_update(self, (message){.type = MESSAGE_PREPARED}, now);
     }

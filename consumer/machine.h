@@ -5,6 +5,7 @@
 
 #include <weightsync/weightsync.h>
 
+#include "common/device/device.h"
 #include "common/protocol/message.h"
 
 typedef struct offer {
@@ -17,7 +18,7 @@ typedef struct offer {
     uint64_t routes;
     transport_kind transport; /* the only one that the producer allows, or TRANSPORT_AUTO */
     bool has_gpu;
-    uint8_t gpu[16];
+    gpu_uuid gpu;
 } offer;
 
 typedef enum consumer_phase {
@@ -62,7 +63,7 @@ typedef struct consumer_machine {
     wsync_state state_before; /* to return to if the update ends untouched */
 
     offer pending;
-    blob manifest; /* the last one received, until the driver takes it */
+    blob manifest; /* the last one received */
     uint64_t manifest_id;
 
     consumer_phase phase;
@@ -76,6 +77,7 @@ typedef struct consumer_machine {
     blob entries;                       /* that came with chunks, until the driver takes them */
     bool done;
     blob digests;
+    bool confirms_later;
 } consumer_machine;
 
 /* `values` must outlive it. */
@@ -110,8 +112,11 @@ void consumer_machine_accept(consumer_machine *self, transport_kind kind, uint64
                              const char *passed_over, int64_t now);
 /* The device has finished reading the oldest chunk. */
 void consumer_machine_ack(consumer_machine *self, int64_t now);
-/* Asks for the grant, after `done` and the last ack. The update commits when that comes. */
-void consumer_machine_prepare(consumer_machine *self, int64_t now);
+/* Asks for the grant, after `done` and the last ack. The update commits when that comes, and the
+ * producer is told so at once unless `confirms_later`. */
+void consumer_machine_prepare(consumer_machine *self, bool confirms_later, int64_t now);
+/* Tells the producer that the granted commit took effect, or with a `failure` that it did not. */
+void consumer_machine_confirm(consumer_machine *self, const wsync_error *failure);
 /* Ends the update and tells the producer why. */
 void consumer_machine_fail(consumer_machine *self, const wsync_error *cause);
 

@@ -17,4 +17,11 @@ WSYNC_MUST_USE wsync_status update_read_pieces(wsync_update *update, piece_sink 
 /* Tells the producer that slow work between the last piece and the commit is still advancing. */
 void update_note_progress(wsync_update *update);
 
+/* Like wsync_update_commit, but calls `install` between the producer's grant and the confirmation,
+ * so that the producer counts the commit only once it has taken effect. */
+WSYNC_MUST_USE wsync_status update_commit_through(wsync_update *update,
+                                                  wsync_status (*install)(void *context,
+                                                                          wsync_error *error),
+                                                  void *context, wsync_error *error);
+
 #endif

@@ -71,8 +71,8 @@ static wsync_status compare(const checkpoint_file *file, const struct stat *fact
         return WSYNC_OK;
     }
     bool other = now.device != then->device || now.inode != then->inode;
-    const char *how = other                  ? "was replaced"
-                      : facts->st_nlink == 0 ? "was replaced or removed"
+    const char *how = other                   ? "was replaced"
+                      : facts->st_nlink == 0  ? "was replaced or removed"
                       : now.size < then->size ? "shrank"
                                               : "changed";
     return error_set(error, WSYNC_ERR_CORRUPT, "%s %s while it was being read", file->path, how);

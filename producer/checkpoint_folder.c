@@ -80,8 +80,8 @@ static wsync_status choose(const char *folder, const tally *found, const tally *
     const tally *index = &found[ENTRY_MODEL_INDEX];
     if (model->count || index->count) {
         /* save_pretrained leaves the other one behind when it starts or stops sharding. */
-        *chosen = !model->count || (index->count && index->modified > model->modified) ? index
-                                                                                       : model;
+        *chosen =
+            !model->count || (index->count && index->modified > model->modified) ? index : model;
         return WSYNC_OK;
     }
     if (!found[ENTRY_OTHER_INDEX].count && found[ENTRY_SHARD].count) {

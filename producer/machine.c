@@ -185,8 +185,9 @@ static int64_t tend(producer_machine *self, peer *tended, int64_t now) {
     if (now - tended->pinged_at >= interval) {
         bool working = self->worked_at >= tended->pinged_at;
         tended->pinged_at = now;
-        peer_send(self, tended,
-                  (message){.type = MESSAGE_PING, .update = self->offer.update, .working = working});
+        peer_send(
+            self, tended,
+            (message){.type = MESSAGE_PING, .update = self->offer.update, .working = working});
     }
     return tended->pinged_at + interval;
 }

@@ -26,12 +26,12 @@ typedef struct peer {
     int64_t ping_interval;
     int64_t heard_at;
     int64_t pinged_at;
-    bool silent; /* its lease ran out, but it may wake, and still maps what it mapped */
-    bool gone;   /* kept only to be named in a report */
-    bool left;   /* it said goodbye */
-    uint64_t manifest; /* the last one that it was sent */
+    bool silent;           /* its lease ran out, but it may wake, and still maps what it mapped */
+    bool gone;             /* kept only to be named in a report */
+    bool left;             /* it said goodbye */
+    uint64_t manifest;     /* the last one that it was sent */
     transport_kind logged; /* the last transport that the log named */
-    unsigned mapped;   /* a bit for each transport whose memory it may map */
+    unsigned mapped;       /* a bit for each transport whose memory it may map */
 
     peer_phase phase;
     bool answered; /* it accepted or refused, and was not lost since */

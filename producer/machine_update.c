@@ -194,18 +194,18 @@ void producer_machine_route(producer_machine *self, transport_kind kind, uint64_
         if (asker->wanted != kind) {
             continue;
         }
-        message route = {.type = MESSAGE_ROUTE, .transport = span_of_text(transport_name(kind))};
+        message answer = {.type = MESSAGE_ROUTE, .transport = span_of_text(transport_name(kind))};
         if (refusal != NULL) {
-            route.status = refusal->status;
-            route.reason = span_of_text(refusal->message);
+            answer.status = refusal->status;
+            answer.reason = span_of_text(refusal->message);
         } else {
-            self->lanes[kind].generation = route.generation = generation;
-            route.ticket = asker->held_generation == generation ? (span){0} : ticket;
+            self->lanes[kind].generation = answer.generation = generation;
+            answer.ticket = asker->held_generation == generation ? (span){0} : ticket;
             asker->mapped |= 1U << kind;
         }
         asker->wanted = TRANSPORT_AUTO;
         asker->progress_at = now;
-        send_in_update(self, asker, route);
+        send_in_update(self, asker, answer);
     }
 }
 
@@ -213,7 +213,8 @@ static void start_sending(producer_machine *self, int64_t now) {
     self->phase = PRODUCER_SENDING;
     for (size_t i = 0; i < self->peer_count; i++) {
         peer *late = &self->peers[i];
-        if (late->silent && !late->gone && (late->phase == PEER_OFFERED || late->phase == PEER_IDLE)) {
+        if (late->silent && !late->gone &&
+            (late->phase == PEER_OFFERED || late->phase == PEER_IDLE)) {
             error_write(&late->failure, WSYNC_ERR_TIMEOUT, "it has been silent for %.1f s",
                         clock_seconds(now - late->heard_at));
             if (late->phase == PEER_OFFERED) {

@@ -49,14 +49,14 @@ static void destroy(wsync_producer *self) {
     free(self);
 }
 
-wsync_status wsync_producer_open(const wsync_settings *settings, wsync_producer **producer,
+wsync_status wsync_producer_open(const wsync_settings *chosen, wsync_producer **producer,
                                  wsync_error *error) {
     *producer = NULL;
     wsync_producer *self = calloc(1, sizeof(*self));
     if (self == NULL) {
         return error_no_memory(error);
     }
-    wsync_status status = start(self, settings, error);
+    wsync_status status = start(self, chosen, error);
     if (status != WSYNC_OK) {
         destroy(self);
         return status;
@@ -69,19 +69,19 @@ void wsync_producer_close(wsync_producer *producer) {
     if (producer == NULL || party_is_inherited(&producer->party)) {
         return;
     }
-    pump *pump = &producer->party.pump;
+    pump *feed = &producer->party.pump;
     wsync_producer_abort(producer, "the producer was closed");
     /* The caller may be closing because of a cancel, and is about to free what consumers map. */
-    waiter_init(&pump->waiter, NULL, NULL);
+    waiter_init(&feed->waiter, NULL, NULL);
     wsync_error error = WSYNC_ERROR_INIT;
     int64_t patience = SMALLER(producer->party.values.timeout, CLOSING_PATIENCE);
     if (producer_detach(producer, ALL_LANES, patience, &error) != WSYNC_OK) {
         log_write(WSYNC_LOG_WARNING, "closing although %s", error.message);
     }
-    pump_stop(pump);
-    pump_lock(pump);
+    pump_stop(feed);
+    pump_lock(feed);
     producer_machine_say_goodbye(&producer->machine);
-    pump_unlock(pump);
+    pump_unlock(feed);
     destroy(producer);
 }
 

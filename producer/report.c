@@ -57,17 +57,17 @@ static wsync_report *make_report(const wsync_producer *self) {
     const wsync_consumer_report **shown = (const wsync_consumer_report **)(report + 1);
     row *rows = (row *)(shown + most);
     int64_t duration = clock_now() - update->started_at;
-    *report = (wsync_report){
-        .struct_size = sizeof(*report),
-        .version = update->options.version,
-        .tensors = update->tensors->count,
-        .bytes = update->tensors->bytes,
-        .wire_bytes = wire_bytes(self),
-        .seconds = clock_seconds(duration),
-        .waiting_seconds = clock_seconds(update->waiting),
-        .planning_seconds = clock_seconds(update->planning),
-        .copying_seconds = clock_seconds(duration - update->waiting - update->planning),
-        .consumers = shown};
+    *report = (wsync_report){.struct_size = sizeof(*report),
+                             .version = update->options.version,
+                             .tensors = update->tensors->count,
+                             .bytes = update->tensors->bytes,
+                             .wire_bytes = wire_bytes(self),
+                             .seconds = clock_seconds(duration),
+                             .waiting_seconds = clock_seconds(update->waiting),
+                             .planning_seconds = clock_seconds(update->planning),
+                             .copying_seconds =
+                                 clock_seconds(duration - update->waiting - update->planning),
+                             .consumers = shown};
     for (size_t i = 0; i < most; i++) {
         if (machine->peers[i].phase != PEER_IDLE) {
             row *next = &rows[report->consumer_count];

@@ -7,7 +7,8 @@
 
 WSYNC_MUST_USE wsync_status sending_check_idle(const wsync_producer *self, wsync_error *error);
 
-/* `options` and `report`, which becomes NULL, are optional. Unless this fails, sending_close must follow. */
+/* `options` and `report`, which becomes NULL, are optional. Unless this fails, sending_close must
+ * follow. */
 WSYNC_MUST_USE wsync_status sending_open(wsync_producer *self, const wsync_publish_options *options,
                                          wsync_report **report, wsync_error *error);
 

@@ -18,6 +18,7 @@ static uint64_t starting_process;
 static wsync_error start_failure = WSYNC_ERROR_INIT;
 /* Retained on first use and never released: the application shares them. */
 static _Atomic(CUcontext) primary_contexts[MAX_GPUS];
+static atomic_bool kernel_loaded[MAX_GPUS];
 
 void *cuda_driver_symbol(const char *name) {
     void *symbol = NULL;
@@ -165,6 +166,10 @@ wsync_status cuda_enter(wsync_device device, cuda_scope *scope, wsync_error *err
     }
     scope->capture_mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&scope->capture_mode);
+    if (!atomic_exchange(&kernel_loaded[WSYNC_CUDA_ORDINAL(device)], true) &&
+        copy_load_on_cuda() != cudaSuccess) {
+        cudaGetLastError(); /* the first launch will report it */
+    }
     return WSYNC_OK;
 }
 

@@ -31,7 +31,7 @@ typedef struct pump {
     int caller_bell;
     bool running;
     bool stopping;
-    bool has_sent;  /* since the channel was last drained */
+    bool has_sent; /* since the channel was last drained */
     bool caller_is_asleep;
     uint64_t received; /* messages so far */
     int64_t next_tick;
@@ -56,8 +56,8 @@ void pump_unlock(pump *self);
 /* With the lock held: delivers what has arrived. */
 void pump_deliver(pump *self);
 
-/* With the lock held: lets go of it until a message arrives, or for `longest` at most; 0 only yields
- * the processor. Fails if the wait is cancelled. Call it in a loop with a deadline. */
+/* With the lock held: lets go of it until a message arrives, or for `longest` at most; 0 only
+ * yields the processor. Fails if the wait is cancelled. Call it in a loop with a deadline. */
 WSYNC_MUST_USE wsync_status pump_pause(pump *self, int64_t longest, wsync_error *error);
 
 /* With the lock held: the same for a caller that has more to do, and so does not wait. */

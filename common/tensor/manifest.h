@@ -9,12 +9,12 @@
 #define NO_TENSOR UINT32_MAX
 
 typedef struct manifest_entry {
-    size_t name; /* in `names` */
+    size_t name;  /* in `names` */
     size_t shape; /* in `dims` */
     uint32_t name_size;
     int32_t ndim;
     wsync_dtype dtype;
-    uint32_t holder;    /* the earlier entry whose bytes this tied name shares; else its own index */
+    uint32_t holder; /* the earlier entry whose bytes this tied name shares; else its own index */
     uint32_t next_tied; /* from a holder, through every name tied to it, to NO_TENSOR */
     uint64_t offset;    /* in the stream */
     uint64_t bytes;

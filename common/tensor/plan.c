@@ -76,8 +76,8 @@ static wsync_status describe(whole_box *whole, const plan_copy *copy, wsync_erro
     /* A view of a file with an unpadded header is like this. It moves as bytes. */
     bool misaligned =
         box->source % whole->source_size != 0 || box->target % whole->target_size != 0;
-    if (misaligned && (casts || entry->ndim == COPY_MAX_DIMS ||
-                       whole->stream_size != whole->source_size)) {
+    if (misaligned &&
+        (casts || entry->ndim == COPY_MAX_DIMS || whole->stream_size != whole->source_size)) {
         return error_set(error, WSYNC_ERR_UNSUPPORTED,
                          "the address of tensor %s is not a multiple of its element's size",
                          manifest_name(copy->tensors, copy->tensor));
@@ -166,11 +166,11 @@ wsync_status plan_add(plan *self, const plan_copy *copy, stream_range range, wsy
     whole_box whole;
     TRY(describe(&whole, copy, error));
     bool on_host = copy->device == WSYNC_HOST;
-    bool added = on_host && self->bounces
-                     ? add_bounced(self, &whole, entry->offset, part)
-                     : add_boxes(on_host ? &self->host_table : &self->gpu_table, &whole,
-                                 (stream_range){part.begin - entry->offset,
-                                                part.end - entry->offset});
+    bool added =
+        on_host && self->bounces
+            ? add_bounced(self, &whole, entry->offset, part)
+            : add_boxes(on_host ? &self->host_table : &self->gpu_table, &whole,
+                        (stream_range){part.begin - entry->offset, part.end - entry->offset});
     return added ? WSYNC_OK : error_no_memory(error);
 }
 

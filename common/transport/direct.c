@@ -20,9 +20,12 @@ typedef struct ticket_item {
 } ticket_item;
 
 static const codec_field item_fields[] = {
-    CODEC_FIELD(ticket_item, allocation, CODEC_UINT), CODEC_FIELD(ticket_item, offset, CODEC_UINT),
-    CODEC_FIELD(ticket_item, dtype, CODEC_TEXT),      CODEC_FIELD(ticket_item, strides, CODEC_DIMS),
-    CODEC_FIELD(ticket_item, buffer, CODEC_BYTES),    CODEC_FIELD(ticket_item, tensors, CODEC_UINT),
+    CODEC_FIELD(ticket_item, allocation, CODEC_UINT),
+    CODEC_FIELD(ticket_item, offset, CODEC_UINT),
+    CODEC_FIELD(ticket_item, dtype, CODEC_TEXT),
+    CODEC_FIELD(ticket_item, strides, CODEC_DIMS),
+    CODEC_FIELD(ticket_item, buffer, CODEC_BYTES),
+    CODEC_FIELD(ticket_item, tensors, CODEC_UINT),
     CODEC_FIELD(ticket_item, allocations, CODEC_UINT),
 };
 static const codec_schema item_schema = {item_fields, COUNT_OF(item_fields)};
@@ -213,7 +216,8 @@ wsync_status direct_check(const route *self, const view_list *registered, bool *
         const device_allocation *shared = &self->allocations[i];
         device_allocation found;
         wsync_error cause = WSYNC_ERROR_INIT;
-        if (device_gpus()->find_allocation(self->device, shared->base, &found, &cause) != WSYNC_OK) {
+        if (device_gpus()->find_allocation(self->device, shared->base, &found, &cause) !=
+            WSYNC_OK) {
             return error_set(error, WSYNC_ERR_INVALID,
                              "the memory of registered tensor %s is gone (%s); register the "
                              "tensors that replace it",

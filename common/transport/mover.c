@@ -96,8 +96,9 @@ wsync_status mover_mark(mover *self, uint64_t chunk, wsync_error *error) {
 wsync_status mover_has_passed(mover *self, uint64_t chunk, bool *passed, wsync_error *error) {
     size_t at = chunk % SETTINGS_MAX_SLOTS;
     *passed = !self->marked[at];
-    return *passed ? WSYNC_OK
-                   : device_ops_of(self->gpu)->fence_query(self->gpu, self->marks[at], passed, error);
+    return *passed
+               ? WSYNC_OK
+               : device_ops_of(self->gpu)->fence_query(self->gpu, self->marks[at], passed, error);
 }
 
 static void release_upload(kept_plan *self) {

@@ -45,8 +45,8 @@ WSYNC_MUST_USE wsync_status mover_use(mover *self, wsync_device gpu, wsync_strea
                                       wsync_error *error);
 
 void kept_plan_destroy(kept_plan *self);
-/* Builds the plan of a whole update, by calling `add` for each name in each chunk of the route. With
- * no route, there is one chunk. */
+/* Builds the plan of a whole update, by calling `add` for each name in each chunk of the route.
+ * With no route, there is one chunk. */
 WSYNC_MUST_USE wsync_status mover_keep(mover *self, kept_plan *kept, const route *over,
                                        const manifest *tensors, plan_visitor add, void *context,
                                        wsync_error *error);

@@ -1,7 +1,6 @@
 #include "common/transport/party.h"
 
 #include "common/base/identity.h"
-#include "common/device/device.h"
 
 static wsync_status claim(party *self, wsync_device wanted, wsync_error *error) {
     if (wanted == WSYNC_HOST || wanted == self->gpu) {
@@ -27,8 +26,12 @@ wsync_status party_claim_current_gpu(party *self, wsync_error *error) {
     return claim(self, current, error);
 }
 
+bool party_claim_gpu_by_uuid(party *self, const gpu_uuid *uuid) {
+    return self->gpu != WSYNC_HOST || device_find_gpu(uuid, &self->gpu);
+}
+
 wsync_status party_claim_gpu(party *self, wsync_device wanted, wsync_stream stream,
-                           wsync_error *error) {
+                             wsync_error *error) {
     TRY(claim(self, wanted, error));
     return stream != NULL ? party_claim_current_gpu(self, error) : WSYNC_OK;
 }
@@ -38,8 +41,8 @@ static wsync_status claim_configured_gpu(party *self, wsync_error *error) {
     if (device == DEVICE_AUTO) {
         return WSYNC_OK;
     }
-    wsync_status status =
-        device == DEVICE_ANY_GPU ? party_claim_current_gpu(self, error) : claim(self, device, error);
+    wsync_status status = device == DEVICE_ANY_GPU ? party_claim_current_gpu(self, error)
+                                                   : claim(self, device, error);
     if (status != WSYNC_OK) {
         error_add_context(error, "the setting `device` names a GPU");
     }

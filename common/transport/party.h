@@ -2,8 +2,8 @@
 #ifndef COMMON_TRANSPORT_PARTY_H
 #define COMMON_TRANSPORT_PARTY_H
 
+#include "common/device/device.h"
 #include "common/protocol/pump.h"
-#include "kernels/copy.h"
 
 /* Starts zeroed. */
 typedef struct party {
@@ -14,7 +14,8 @@ typedef struct party {
     pump pump; /* the owner starts it */
 } party;
 
-WSYNC_MUST_USE wsync_status party_init(party *self, const wsync_settings *source, wsync_error *error);
+WSYNC_MUST_USE wsync_status party_init(party *self, const wsync_settings *source,
+                                       wsync_error *error);
 void party_destroy(party *self);
 
 /* A forked child has the handle, but not its thread, and must leave it alone. */
@@ -23,8 +24,10 @@ bool party_is_inherited(const party *self);
 /* Binds it to the GPU that holds tensors, and refuses a second. `wanted` may be the host. A stream
  * that comes with no tensor on a GPU is taken to be the current GPU's. */
 WSYNC_MUST_USE wsync_status party_claim_gpu(party *self, wsync_device wanted, wsync_stream stream,
-                                          wsync_error *error);
+                                            wsync_error *error);
 /* Binds it to the thread's current GPU, unless it has one. */
 WSYNC_MUST_USE wsync_status party_claim_current_gpu(party *self, wsync_error *error);
+/* The same for the GPU with this UUID. False if it is not visible. */
+bool party_claim_gpu_by_uuid(party *self, const gpu_uuid *uuid);
 
 #endif

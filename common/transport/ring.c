@@ -5,8 +5,8 @@
 #include "common/protocol/codec.h"
 #include "common/transport/transport.h"
 
-/* Two processes take turns on a GPU, at about 150 us a turn, so its chunks must be large. The host's
- * must outweigh a message; when they cross the bus, also a turn. */
+/* Two processes take turns on a GPU, at about 150 us a turn, so its chunks must be large. The
+ * host's must outweigh a message; when they cross the bus, also a turn. */
 #define GPU_CHUNK_BYTES (UINT64_C(512) << 20)
 #define PINNED_CHUNK_BYTES (UINT64_C(64) << 20)
 #define HOST_CHUNK_BYTES (UINT64_C(16) << 20)
@@ -51,7 +51,8 @@ static uint64_t ring_bytes(const route *self) {
 static wsync_status serve(route *self, const settings *values, wsync_device device,
                           uint64_t usual_bytes, blob *ticket, wsync_error *error) {
     uint64_t bytes = values->chunk_size != 0 ? values->chunk_size : usual_bytes;
-    /* No element is split between chunks, and a tensor's alignment in the stream holds in a slot. */
+    /* No element is split between chunks, and a tensor's alignment in the stream holds in a slot.
+     */
     TRY(lay_out(self, device, bytes - bytes % (bytes >= 4096 ? 256 : 16), values->slots, error));
     wsync_status status = shared_buffer_create(self->buffers, device, ring_bytes(self), error);
     if (status != WSYNC_OK) {

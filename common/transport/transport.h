@@ -1,6 +1,7 @@
 /* How bytes move between a producer and a consumer: the memory that both can reach.
  *
- * The producer serves a route and gets a ticket for it; a consumer opens the route by that ticket. */
+ * The producer serves a route and gets a ticket for it; a consumer opens the route by that ticket.
+ */
 #ifndef COMMON_TRANSPORT_TRANSPORT_H
 #define COMMON_TRANSPORT_TRANSPORT_H
 
@@ -33,8 +34,8 @@ typedef struct route {
 /* What the producer has to offer. */
 typedef struct route_supply {
     const settings *values;
-    wsync_device gpu;            /* WSYNC_HOST if it has none */
-    const view_list *registered; 
+    wsync_device gpu; /* WSYNC_HOST if it has none */
+    const view_list *registered;
 } route_supply;
 
 /* Both may leave the route partly made when they fail: close it. */

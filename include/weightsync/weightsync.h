@@ -216,8 +216,8 @@ typedef struct wsync_load_options {
     wsync_stream stream; /* copies are queued here, and borrowed tensors must be read here */
     bool host_only;      /* hand over host memory, whatever the consumer's device */
     /* Sets `data` in each view to row-major memory on the view's device, which stays the caller's.
-     * Batches then hand these tensors back, in the same order. If NULL, tensors are borrowed: they
-     * are read-only, may be strided, and are valid until the next batch is asked for. */
+     * This or a later batch hands each tensor back under its name. If NULL, tensors are borrowed:
+     * they are read-only, may be strided, and are valid until the next batch is asked for. */
     wsync_status (*allocate)(void *context, wsync_view *views, size_t count, wsync_error *error);
     void *context;
 } wsync_load_options;

@@ -1,0 +1,213 @@
+/* weightsync bench sync: times whole updates, beside a plain copy of as many bytes. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/bench_sync_floor.h"
+#include "cli/bench_sync_trial.h"
+#include "cli/output.h"
+#include "common/device/device.h"
+
+enum {
+    DEFAULT_UPDATES = 7,
+    MOST_UPDATES = 1000,
+    MOST_LAYERS = 256,
+    MOST_WIDTH = 65536
+};
+
+static const command_flag flags[] = {
+    {"model", "NAME",
+     "small, qwen3-0.6b, qwen3-8b, llama-3.1-8b or qwen3-30b-a3b (qwen3-8b between GPUs, else "
+     "small)",
+     false},
+    {"layers", "N", "how many layers to take (all)", false},
+    {"width", "N", "the width of each MLP or expert (the model's own)", false},
+    {"updates", "N", "how many warm updates follow the first (7)", false},
+    {"consumer-device", "DEVICE", "where consumers hold the model (as --device)", false},
+    {"source-dtype", "DTYPE", "bfloat16, or float32 to be cast to it (bfloat16)", false},
+    {"transposed", NULL, "the producer holds its matrices column-major", false},
+    {"json", NULL, "print the results as one JSON object", false},
+    {0},
+};
+
+typedef struct benchmark {
+    trial run;
+    model_shape shape;
+    model_storage source;
+    int64_t updates;
+    double floor_seconds;
+    peer_answer first;
+    peer_answer last;
+    update_times warm[MOST_UPDATES];
+    update_times median;
+    int64_t extra_gpu_bytes;
+} benchmark;
+
+static wsync_status choose_shape(benchmark *self, const options *given, const char *usual,
+                                 wsync_error *error) {
+    const char *name = options_text(given, "model");
+    TRY(model_shape_find(name ? name : usual, &self->shape, error));
+    TRY(options_integer(given, "layers", 0, MOST_LAYERS, &self->shape.layers, error));
+    return options_integer(given, "width", 1, MOST_WIDTH, &self->shape.width, error);
+}
+
+static wsync_status configure(benchmark *self, const options *given, wsync_error *error) {
+    self->updates = DEFAULT_UPDATES;
+    TRY(options_integer(given, "updates", 1, MOST_UPDATES, &self->updates, error));
+    TRY(choose_shape(self, given, "small", error));
+    TRY(trial_configure(&self->run, given, error));
+    const char *device = options_text(given, "consumer-device");
+    if (device) {
+        TRY(wsync_settings_set(self->run.consumer_settings, "device", device, error));
+    }
+    self->source.transposed = options_has(given, "transposed");
+    self->source.dtype = WSYNC_BFLOAT16;
+    const char *dtype = options_text(given, "source-dtype");
+    if (!dtype || strcmp(dtype, "bfloat16") == 0) {
+        return WSYNC_OK;
+    }
+    if (strcmp(dtype, "float32") != 0) {
+        return error_usage(error, "--source-dtype is bfloat16 or float32, not \"%s\"", dtype);
+    }
+    self->source.dtype = WSYNC_FLOAT32;
+    /* The producer's `dtype`, unlike a consumer's `cast`, also halves what goes through a ring. */
+    if (options_has(given, "cast")) {
+        return WSYNC_OK;
+    }
+    return wsync_settings_set(self->run.producer_settings, "dtype", "bfloat16", error);
+}
+
+static double median_field(const benchmark *self, size_t offset) {
+    double values[MOST_UPDATES];
+    for (int64_t i = 0; i < self->updates; i++) {
+        memcpy(&values[i], (const char *)&self->warm[i] + offset, sizeof(double));
+    }
+    return median_of(values, (size_t)self->updates);
+}
+
+static wsync_status measure(benchmark *self, const options *given, wsync_error *error) {
+    trial *run = &self->run;
+    TRY(trial_start(run, error));
+    if (run->producer.device != WSYNC_HOST && run->consumer.device != WSYNC_HOST) {
+        TRY(choose_shape(self, given, "qwen3-8b", error));
+    }
+    wsync_status status = trial_load(run, &self->shape, &self->source, &self->floor_seconds, error);
+    if (status == WSYNC_ERR_NO_MEMORY) {
+        error_add_context(error, "%s of %s does not fit at each end; take fewer --layers",
+                          output_size((double)run->bytes).text, self->shape.name);
+    }
+    TRY(status);
+    TRY(trial_update(run, 1, &self->first, error));
+    for (int64_t i = 0; i < self->updates; i++) {
+        TRY(trial_update(run, 2 + i, &self->last, error));
+        self->warm[i] = self->last.times;
+    }
+    self->median = (update_times){
+        median_field(self, offsetof(update_times, seconds)),
+        median_field(self, offsetof(update_times, waiting_seconds)),
+        median_field(self, offsetof(update_times, planning_seconds)),
+        median_field(self, offsetof(update_times, copying_seconds)),
+    };
+    return trial_extra_gpu_memory(run, &self->extra_gpu_bytes, error);
+}
+
+static void print_times(const benchmark *self, const char *label, const update_times *times) {
+    output_line("%-14s %10.2f %10.2f %10.2f %10.2f %10.1f", label, times->seconds * 1e3,
+                times->waiting_seconds * 1e3, times->planning_seconds * 1e3,
+                times->copying_seconds * 1e3, (double)self->run.bytes / times->seconds / 1e9);
+}
+
+static void print_text(const benchmark *self) {
+    const trial *run = &self->run;
+    output_line("model          %s, %" PRId64 " layers: %zu tensors, %s", self->shape.name,
+                self->shape.layers, run->tensors, output_size((double)run->bytes).text);
+    output_line("producer       %s, %s%s", trial_describe_end(&run->producer).text,
+                wsync_dtype_name(self->source.dtype),
+                self->source.transposed ? ", transposed" : "");
+    output_line("consumers      %zu on %s, bfloat16", run->consumers,
+                trial_describe_end(&run->consumer).text);
+    output_line("transport      %s", self->last.transport);
+    if (self->last.passed_over[0]) {
+        output_line("passed over    %s", self->last.passed_over);
+    }
+    output_line("%-14s %10s %10s %10s %10s %10s", "", "total ms", "waiting", "planning", "copying",
+                "GB/s");
+    print_times(self, "first update", &self->first.times);
+    print_times(self, "warm, median", &self->median);
+    output_line("%-14s %10.2f %43.1f", "floor", self->floor_seconds * 1e3,
+                (double)run->bytes / self->floor_seconds / 1e9);
+    output_line("ratio          %.2f times the floor (%s)",
+                self->median.seconds / self->floor_seconds,
+                floor_method(run->producer.device, run->consumer.device));
+    if (run->producer.device != WSYNC_HOST || run->consumer.device != WSYNC_HOST) {
+        output_line("GPU memory     %.0f MiB extra", (double)self->extra_gpu_bytes / (1 << 20));
+    }
+    output_line("verified       every element on every consumer, after each of %" PRId64 " updates",
+                self->updates + 1);
+}
+
+static json_t *times_json(const update_times *times) {
+    return json_pack("{sf sf sf sf}", "seconds", times->seconds, "waiting_seconds",
+                     times->waiting_seconds, "planning_seconds", times->planning_seconds,
+                     "copying_seconds", times->copying_seconds);
+}
+
+static json_t *end_json(const trial_end *end, wsync_dtype dtype, bool transposed) {
+    return json_pack("{ss ss? ss sb}", "device", device_name(end->device).text, "gpu",
+                     end->device == WSYNC_HOST ? NULL : end->device_model, "dtype",
+                     wsync_dtype_name(dtype), "transposed", transposed);
+}
+
+static wsync_status print_json(const benchmark *self, wsync_error *error) {
+    const trial *run = &self->run;
+    json_t *each = json_array();
+    for (int64_t i = 0; i < self->updates; i++) {
+        json_array_append_new(each, json_real(self->warm[i].seconds));
+    }
+    /* clang-format off */
+    return output_json(json_pack(
+        "{ss sI sI sI sI sI so so sI ss so so so so sf ss sf sI sb}",
+        "model", self->shape.name,
+        "layers", (json_int_t)self->shape.layers,
+        "width", (json_int_t)self->shape.width,
+        "tensors", (json_int_t)run->tensors,
+        "bytes", (json_int_t)run->bytes,
+        "wire_bytes", (json_int_t)self->last.wire_bytes,
+        "producer", end_json(&run->producer, self->source.dtype, self->source.transposed),
+        "consumer", end_json(&run->consumer, WSYNC_BFLOAT16, false),
+        "consumers", (json_int_t)run->consumers,
+        "transport", self->last.transport,
+        "passed_over", output_json_text(self->last.passed_over),
+        "first", times_json(&self->first.times),
+        "warm", times_json(&self->median),
+        "warm_seconds", each,
+        "floor_seconds", self->floor_seconds,
+        "floor_method", floor_method(run->producer.device, run->consumer.device),
+        "ratio", self->median.seconds / self->floor_seconds,
+        "extra_gpu_bytes", (json_int_t)self->extra_gpu_bytes,
+        "verified", true), error); /* a difference would have failed the command */
+    /* clang-format on */
+}
+
+static wsync_status run_benchmark(const options *given, wsync_error *error) {
+    benchmark self = {0};
+    wsync_status status = configure(&self, given, error);
+    if (status == WSYNC_OK) {
+        status = measure(&self, given, error);
+    }
+    trial_close(&self.run);
+    TRY(status);
+    if (options_has(given, "json")) {
+        return print_json(&self, error);
+    }
+    print_text(&self);
+    return WSYNC_OK;
+}
+
+const command bench_sync_command = {
+    .name = "bench sync",
+    .summary = "Time updates between real processes, beside a plain copy of as many bytes",
+    .flags = flags,
+    .takes_settings = true,
+    .run = run_benchmark,
+};

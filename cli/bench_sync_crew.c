@@ -1,0 +1,153 @@
+#include "cli/bench_sync_crew.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cli/interrupt.h"
+#include "common/base/clock.h"
+
+#define LONGEST_TASK (900 * SECOND)
+#define LONGEST_EXIT (10 * SECOND)
+
+enum {
+    INTERRUPT_CHECK_MILLISECONDS = 200
+};
+
+static _Noreturn void become_peer(const crew *self, pid_t parent, int socket,
+                                  wsync_settings *configured) {
+    /* Not SIGKILL, so that the producer still removes its socket's files. */
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    for (size_t i = 0; i < self->count; i++) {
+        close(self->members[i].socket);
+    }
+    if (getppid() == parent) {
+        peer_serve(socket, configured);
+    }
+    _exit(EXIT_SUCCESS);
+}
+
+static wsync_status add_member(crew *self, wsync_settings *configured, wsync_error *error) {
+    crew_member *member = &self->members[self->count];
+    if (self->count == 0) {
+        snprintf(member->name, sizeof member->name, "producer");
+    } else {
+        snprintf(member->name, sizeof member->name, "consumer-%zu", self->count);
+        TRY(wsync_settings_set(configured, "name", member->name, error));
+    }
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) {
+        return error_from_errno(error, "cannot make a socket for %s", member->name);
+    }
+    pid_t parent = getpid();
+    member->socket = ends[0];
+    member->process = fork();
+    if (member->process < 0) {
+        wsync_status status = error_from_errno(error, "cannot start %s", member->name);
+        close(ends[0]);
+        close(ends[1]);
+        return status;
+    }
+    self->count++;
+    if (member->process == 0) {
+        become_peer(self, parent, ends[1], configured);
+    }
+    close(ends[1]);
+    return WSYNC_OK;
+}
+
+wsync_status crew_start(crew *self, wsync_settings *producer, wsync_settings *consumer,
+                        size_t consumers, wsync_error *error) {
+    self->members = calloc(1 + consumers, sizeof *self->members);
+    if (!self->members) {
+        return error_no_memory(error);
+    }
+    for (size_t i = 0; i <= consumers; i++) {
+        TRY(add_member(self, i == 0 ? producer : consumer, error));
+    }
+    return WSYNC_OK;
+}
+
+static void stop_members(crew *self, size_t first, size_t end) {
+    for (size_t i = first; i < end; i++) {
+        close(self->members[i].socket);
+        if (self->members[i].working) {
+            kill(self->members[i].process, SIGTERM);
+        }
+    }
+    int64_t deadline = clock_now() + LONGEST_EXIT;
+    for (size_t i = first; i < end; i++) {
+        pid_t process = self->members[i].process;
+        while (waitpid(process, NULL, WNOHANG) == 0) {
+            if (clock_now() > deadline) {
+                kill(process, SIGKILL);
+                waitpid(process, NULL, 0);
+                break;
+            }
+            clock_sleep(2 * MILLISECOND);
+        }
+    }
+}
+
+void crew_stop(crew *self) {
+    if (self->count > 0) {
+        /* Consumers first: they may map the producer's memory. */
+        stop_members(self, 1, self->count);
+        stop_members(self, 0, 1);
+    }
+    free(self->members);
+    *self = (crew){0};
+}
+
+void crew_order(crew *self, size_t first, size_t end, const peer_order *order) {
+    for (size_t i = first; i < end; i++) {
+        /* If the member has died, crew_wait finds its socket closed. */
+        (void)send(self->members[i].socket, order, sizeof *order, MSG_NOSIGNAL);
+        self->members[i].working = true;
+    }
+}
+
+static wsync_status take_answer(crew_member *member, wsync_error *error) {
+    member->working = false;
+    ssize_t size = recv(member->socket, &member->answer, sizeof member->answer, MSG_DONTWAIT);
+    if (size != (ssize_t)sizeof member->answer) {
+        return error_set(error, WSYNC_ERR_PEER, "%s died; did memory run out?", member->name);
+    }
+    const wsync_error *told = &member->answer.error;
+    if (told->status != WSYNC_OK) {
+        return error_set(error, told->status, "%s: %s", member->name, told->message);
+    }
+    return WSYNC_OK;
+}
+
+wsync_status crew_wait(crew *self, wsync_error *error) {
+    int64_t deadline = clock_now() + LONGEST_TASK;
+    for (;;) {
+        struct pollfd sockets[1 + CREW_MOST_CONSUMERS];
+        const crew_member *awaited = NULL;
+        for (size_t i = 0; i < self->count; i++) {
+            const crew_member *member = &self->members[i];
+            sockets[i] = (struct pollfd){member->working ? member->socket : -1, POLLIN, 0};
+            awaited = member->working ? member : awaited;
+        }
+        if (!awaited) {
+            return WSYNC_OK;
+        }
+        if (clock_now() > deadline) {
+            return error_set(error, WSYNC_ERR_TIMEOUT, "%s has not answered for %.0f s",
+                             awaited->name, clock_seconds(LONGEST_TASK));
+        }
+        poll(sockets, self->count, INTERRUPT_CHECK_MILLISECONDS);
+        TRY(interrupt_check(error));
+        for (size_t i = 0; i < self->count; i++) {
+            if (sockets[i].revents) {
+                TRY(take_answer(&self->members[i], error));
+            }
+        }
+    }
+}

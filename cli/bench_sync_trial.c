@@ -1,0 +1,146 @@
+#include "cli/bench_sync_trial.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "cli/interrupt.h"
+#include "common/base/identity.h"
+#include "common/device/device.h"
+
+/* Consumers get this long to reach their poll before a warm update is published. */
+#define HEAD_START (5 * MILLISECOND)
+
+wsync_status trial_configure(trial *self, const options *given, wsync_error *error) {
+    TRY(options_settings(given, WSYNC_ROLE_PRODUCER, &self->producer_settings, error));
+    TRY(options_settings(given, WSYNC_ROLE_CONSUMER, &self->consumer_settings, error));
+    wsync_settings_set_observer(self->producer_settings, interrupt_observer, NULL);
+    wsync_settings_set_observer(self->consumer_settings, interrupt_observer, NULL);
+    if (options_has(given, "endpoint")) {
+        return WSYNC_OK;
+    }
+    /* An endpoint from a variable or a file may have real engines waiting on it, and these tensors
+     * have real names. */
+    char name[32];
+    snprintf(name, sizeof name, "trial-%016" PRIx64, identity_random());
+    return wsync_settings_set(self->producer_settings, "endpoint", name, error);
+}
+
+static void order_producer(trial *self, peer_task task) {
+    self->order.task = task;
+    crew_order(&self->peers, 0, 1, &self->order);
+}
+
+static void order_consumers(trial *self, peer_task task) {
+    self->order.task = task;
+    crew_order(&self->peers, 1, self->peers.count, &self->order);
+}
+
+static wsync_status ask_producer(trial *self, peer_task task, wsync_error *error) {
+    order_producer(self, task);
+    return crew_wait(&self->peers, error);
+}
+
+static wsync_status ask_everyone(trial *self, peer_task task, wsync_error *error) {
+    order_consumers(self, task);
+    return ask_producer(self, task, error);
+}
+
+static const peer_answer *producer_answer(const trial *self) {
+    return &self->peers.members[0].answer;
+}
+
+static const peer_answer *consumer_answer(const trial *self) {
+    return &self->peers.members[1].answer;
+}
+
+static void take_device(trial_end *end, const peer_answer *answer) {
+    end->device = answer->device;
+    snprintf(end->device_model, sizeof end->device_model, "%s", answer->device_model);
+}
+
+wsync_status trial_start(trial *self, wsync_error *error) {
+    self->consumers = settings_values(self->producer_settings)->consumers;
+    if (self->consumers < 1 || self->consumers > CREW_MOST_CONSUMERS) {
+        return error_usage(error, "this command starts from 1 to %d consumers, not %zu",
+                           CREW_MOST_CONSUMERS, self->consumers);
+    }
+    TRY(crew_start(&self->peers, self->producer_settings, self->consumer_settings, self->consumers,
+                   error));
+    TRY(ask_everyone(self, PEER_FIND_DEVICE, error));
+    take_device(&self->producer, producer_answer(self));
+    take_device(&self->consumer, consumer_answer(self));
+    return WSYNC_OK;
+}
+
+static wsync_status measure_model(trial *self, const model_shape *shape,
+                                  const model_storage *storage, wsync_error *error) {
+    model listed = {0};
+    wsync_status status = model_describe(&listed, shape, storage, error);
+    self->tensors = listed.count;
+    self->bytes = listed.elements * wsync_dtype_bits(storage->dtype) / 8;
+    model_destroy(&listed);
+    return status;
+}
+
+wsync_status trial_load(trial *self, const model_shape *shape, const model_storage *source,
+                        double *floor_seconds, wsync_error *error) {
+    const model_storage target = {.dtype = WSYNC_BFLOAT16};
+    TRY(measure_model(self, shape, &target, error));
+    if (floor_seconds) {
+        self->order.bytes = self->bytes;
+        self->order.consumer_device = self->consumer.device;
+        TRY(ask_producer(self, PEER_MEASURE_FLOOR, error));
+        *floor_seconds = producer_answer(self)->floor_seconds;
+    }
+    self->order.shape = *shape;
+    self->order.storage = target;
+    order_consumers(self, PEER_ALLOCATE);
+    self->order.storage = *source;
+    TRY(ask_producer(self, PEER_ALLOCATE, error));
+
+    TRY(ask_everyone(self, PEER_MEASURE_MEMORY, error));
+    self->producer.gpu_memory_before = producer_answer(self)->gpu_memory_in_use;
+    self->consumer.gpu_memory_before = consumer_answer(self)->gpu_memory_in_use;
+
+    TRY(ask_producer(self, PEER_OPEN, error));
+    snprintf(self->order.endpoint, sizeof self->order.endpoint, "%s",
+             producer_answer(self)->endpoint);
+    return WSYNC_OK;
+}
+
+wsync_status trial_update(trial *self, int64_t version, peer_answer *result, wsync_error *error) {
+    bool warm = self->order.version != 0;
+    self->order.version = version;
+    TRY(ask_producer(self, PEER_FILL, error));
+    order_consumers(self, PEER_TRANSFER);
+    if (warm) {
+        clock_sleep(HEAD_START);
+    }
+    TRY(ask_producer(self, PEER_TRANSFER, error));
+    *result = *producer_answer(self);
+    order_consumers(self, PEER_CHECK);
+    return crew_wait(&self->peers, error);
+}
+
+wsync_status trial_extra_gpu_memory(trial *self, int64_t *bytes, wsync_error *error) {
+    TRY(ask_everyone(self, PEER_MEASURE_MEMORY, error));
+    *bytes = (int64_t)(producer_answer(self)->gpu_memory_in_use - self->producer.gpu_memory_before);
+    if (self->consumer.device != self->producer.device) {
+        *bytes +=
+            (int64_t)(consumer_answer(self)->gpu_memory_in_use - self->consumer.gpu_memory_before);
+    }
+    return WSYNC_OK;
+}
+
+void trial_close(trial *self) {
+    crew_stop(&self->peers);
+    wsync_settings_destroy(self->consumer_settings);
+    wsync_settings_destroy(self->producer_settings);
+}
+
+trial_label trial_describe_end(const trial_end *end) {
+    trial_label label;
+    snprintf(label.text, sizeof label.text, end->device == WSYNC_HOST ? "%s" : "%s (%s)",
+             device_name(end->device).text, end->device_model);
+    return label;
+}

@@ -1,0 +1,230 @@
+#include "cli/model.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "cli/model_values.h"
+#include "common/base/memory.h"
+#include "common/device/device.h"
+
+/* PyTorch's caching allocator: small and middling tensors share blocks, large ones get their own. */
+#define MEBIBYTE (UINT64_C(1) << 20)
+#define LARGEST_SMALL_TENSOR MEBIBYTE
+#define SMALL_BLOCK (2 * MEBIBYTE)
+#define SMALLEST_LARGE_TENSOR (10 * MEBIBYTE)
+#define MIDDLING_BLOCK (20 * MEBIBYTE)
+#define TENSOR_ALIGNMENT 512
+
+typedef struct model_tensor {
+    char name[96];
+    int64_t shape[2];
+    int64_t strides[2];
+} model_tensor;
+
+static const model_shape shapes[] = {
+    /* name, layers, hidden, heads, kv_heads, head_size, width, experts, vocabulary, tied, norms */
+    {"small", 8, 768, 6, 2, 128, 2048, 0, 32000, false, true},
+    {"qwen3-0.6b", 28, 1024, 16, 8, 128, 3072, 0, 151936, true, true},
+    {"qwen3-8b", 36, 4096, 32, 8, 128, 12288, 0, 151936, false, true},
+    {"llama-3.1-8b", 32, 4096, 32, 8, 128, 14336, 0, 128256, false, false},
+    {"qwen3-30b-a3b", 48, 2048, 32, 4, 128, 768, 128, 151936, false, true},
+};
+
+wsync_status model_shape_find(const char *name, model_shape *shape, wsync_error *error) {
+    char known[128] = "";
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        if (strcasecmp(name, shapes[i].name) == 0) {
+            *shape = shapes[i];
+            return WSYNC_OK;
+        }
+        size_t used = strlen(known);
+        snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", shapes[i].name);
+    }
+    return error_set(error, WSYNC_ERR_SETTINGS, "there is no model \"%s\"; choose from %s", name,
+                     known);
+}
+
+/* A vector has 0 columns. Until the model has its arrays, this only counts. */
+static void add_tensor(model *self, const char *prefix, const char *name, int64_t rows,
+                       int64_t columns) {
+    size_t index = self->count++;
+    if (!self->views) {
+        return;
+    }
+    model_tensor *tensor = &self->tensors[index];
+    *tensor = (model_tensor){.shape = {rows, columns}, .strides = {1, rows}};
+    snprintf(tensor->name, sizeof tensor->name, "%s%s.weight", prefix, name);
+    self->views[index] = (wsync_view){
+        .struct_size = sizeof(wsync_view),
+        .name = tensor->name,
+        .dtype = self->storage.dtype,
+        .device = self->storage.device,
+        .ndim = columns ? 2 : 1,
+        .shape = tensor->shape,
+        .strides = columns && self->storage.transposed ? tensor->strides : NULL,
+    };
+    self->elements += (uint64_t)(rows * LARGER(columns, 1));
+}
+
+static void add_mlp(model *self, const model_shape *shape, const char *prefix) {
+    add_tensor(self, prefix, "gate_proj", shape->width, shape->hidden);
+    add_tensor(self, prefix, "up_proj", shape->width, shape->hidden);
+    add_tensor(self, prefix, "down_proj", shape->hidden, shape->width);
+}
+
+static void add_layer(model *self, const model_shape *shape, int layer) {
+    char prefix[64];
+    snprintf(prefix, sizeof prefix, "model.layers.%d.", layer);
+    int64_t queries = shape->heads * shape->head_size;
+    int64_t keys = shape->kv_heads * shape->head_size;
+    add_tensor(self, prefix, "self_attn.q_proj", queries, shape->hidden);
+    add_tensor(self, prefix, "self_attn.k_proj", keys, shape->hidden);
+    add_tensor(self, prefix, "self_attn.v_proj", keys, shape->hidden);
+    add_tensor(self, prefix, "self_attn.o_proj", shape->hidden, queries);
+    if (shape->norms_heads) {
+        add_tensor(self, prefix, "self_attn.q_norm", shape->head_size, 0);
+        add_tensor(self, prefix, "self_attn.k_norm", shape->head_size, 0);
+    }
+    char mlp[64];
+    if (shape->experts) {
+        add_tensor(self, prefix, "mlp.gate", shape->experts, shape->hidden);
+    } else {
+        snprintf(mlp, sizeof mlp, "model.layers.%d.mlp.", layer);
+        add_mlp(self, shape, mlp);
+    }
+    for (int expert = 0; expert < shape->experts; expert++) {
+        snprintf(mlp, sizeof mlp, "model.layers.%d.mlp.experts.%d.", layer, expert);
+        add_mlp(self, shape, mlp);
+    }
+    add_tensor(self, prefix, "input_layernorm", shape->hidden, 0);
+    add_tensor(self, prefix, "post_attention_layernorm", shape->hidden, 0);
+}
+
+static void add_tensors(model *self, const model_shape *shape) {
+    self->count = 0;
+    add_tensor(self, "model.", "embed_tokens", shape->vocabulary, shape->hidden);
+    for (int layer = 0; layer < shape->layers; layer++) {
+        add_layer(self, shape, layer);
+    }
+    add_tensor(self, "model.", "norm", shape->hidden, 0);
+    if (!shape->tied) {
+        add_tensor(self, "", "lm_head", shape->vocabulary, shape->hidden);
+    }
+}
+
+wsync_status model_describe(model *self, const model_shape *shape, const model_storage *storage,
+                            wsync_error *error) {
+    self->storage = *storage;
+    add_tensors(self, shape);
+    self->tensors = calloc(self->count, sizeof *self->tensors);
+    self->views = calloc(self->count, sizeof *self->views);
+    self->allocations = calloc(self->count, sizeof *self->allocations);
+    if (!self->tensors || !self->views || !self->allocations) {
+        return error_no_memory(error);
+    }
+    add_tensors(self, shape);
+    return WSYNC_OK;
+}
+
+static model_values values_of(const model *self, size_t index, int64_t version) {
+    const wsync_view *view = &self->views[index];
+    return (model_values){
+        .data = view->data,
+        .rows = (uint32_t)view->shape[0],
+        .columns = view->ndim == 2 ? (uint32_t)view->shape[1] : 1,
+        .seed = model_mix(model_mix((uint32_t)version + 1) + (uint32_t)index),
+        .wide = view->dtype == WSYNC_FLOAT32,
+        .transposed = view->strides != NULL,
+    };
+}
+
+/* What is left of an allocation. */
+typedef struct block {
+    char *next;
+    uint64_t left;
+} block;
+
+static wsync_status add_block(model *self, uint64_t size, block *fresh, wsync_error *error) {
+    wsync_device device = self->storage.device;
+    void *memory = NULL;
+    if (device != WSYNC_HOST) {
+        TRY(device_ops_of(device)->allocate(device, size, &memory, error));
+    } else if (posix_memalign(&memory, TENSOR_ALIGNMENT, size) != 0) {
+        /* The host's table gives shared memory, which is not what a framework holds. */
+        return error_no_memory(error);
+    }
+    self->allocations[self->allocation_count++] = memory;
+    *fresh = (block){memory, size};
+    return WSYNC_OK;
+}
+
+wsync_status model_allocate(model *self, wsync_error *error) {
+    block small = {0};
+    block large = {0};
+    for (size_t i = 0; i < self->count; i++) {
+        model_values values = values_of(self, i, 0);
+        uint64_t elements = (uint64_t)values.rows * values.columns;
+        uint64_t size = round_up(elements * (values.wide ? 4 : 2), TENSOR_ALIGNMENT);
+        block *from = size <= LARGEST_SMALL_TENSOR ? &small : &large;
+        if (from->left < size) {
+            uint64_t shared = from == &small ? SMALL_BLOCK : MIDDLING_BLOCK;
+            uint64_t whole = size < SMALLEST_LARGE_TENSOR ? shared : round_up(size, SMALL_BLOCK);
+            TRY(add_block(self, whole, from, error));
+        }
+        self->views[i].data = from->next;
+        from->next += size;
+        from->left -= size;
+    }
+    return WSYNC_OK;
+}
+
+void model_destroy(model *self) {
+    wsync_device device = self->storage.device;
+    for (size_t i = 0; i < self->allocation_count; i++) {
+        if (device == WSYNC_HOST) {
+            free(self->allocations[i]);
+        } else {
+            device_ops_of(device)->release(device, self->allocations[i]);
+        }
+    }
+    free(self->allocations);
+    free(self->tensors);
+    free(self->views);
+    *self = (model){0};
+}
+
+static wsync_status visit(const model *self, int64_t version, bool write, wsync_error *error) {
+    model_values *tensors = calloc(self->count, sizeof *tensors);
+    if (!tensors) {
+        return error_no_memory(error);
+    }
+    for (size_t i = 0; i < self->count; i++) {
+        tensors[i] = values_of(self, i, version);
+    }
+    model_pass pass = {tensors, (uint32_t)self->count, write, MODEL_ALL_EQUAL};
+    wsync_status status = WSYNC_OK;
+    if (self->storage.device == WSYNC_HOST) {
+        model_pass_on_host(&pass);
+    } else {
+        const char *refusal = model_pass_on_gpu(&pass, WSYNC_CUDA_ORDINAL(self->storage.device));
+        if (refusal) {
+            status = error_set(error, WSYNC_ERR_DEVICE, "cannot reach the model: %s", refusal);
+        }
+    }
+    if (status == WSYNC_OK && pass.first_different != MODEL_ALL_EQUAL) {
+        status = error_set(error, WSYNC_ERR_CORRUPT, "%s does not hold version %" PRId64,
+                           self->views[pass.first_different].name, version);
+    }
+    free(tensors);
+    return status;
+}
+
+wsync_status model_fill(const model *self, int64_t version, wsync_error *error) {
+    return visit(self, version, true, error);
+}
+
+wsync_status model_check(const model *self, int64_t version, wsync_error *error) {
+    return visit(self, version, false, error);
+}

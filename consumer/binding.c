@@ -1,0 +1,171 @@
+#include "consumer/binding.h"
+
+#include <stdlib.h>
+
+#include <weightsync/weightsync.h>
+
+#include "common/tensor/dtype.h"
+#include "common/tensor/name_sample.h"
+#include "common/tensor/view.h"
+
+static wsync_status check_writable(const view_list *list, wsync_error *error) {
+    for (size_t i = 0; i < list->described.count; i++) {
+        if (view_overlaps_itself(&list->views[i])) {
+            return error_set(error, WSYNC_ERR_INVALID,
+                             "destination %s has elements that share an address, as an expanded "
+                             "tensor does",
+                             list->views[i].name);
+        }
+    }
+    return WSYNC_OK;
+}
+
+wsync_status binding_replace(binding *self, const wsync_view *views, size_t count,
+                             wsync_error *error) {
+    binding made = {0};
+    TRY(view_list_create(&made.list, views, count, true, error));
+    made.has_host_tensors = view_list_first_on_host(&made.list) != NO_TENSOR;
+    made.occupancies = calloc(count + 1, sizeof(*made.occupancies));
+    wsync_status status =
+        made.occupancies != NULL ? check_writable(&made.list, error) : error_no_memory(error);
+    binding_destroy(status == WSYNC_OK ? self : &made);
+    if (status == WSYNC_OK) {
+        *self = made;
+    }
+    return status;
+}
+
+void binding_start(binding *self) {
+    for (size_t i = 0; i < self->list.described.count; i++) {
+        self->occupancies[i].writer = NO_TENSOR;
+    }
+    self->matched = 0;
+    self->casts = self->compares = false;
+}
+
+static uint32_t find_destination(const binding *self, const matching *by, uint32_t tensor) {
+    const char *name = manifest_name(by->tensors, tensor);
+    span sought = {name, by->tensors->entries[tensor].name_size};
+    return selection_takes(by->selection, name) ? manifest_find(&self->list.described, sought)
+                                                : NO_TENSOR;
+}
+
+/* A model that ties two names may be loaded into one that has only one of them. */
+static bool is_unexpected(const binding *self, const matching *by, uint32_t tensor) {
+    if ((self->flags & WSYNC_ALLOW_UNEXPECTED) != 0 ||
+        !selection_takes(by->selection, manifest_name(by->tensors, tensor))) {
+        return false;
+    }
+    const manifest_entry *entries = by->tensors->entries;
+    for (uint32_t name = entries[tensor].holder; name != NO_TENSOR;
+         name = entries[name].next_tied) {
+        if (find_destination(self, by, name) != NO_TENSOR) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static wsync_status check_alike(const wsync_view *wanted, const wsync_view *held, bool may_cast,
+                                wsync_error *error) {
+    bool same_shape = shapes_equal(wanted->ndim, wanted->shape, held->ndim, held->shape);
+    bool castable = dtype_is_castable(wanted->dtype) && dtype_is_castable(held->dtype);
+    if (same_shape && (wanted->dtype == held->dtype || (castable && may_cast))) {
+        return WSYNC_OK;
+    }
+    return error_set(error, WSYNC_ERR_MISMATCH,
+                     "the consumer wants %.300s as %s, but the producer has %s%s", wanted->name,
+                     view_describe(wanted).text, view_describe(held).text,
+                     same_shape && castable ? "; set cast = true to convert" : "");
+}
+
+static wsync_status assign(binding *self, const matching *by, uint32_t tensor, uint32_t destination,
+                           wsync_error *error) {
+    const wsync_view *wanted = &self->list.views[destination];
+    wsync_view held = manifest_view(by->tensors, tensor);
+    TRY(check_alike(wanted, &held, by->may_cast, error));
+    self->casts = self->casts || wanted->dtype != held.dtype;
+    occupancy *memory = binding_occupancy(self, destination);
+    if (memory->writer == NO_TENSOR) {
+        memory->writer = tensor;
+        self->assignments[tensor] = (assignment){destination, true};
+    } else if (by->tensors->entries[memory->writer].holder != by->tensors->entries[tensor].holder) {
+        self->assignments[tensor] = (assignment){destination, false};
+        self->compares = true;
+    }
+    return WSYNC_OK;
+}
+
+static name_sample find_missing(const binding *self, const matching *by) {
+    name_sample missing = {0};
+    if (by->partial || (self->flags & WSYNC_ALLOW_MISSING) != 0) {
+        return missing;
+    }
+    for (uint32_t i = 0; i < self->list.described.count; i++) {
+        const char *name = self->list.views[i].name;
+        if (binding_occupancy(self, i)->writer == NO_TENSOR &&
+            selection_takes(by->selection, name)) {
+            name_sample_add(&missing, name);
+        }
+    }
+    return missing;
+}
+
+/* A misspelt name is both missing and unexpected, and the two side by side show it. */
+static wsync_status check_names(const name_sample *missing, const name_sample *unexpected,
+                                wsync_error *error) {
+    if (missing->count == 0 && unexpected->count == 0) {
+        return WSYNC_OK;
+    }
+    return error_set(error, WSYNC_ERR_MISMATCH, "%s%s%s%s%s",
+                     missing->count > 0 ? "the producer does not send " : "",
+                     name_sample_text(missing).text,
+                     missing->count > 0 && unexpected->count > 0 ? "; " : "",
+                     unexpected->count > 0 ? "the consumer has no destination for " : "",
+                     name_sample_text(unexpected).text);
+}
+
+wsync_status binding_match(binding *self, const matching *by, bool last, wsync_error *error) {
+    if (!array_reserve(&self->assignments, &self->capacity, by->tensors->count,
+                       sizeof(*self->assignments))) {
+        return error_no_memory(error);
+    }
+    name_sample unexpected = {0};
+    for (; self->matched < by->tensors->count; self->matched++) {
+        uint32_t tensor = (uint32_t)self->matched;
+        uint32_t destination = find_destination(self, by, tensor);
+        self->assignments[tensor] = (assignment){NO_TENSOR, false};
+        if (destination != NO_TENSOR) {
+            TRY(assign(self, by, tensor, destination, error));
+        } else if (is_unexpected(self, by, tensor)) {
+            name_sample_add(&unexpected, manifest_name(by->tensors, tensor));
+        }
+    }
+    name_sample missing = last ? find_missing(self, by) : (name_sample){0};
+    TRY(check_names(&missing, &unexpected, error));
+    return last && !by->partial ? selection_check(by->selection, by->tensors, error) : WSYNC_OK;
+}
+
+wsync_status selection_check(const name_filter *selection, const manifest *tensors,
+                             wsync_error *error) {
+    const char *unused = name_filter_unused(selection, tensors);
+    if (unused != NULL) {
+        return error_set(
+            error, WSYNC_ERR_MISMATCH,
+            "the consumer selects %.300s, which matches none of the producer's tensors", unused);
+    }
+    return WSYNC_OK;
+}
+
+void binding_forget_digests(binding *self) {
+    for (size_t i = 0; i < self->list.described.count; i++) {
+        self->occupancies[i].has_digest = false;
+    }
+}
+
+void binding_destroy(binding *self) {
+    view_list_destroy(&self->list);
+    free(self->occupancies);
+    free(self->assignments);
+    *self = (binding){0};
+}

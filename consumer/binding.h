@@ -1,0 +1,71 @@
+/* A consumer's destinations, and which of an update's tensors goes into each. */
+#ifndef CONSUMER_BINDING_H
+#define CONSUMER_BINDING_H
+
+#include "common/tensor/name_filter.h"
+#include "common/tensor/view_list.h"
+
+typedef struct assignment {
+    uint32_t destination; /* NO_TENSOR if the tensor is not read */
+    /* If not, another name already writes the same memory, and this one must equal it. */
+    bool stores;
+} assignment;
+
+/* What a destination's memory holds. Tied destinations use their holder's. */
+typedef struct occupancy {
+    uint32_t writer; /* the tensor of the current match; NO_TENSOR for none */
+    bool has_digest; /* of what was last applied */
+    uint64_t digest;
+} occupancy;
+
+/* What an update is matched by. */
+typedef struct matching {
+    const manifest *tensors;
+    const name_filter *selection;
+    bool partial;
+    bool may_cast;
+} matching;
+
+/* Starts zeroed. */
+typedef struct binding {
+    view_list list; /* its `views` are NULL until something is bound */
+    uint32_t flags;
+    bool has_host_tensors;
+    occupancy *occupancies;
+
+    assignment *assignments; /* for each tensor matched so far */
+    size_t matched;
+    size_t capacity;
+    bool casts;
+    bool compares;
+} binding;
+
+/* On failure it is unchanged. */
+WSYNC_MUST_USE wsync_status binding_replace(binding *self, const wsync_view *views, size_t count,
+                                            wsync_error *error);
+
+/* Forgets the match. */
+void binding_start(binding *self);
+/* Matches the tensors that are new since the last call. If they are the `last`, it also checks that
+ * no destination is left out. */
+WSYNC_MUST_USE wsync_status binding_match(binding *self, const matching *by, bool last,
+                                          wsync_error *error);
+
+static inline occupancy *binding_occupancy(const binding *self, uint32_t destination) {
+    return &self->occupancies[self->list.described.entries[destination].holder];
+}
+
+/* The destinations may no longer hold what was applied. */
+void binding_forget_digests(binding *self);
+void binding_destroy(binding *self);
+
+/* An empty selection takes every name. */
+static inline bool selection_takes(const name_filter *selection, const char *name) {
+    return selection->patterns.count == 0 || name_filter_matches(selection, name);
+}
+
+/* Fails if a pattern matches none of the tensors. */
+WSYNC_MUST_USE wsync_status selection_check(const name_filter *selection, const manifest *tensors,
+                                            wsync_error *error);
+
+#endif

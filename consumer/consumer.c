@@ -1,0 +1,286 @@
+/* A consumer between updates: its life, its wishes, and its wait for an offer. */
+#include "consumer/consumer.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/base/identity.h"
+#include "consumer/reading.h"
+
+static void on_message(void *context, channel_peer from, const message *received, int64_t now) {
+    (void)from;
+    consumer_machine_receive(&((wsync_consumer *)context)->machine, received, now);
+}
+
+static int64_t on_tick(void *context, int64_t now) {
+    return consumer_machine_tick(&((wsync_consumer *)context)->machine, now);
+}
+
+static void on_tidy(void *context) {
+    route_set_tidy(&((wsync_consumer *)context)->routes);
+}
+
+static wsync_status start(wsync_consumer *self, const wsync_settings *chosen, wsync_error *error) {
+    party *own = &self->party;
+    TRY(party_init(own, chosen, error));
+    if (own->values.name[0] == '\0') {
+        char host[128] = "";
+        (void)gethostname(host, sizeof(host) - 1);
+        (void)snprintf(own->values.name, sizeof(own->values.name), "%s:%d", host, (int)getpid());
+    }
+    self->routes = (route_set){.party = own, .machine = &self->machine, .chosen = TRANSPORT_AUTO};
+    self->transport = "";
+    self->update = (wsync_update){.consumer = self, .tensors = &self->streamed};
+    mover_init(&self->mover, false, &own->values, &own->pump.waiter, own->pool);
+    consumer_machine_init(&self->machine, &own->values, identity_random(), pump_outbox(&own->pump));
+    channel *connector = NULL;
+    TRY(channel_connect(&own->values, "sync", &connector, error));
+    return pump_start(&own->pump, connector, &own->values,
+                      (pump_hooks){on_message, on_tick, on_tidy, self}, error);
+}
+
+static void release_memory(wsync_consumer *self) {
+    loading_destroy(&self->load);
+    kept_plan_destroy(&self->apply_plan);
+    kept_plan_destroy(&self->verify_plan);
+    mover_release(&self->mover);
+}
+
+static void destroy(wsync_consumer *self) {
+    party_destroy(&self->party);
+    release_memory(self);
+    consumer_machine_destroy(&self->machine);
+    manifest_destroy(&self->listed);
+    manifest_destroy(&self->streamed);
+    blob_destroy(&self->encoded);
+    name_filter_destroy(&self->selection);
+    binding_destroy(&self->binding);
+    free(self);
+}
+
+wsync_status wsync_consumer_open(const wsync_settings *chosen, wsync_consumer **consumer,
+                                 wsync_error *error) {
+    *consumer = NULL;
+    wsync_consumer *self = calloc(1, sizeof(*self));
+    if (self == NULL) {
+        return error_no_memory(error);
+    }
+    wsync_status status = start(self, chosen, error);
+    if (status != WSYNC_OK) {
+        destroy(self);
+        return status;
+    }
+    *consumer = self;
+    return WSYNC_OK;
+}
+
+void wsync_consumer_close(wsync_consumer *consumer) {
+    if (consumer == NULL || party_is_inherited(&consumer->party)) {
+        return;
+    }
+    pump *feed = &consumer->party.pump;
+    wsync_update_abort(&consumer->update, "the consumer was closed");
+    pump_stop(feed);
+    /* A goodbye lets the producer free what was mapped. */
+    route_set_destroy(&consumer->routes);
+    pump_lock(feed);
+    pump_deliver(feed);
+    consumer_machine_say_goodbye(&consumer->machine);
+    pump_unlock(feed);
+    destroy(consumer);
+}
+
+void wsync_consumer_cancel(wsync_consumer *consumer) {
+    pump_cancel(&consumer->party.pump);
+}
+
+wsync_state wsync_consumer_state(wsync_consumer *consumer, int64_t *version) {
+    /* A forked child may have inherited the lock held. */
+    bool locks = !party_is_inherited(&consumer->party);
+    if (locks) {
+        pump_lock(&consumer->party.pump);
+    }
+    wsync_state state = consumer->machine.state;
+    if (state == WSYNC_READY && version != NULL) {
+        *version = consumer->machine.version;
+    }
+    if (locks) {
+        pump_unlock(&consumer->party.pump);
+    }
+    return state;
+}
+
+const char *wsync_consumer_transport(const wsync_consumer *consumer) {
+    return consumer->transport;
+}
+
+wsync_status consumer_check_idle(const wsync_consumer *self, wsync_error *error) {
+    if (party_is_inherited(&self->party)) {
+        return error_set(error, WSYNC_ERR_INVALID, "a consumer cannot be used after a fork");
+    }
+    if (self->update.stage == UPDATE_READING) {
+        return error_set(error, WSYNC_ERR_INVALID,
+                         "an update is being read; finish or abort it first");
+    }
+    return WSYNC_OK;
+}
+
+wsync_status wsync_consumer_bind(wsync_consumer *consumer, const wsync_view *views, size_t count,
+                                 uint32_t flags, wsync_error *error) {
+    TRY(consumer_check_idle(consumer, error));
+    if ((flags & ~(uint32_t)(WSYNC_ALLOW_MISSING | WSYNC_ALLOW_UNEXPECTED)) != 0) {
+        return error_set(error, WSYNC_ERR_INVALID, "unknown flags %#x", flags);
+    }
+    binding *bound = &consumer->binding;
+    if (!view_list_equals(&bound->list, views, count)) {
+        TRY(binding_replace(bound, views, count, error));
+        consumer->verify_plan.is_built = false;
+        consumer->wishes++;
+    }
+    consumer->wishes += bound->flags != flags;
+    bound->flags = flags;
+    return party_claim_gpu(&consumer->party, bound->list.gpu, NULL, error);
+}
+
+static bool selects_the_same(const name_filter *selection, const char *const *patterns,
+                             size_t count) {
+    bool same = count == selection->patterns.count;
+    for (size_t i = 0; same && i < count; i++) {
+        same =
+            patterns[i] != NULL && strcmp(patterns[i], manifest_name(&selection->patterns, i)) == 0;
+    }
+    return same;
+}
+
+wsync_status wsync_consumer_select(wsync_consumer *consumer, const char *const *patterns,
+                                   size_t count, wsync_error *error) {
+    TRY(consumer_check_idle(consumer, error));
+    if (count > 0 && patterns == NULL) {
+        return error_set(error, WSYNC_ERR_INVALID, "the patterns are NULL");
+    }
+    if (selects_the_same(&consumer->selection, patterns, count)) {
+        return WSYNC_OK;
+    }
+    name_filter made = {0};
+    wsync_status status = WSYNC_OK;
+    for (size_t i = 0; status == WSYNC_OK && i < count; i++) {
+        status = patterns[i] != NULL ? name_filter_add(&made, span_of_text(patterns[i]), error)
+                                     : error_set(error, WSYNC_ERR_INVALID, "a pattern is NULL");
+    }
+    name_filter_destroy(status == WSYNC_OK ? &consumer->selection : &made);
+    if (status == WSYNC_OK) {
+        consumer->selection = made;
+        consumer->wishes++;
+    }
+    return status;
+}
+
+wsync_status wsync_consumer_release(wsync_consumer *consumer, wsync_error *error) {
+    TRY(consumer_check_idle(consumer, error));
+    release_memory(consumer);
+    return WSYNC_OK;
+}
+
+/* With the lock held. */
+static wsync_status await_offer(wsync_consumer *self, int64_t patience, wsync_error *error) {
+    pump *feed = &self->party.pump;
+    int64_t deadline = clock_now() + patience;
+    pump_deliver(feed);
+    while (self->machine.pending.update == 0) {
+        TRY(channel_check(feed->channel, error));
+        if (self->machine.refusal.status != WSYNC_OK) {
+            return error_set(error, WSYNC_ERR_PROTOCOL,
+                             "the producer on endpoint %s refuses this consumer: %s",
+                             self->party.values.endpoint, self->machine.refusal.message);
+        }
+        int64_t left = deadline - clock_now();
+        if (left <= 0) {
+            break;
+        }
+        /* Until it has joined, a hello can go out at any moment. */
+        TRY(pump_pause(feed, self->machine.epoch == 0 ? SMALLER(left, 2 * MILLISECOND) : left,
+                       error));
+        route_set_tidy(&self->routes);
+    }
+    return WSYNC_OK;
+}
+
+static bool needs_listing(const wsync_consumer *self) {
+    const offer *taken = &self->update.offer;
+    return taken->manifest != 0 &&
+           (taken->manifest != self->listed_id || taken->epoch != self->listed_epoch);
+}
+
+/* With the lock held. */
+static wsync_status take_offer(wsync_consumer *self, wsync_error *error) {
+    self->update = (wsync_update){.consumer = self,
+                                  .offer = self->machine.taken,
+                                  .tensors = &self->streamed,
+                                  .stage = UPDATE_UNREAD,
+                                  .failure = WSYNC_ERROR_INIT};
+    return !needs_listing(self) || blob_assign(&self->encoded, blob_span(&self->machine.manifest))
+               ? WSYNC_OK
+               : error_no_memory(error);
+}
+
+static wsync_status list_tensors(wsync_consumer *self, wsync_error *error) {
+    wsync_update *update = &self->update;
+    manifest_clear(&self->streamed);
+    if (needs_listing(self)) {
+        self->listed_id = 0;
+        self->listings++;
+        manifest_clear(&self->listed);
+        TRY(message_decode_entries(&self->listed, blob_span(&self->encoded), error));
+        self->listed_id = update->offer.manifest;
+        self->listed_epoch = update->offer.epoch;
+    }
+    if (update->offer.manifest != 0) {
+        update->tensors = &self->listed;
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status explain_silence(const wsync_consumer *self, bool has_joined,
+                                    wsync_error *error) {
+    const settings *values = &self->party.values;
+    return error_set(error, WSYNC_ERR_TIMEOUT,
+                     has_joined ? "the producer on endpoint %s offered nothing within %g s"
+                                : "no producer appeared on endpoint %s within %g s",
+                     values->endpoint, clock_seconds(values->accept_timeout));
+}
+
+wsync_status wsync_consumer_poll(wsync_consumer *consumer, double seconds, wsync_update **update,
+                                 wsync_error *error) {
+    *update = NULL;
+    wsync_update *own = &consumer->update;
+    bool insists = seconds == WSYNC_ACCEPT_TIMEOUT;
+    if (!insists && (isnan(seconds) || seconds < 0)) {
+        return error_set(error, WSYNC_ERR_INVALID, "cannot wait for %g seconds", seconds);
+    }
+    if (own->stage == UPDATE_UNREAD && !own->is_begun && reading_check(own, NULL) == WSYNC_OK) {
+        *update = own;
+        return WSYNC_OK;
+    }
+    wsync_update_abort(own, "the consumer polled again before it had finished the update");
+    TRY(consumer_check_idle(consumer, error));
+    int64_t patience = insists ? consumer->party.values.accept_timeout
+                               : (int64_t)(fmin(seconds, clock_seconds(LONGEST_DURATION)) * SECOND);
+    pump_lock(&consumer->party.pump);
+    wsync_status status = await_offer(consumer, patience, error);
+    bool is_taken = status == WSYNC_OK && consumer_machine_take(&consumer->machine);
+    bool has_joined = consumer->machine.epoch != 0;
+    if (is_taken) {
+        status = take_offer(consumer, &own->failure);
+    }
+    pump_unlock(&consumer->party.pump);
+    if (!is_taken) {
+        return status == WSYNC_OK && insists ? explain_silence(consumer, has_joined, error)
+                                             : status;
+    }
+    TRY(reading_conclude(own, status == WSYNC_OK ? list_tensors(consumer, &own->failure) : status,
+                         error));
+    *update = own;
+    return WSYNC_OK;
+}

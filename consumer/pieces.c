@@ -1,0 +1,105 @@
+#include "consumer/pieces.h"
+
+#include "consumer/reading.h"
+
+/* Small enough to stay in the cache between the copy and the sink. */
+#define WINDOW_BYTES (UINT64_C(4) << 20)
+
+typedef struct piecing {
+    wsync_update *update;
+    piece_sink sink;
+    void *context;
+    char *window; /* holds the part of the stream that is being visited */
+} piecing;
+
+static bool is_selected(const wsync_update *update, uint32_t tensor) {
+    return selection_takes(&update->consumer->selection, manifest_name(update->tensors, tensor));
+}
+
+/* Whether it is the name under which some selected bytes are copied. */
+static bool was_read(const wsync_update *update, uint32_t tensor) {
+    const manifest_entry *entries = update->tensors->entries;
+    uint32_t name = entries[tensor].holder == tensor ? tensor : NO_TENSOR;
+    while (name != NO_TENSOR && !is_selected(update, name)) {
+        name = entries[name].next_tied;
+    }
+    return name != NO_TENSOR;
+}
+
+static wsync_status plan_piece(void *context, uint32_t tensor, stream_range range,
+                               wsync_error *error) {
+    const piecing *job = context;
+    if (!was_read(job->update, tensor)) {
+        return WSYNC_OK;
+    }
+    plan_copy copy = reading_copy_of(job->update, tensor, WSYNC_HOST);
+    copy.target.address += (uintptr_t)job->window - range.begin;
+    copy.store = true;
+    return plan_add(&job->update->consumer->mover.once, &copy, range, error);
+}
+
+static wsync_status hand_piece(void *context, uint32_t tensor, stream_range range,
+                               wsync_error *error) {
+    const piecing *job = context;
+    const manifest_entry *entry = &job->update->tensors->entries[tensor];
+    stream_range part = stream_overlap(range, stream_range_of(entry));
+    if (part.begin == part.end || !is_selected(job->update, tensor)) {
+        return WSYNC_OK;
+    }
+    return job->sink(job->context, tensor, part.begin - entry->offset,
+                     job->window + (part.begin - range.begin), part.end - part.begin, error);
+}
+
+static wsync_status read_chunk(piecing *job, stream_range chunk, size_t *cursor,
+                               wsync_error *error) {
+    wsync_update *update = job->update;
+    mover *unpacker = &update->consumer->mover;
+    for (uint64_t at = chunk.begin; at < chunk.end; at += WINDOW_BYTES) {
+        stream_range range = stream_overlap(chunk, (stream_range){at, at + WINDOW_BYTES});
+        size_t planned = *cursor;
+        (void)mover_start_once(unpacker, update->route);
+        TRY(plan_visit(update->tensors, &planned, range, plan_piece, job, error));
+        TRY(mover_run_once(unpacker, update->route, update->started - 1, error));
+        TRY(plan_visit(update->tensors, cursor, range, hand_piece, job, error));
+        TRY(reading_tend(update, error));
+    }
+    return reading_mark(update, error);
+}
+
+static wsync_status read_pieces(piecing *job, wsync_error *error) {
+    wsync_update *update = job->update;
+    wsync_consumer *self = update->consumer;
+    TRY(reading_check_unread(update, error));
+    const settings *values = &self->party.values;
+    if (values->device == DEVICE_AUTO && values->transport == TRANSPORT_AUTO &&
+        update->offer.transport == TRANSPORT_AUTO && update->offer.has_gpu) {
+        (void)party_claim_gpu_by_uuid(&self->party, &update->offer.gpu);
+    }
+    route_needs needs = {.against_direct = "tensors are read into host memory"};
+    TRY(reading_open(update, needs, NULL, error));
+    update->has_digests = values->digest;
+    scratch_start(&self->load.scratch, WSYNC_HOST);
+    TRY(scratch_take(&self->load.scratch, WINDOW_BYTES, 0, 1, &job->window, error));
+    reading_accept(update);
+    size_t cursor = 0;
+    for (;;) {
+        stream_range chunk;
+        TRY(reading_next(update, &chunk, error));
+        if (chunk.begin == chunk.end) {
+            break;
+        }
+        TRY(read_chunk(job, chunk, &cursor, error));
+    }
+    TRY(reading_drain(update, error));
+    TRY(reading_check_digests(update, was_read, error));
+    if (!update->offer.partial) {
+        TRY(selection_check(&self->selection, update->tensors, error));
+    }
+    return reading_finish(update, error);
+}
+
+wsync_status update_read_pieces(wsync_update *update, piece_sink sink, void *context,
+                                wsync_error *error) {
+    piecing job = {.update = update, .sink = sink, .context = context};
+    return reading_conclude(update, read_pieces(&job, &update->failure), error);
+}

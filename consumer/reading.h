@@ -1,0 +1,61 @@
+/* The course of one update, whichever way its tensors go out: open, accept, chunk after chunk,
+ * finish. None of these is called with the pump's lock held. Each public call ends in
+ * reading_conclude. */
+#ifndef CONSUMER_READING_H
+#define CONSUMER_READING_H
+
+#include "consumer/consumer.h"
+
+/* Fails if the update is over, with the reason. */
+WSYNC_MUST_USE wsync_status reading_check(wsync_update *update, wsync_error *error);
+/* Also fails if it has been read before, or does not build on what the consumer holds. */
+WSYNC_MUST_USE wsync_status reading_check_unread(wsync_update *update, wsync_error *error);
+
+/* Chooses and maps the route. Copies then go on `stream`. */
+WSYNC_MUST_USE wsync_status reading_open(wsync_update *update, route_needs needs,
+                                         wsync_stream stream, wsync_error *error);
+void reading_accept(wsync_update *update);
+
+/* Waits for the next chunk, and acks earlier ones meanwhile. *range is empty at the end. The
+ * update's list of tensors may grow in either case. */
+WSYNC_MUST_USE wsync_status reading_next(wsync_update *update, stream_range *range,
+                                         wsync_error *error);
+/* Every read of that chunk has been queued. */
+WSYNC_MUST_USE wsync_status reading_mark(wsync_update *update, wsync_error *error);
+/* Acks what has been read, and shows the producer that the update advances. It does not wait. */
+WSYNC_MUST_USE wsync_status reading_tend(wsync_update *update, wsync_error *error);
+/* After the end: waits for the device, the last ack and the digests. */
+WSYNC_MUST_USE wsync_status reading_drain(wsync_update *update, wsync_error *error);
+
+/* The mover keeps two digests for each tensor. The second is used only after a cast. */
+static inline uint32_t digest_as_received(uint32_t tensor) {
+    return 2 * tensor;
+}
+
+static inline uint32_t digest_as_cast(uint32_t tensor) {
+    return 2 * tensor + 1;
+}
+
+/* A copy of the tensor from the route, with no target yet. */
+plan_copy reading_copy_of(const wsync_update *update, uint32_t tensor, wsync_device device);
+
+/* After the drain: compares what was received with the producer's digests, for each tensor for
+ * which `was_read` says so. */
+WSYNC_MUST_USE wsync_status reading_check_digests(wsync_update *update,
+                                                  bool (*was_read)(const wsync_update *update,
+                                                                   uint32_t tensor),
+                                                  wsync_error *error);
+
+/* The update has been read to its end: commits it, unless it was begun. */
+WSYNC_MUST_USE wsync_status reading_finish(wsync_update *update, wsync_error *error);
+/* `install` is optional; see update_commit_through. */
+WSYNC_MUST_USE wsync_status reading_commit(wsync_update *update,
+                                           wsync_status (*install)(void *context,
+                                                                   wsync_error *error),
+                                           void *context, wsync_error *error);
+
+/* Gives `status`. If that is a failure, whose cause must be in the update's `failure`, it ends the
+ * update, waits for the device, and copies the cause to `error`. */
+wsync_status reading_conclude(wsync_update *update, wsync_status status, wsync_error *error);
+
+#endif

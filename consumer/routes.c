@@ -1,0 +1,223 @@
+#include "consumer/routes.h"
+
+#include "common/base/log.h"
+
+void route_set_tidy(route_set *self) {
+    consumer_machine *machine = self->machine;
+    if (self->in_use || self->closing || !(machine->unmap_rings || machine->unmap_tensors)) {
+        return;
+    }
+    route stale[TRANSPORT_COUNT] = {0};
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        if (kind == TRANSPORT_CUDA_DIRECT ? machine->unmap_tensors : machine->unmap_rings) {
+            stale[kind] = self->open[kind];
+            self->open[kind] = (route){0};
+        }
+    }
+    uint64_t request = machine->detach_request;
+    uint64_t session = machine->session;
+    machine->unmap_rings = machine->unmap_tensors = false;
+    self->has_choice = false;
+    /* Closing a GPU's mapping may wait for all the work on that GPU. */
+    self->closing = true;
+    pump_unlock(&self->party->pump);
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        route_close(&stale[kind]);
+    }
+    pump_lock(&self->party->pump);
+    self->closing = false;
+    if (request != 0 && session == machine->session) {
+        consumer_machine_detached(machine, request);
+    }
+}
+
+/* With the lock held. */
+static wsync_status take_up(route_set *self, wsync_error *error) {
+    const consumer_machine *machine = self->machine;
+    int64_t timeout = self->party->values.timeout;
+    int64_t deadline = clock_now() + timeout;
+    while (self->closing || machine->unmap_rings || machine->unmap_tensors) {
+        if (clock_now() > deadline) {
+            return error_set(error, WSYNC_ERR_TIMEOUT,
+                             "the producer's earlier memory could not be unmapped within %g s",
+                             clock_seconds(timeout));
+        }
+        if (self->closing) {
+            TRY(pump_pause(&self->party->pump, MILLISECOND, error));
+        }
+        route_set_tidy(self);
+    }
+    self->in_use = true;
+    return consumer_machine_check(machine, error);
+}
+
+void route_set_let_go(route_set *self) {
+    pump_lock(&self->party->pump);
+    self->in_use = false;
+    route_set_tidy(self);
+    pump_unlock(&self->party->pump);
+}
+
+/* What came of trying one transport. A refusal lets the next be tried; a failure ends the update.
+ */
+typedef struct attempt {
+    transport_kind kind;
+    uint64_t generation;
+    wsync_error refusal;
+} attempt;
+
+/* With the lock held. */
+static wsync_status ask_producer(route_set *self, attempt *trial, wsync_error *error) {
+    consumer_machine *machine = self->machine;
+    consumer_machine_attach(machine, trial->kind, self->open[trial->kind].generation, clock_now());
+    for (;;) {
+        TRY(consumer_machine_check(machine, error));
+        if (!machine->answer.awaited) {
+            break;
+        }
+        TRY(pump_pause(&self->party->pump, WAITER_INTERVAL, error));
+    }
+    trial->generation = machine->answer.generation;
+    if (trial->generation == 0) {
+        trial->refusal = machine->answer.refusal;
+    }
+    blob spare = self->ticket;
+    self->ticket = machine->answer.ticket;
+    machine->answer.ticket = spare;
+    return WSYNC_OK;
+}
+
+static wsync_status check_fit(const route_set *self, transport_kind kind, wsync_error *refusal) {
+    if (kind == TRANSPORT_SHM) {
+        return WSYNC_OK;
+    }
+    if (self->party->values.device == WSYNC_HOST) {
+        return error_set(refusal, WSYNC_ERR_TRANSPORT, "the consumer's device is cpu");
+    }
+    if (!self->machine->taken.has_gpu) {
+        return error_set(refusal, WSYNC_ERR_TRANSPORT, "the producer uses no GPU");
+    }
+    if (kind == TRANSPORT_CUDA_DIRECT && self->needs.against_direct != NULL) {
+        return error_set(refusal, WSYNC_ERR_TRANSPORT, "%s", self->needs.against_direct);
+    }
+    return self->party->gpu != WSYNC_HOST
+               ? WSYNC_OK
+               : error_set(refusal, WSYNC_ERR_TRANSPORT, "the consumer uses no GPU");
+}
+
+static wsync_status map(route_set *self, attempt *trial, const manifest *tensors) {
+    route *mapped = &self->open[trial->kind];
+    if (mapped->generation != trial->generation) {
+        route_close(mapped);
+        self->openings += trial->kind == TRANSPORT_CUDA_DIRECT;
+        device_trace_begin("weightsync map");
+        wsync_status status = transport_ops_of(trial->kind)
+                                  ->open(mapped, blob_span(&self->ticket), tensors,
+                                         self->party->gpu, &trial->refusal);
+        device_trace_end();
+        if (status != WSYNC_OK) {
+            route_close(mapped);
+            return status;
+        }
+        mapped->generation = trial->generation;
+    }
+    if (mapped->casts && self->needs.against_casts != NULL) {
+        return error_set(&trial->refusal, WSYNC_ERR_TRANSPORT, "%s", self->needs.against_casts);
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status try_transport(route_set *self, attempt *trial, const manifest *tensors,
+                                  wsync_error *error) {
+    if (check_fit(self, trial->kind, &trial->refusal) != WSYNC_OK) {
+        return WSYNC_OK;
+    }
+    pump_lock(&self->party->pump);
+    wsync_status status = ask_producer(self, trial, error);
+    pump_unlock(&self->party->pump);
+    if (status == WSYNC_OK && trial->generation != 0) {
+        (void)map(self, trial, tensors);
+    }
+    return status;
+}
+
+/* Sets *forced to the only transport that both sides allow, or to TRANSPORT_AUTO. */
+static wsync_status find_forced(route_set *self, transport_kind *forced, wsync_error *error) {
+    const offer *taken = &self->machine->taken;
+    party *own = self->party;
+    *forced = own->values.transport != TRANSPORT_AUTO ? own->values.transport : taken->transport;
+    if (taken->transport != TRANSPORT_AUTO && taken->transport != *forced) {
+        return error_set(error, WSYNC_ERR_TRANSPORT,
+                         "the consumer's transport is %s, but the producer's is %s",
+                         transport_name(*forced), transport_name(taken->transport));
+    }
+    if (*forced == TRANSPORT_AUTO || *forced == TRANSPORT_SHM || own->gpu != WSYNC_HOST ||
+        own->values.device == WSYNC_HOST || !taken->has_gpu) {
+        return WSYNC_OK;
+    }
+    if (party_claim_gpu_by_uuid(own, &taken->gpu)) {
+        return WSYNC_OK;
+    }
+    wsync_error cause = WSYNC_ERROR_INIT;
+    if (party_claim_current_gpu(own, &cause) != WSYNC_OK) {
+        return error_set(error, WSYNC_ERR_TRANSPORT, "the transport %s needs a GPU: %s",
+                         transport_name(*forced), cause.message);
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status negotiate(route_set *self, transport_kind forced, const manifest *tensors,
+                              wsync_error *error) {
+    wsync_error *passed = &self->passed_over;
+    *passed = (wsync_error)WSYNC_ERROR_INIT;
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        if (forced != TRANSPORT_AUTO && kind != forced) {
+            continue;
+        }
+        attempt trial = {.kind = kind, .refusal = WSYNC_ERROR_INIT};
+        TRY(try_transport(self, &trial, tensors, error));
+        if (trial.refusal.status == WSYNC_OK) {
+            if (kind != self->chosen) {
+                log_write(WSYNC_LOG_INFO, "receiving over %s%s%s", transport_name(kind),
+                          passed->message[0] != '\0' ? "; passed over " : "", passed->message);
+            }
+            self->chosen = kind;
+            return WSYNC_OK;
+        }
+        error_write(passed, WSYNC_ERR_TRANSPORT, "%s%s%s: %s", passed->message,
+                    passed->message[0] != '\0' ? "; " : "", transport_name(kind),
+                    trial.refusal.message);
+    }
+    return error_set(error, WSYNC_ERR_TRANSPORT, "%s%s",
+                     forced == TRANSPORT_AUTO ? "no transport works: " : "cannot use ",
+                     passed->message);
+}
+
+wsync_status route_set_choose(route_set *self, route_needs needs, const manifest *tensors,
+                              wsync_error *error) {
+    pump_lock(&self->party->pump);
+    wsync_status status = take_up(self, error);
+    pump_unlock(&self->party->pump);
+    TRY(status);
+    transport_kind forced = TRANSPORT_AUTO;
+    TRY(find_forced(self, &forced, error));
+    uint64_t offered = self->machine->taken.routes;
+    if (self->has_choice && self->offered_routes == offered && self->gpu == self->party->gpu &&
+        self->needs.against_direct == needs.against_direct &&
+        self->needs.against_casts == needs.against_casts) {
+        return WSYNC_OK;
+    }
+    self->offered_routes = offered;
+    self->gpu = self->party->gpu;
+    self->needs = needs;
+    status = negotiate(self, forced, tensors, error);
+    self->has_choice = status == WSYNC_OK;
+    return status;
+}
+
+void route_set_destroy(route_set *self) {
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        route_close(&self->open[kind]);
+    }
+    blob_destroy(&self->ticket);
+}

@@ -1,0 +1,50 @@
+/* The routes that a consumer has open, and its choice among them for an update. Unless noted, call
+ * these without the pump's lock. */
+#ifndef CONSUMER_ROUTES_H
+#define CONSUMER_ROUTES_H
+
+#include "common/transport/party.h"
+#include "common/transport/transport.h"
+#include "consumer/machine.h"
+
+/* What the way of reading asks of a route. */
+typedef struct route_needs {
+    const char *against_direct; /* static text: why cuda-direct will not do; NULL if it may */
+    const char *against_casts;  /* the same, if the producer's tensors are not as it sends them */
+} route_needs;
+
+/* Starts zeroed but for its first two members. */
+typedef struct route_set {
+    party *party;
+    consumer_machine *machine;
+
+    /* Under the lock, unless `in_use`: then only the caller's thread touches them. */
+    route open[TRANSPORT_COUNT];
+    bool in_use;
+    bool closing;
+    uint64_t openings; /* of cuda-direct, so far */
+
+    /* The last choice, which holds for as long as what it was made from. */
+    bool has_choice;
+    uint64_t offered_routes;
+    wsync_device gpu;
+    route_needs needs;
+    transport_kind chosen;
+    wsync_error passed_over; /* only the message is used */
+    blob ticket;
+} route_set;
+
+/* Opens the fastest route that works for the taken update, and keeps every route mapped until
+ * route_set_let_go, which must follow whatever the result. */
+WSYNC_MUST_USE wsync_status route_set_choose(route_set *self, route_needs needs,
+                                             const manifest *tensors, wsync_error *error);
+/* After the device has finished with them. */
+void route_set_let_go(route_set *self);
+
+/* With the lock held, on any thread: unmaps what the producer wants back, unless it is in use. It
+ * lets go of the lock meanwhile. */
+void route_set_tidy(route_set *self);
+
+void route_set_destroy(route_set *self);
+
+#endif

@@ -1,0 +1,82 @@
+/* What a caller asks of an update, apart from reading it. */
+#include "consumer/pieces.h"
+#include "consumer/reading.h"
+
+int64_t wsync_update_version(const wsync_update *update) {
+    return update->offer.version;
+}
+
+bool wsync_update_is_partial(const wsync_update *update) {
+    return update->offer.partial;
+}
+
+bool wsync_update_has_manifest(const wsync_update *update) {
+    return update->offer.manifest != 0;
+}
+
+size_t wsync_update_tensor_count(const wsync_update *update) {
+    return update->tensors->count;
+}
+
+wsync_status wsync_update_tensor(const wsync_update *update, size_t index, wsync_view *view,
+                                 wsync_error *error) {
+    if (view == NULL || view->struct_size < sizeof(*view)) {
+        return error_set(error, WSYNC_ERR_INVALID, "a view must start from WSYNC_VIEW_INIT");
+    }
+    if (index >= update->tensors->count) {
+        return error_set(error, WSYNC_ERR_INVALID, "there is no tensor %zu in an update of %zu",
+                         index, update->tensors->count);
+    }
+    size_t struct_size = view->struct_size;
+    *view = manifest_view(update->tensors, index);
+    view->struct_size = struct_size;
+    return WSYNC_OK;
+}
+
+static wsync_status begin(wsync_update *update, wsync_error *error) {
+    wsync_consumer *self = update->consumer;
+    TRY(reading_check_unread(update, error));
+    update->is_begun = true;
+    pump_lock(&self->party.pump);
+    consumer_machine_touch(&self->machine, clock_now());
+    pump_unlock(&self->party.pump);
+    return WSYNC_OK;
+}
+
+wsync_status wsync_update_begin(wsync_update *update, wsync_error *error) {
+    return reading_conclude(update, begin(update, &update->failure), error);
+}
+
+wsync_status update_commit_through(wsync_update *update,
+                                   wsync_status (*install)(void *context, wsync_error *error),
+                                   void *context, wsync_error *error) {
+    wsync_error *failure = &update->failure;
+    wsync_status status = reading_check(update, failure);
+    if (status == WSYNC_OK) {
+        status = update->stage == UPDATE_READ
+                     ? reading_commit(update, install, context, failure)
+                     : error_set(failure, WSYNC_ERR_INVALID,
+                                 "the update was committed before it had been read to its end");
+    }
+    return reading_conclude(update, status, error);
+}
+
+wsync_status wsync_update_commit(wsync_update *update, wsync_error *error) {
+    return update_commit_through(update, NULL, NULL, error);
+}
+
+void wsync_update_abort(wsync_update *update, const char *reason) {
+    if (update->stage != UPDATE_OVER) {
+        (void)reading_conclude(update,
+                               error_set(&update->failure, WSYNC_ERR_ABORTED, "%s",
+                                         reason != NULL ? reason : "no reason given"),
+                               NULL);
+    }
+}
+
+void update_note_progress(wsync_update *update) {
+    wsync_consumer *self = update->consumer;
+    pump_lock(&self->party.pump);
+    self->machine.worked_at = clock_now();
+    pump_unlock(&self->party.pump);
+}

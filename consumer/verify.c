@@ -1,0 +1,99 @@
+/* Rereading the destinations, to see that they still hold what was applied. */
+#include "common/tensor/name_sample.h"
+#include "consumer/consumer.h"
+
+/* Digest number i is that of destination i. */
+static wsync_status plan_destination(void *context, uint32_t destination, stream_range range,
+                                     wsync_error *error) {
+    wsync_consumer *self = context;
+    const view_list *list = &self->binding.list;
+    if (list->described.entries[destination].holder != destination) {
+        return WSYNC_OK;
+    }
+    const wsync_view *view = &list->views[destination];
+    plan_copy copy = {.tensors = &list->described,
+                      .tensor = destination,
+                      .device = view->device,
+                      .source = plan_side_of_view(view),
+                      .target = plan_side_of_view(view),
+                      .source_digest = destination,
+                      .target_digest = COPY_NO_DIGEST};
+    return plan_add(&self->verify_plan.plan, &copy, range, error);
+}
+
+static wsync_status compute_digests(wsync_consumer *self, wsync_stream stream, wsync_error *error) {
+    const manifest *described = &self->binding.list.described;
+    mover *reader = &self->mover;
+    TRY(party_claim_gpu(&self->party, self->binding.list.gpu, stream, error));
+    TRY(mover_use(reader, self->party.gpu, stream, error));
+    if (self->binding.has_host_tensors && stream != NULL) {
+        TRY(mover_await_caller(reader, self->party.gpu, stream, error));
+    }
+    digests_reset(&reader->digests);
+    TRY(digests_extend(&reader->digests, described->count, error));
+    if (described->stream_bytes == 0) {
+        return WSYNC_OK;
+    }
+    if (!self->verify_plan.is_built) {
+        TRY(mover_keep(reader, &self->verify_plan, NULL, described, plan_destination, self, error));
+    }
+    TRY(mover_replay(reader, &self->verify_plan, NULL, 0, error));
+    TRY(mover_fetch_digests(reader, error));
+    return mover_drain(reader, error);
+}
+
+wsync_status consumer_reread(wsync_consumer *self, wsync_stream stream,
+                             void (*differs)(void *context, const char *name), void *context,
+                             wsync_error *error) {
+    device_trace_begin("weightsync verify");
+    wsync_status status = compute_digests(self, stream, error);
+    device_trace_end();
+    if (status != WSYNC_OK) {
+        mover_settle(&self->mover);
+        return status;
+    }
+    const view_list *list = &self->binding.list;
+    name_sample changed = {0};
+    for (uint32_t i = 0; i < list->described.count; i++) {
+        const occupancy *memory = binding_occupancy(&self->binding, i);
+        if (memory->has_digest &&
+            memory->digest != self->mover.digests.sums[list->described.entries[i].holder]) {
+            name_sample_add(&changed, list->views[i].name);
+            if (differs != NULL) {
+                differs(context, list->views[i].name);
+            }
+        }
+    }
+    if (changed.count > 0) {
+        return error_set(error, WSYNC_ERR_CORRUPT, "what the producer sent is no longer in %s",
+                         name_sample_text(&changed).text);
+    }
+    return WSYNC_OK;
+}
+
+static bool has_any_digest(const binding *bound) {
+    for (size_t i = 0; i < bound->list.described.count; i++) {
+        if (bound->occupancies[i].has_digest) {
+            return true;
+        }
+    }
+    return false;
+}
+
+wsync_status wsync_consumer_verify(wsync_consumer *consumer, wsync_stream stream,
+                                   void (*differs)(void *context, const char *name), void *context,
+                                   wsync_error *error) {
+    TRY(consumer_check_idle(consumer, error));
+    if (!has_any_digest(&consumer->binding)) {
+        return error_set(error, WSYNC_ERR_INVALID,
+                         "there is nothing to verify against: the last update must have been "
+                         "applied to these destinations, with digest = true");
+    }
+    wsync_status status = consumer_reread(consumer, stream, differs, context, error);
+    if (status == WSYNC_ERR_CORRUPT) {
+        pump_lock(&consumer->party.pump);
+        consumer_machine_spoil(&consumer->machine);
+        pump_unlock(&consumer->party.pump);
+    }
+    return status;
+}
