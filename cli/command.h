@@ -29,7 +29,11 @@ typedef struct command {
 
 extern const command bench_sync_command;
 extern const command config_command;
+extern const command consume_command;
 extern const command demo_command;
+extern const command doctor_command;
+extern const command keygen_command;
+extern const command produce_command;
 
 /* Bad usage exits like a bad setting. */
 #define error_usage(error, ...) error_set(error, WSYNC_ERR_SETTINGS, __VA_ARGS__)

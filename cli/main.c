@@ -15,8 +15,12 @@ enum {
 /* In the order of --help. */
 /* clang-format off */
 static const command *const commands[] = {
+    &produce_command,
+    &consume_command,
     &demo_command,
+    &doctor_command,
     &config_command,
+    &keygen_command,
     &bench_sync_command,
     NULL,
 };

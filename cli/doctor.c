@@ -1,0 +1,141 @@
+/* weightsync doctor: tries each transport between two real processes, and says how it went. */
+#include <stdio.h>
+
+#include "cli/bench_sync_trial.h"
+#include "cli/interrupt.h"
+#include "cli/output.h"
+#include "common/device/device.h"
+
+static const command_flag flags[] = {
+    {"json", NULL, "print the findings as one JSON object", false},
+    {0},
+};
+
+static wsync_status force(wsync_settings *configured, transport_kind kind, wsync_error *error) {
+    if (kind != TRANSPORT_SHM && settings_values(configured)->device == DEVICE_AUTO) {
+        TRY(wsync_settings_set(configured, "device", "cuda", error));
+    }
+    if (settings_values(configured)->chunk_size == 0) {
+        TRY(wsync_settings_set(configured, "chunk_size", "1MiB", error));
+    }
+    TRY(wsync_settings_set(configured, "consumers", "1", error));
+    TRY(wsync_settings_set(configured, "dtype", "auto", error));
+    return wsync_settings_set(configured, "transport", transport_name(kind), error);
+}
+
+static wsync_status send_sample(trial *run, const options *given, transport_kind kind,
+                                wsync_error *error) {
+    model_shape shape;
+    TRY(model_shape_find("small", &shape, error));
+    shape.layers = 1;
+    shape.vocabulary = 256;
+    TRY(trial_configure(run, given, error));
+    TRY(force(run->producer_settings, kind, error));
+    TRY(force(run->consumer_settings, kind, error));
+    TRY(trial_start(run, error));
+    const model_storage source = {.dtype = WSYNC_BFLOAT16};
+    TRY(trial_load(run, &shape, &source, NULL, error));
+    peer_answer update;
+    return trial_update(run, 1, &update, error);
+}
+
+/* `verdict` is the first failure, if any. */
+static json_t *try_transport(const options *given, transport_kind kind, wsync_error *verdict) {
+    trial run = {0};
+    *verdict = (wsync_error)WSYNC_ERROR_INIT;
+    verdict->status = send_sample(&run, given, kind, verdict);
+    trial_close(&run);
+    return json_pack("{sb ss}", "works", verdict->status == WSYNC_OK, "reason",
+                     verdict->status == WSYNC_OK ? "" : verdict->message);
+}
+
+/* After the trials, because a process that has used CUDA cannot fork others that use it. */
+static json_t *list_gpus(void) {
+    json_t *list = json_array();
+    int count = 0;
+    if (device_gpus()->count(&count, NULL) != WSYNC_OK) {
+        return list;
+    }
+    for (int i = 0; i < count; i++) {
+        gpu_uuid uuid;
+        char name[256];
+        if (device_gpus()->describe(WSYNC_CUDA(i), &uuid, name, sizeof name, NULL) == WSYNC_OK) {
+            json_array_append_new(list,
+                                  json_pack("{ss ss ss}", "device", device_name(WSYNC_CUDA(i)).text,
+                                            "name", name, "uuid", device_uuid_text(&uuid).text));
+        }
+    }
+    return list;
+}
+
+static const char *text_at(const json_t *object, const char *key) {
+    return json_string_value(json_object_get(object, key));
+}
+
+static void print_text(json_t *gpus, json_t *transports, const char *choice) {
+    output_line("weightsync %s", wsync_version());
+    size_t index = 0;
+    const char *name = NULL;
+    json_t *each = NULL;
+    json_array_foreach(gpus, index, each) {
+        output_line("%-13s%s, %s", text_at(each, "device"), text_at(each, "name"),
+                    text_at(each, "uuid"));
+    }
+    json_object_foreach(transports, name, each) {
+        bool works = json_is_true(json_object_get(each, "works"));
+        output_line("%-13s%s%s", name,
+                    works ? "works" : "does not work: ", text_at(each, "reason"));
+    }
+    if (choice) {
+        output_line("%-13stakes %s here", "auto", choice);
+    }
+}
+
+static wsync_status run_doctor(const options *given, wsync_error *error) {
+    wsync_settings *configured = NULL;
+    TRY(options_settings(given, WSYNC_ROLE_PRODUCER, &configured, error));
+    transport_kind named = settings_values(configured)->transport;
+    wsync_settings_destroy(configured);
+    if (!options_has(given, "verbose")) {
+        output_start_log(WSYNC_LOG_ERROR);
+    }
+
+    json_t *transports = json_object();
+    const char *choice = NULL;
+    wsync_error verdicts[TRANSPORT_COUNT];
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        json_object_set_new(transports, transport_name(kind),
+                            try_transport(given, kind, &verdicts[kind]));
+        choice = !choice && verdicts[kind].status == WSYNC_OK ? transport_name(kind) : choice;
+    }
+    static const char *const reserved[] = {"nccl", "tcp"};
+    for (size_t i = 0; i < sizeof reserved / sizeof *reserved; i++) {
+        json_object_set_new(transports, reserved[i],
+                            json_pack("{sb ss}", "works", false, "reason", "not in this release"));
+    }
+    json_t *gpus = list_gpus();
+    wsync_status status = interrupt_check(error);
+    if (status == WSYNC_OK && options_has(given, "json")) {
+        status = output_json(json_pack("{ss sO sO ss?}", "release", wsync_version(), "gpus", gpus,
+                                       "transports", transports, "auto", choice),
+                             error);
+    } else if (status == WSYNC_OK) {
+        print_text(gpus, transports, choice);
+    }
+    json_decref(gpus);
+    json_decref(transports);
+    TRY(status);
+    if (named != TRANSPORT_AUTO && verdicts[named].status != WSYNC_OK) {
+        return error_set(error, WSYNC_ERR_TRANSPORT,
+                         "the settings name %s, which does not work here", transport_name(named));
+    }
+    return choice ? WSYNC_OK : error_set(error, WSYNC_ERR_TRANSPORT, "no transport works here");
+}
+
+const command doctor_command = {
+    .name = "doctor",
+    .summary = "Say which transports work on this machine, and why the others do not",
+    .flags = flags,
+    .takes_settings = true,
+    .run = run_doctor,
+};

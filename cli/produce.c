@@ -1,0 +1,178 @@
+/* weightsync produce: serves a checkpoint on disk, or each one that a trainer saves. */
+#include <inttypes.h>
+
+#include "cli/interrupt.h"
+#include "cli/options.h"
+#include "cli/output.h"
+#include "cli/progress.h"
+#include "common/base/log.h"
+#include "producer/watch.h"
+
+#define WATCH_INTERVAL (20 * MILLISECOND)
+
+static const command_flag flags[] = {
+    {"model", "PATH", "a safetensors file, an index of shards, or a model folder", true},
+    {"watch", NULL, "stay, and publish each new checkpoint that appears at PATH", false},
+    {"version", "N", "the version to publish as; with --watch, the first one (1)", false},
+    {"json", NULL, "print one JSON object for each update", false},
+    {0},
+};
+
+typedef struct server {
+    wsync_producer *producer;
+    progress_bar bar;
+    bool json;
+    watch *watcher;   /* NULL without --watch */
+    checkpoint *next; /* found, and not yet published */
+    int64_t next_version;
+} server;
+
+static json_t *consumers_json(const wsync_report *report, bool committed) {
+    json_t *list = json_array();
+    for (size_t i = 0; i < report->consumer_count; i++) {
+        const wsync_consumer_report *each = report->consumers[i];
+        if ((each->outcome == WSYNC_COMMITTED) == committed) {
+            json_array_append_new(list, json_pack("{so ss so so sb}", "name",
+                                                  output_json_text(each->name), "transport",
+                                                  each->transport, "passed_over",
+                                                  output_json_text(each->passed_over), "reason",
+                                                  output_json_text(each->reason), "busy",
+                                                  each->outcome == WSYNC_BUSY));
+        }
+    }
+    return list;
+}
+
+static wsync_status print_json(const wsync_report *report, const char *path, bool succeeded,
+                               wsync_error *error) {
+    /* clang-format off */
+    return output_json(json_pack("{sI so sb sI sI sI sf sf sf sf so so}",
+        "version", (json_int_t)report->version,
+        "model", output_json_text(path),
+        "ok", succeeded,
+        "tensors", (json_int_t)report->tensors,
+        "bytes", (json_int_t)report->bytes,
+        "wire_bytes", (json_int_t)report->wire_bytes,
+        "seconds", report->seconds,
+        "waiting_seconds", report->waiting_seconds,
+        "planning_seconds", report->planning_seconds,
+        "copying_seconds", report->copying_seconds,
+        "committed", consumers_json(report, true),
+        "failed", consumers_json(report, false)), error);
+    /* clang-format on */
+}
+
+static void print_text(const wsync_report *report) {
+    output_line("version %" PRId64 ": sent %" PRIu64 " tensors (%s) in %.3f s", report->version,
+                report->tensors, output_size((double)report->bytes).text,
+                report->seconds - report->waiting_seconds);
+    for (size_t i = 0; i < report->consumer_count; i++) {
+        const wsync_consumer_report *each = report->consumers[i];
+        if (each->outcome == WSYNC_COMMITTED) {
+            output_line("  %s committed over %s", each->name, each->transport);
+        } else {
+            output_line("  %s did not commit: %s", each->name, each->reason);
+        }
+    }
+}
+
+static wsync_status publish(server *self, checkpoint *model, int64_t version, wsync_error *error) {
+    wsync_publish_options publishing = WSYNC_PUBLISH_OPTIONS_INIT;
+    publishing.version = version;
+    tensor_reader reader = checkpoint_reader(model);
+    wsync_report *report = NULL;
+    self->bar.moving_since = 0;
+    wsync_status status = producer_publish_reader(self->producer, model->views, model->count,
+                                                  &reader, &publishing, &report, error);
+    if (report && self->json && status != WSYNC_ERR_CANCELLED) {
+        wsync_status printed = print_json(report, model->path, status == WSYNC_OK, error);
+        status = status == WSYNC_OK ? printed : status;
+    } else if (report && status == WSYNC_OK) {
+        print_text(report);
+    }
+    wsync_report_destroy(report);
+    return status;
+}
+
+/* An offer that nobody has begun to read gives way to a newer checkpoint. */
+static bool observe(void *context, const wsync_progress *progress) {
+    server *self = context;
+    if (self->watcher && !progress->transferring) {
+        if (self->next ||
+            watch_poll(self->watcher, clock_now(), &self->next, &self->next_version, NULL) !=
+                WSYNC_OK ||
+            self->next || watch_is_stale(self->watcher)) {
+            return false;
+        }
+    }
+    return progress_observer(&self->bar, progress);
+}
+
+static wsync_status publish_next(server *self, wsync_error *error) {
+    checkpoint *model = self->next;
+    int64_t version = self->next_version;
+    self->next = NULL;
+    wsync_status status = publish(self, model, version, error);
+    checkpoint_close(model);
+    if (status == WSYNC_OK || interrupt_requested()) {
+        return output_flush(error);
+    }
+    if (status != WSYNC_ERR_CANCELLED) {
+        log_write(WSYNC_LOG_WARNING, "version %" PRId64 " was not delivered: %s", version,
+                  error->message);
+    }
+    if (!self->next) {
+        watch_retry(self->watcher, clock_now());
+    }
+    return output_flush(error);
+}
+
+static wsync_status follow(server *self, wsync_error *error) {
+    while (!interrupt_requested()) {
+        if (!self->next) {
+            TRY(watch_poll(self->watcher, clock_now(), &self->next, &self->next_version, error));
+        }
+        if (self->next) {
+            TRY(publish_next(self, error));
+        } else {
+            output_status("waiting for a new checkpoint");
+            clock_sleep(WATCH_INTERVAL);
+        }
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status serve(server *self, const options *given, wsync_settings *configured,
+                          wsync_error *error) {
+    const char *path = options_text(given, "model");
+    int64_t version = 1;
+    TRY(options_integer(given, "version", INT64_MIN, INT64_MAX, &version, error));
+    TRY(options_has(given, "watch") ? watch_create(path, version, &self->watcher, error)
+                                    : checkpoint_open(path, &self->next, error));
+    wsync_settings_set_observer(configured, observe, self);
+    TRY(wsync_producer_open(configured, &self->producer, error));
+    log_write(WSYNC_LOG_INFO, "%s %s on endpoint %s", self->watcher ? "watching" : "serving", path,
+              wsync_producer_endpoint(self->producer));
+    return self->watcher ? follow(self, error) : publish(self, self->next, version, error);
+}
+
+static wsync_status run_produce(const options *given, wsync_error *error) {
+    wsync_settings *configured = NULL;
+    TRY(options_settings(given, WSYNC_ROLE_PRODUCER, &configured, error));
+    server self = {.bar = {.waiting = "waiting for consumers", .moving = "sending"},
+                   .json = options_has(given, "json")};
+    wsync_status status = serve(&self, given, configured, error);
+    wsync_producer_close(self.producer);
+    checkpoint_close(self.next);
+    watch_destroy(self.watcher);
+    wsync_settings_destroy(configured);
+    return status;
+}
+
+const command produce_command = {
+    .name = "produce",
+    .summary = "Serve a safetensors file or a model folder to consumers",
+    .flags = flags,
+    .takes_settings = true,
+    .run = run_produce,
+};
