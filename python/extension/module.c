@@ -1,0 +1,91 @@
+/* The module weightsync._native, and the conversions that all its files use. */
+#include "python/extension/module.h"
+
+static PyObject *make_error;
+
+PyTypeObject *module_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
+    if (type && PyModule_AddType(module, type) < 0) {
+        Py_CLEAR(type);
+    }
+    return type;
+}
+
+void module_free_object(PyObject *object) {
+    PyTypeObject *type = Py_TYPE(object);
+    PyObject_Free(object);
+    Py_DECREF((PyObject *)type);
+}
+
+PyObject *module_raise(wsync_status status, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    PyObject *message = PyUnicode_FromFormatV(format, arguments);
+    va_end(arguments);
+    PyObject *error =
+        message ? PyObject_CallFunction(make_error, "iN", (int)status, message) : NULL;
+    if (error) {
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+        Py_DECREF(error);
+    }
+    return NULL;
+}
+
+PyObject *module_text(const char *text) {
+    return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace");
+}
+
+const char *module_utf8(PyObject *text, const char *what) {
+    Py_ssize_t size = 0;
+    const char *bytes = PyUnicode_Check(text) ? PyUnicode_AsUTF8AndSize(text, &size) : NULL;
+    if (bytes && strlen(bytes) == (size_t)size) {
+        return bytes;
+    }
+    PyErr_Clear();
+    module_raise(WSYNC_ERR_INVALID, "%s must be a str of valid Unicode with no NUL, not %.200R",
+                 what, text);
+    return NULL;
+}
+
+bool module_intern(PyObject **result, const char *text) {
+    *result = PyUnicode_InternFromString(text);
+    return *result != NULL;
+}
+
+/* DTYPES maps each dtype's name to its number and its width in bits. */
+static bool add_dtypes(PyObject *module) {
+    PyObject *dtypes = PyDict_New();
+    bool ok = dtypes != NULL;
+    for (wsync_dtype dtype = WSYNC_BOOL; ok && wsync_dtype_name(dtype); dtype++) {
+        PyObject *row = Py_BuildValue("iI", (int)dtype, wsync_dtype_bits(dtype));
+        ok = row && PyDict_SetItemString(dtypes, wsync_dtype_name(dtype), row) == 0;
+        Py_XDECREF(row);
+    }
+    ok = ok && PyModule_AddObjectRef(module, "DTYPES", dtypes) == 0;
+    Py_XDECREF(dtypes);
+    return ok;
+}
+
+static bool find_errors(void) {
+    PyObject *errors = PyImport_ImportModule("weightsync._errors");
+    make_error = errors ? PyObject_GetAttrString(errors, "from_status") : NULL;
+    Py_XDECREF(errors);
+    return make_error != NULL;
+}
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "weightsync._native",
+                                     .m_size = -1};
+    PyObject *module = PyModule_Create(&definition);
+    if (module && find_errors() && add_dtypes(module) &&
+        PyModule_AddStringConstant(module, "VERSION", wsync_version()) == 0 &&
+        log_install(module) && tensor_install(module) && borrow_install(module) &&
+        table_install(module) && watch_install(module) && handle_install(module) &&
+        producer_install(module) && consumer_install(module) && stream_install(module)) {
+        return module;
+    }
+    Py_XDECREF(module);
+    return NULL;
+}

@@ -1,0 +1,50 @@
+/* What the files of the extension share. Include it first: it includes Python.h.
+ *
+ * Every function here needs the GIL unless it says otherwise, and reports a failure as Python's own
+ * do: NULL or false, with an exception set. Only the weightsync package calls the extension. */
+#ifndef PYTHON_EXTENSION_MODULE_H
+#define PYTHON_EXTENSION_MODULE_H
+
+#define Py_LIMITED_API 0x030A0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <weightsync/weightsync.h>
+
+/* Each adds its file's types and functions to the module. */
+bool borrow_install(PyObject *module);
+bool consumer_install(PyObject *module);
+bool handle_install(PyObject *module);
+bool log_install(PyObject *module);
+bool producer_install(PyObject *module);
+bool stream_install(PyObject *module);
+bool table_install(PyObject *module);
+bool tensor_install(PyObject *module);
+bool watch_install(PyObject *module);
+
+/* Adds a type to the module, and gives a reference that lasts. `base` is optional. */
+PyTypeObject *module_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base);
+/* The last step of a type's deallocator. */
+void module_free_object(PyObject *object);
+
+/* Raises the subclass of weightsync.Error for `status`. Always gives NULL. */
+PyObject *module_raise(wsync_status status, const char *format, ...);
+
+/* Text from the library, with any bytes that are not UTF-8 escaped. */
+PyObject *module_text(const char *text);
+/* The UTF-8 of a str that has no NUL in it, valid as long as the str. `what` is for the error. */
+const char *module_utf8(PyObject *text, const char *what);
+/* A str that lasts as long as the process. */
+bool module_intern(PyObject **result, const char *text);
+
+/* Python gives addresses and streams as ints, which the format "K" reads. */
+static inline void *as_pointer(unsigned long long address) {
+    return (void *)(uintptr_t)address;
+}
+
+/* Hands the queued log messages to `logging`. */
+bool log_flush(void);
+/* Queues only what the "weightsync" logger would now accept. */
+bool log_follow_level(void);
+
+#endif

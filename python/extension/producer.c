@@ -1,0 +1,227 @@
+/* The producer's calls, one for one. All but `endpoint` need the handle held. */
+#include "python/extension/handle.h"
+#include "python/extension/table.h"
+
+static wsync_status open_producer(const wsync_settings *settings, void **pointer,
+                                  wsync_error *error) {
+    wsync_producer *opened = NULL;
+    wsync_status status = wsync_producer_open(settings, &opened, error);
+    *pointer = opened;
+    return status;
+}
+
+static void close_producer(void *pointer) {
+    wsync_producer_close(pointer);
+}
+
+static void cancel_producer(void *pointer) {
+    wsync_producer_cancel(pointer);
+}
+
+static PyObject *producer_new(PyTypeObject *type, PyObject *arguments,
+                              PyObject *Py_UNUSED(keywords)) {
+    static const handle_kind kind = {"producer", WSYNC_ROLE_PRODUCER, open_producer, close_producer,
+                                     cancel_producer};
+    return handle_open(type, &kind, arguments);
+}
+
+static PyObject *producer_endpoint(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    handle *self = (handle *)object;
+    return handle_check(self) ? module_text(wsync_producer_endpoint(self->pointer)) : NULL;
+}
+
+/* Takes the owners of the memory too, and lets the old ones go only once the library has. */
+static PyObject *producer_register(PyObject *object, PyObject *arguments) {
+    handle *self = (handle *)object;
+    table *tensors = NULL;
+    PyObject *owners = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O", table_type(), &tensors, &owners) ||
+        !handle_check(self)) {
+        return NULL;
+    }
+    wsync_error error = WSYNC_ERROR_INIT;
+    handle_begin_call(self);
+    wsync_status status =
+        wsync_producer_register(self->pointer, tensors->views, tensors->count, &error);
+    PyObject *result = handle_end_call(self, status, &error);
+    if (status == WSYNC_OK) {
+        handle_keep(self, owners);
+    }
+    return result;
+}
+
+static PyObject *producer_unregister(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    handle *self = (handle *)object;
+    if (!handle_check(self)) {
+        return NULL;
+    }
+    wsync_error error = WSYNC_ERROR_INIT;
+    handle_begin_call(self);
+    wsync_status status = wsync_producer_unregister(self->pointer, &error);
+    PyObject *result = handle_end_call(self, status, &error);
+    if (status == WSYNC_OK) {
+        handle_keep(self, Py_None);
+    }
+    return result;
+}
+
+static PyObject *describe_consumer(const wsync_consumer_report *consumer) {
+    return Py_BuildValue("NiNNN", module_text(consumer->name), (int)consumer->outcome,
+                         module_text(consumer->reason), module_text(consumer->transport),
+                         module_text(consumer->passed_over));
+}
+
+static PyObject *describe_report(const wsync_report *report) {
+    PyObject *consumers = PyList_New((Py_ssize_t)report->consumer_count);
+    for (size_t i = 0; consumers && i < report->consumer_count; i++) {
+        PyObject *consumer = describe_consumer(report->consumers[i]);
+        if (!consumer || PyList_SetItem(consumers, (Py_ssize_t)i, consumer) < 0) {
+            Py_CLEAR(consumers);
+        }
+    }
+    return Py_BuildValue("LKKKdddN", (long long)report->version,
+                         (unsigned long long)report->tensors, (unsigned long long)report->bytes,
+                         (unsigned long long)report->wire_bytes, report->waiting_seconds,
+                         report->planning_seconds, report->copying_seconds, consumers);
+}
+
+/* A failed update has a report too, so this gives (status, message, report or None), and raises
+ * only what a signal handler raised. */
+static PyObject *end_update(handle *self, wsync_status status, const wsync_error *error,
+                            wsync_report *report) {
+    PyObject *result = handle_end_call(self, WSYNC_OK, error);
+    if (result) {
+        Py_DECREF(result);
+        result = Py_BuildValue("iNN", (int)status, module_text(error->message),
+                               report ? describe_report(report) : Py_NewRef(Py_None));
+    }
+    if (report) {
+        wsync_report_destroy(report);
+    }
+    return result;
+}
+
+/* For the format "O&": reads (version, partial, stream). */
+static int read_options(PyObject *tuple, void *result) {
+    long long version = 0;
+    int partial = 0;
+    unsigned long long stream = 0;
+    if (!PyArg_ParseTuple(tuple, "LpK", &version, &partial, &stream)) {
+        return 0;
+    }
+    wsync_publish_options *options = result;
+    options->version = version;
+    options->partial = partial;
+    options->stream = as_pointer(stream);
+    return 1;
+}
+
+/* With None for the table it sends the registered tensors. */
+static PyObject *producer_publish(PyObject *object, PyObject *arguments) {
+    handle *self = (handle *)object;
+    wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
+    PyObject *given = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O", read_options, &options, &given) ||
+        !handle_check(self)) {
+        return NULL;
+    }
+    const table *tensors = PyObject_TypeCheck(given, table_type()) ? (table *)given : NULL;
+    wsync_error error = WSYNC_ERROR_INIT;
+    wsync_report *report = NULL;
+    handle_begin_call(self);
+    wsync_status status =
+        tensors ? wsync_producer_publish_views(self->pointer, tensors->views, tensors->count,
+                                               &options, &report, &error)
+                : wsync_producer_publish(self->pointer, &options, &report, &error);
+    return end_update(self, status, &error, report);
+}
+
+static PyObject *producer_begin(PyObject *object, PyObject *arguments) {
+    handle *self = (handle *)object;
+    wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
+    if (!PyArg_ParseTuple(arguments, "O&", read_options, &options) || !handle_check(self)) {
+        return NULL;
+    }
+    wsync_error error = WSYNC_ERROR_INIT;
+    handle_begin_call(self);
+    wsync_status status = wsync_producer_begin(self->pointer, &options, &error);
+    return handle_end_call(self, status, &error);
+}
+
+static PyObject *producer_add(PyObject *object, PyObject *arguments) {
+    handle *self = (handle *)object;
+    PyObject *name = NULL;
+    PyObject *tensor = NULL;
+    unsigned long long stream = 0;
+    tensor_layout layout;
+    wsync_view view;
+    if (!PyArg_ParseTuple(arguments, "OOK", &name, &tensor, &stream) ||
+        !tensor_view(name, tensor, false, &layout, &view) || !handle_check(self)) {
+        return NULL;
+    }
+    wsync_error error = WSYNC_ERROR_INIT;
+    handle_begin_call(self);
+    wsync_status status = wsync_producer_add(self->pointer, &view, as_pointer(stream), &error);
+    PyObject *result = handle_end_call(self, WSYNC_OK, &error);
+    if (result) {
+        Py_DECREF(result);
+        result = PyBool_FromLong(status == WSYNC_OK); /* if not, finish tells why */
+    }
+    return result;
+}
+
+static PyObject *producer_finish(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    handle *self = (handle *)object;
+    if (!handle_check(self)) {
+        return NULL;
+    }
+    wsync_error error = WSYNC_ERROR_INIT;
+    wsync_report *report = NULL;
+    handle_begin_call(self);
+    wsync_status status = wsync_producer_finish(self->pointer, &report, &error);
+    return end_update(self, status, &error, report);
+}
+
+static PyObject *producer_abort(PyObject *object, PyObject *arguments) {
+    handle *self = (handle *)object;
+    const char *reason = NULL;
+    if (!PyArg_ParseTuple(arguments, "y", &reason)) {
+        return NULL;
+    }
+    bool usable = handle_is_usable(self);
+    handle_begin_call(self);
+    if (usable) {
+        wsync_producer_abort(self->pointer, reason);
+    }
+    return handle_end_call(self, WSYNC_OK, NULL);
+}
+
+static PyObject *producer_release(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    handle *self = (handle *)object;
+    if (!handle_check(self)) {
+        return NULL;
+    }
+    wsync_error error = WSYNC_ERROR_INIT;
+    handle_begin_call(self);
+    wsync_status status = wsync_producer_release(self->pointer, &error);
+    return handle_end_call(self, status, &error);
+}
+
+bool producer_install(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"endpoint", producer_endpoint, METH_NOARGS, NULL},
+        {"register", producer_register, METH_VARARGS, NULL},
+        {"unregister", producer_unregister, METH_NOARGS, NULL},
+        {"publish", producer_publish, METH_VARARGS, NULL},
+        {"begin", producer_begin, METH_VARARGS, NULL},
+        {"add", producer_add, METH_VARARGS, NULL},
+        {"finish", producer_finish, METH_NOARGS, NULL},
+        {"abort", producer_abort, METH_VARARGS, NULL},
+        {"release", producer_release, METH_NOARGS, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {{Py_tp_new, producer_new}, {Py_tp_methods, methods}, {0}};
+    static PyType_Spec spec = {"weightsync._native.Producer", sizeof(handle), 0, Py_TPFLAGS_DEFAULT,
+                               slots};
+    return module_add_type(module, &spec, handle_type()) != NULL;
+}

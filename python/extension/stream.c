@@ -1,0 +1,57 @@
+/* Waits for a GPU stream, for arrays whose framework does not order its work after that stream. */
+#include "python/extension/handle.h"
+
+#include "common/base/settings.h"
+#include "common/device/device.h"
+
+static wsync_status wait_for_stream(wsync_device device, wsync_stream stream, int64_t timeout,
+                                    waiter *cancel, wsync_error *error) {
+    wsync_status status = device_check(device, error);
+    if (status != WSYNC_OK) {
+        return status;
+    }
+    const device_ops *ops = device_ops_of(device);
+    device_fence *fence = NULL;
+    status = ops->fence_create(device, &fence, error);
+    if (status != WSYNC_OK) {
+        return status;
+    }
+    status = ops->fence_record(device, fence, stream, error);
+    if (status == WSYNC_OK) {
+        status = device_wait(device, fence, timeout, cancel, error);
+    }
+    ops->fence_destroy(device, fence);
+    return status;
+}
+
+/* Takes a held handle, whose `timeout` bounds the wait. */
+static PyObject *synchronize(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    handle *self = NULL;
+    int gpu = 0;
+    unsigned long long stream = 0;
+    if (!PyArg_ParseTuple(arguments, "O!iK", handle_type(), &self, &gpu, &stream)) {
+        return NULL;
+    }
+    int64_t timeout = settings_values(self->settings)->timeout;
+    wsync_error error = WSYNC_ERROR_INIT;
+    waiter cancel;
+    waiter_init(&cancel, handle_observe, self);
+    handle_begin_call(self);
+    wsync_status status =
+        wait_for_stream(WSYNC_CUDA(gpu), as_pointer(stream), timeout, &cancel, &error);
+    return handle_end_call(self, status, &error);
+}
+
+/* False in a build without CUDA, whatever PyTorch sees. */
+static PyObject *sees_gpu(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    return PyBool_FromLong(device_check(WSYNC_CUDA(0), NULL) == WSYNC_OK);
+}
+
+bool stream_install(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"sees_gpu", sees_gpu, METH_NOARGS, NULL},
+        {"synchronize", synchronize, METH_VARARGS, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions) == 0;
+}

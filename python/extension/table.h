@@ -1,0 +1,27 @@
+/* The views of a list of named tensors, which can tell quickly whether they still describe it.
+ *
+ * A table never changes, and keeps the names alive but not the tensors. */
+#ifndef PYTHON_EXTENSION_TABLE_H
+#define PYTHON_EXTENSION_TABLE_H
+
+#include "python/extension/tensor.h"
+
+/* What a view does not say about the object that it was read from. */
+typedef struct table_origin {
+    PyObject *name;
+    PyTypeObject *type;
+    tensor_kind kind;
+} table_origin;
+
+typedef struct table {
+    PyObject ob_base;
+    size_t count;
+    bool writable;
+    wsync_view *views;
+    table_origin *origins;
+    int64_t *sizes; /* each view's shape and then its strides */
+} table;
+
+PyTypeObject *table_type(void);
+
+#endif

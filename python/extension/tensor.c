@@ -1,0 +1,315 @@
+#include "python/extension/tensor.h"
+
+#include "python/extension/dlpack.h"
+
+/* Set by the package once the process has imported the framework. */
+typedef struct framework {
+    PyTypeObject *type;
+    PyObject *dtypes; /* a dict from its dtypes to the library's numbers */
+} framework;
+
+static framework torch;
+static framework numpy;
+static int (*torch_describe)(void *object, dlpack_tensor *tensor); /* if this PyTorch has it */
+
+static struct {
+    PyObject *array_struct, *data_ptr, *dtype, *get_device, *is_conj, *is_neg, *shape, *stride;
+} attributes;
+
+/* What NumPy's __array_struct__ points to. */
+typedef struct array_interface {
+    int two;
+    int ndim;
+    char kind;
+    int item_size;
+    int flags;
+    intptr_t *shape;
+    intptr_t *strides; /* in bytes */
+    void *data;
+} array_interface;
+
+enum {
+    ARRAY_WRITEABLE = 0x400
+};
+
+tensor_kind tensor_kind_of(PyObject *object) {
+    if (torch.type && PyObject_TypeCheck(object, torch.type)) {
+        return TENSOR_TORCH;
+    }
+    if (numpy.type && PyObject_TypeCheck(object, numpy.type)) {
+        return TENSOR_NUMPY;
+    }
+    return PyCapsule_CheckExact(object) ? TENSOR_CAPSULE : TENSOR_UNKNOWN;
+}
+
+static bool refuse(PyObject *name, const char *problem) {
+    module_raise(WSYNC_ERR_INVALID, "tensor %R %s", name, problem);
+    return false;
+}
+
+static bool check_ndim(PyObject *name, Py_ssize_t ndim) {
+    if (ndim < 0 || ndim > WSYNC_MAX_DIMS) {
+        module_raise(WSYNC_ERR_INVALID, "tensor %R has %zd dimensions, and the limit is %d", name,
+                     ndim, WSYNC_MAX_DIMS);
+        return false;
+    }
+    return true;
+}
+
+static bool read_dlpack(PyObject *name, const dlpack_tensor *tensor, tensor_layout *layout) {
+    if (!check_ndim(name, tensor->ndim)) {
+        return false;
+    }
+    if (tensor->device_type == DLPACK_CUDA) {
+        layout->device = WSYNC_CUDA(tensor->device_index);
+    } else if (tensor->device_type == DLPACK_CPU || tensor->device_type == DLPACK_PINNED) {
+        layout->device = WSYNC_HOST;
+    } else {
+        return refuse(name, "is neither in host memory nor in plain CUDA memory");
+    }
+    layout->data = tensor->data ? (char *)tensor->data + tensor->byte_offset : NULL;
+    layout->dtype = dlpack_dtype_to_library(tensor->dtype);
+    layout->ndim = tensor->ndim;
+    uint64_t row_major = 1;
+    for (int32_t i = tensor->ndim - 1; i >= 0; i--) {
+        layout->shape[i] = tensor->shape[i];
+        layout->strides[i] = tensor->strides ? tensor->strides[i] : (int64_t)row_major;
+        row_major *= (uint64_t)tensor->shape[i];
+    }
+    return true;
+}
+
+static bool read_capsule(PyObject *name, PyObject *capsule, tensor_layout *layout) {
+    if (PyCapsule_IsValid(capsule, "dltensor")) {
+        const dlpack_managed *managed = PyCapsule_GetPointer(capsule, "dltensor");
+        return read_dlpack(name, &managed->tensor, layout);
+    }
+    const dlpack_versioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+    if (!managed || managed->major != DLPACK_MAJOR) {
+        PyErr_Clear();
+        return refuse(name, "was not exported in DLPack 1");
+    }
+    /* Writing to a copy would change nothing that the caller can see. */
+    layout->read_only = managed->flags & (DLPACK_READ_ONLY | DLPACK_COPIED);
+    return read_dlpack(name, &managed->tensor, layout);
+}
+
+static bool read_dtype(PyObject *object, const framework *owner, tensor_layout *layout) {
+    PyObject *dtype = PyObject_GetAttr(object, attributes.dtype);
+    PyObject *number = dtype ? PyDict_GetItemWithError(owner->dtypes, dtype) : NULL;
+    layout->dtype = number ? (wsync_dtype)PyLong_AsLong(number) : 0;
+    Py_XDECREF(dtype);
+    return !PyErr_Occurred();
+}
+
+static bool read_array(PyObject *name, const array_interface *array, tensor_layout *layout) {
+    if (!check_ndim(name, array->ndim)) {
+        return false;
+    }
+    layout->data = array->data;
+    layout->device = WSYNC_HOST;
+    layout->ndim = array->ndim;
+    layout->read_only = !(array->flags & ARRAY_WRITEABLE);
+    for (int i = 0; layout->dtype && i < array->ndim; i++) {
+        if (array->shape[i] > 1 && array->strides[i] % array->item_size != 0) {
+            return refuse(name, "has a stride that is not a whole number of elements");
+        }
+        layout->shape[i] = array->shape[i];
+        layout->strides[i] = array->strides[i] / array->item_size;
+    }
+    return true;
+}
+
+static bool read_numpy(PyObject *name, PyObject *object, tensor_layout *layout) {
+    PyObject *capsule = PyObject_GetAttr(object, attributes.array_struct);
+    const array_interface *array = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+    bool ok = array && read_dtype(object, &numpy, layout) && read_array(name, array, layout);
+    Py_XDECREF(capsule);
+    return ok;
+}
+
+bool tensor_read_sizes(PyObject *tuple, int64_t *sizes, int32_t *count) {
+    Py_ssize_t size = PyTuple_Size(tuple);
+    if (size > WSYNC_MAX_DIMS) {
+        module_raise(WSYNC_ERR_INVALID, "a tensor has at most %d dimensions", WSYNC_MAX_DIMS);
+        return false;
+    }
+    for (Py_ssize_t i = 0; i < size; i++) {
+        sizes[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple, i));
+    }
+    *count = (int32_t)size;
+    return !PyErr_Occurred();
+}
+
+static PyObject *call(PyObject *object, PyObject *method) {
+    return PyObject_CallMethodObjArgs(object, method, NULL);
+}
+
+/* For a PyTorch without the exchange table: several times slower, and otherwise the same. */
+static bool read_torch_by_methods(PyObject *name, PyObject *object, tensor_layout *layout) {
+    PyObject *address = call(object, attributes.data_ptr);
+    PyObject *index = address ? call(object, attributes.get_device) : NULL;
+    PyObject *shape = index ? PyObject_GetAttr(object, attributes.shape) : NULL;
+    PyObject *strides = shape ? call(object, attributes.stride) : NULL;
+    bool ok = strides && check_ndim(name, PyTuple_Size(shape)) &&
+              tensor_read_sizes(shape, layout->shape, &layout->ndim) &&
+              tensor_read_sizes(strides, layout->strides, &layout->ndim);
+    if (ok) {
+        layout->data = PyLong_AsVoidPtr(address);
+        layout->device = WSYNC_CUDA((int)PyLong_AsLong(index)); /* the host's index is -1 */
+        ok = !PyErr_Occurred() && read_dtype(object, &torch, layout);
+    }
+    Py_XDECREF(address);
+    Py_XDECREF(index);
+    Py_XDECREF(shape);
+    Py_XDECREF(strides);
+    return ok;
+}
+
+static bool read_torch(PyObject *name, PyObject *object, tensor_layout *layout) {
+    if (!torch_describe) {
+        return read_torch_by_methods(name, object, layout);
+    }
+    dlpack_tensor tensor;
+    if (torch_describe(object, &tensor) == 0) {
+        return read_dlpack(name, &tensor, layout);
+    }
+    /* DLPack lacks its dtype, say. The slow way finds out, and the error then names the tensor. */
+    PyErr_Clear();
+    return read_torch_by_methods(name, object, layout);
+}
+
+/* Frameworks count a byte of two 4-bit floats as one element, and the library counts two. */
+static bool unpack_pairs(PyObject *name, tensor_layout *layout) {
+    int32_t last = layout->ndim - 1;
+    if (last < 0 || (layout->shape[last] > 1 && layout->strides[last] != 1)) {
+        return refuse(name, "has 4-bit elements, so it must be contiguous and not a scalar");
+    }
+    for (int32_t i = 0; i < last; i++) {
+        layout->strides[i] *= 2;
+    }
+    layout->shape[last] *= 2;
+    layout->strides[last] = 1;
+    return true;
+}
+
+bool tensor_read(PyObject *name, PyObject *object, tensor_kind kind, tensor_layout *layout) {
+    layout->read_only = false;
+    bool ok = kind == TENSOR_TORCH     ? read_torch(name, object, layout)
+              : kind == TENSOR_NUMPY   ? read_numpy(name, object, layout)
+              : kind == TENSOR_CAPSULE ? read_capsule(name, object, layout)
+                                       : refuse(name, "is not a tensor");
+    if (ok && !layout->dtype) {
+        return refuse(name, "has a dtype that is not supported");
+    }
+    return ok && (layout->dtype != WSYNC_FLOAT4_E2M1FN || unpack_pairs(name, layout));
+}
+
+bool tensor_view(PyObject *name, PyObject *object, bool writable, tensor_layout *layout,
+                 wsync_view *view) {
+    const char *text = module_utf8(name, "a tensor's name");
+    if (!text || !tensor_read(name, object, tensor_kind_of(object), layout)) {
+        return false;
+    }
+    if (writable && layout->read_only) {
+        return refuse(name, "is read-only, so it cannot be written in place");
+    }
+    *view = (wsync_view){.struct_size = sizeof *view,
+                         .name = text,
+                         .data = layout->data,
+                         .dtype = layout->dtype,
+                         .device = layout->device,
+                         .ndim = layout->ndim,
+                         .shape = layout->shape,
+                         .strides = layout->strides};
+    return true;
+}
+
+bool tensor_holds_its_values(PyObject *object, tensor_kind kind, const tensor_layout *layout) {
+    if (kind != TENSOR_TORCH) {
+        return true;
+    }
+    /* Asking costs more than all the rest, and only two kinds of tensor can be lazy: a complex one,
+     * and the imaginary part of one, whose strides are all even. */
+    bool is_complex = layout->dtype == WSYNC_COMPLEX64;
+    for (int32_t i = layout->ndim - 1; !is_complex && i >= 0; i--) {
+        if (layout->strides[i] & 1) {
+            return true;
+        }
+    }
+    PyObject *lazy = call(object, is_complex ? attributes.is_conj : attributes.is_neg);
+    bool holds = lazy == Py_False;
+    Py_XDECREF(lazy);
+    PyErr_Clear();
+    return holds;
+}
+
+static PyObject *tuple_of_sizes(const int64_t *sizes, int32_t count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int32_t i = 0; tuple && i < count; i++) {
+        PyObject *size = PyLong_FromLongLong(sizes[i]);
+        if (!size || PyTuple_SetItem(tuple, i, size) < 0) {
+            Py_CLEAR(tuple);
+        }
+    }
+    return tuple;
+}
+
+PyObject *tensor_describe(const wsync_view *view) {
+    return Py_BuildValue("NiiNNN", module_text(view->name), (int)view->dtype, (int)view->device,
+                         tuple_of_sizes(view->shape, view->ndim),
+                         view->strides ? tuple_of_sizes(view->strides, view->ndim)
+                                       : Py_NewRef(Py_None),
+                         PyLong_FromVoidPtr(view->data));
+}
+
+static void adopt(framework *self, PyObject *type, PyObject *dtypes) {
+    framework old = *self;
+    *self = (framework){(PyTypeObject *)Py_NewRef(type), Py_NewRef(dtypes)};
+    Py_XDECREF((PyObject *)old.type);
+    Py_XDECREF(old.dtypes);
+}
+
+static PyObject *use_torch(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *type = NULL;
+    PyObject *dtypes = NULL;
+    PyObject *capsule = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O!O", &PyType_Type, &type, &PyDict_Type, &dtypes,
+                          &capsule)) {
+        return NULL;
+    }
+    torch_describe = NULL;
+    if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
+        const dlpack_exchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+        torch_describe = exchange->major == DLPACK_MAJOR ? exchange->describe : NULL;
+    }
+    adopt(&torch, type, dtypes);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *use_numpy(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *type = NULL;
+    PyObject *dtypes = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyType_Type, &type, &PyDict_Type, &dtypes)) {
+        return NULL;
+    }
+    adopt(&numpy, type, dtypes);
+    return Py_NewRef(Py_None);
+}
+
+bool tensor_install(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"use_torch", use_torch, METH_VARARGS, NULL},
+        {"use_numpy", use_numpy, METH_VARARGS, NULL},
+        {0},
+    };
+    return module_intern(&attributes.array_struct, "__array_struct__") &&
+           module_intern(&attributes.data_ptr, "data_ptr") &&
+           module_intern(&attributes.dtype, "dtype") &&
+           module_intern(&attributes.get_device, "get_device") &&
+           module_intern(&attributes.is_conj, "is_conj") &&
+           module_intern(&attributes.is_neg, "is_neg") &&
+           module_intern(&attributes.shape, "shape") &&
+           module_intern(&attributes.stride, "stride") &&
+           PyModule_AddFunctions(module, functions) == 0;
+}

@@ -1,0 +1,269 @@
+/* Notices any change to a tree of PyTorch modules, and while there is none, gives the tree's
+ * tensors without walking it.
+ *
+ * Modules, dicts and tensors are remembered by address alone, so whatever the program drops is
+ * freed at once. That is safe because facts are checked from the root down: each proves that the
+ * object which a later one speaks of is alive. If another object has taken its address, that one is
+ * in the tree, so it is the one to use now. */
+#include "python/extension/module.h"
+
+#include <dlfcn.h>
+
+enum {
+    LOOKAHEAD = 24
+};
+
+typedef enum fact_kind {
+    FACT_OWNS,  /* `value` is the subject's __dict__ */
+    FACT_SIZE,  /* the subject is a dict of `number` items */
+    FACT_ITEM,  /* PyDict_Next on the subject, at `number`, gives `key` and `value` */
+    FACT_MEMBER /* `number` says whether `key` is in the subject, a set */
+} fact_kind;
+
+typedef struct fact {
+    PyObject *subject;
+    PyObject *key; /* owned, or NULL */
+    PyObject *value;
+    int32_t number;
+    fact_kind kind;
+} fact;
+
+typedef struct facts {
+    fact *items;
+    size_t count;
+    size_t capacity;
+} facts;
+
+typedef struct watch {
+    PyObject ob_base;
+    facts structure;
+    facts persistence;
+    facts tensors;     /* only their values count; `structure` vouches for them */
+    uint64_t verified; /* what `changes` was when `structure` last held; 0 for never */
+} watch;
+
+/* From 3.12 on, Python can report changes to dicts, which spares reading some ten cold cache lines
+ * for each module. The calls are public but not in the stable ABI, so they are looked up. */
+static int (*watch_dict)(int watcher, PyObject *dict);
+static int watcher;
+static uint64_t changes = 1;
+
+static struct { PyObject *buffers, *modules, *parameters, *training, *transient; } keys;
+
+static int count_change(int event, PyObject *dict, PyObject *key, PyObject *value) {
+    (void)event;
+    (void)dict;
+    /* train() and eval() come between any two updates. */
+    changes += key != keys.training || !value || !PyBool_Check(value);
+    return 0;
+}
+
+static void find_watcher(void) {
+    int (*add_watcher)(int (*)(int, PyObject *, PyObject *, PyObject *)) =
+        dlsym(RTLD_DEFAULT, "PyDict_AddWatcher");
+    watcher = add_watcher ? add_watcher(count_change) : -1;
+    watch_dict = watcher >= 0 ? dlsym(RTLD_DEFAULT, "PyDict_Watch") : NULL;
+    PyErr_Clear(); /* there are only a few watchers, and others may have taken them all */
+}
+
+static void forget(facts *known) {
+    for (size_t i = 0; i < known->count; i++) {
+        Py_XDECREF(known->items[i].key);
+    }
+    free(known->items);
+}
+
+static void watch_dealloc(PyObject *object) {
+    watch *self = (watch *)object;
+    forget(&self->structure);
+    forget(&self->persistence);
+    forget(&self->tensors);
+    module_free_object(object);
+}
+
+static bool remember(facts *known, fact item) {
+    if (known->count == known->capacity) {
+        size_t capacity = 2 * known->capacity + 64;
+        fact *grown = realloc(known->items, capacity * sizeof *grown);
+        if (!grown) {
+            PyErr_NoMemory();
+            return false;
+        }
+        known->items = grown;
+        known->capacity = capacity;
+    }
+    Py_XINCREF(item.key);
+    known->items[known->count++] = item;
+    return true;
+}
+
+/* Remembers the item of `dict` whose key is `wanted`, and gives its value, borrowed, or NULL. */
+static PyObject *remember_attribute(watch *self, PyObject *dict, PyObject *wanted) {
+    PyObject *expected = PyDict_GetItemWithError(dict, wanted);
+    PyObject *key = NULL;
+    PyObject *value = NULL;
+    for (Py_ssize_t at = 0, next = 0; expected && PyDict_Next(dict, &next, &key, &value);
+         at = next) {
+        if (value == expected && PyUnicode_Check(key) && PyUnicode_Compare(key, wanted) == 0) {
+            fact item = {dict, key, value, (int32_t)at, FACT_ITEM};
+            return remember(&self->structure, item) ? value : NULL;
+        }
+    }
+    return NULL;
+}
+
+/* Remembers one of a module's three dicts. Appends to `found` the key of each item that counts:
+ * it is not None, and not in the optional set `transient`. */
+static bool remember_members(watch *self, PyObject *dict, PyObject *transient, bool are_tensors,
+                             PyObject *found) {
+    fact size = {.subject = dict, .number = (int32_t)PyDict_Size(dict), .kind = FACT_SIZE};
+    bool ok = remember(&self->structure, size);
+    PyObject *key = NULL;
+    PyObject *value = NULL;
+    for (Py_ssize_t at = 0, next = 0; ok && PyDict_Next(dict, &next, &key, &value); at = next) {
+        int left_out = transient ? PySet_Contains(transient, key) : 0;
+        ok = left_out >= 0 &&
+             remember(&self->structure, (fact){dict, key, value, (int32_t)at, FACT_ITEM}) &&
+             (!transient ||
+              remember(&self->persistence, (fact){transient, key, NULL, left_out, FACT_MEMBER}));
+        if (ok && !left_out && value != Py_None) {
+            ok = PyList_Append(found, key) == 0 &&
+                 (!are_tensors || remember(&self->tensors, (fact){.value = value}));
+        }
+    }
+    return ok;
+}
+
+static bool is_dict(PyObject *object) {
+    return object && PyDict_Check(object);
+}
+
+/* False with no exception if the module does not keep its members in dicts. */
+static bool remember_module(watch *self, PyObject *state, PyObject *tensors, PyObject *children) {
+    PyObject *parameters = remember_attribute(self, state, keys.parameters);
+    PyObject *buffers = remember_attribute(self, state, keys.buffers);
+    PyObject *modules = remember_attribute(self, state, keys.modules);
+    if (!is_dict(parameters) || !is_dict(buffers) || !is_dict(modules)) {
+        return false;
+    }
+    PyObject *transient =
+        PyDict_Size(buffers) ? remember_attribute(self, state, keys.transient) : NULL;
+    return !PyErr_Occurred() && remember_members(self, parameters, NULL, true, tensors) &&
+           remember_members(self, buffers, transient, true, tensors) &&
+           remember_members(self, modules, NULL, false, children);
+}
+
+/* Takes the root, or a child of a module that was added earlier. Gives the keys of its own tensors
+ * and those of its children, or None if it cannot be watched. */
+static PyObject *watch_add(PyObject *object, PyObject *module) {
+    watch *self = (watch *)object;
+    PyObject *tensors = PyList_New(0);
+    PyObject *children = PyList_New(0);
+    PyObject *state = tensors && children ? PyObject_GenericGetDict(module, NULL) : NULL;
+    PyObject *result = NULL;
+    self->verified = 0;
+    if (state && remember(&self->structure, (fact){module, NULL, state, 0, FACT_OWNS})) {
+        if (remember_module(self, state, tensors, children)) {
+            result = PyTuple_Pack(2, tensors, children);
+        } else if (!PyErr_Occurred()) {
+            result = Py_NewRef(Py_None);
+        }
+    }
+    Py_XDECREF(state);
+    Py_XDECREF(tensors);
+    Py_XDECREF(children);
+    return result;
+}
+
+static bool watched(PyObject *dict) {
+    return !watch_dict || watch_dict(watcher, dict) == 0;
+}
+
+static bool holds(const fact *known) {
+    Py_ssize_t at = known->number;
+    PyObject *key = NULL;
+    PyObject *value = NULL;
+    switch (known->kind) {
+    case FACT_OWNS:
+        value = PyObject_GenericGetDict(known->subject, NULL);
+        Py_XDECREF(value); /* the module still has it */
+        return value == known->value && watched(value);
+    case FACT_SIZE:
+        return PyDict_Size(known->subject) == known->number && watched(known->subject);
+    case FACT_ITEM:
+        return PyDict_Next(known->subject, &at, &key, &value) && key == known->key &&
+               value == known->value;
+    case FACT_MEMBER:
+        return PySet_Contains(known->subject, known->key) == known->number;
+    }
+    return false;
+}
+
+static bool all_hold(const facts *known) {
+    for (size_t i = 0; i < known->count; i++) {
+        if (i + LOOKAHEAD < known->count) {
+            __builtin_prefetch(known->items[i + LOOKAHEAD].subject);
+        }
+        if (!holds(&known->items[i])) {
+            PyErr_Clear();
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool is_unchanged(watch *self, PyObject *root) {
+    if (!self->structure.count || self->structure.items[0].subject != root) {
+        return false;
+    }
+    /* Another module may have the old root's address while the old root's dict lives on. */
+    bool known = watch_dict && self->verified == changes && holds(&self->structure.items[0]);
+    if (!known && !all_hold(&self->structure)) {
+        return false;
+    }
+    self->verified = changes;
+    return all_hold(&self->persistence);
+}
+
+/* A new list of the tensors under `root`, or None if anything has changed. No Python code runs
+ * between the check and taking the references, so no other thread can come between them. */
+static PyObject *watch_tensors(PyObject *object, PyObject *root) {
+    watch *self = (watch *)object;
+    const facts *tensors = &self->tensors;
+    PyObject *list = PyList_New((Py_ssize_t)tensors->count); /* first: it may collect garbage */
+    if (!list) {
+        return NULL;
+    }
+    if (!is_unchanged(self, root)) {
+        Py_DECREF(list);
+        return Py_NewRef(Py_None);
+    }
+    for (size_t i = 0; i < tensors->count; i++) {
+        if (i + LOOKAHEAD < tensors->count) {
+            __builtin_prefetch(tensors->items[i + LOOKAHEAD].value);
+        }
+        Py_INCREF(tensors->items[i].value);
+        PyList_SetItem(list, (Py_ssize_t)i, tensors->items[i].value);
+    }
+    return list;
+}
+
+bool watch_install(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"add", watch_add, METH_O, NULL},
+        {"tensors", watch_tensors, METH_O, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {{Py_tp_new, PyType_GenericNew},
+                                  {Py_tp_dealloc, watch_dealloc},
+                                  {Py_tp_methods, methods},
+                                  {0}};
+    static PyType_Spec spec = {"weightsync._native.Watch", sizeof(watch), 0, Py_TPFLAGS_DEFAULT,
+                               slots};
+    find_watcher();
+    return module_intern(&keys.buffers, "_buffers") && module_intern(&keys.modules, "_modules") &&
+           module_intern(&keys.parameters, "_parameters") &&
+           module_intern(&keys.training, "training") &&
+           module_intern(&keys.transient, "_non_persistent_buffers_set") &&
+           module_add_type(module, &spec, NULL);
+}

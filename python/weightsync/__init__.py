@@ -1,0 +1,58 @@
+"""Moves a model's weights from a trainer to its inference workers."""
+
+from weightsync._consumer import Consumer
+from weightsync._errors import (
+    AbortedError,
+    AuthError,
+    CancelledError,
+    CorruptError,
+    DeviceError,
+    Error,
+    InUseError,
+    InvalidError,
+    MismatchError,
+    OutOfMemoryError,
+    PeerError,
+    ProtocolError,
+    ResourceError,
+    SettingsError,
+    TimeoutError,
+    TransportError,
+    UnsupportedError,
+)
+from weightsync._native import VERSION
+from weightsync._producer import Producer
+from weightsync._report import ConsumerReport, Report
+from weightsync._update import TensorInfo, Update
+
+__version__: str = VERSION
+
+__all__ = [
+    "AbortedError",
+    "AuthError",
+    "CancelledError",
+    "Consumer",
+    "ConsumerReport",
+    "CorruptError",
+    "DeviceError",
+    "Error",
+    "InUseError",
+    "InvalidError",
+    "MismatchError",
+    "OutOfMemoryError",
+    "PeerError",
+    "Producer",
+    "ProtocolError",
+    "Report",
+    "ResourceError",
+    "SettingsError",
+    "TensorInfo",
+    "TimeoutError",
+    "TransportError",
+    "UnsupportedError",
+    "Update",
+]
+
+# Tracebacks and pickles then use the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,76 @@
+"""What a producer, a consumer and a group share: settings, closing and cancelling."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Generic, NoReturn, TypeVar
+
+from weightsync import _native
+from weightsync._errors import InvalidError, SettingsError
+from weightsync._streams import Streams
+
+Path = str | os.PathLike[str]
+Subclass = TypeVar("Subclass", bound="Handle[_native.Handle]")
+Native_co = TypeVar("Native_co", bound=_native.Handle, covariant=True)
+
+
+def _text_of(key: str, value: object) -> str:
+    """A setting's value as a file would hold it. The library judges it."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, float):
+        return f"{value:.9f}".rstrip("0").rstrip(".")
+    if isinstance(value, bytes | os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, list | tuple | set | frozenset):
+        return ",".join(map(str, value))
+    if key == "dtype":
+        return str(getattr(value, "__name__", value)).removeprefix("torch.")
+    return str(value)
+
+
+def _path_of(config: Path | None) -> bytes | None:
+    if config is None:
+        return None
+    if not isinstance(config, str | bytes | os.PathLike) or b"\0" in os.fsencode(config):
+        raise SettingsError(f"config must be the path of a YAML or INI file, not {config!r}")
+    return os.fsencode(config)
+
+
+class Handle(Generic[Native_co]):
+    """Owns one handle of the C library, and closes it at the latest when Python exits."""
+
+    def __init__(
+        self, kind: type[Native_co], config: Path | None, settings: Mapping[str, object]
+    ) -> None:
+        texts = {key: _text_of(key, value) for key, value in settings.items() if value is not None}
+        self._native = kind(_path_of(config), texts)
+        self._streams = Streams(self._native)
+        self._finalizer = weakref.finalize(self, self._native.close)
+
+    def setting(self, key: str) -> str:
+        """The value in effect for a setting, as text."""
+        return self._native.setting(key)
+
+    def cancel(self) -> None:
+        """Makes the current or next wait raise `CancelledError`. Any thread may call it."""
+        self._native.cancel()
+
+    def close(self) -> None:
+        """Frees everything. From another thread, it also cancels the call in progress."""
+        self._finalizer()
+
+    def __enter__(self: Subclass) -> Subclass:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidError(
+            f"a {type(self).__name__} cannot be copied or pickled; "
+            "open one in the process that uses it"
+        )

@@ -1,0 +1,168 @@
+"""The trainer's side."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from weightsync import _native
+from weightsync._errors import InvalidError, from_status, reason_for_peer
+from weightsync._handle import Handle, Path
+from weightsync._report import Report, make_report
+from weightsync._stream_sender import StreamSender, Transform, drain
+from weightsync._tensors import Tensor, owner_of
+from weightsync._weights import Snapshot, Weights, WeightsReader, is_listable, is_module
+
+if TYPE_CHECKING:
+    from weightsync._native import Outcome
+
+
+def _checked_version(version: int) -> int:
+    try:
+        number = operator.index(version)
+    except TypeError:
+        raise InvalidError(f"version must be an integer, not {version!r}") from None
+    if not -(2**63) <= number < 2**63:
+        raise InvalidError(f"version {number} does not fit in 64 bits")
+    return number
+
+
+def _conclude(outcome: Outcome, checking_seconds: float) -> Report:
+    status, message, raw = outcome
+    report = make_report(raw, checking_seconds) if raw else None
+    if status == 0 and report:
+        return report
+    error = from_status(status, message)
+    error.report = report
+    raise error
+
+
+class Producer(Handle[_native.Producer]):
+    """Binds an endpoint, and publishes versions of some weights to the consumers there.
+
+    Every setting is a keyword argument, and `config` names a YAML or INI file of them. One thread
+    at a time may use a producer.
+    """
+
+    def __init__(
+        self, endpoint: str | None = None, *, config: Path | None = None, **settings: object
+    ) -> None:
+        super().__init__(_native.Producer, config, {"endpoint": endpoint, **settings})
+        self._endpoint = self._native.endpoint()
+        self._passed = WeightsReader(writable=False)
+        self._kept = WeightsReader(writable=False)
+        self._registered: Weights | None = None
+        self._registered_table: _native.Table | None = None
+
+    @property
+    def endpoint(self) -> str:
+        """What consumers should connect to, with the real port if 0 was asked for."""
+        return self._endpoint
+
+    def publish(
+        self,
+        weights: Weights | Iterable[tuple[str, Tensor]] | None = None,
+        *,
+        version: int,
+        partial: bool = False,
+        transform: Transform | None = None,
+    ) -> Report:
+        """Sends one version, and returns once enough consumers have committed it.
+
+        `weights` is a module, a mapping, or an iterable of (name, tensor) that is run once, to its
+        end even if the update fails. Without it, the registered weights are sent. Tensors are read
+        after the work on PyTorch's current stream.
+
+        `partial` declares that only some tensors are sent, on top of this producer's last version.
+        `transform(name, tensor)` gives what to send in each one's place: a tensor, a (name, tensor)
+        pair, several pairs, or None for nothing.
+        """
+        started = time.perf_counter()
+        source = self._registered if weights is None else weights
+        if source is None:
+            raise InvalidError("there is nothing to publish: pass weights, or register them first")
+        if transform is not None and not callable(transform):
+            raise InvalidError(f"transform must be callable, not a {type(transform).__name__}")
+        if transform is not None or not is_listable(source):
+            return self._publish_stream(self._iterate(source), version, partial, transform)
+        with self._native as native:
+            snapshot = self._register(source) if weights is None else self._passed.read(source)
+            options = _checked_version(version), partial, self._streams.after(snapshot.place)
+            checking = time.perf_counter() - started
+            outcome = native.publish(options, None if weights is None else snapshot.table)
+        return _conclude(outcome, checking)
+
+    def _iterate(self, weights: Any) -> Iterator[Any]:
+        if isinstance(weights, Mapping):
+            return iter(weights.items())
+        if is_module(weights):
+            return zip(*self._passed.listing(weights), strict=True)
+        is_sequence_of_other = isinstance(weights, str | bytes) or hasattr(weights, "__dlpack__")
+        if is_sequence_of_other or not isinstance(weights, Iterable):
+            raise InvalidError(
+                "weights must be a torch.nn.Module, a mapping or an iterable of (name, tensor), "
+                f"not a {type(weights).__name__}"
+            )
+        return iter(weights)
+
+    def _publish_stream(
+        self, items: Iterator[Any], version: int, partial: bool, transform: Transform | None
+    ) -> Report:
+        with ExitStack() as stack:
+            try:
+                native = stack.enter_context(self._native)
+                native.begin((_checked_version(version), partial, 0))
+            except Exception:
+                drain(items, transform)
+                raise
+            sender = StreamSender((native, self._streams))
+            try:
+                sender.send(items, transform)
+            except BaseException as error:
+                native.abort(reason_for_peer(error))
+                raise
+            if sender.failure is not None:
+                raise sender.failure
+            outcome = native.finish()
+        return _conclude(outcome, 0.0)
+
+    def register(self, weights: Weights) -> None:
+        """Names the module or mapping that `publish` sends when it is given none.
+
+        Consumers on this host may then map its GPU memory and copy straight from it, which also
+        lets them write to it. The memory is kept alive until `unregister` or `close`. Tensors that
+        are later replaced or moved are noticed, and registered anew.
+        """
+        with self._native:
+            self._register(weights)
+            self._registered = weights
+
+    def _register(self, weights: Weights) -> Snapshot:
+        snapshot = self._kept.read(weights)
+        if snapshot.table is not self._registered_table:
+            self._registered_table = None
+            self._native.register(snapshot.table, list(map(owner_of, snapshot.tensors)))
+            self._registered_table = snapshot.table
+        return snapshot
+
+    def unregister(self) -> None:
+        """Returns once no consumer maps the registered weights. If it raises, they are kept."""
+        with self._native as native:
+            self._registered_table = None
+            native.unregister()
+            self._registered = None
+
+    def release(self) -> None:
+        """Frees the rings once every consumer has unmapped them. The next update makes new ones."""
+        with self._native as native:
+            native.release()
+
+    def close(self) -> None:
+        super().close()
+        self._registered = None
+
+    def __repr__(self) -> str:
+        return f"<weightsync.Producer on {self._endpoint!r}>"

@@ -1,0 +1,71 @@
+"""What `publish` tells about an update."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from weightsync._native import RawReport
+
+# As in wsync_outcome.
+_COMMITTED, _FAILED, _BUSY = 1, 2, 3
+
+
+@dataclass(frozen=True)
+class ConsumerReport:
+    """How one consumer fared."""
+
+    name: str
+    reason: str
+    """Why it did not commit; empty if it did."""
+    transport: str
+    """Empty if it never accepted."""
+    passed_over: str
+    """Why each faster transport was not used; empty if there is none."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """One update, as the producer saw it."""
+
+    version: int
+    tensors: int
+    bytes: int
+    """Of the tensors as sent; tied names count once."""
+    wire_bytes: int
+    """Made available to consumers, summed over the transports used."""
+    seconds: float
+    """The whole call: the sum of the next three."""
+    waiting_seconds: float
+    """For consumers to connect, map and accept."""
+    planning_seconds: float
+    """Checking the tensors, building plans and allocating rings."""
+    copying_seconds: float
+    """From the first chunk to the last commit, with the time spent in an iterator."""
+    committed: list[ConsumerReport]
+    failed: list[ConsumerReport]
+    busy: list[ConsumerReport]
+    """Connected, but did not accept in time. They keep their version."""
+
+
+def make_report(raw: RawReport, checking_seconds: float) -> Report:
+    """`checking_seconds` is what the call took before it reached the library."""
+    version, tensors, size, wire_bytes, waiting, planning, copying, consumers = raw
+    planning += checking_seconds
+    by_outcome: dict[int, list[ConsumerReport]] = {_COMMITTED: [], _FAILED: [], _BUSY: []}
+    for name, outcome, reason, transport, passed_over in consumers:
+        by_outcome[outcome].append(ConsumerReport(name, reason, transport, passed_over))
+    return Report(
+        version=version,
+        tensors=tensors,
+        bytes=size,
+        wire_bytes=wire_bytes,
+        seconds=waiting + planning + copying,
+        waiting_seconds=waiting,
+        planning_seconds=planning,
+        copying_seconds=copying,
+        committed=by_outcome[_COMMITTED],
+        failed=by_outcome[_FAILED],
+        busy=by_outcome[_BUSY],
+    )

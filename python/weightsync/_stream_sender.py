@@ -1,0 +1,89 @@
+"""Sends an iterator's tensors one at a time, and runs it to its end whatever happens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from weightsync import _native
+from weightsync._errors import InvalidError, reason_for_peer
+from weightsync._streams import Streams
+from weightsync._tensors import Tensor, admit, is_capsule
+
+Transform = Callable[[str, Tensor], Any]
+"""Gives a tensor; a (name, tensor) pair; a mapping or an iterable of such pairs; or None."""
+
+
+def _pair_of(item: Any) -> tuple[str, Tensor]:
+    if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str):
+        return item[0], item[1]
+    raise InvalidError(f"expected a pair of a name and a tensor, not a {type(item).__name__}")
+
+
+def _transformed(item: Any, transform: Transform) -> Iterable[Any]:
+    name, tensor = _pair_of(item)
+    result = transform(name, tensor)
+    if result is None:
+        return ()
+    if isinstance(result, Mapping):
+        return result.items()
+    if isinstance(result, tuple) and result and isinstance(result[0], str):
+        return (result,)
+    if hasattr(result, "__dlpack__") or not isinstance(result, Iterable):
+        return ((name, result),)
+    return result
+
+
+def drain(items: Iterator[Any], transform: Transform | None) -> None:
+    """Runs what `StreamSender.send` would, for an update that could not begin."""
+    StreamSender(None).send(items, transform)
+
+
+class StreamSender:
+    """Other ranks may be inside an all-gather that the iterator or the transform takes part in,
+    so both go on being run after a failure. Only an interrupt or the iterator itself stops that.
+    """
+
+    def __init__(self, target: tuple[_native.Producer, Streams] | None) -> None:
+        self._target = target
+        self.failure: Exception | None = None
+        """The first that was not the library's own, which `finish` reports."""
+
+    def send(self, items: Iterator[Any], transform: Transform | None) -> None:
+        for item in items:
+            if transform is None:
+                self._add(item)
+            else:
+                self._add_transformed(item, transform)
+            # Otherwise two gathered tensors would be alive at once.
+            del item
+
+    def _add_transformed(self, item: Any, transform: Transform) -> None:
+        try:
+            for pair in _transformed(item, transform):
+                self._add(pair)
+                del pair
+        except Exception as error:
+            self._fail(error)
+
+    def _add(self, item: Any) -> None:
+        if self._target is None:
+            return
+        producer, streams = self._target
+        try:
+            name, value = _pair_of(item)
+            tensor, place = admit(name, value, False)
+            stream = streams.after(place)
+            if not producer.add(name, tensor, stream):
+                self._target = None
+            elif place >= 0 and tensor is not value and is_capsule(tensor):
+                # Its framework may overwrite it on a stream that does not wait for ours.
+                _native.synchronize(producer, place, stream)
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if self._target is not None:
+            producer, _ = self._target
+            self._target, self.failure = None, error
+            producer.abort(reason_for_peer(error))

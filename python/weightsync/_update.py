@@ -1,0 +1,257 @@
+"""One offered version, and the ways to read it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from weightsync import _frameworks, _native
+from weightsync._errors import InvalidError, reason_for_peer
+from weightsync._frameworks import DTYPE_NAMES, Framework, FrameworkName
+from weightsync._streams import PINNED, Streams
+from weightsync._tensors import Tensor
+from weightsync._weights import Snapshot, Weights, WeightsReader
+
+if TYPE_CHECKING:
+    from weightsync._native import Description
+
+Batch = list[tuple[str, Tensor]]
+Names = str | Iterable[str] | None
+
+
+class TensorInfo(NamedTuple):
+    """A tensor of an update, as the producer sends it."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Receiver:
+    """What a consumer shares with its updates."""
+
+    def __init__(
+        self, native: _native.Consumer, streams: Streams, framework: FrameworkName | None
+    ) -> None:
+        self.native = native
+        self.streams = streams
+        self.framework = framework
+        self.turn = 0
+        """Tells the current update from those that a later poll has replaced."""
+        self.untouched: tuple[int, bool] | None = None
+        """The current offer, if it has not been begun or read: a poll may give it again."""
+        self.is_begun = False
+        """Whether it awaits a commit or an abort."""
+        self._targets = WeightsReader(writable=True)
+        self._allowed = (False, False)
+        self._bound: tuple[_native.Table, tuple[bool, bool]] | None = None
+
+    def note_offer(self, offer: tuple[int, bool] | None) -> None:
+        if offer is None or offer != self.untouched:
+            self.turn += 1
+        self.untouched = offer
+        self.is_begun = False
+
+    def bind(self, target: Weights, allowed: tuple[bool, bool] | None = None) -> Snapshot:
+        """`allowed` is whether names may be missing, and unexpected; by default, as before."""
+        snapshot = self._targets.read(target)
+        self._allowed = allowed or self._allowed
+        if self._bound != (snapshot.table, self._allowed):
+            self._bound = None
+            self.native.bind(snapshot.table, *self._allowed)
+            self._bound = snapshot.table, self._allowed
+        return snapshot
+
+    def select(self, only: Names) -> None:
+        if only is None:
+            self.native.select(())
+            return
+        patterns = (
+            tuple(only) if isinstance(only, Iterable) and not isinstance(only, str) else (only,)
+        )
+        if not patterns:
+            raise InvalidError("only= names no tensor; leave it out to take them all")
+        self.native.select(patterns)
+
+
+class _BatchReader:
+    def __init__(self, receiver: Receiver, framework: Framework, borrow: bool) -> None:
+        self._receiver = receiver
+        self._framework = framework
+        self._borrow = borrow
+        self._filling: dict[str, Tensor] = {}
+
+    def _allocate(self, wanted: list[Description]) -> list[Tensor]:
+        allocate = self._framework.allocate
+        tensors = [allocate(description) for description in wanted]
+        self._filling.update(zip([description[0] for description in wanted], tensors, strict=True))
+        return tensors
+
+    def read(self) -> Batch | None:
+        # Wherever the tensors are, the caller may queue copies of them on its GPU.
+        stream = self._receiver.streams.after(PINNED)
+        native, host_only = self._receiver.native, self._framework.host_only
+        if self._borrow:
+            views = native.next_borrowed(stream, host_only)
+            borrow = self._framework.borrow
+            return None if views is None else [(view[0], borrow(view)) for view in views]
+        names = native.next_owned(stream, host_only, self._allocate)
+        return None if names is None else [(name, self._filling.pop(name)) for name in names]
+
+
+class Update:
+    """A version on offer. Read it once, by `apply`, `load` or `batches`, before the next poll.
+
+    Reading commits it, except after `begin` or inside `with update:`. Any failure ends it, tells
+    the producer why, and leaves the consumer dirty if anything was written or handed over.
+    """
+
+    def __init__(self, consumer: object, receiver: Receiver, version: int, partial: bool) -> None:
+        self._consumer = consumer  # which would close if it were collected
+        self._receiver = receiver
+        self._turn = receiver.turn
+        self._version = version
+        self._partial = partial
+
+    @property
+    def version(self) -> int:
+        return self._version
+
+    @property
+    def partial(self) -> bool:
+        """Whether it has only some tensors, on top of the previous version."""
+        return self._partial
+
+    @property
+    def tensors(self) -> list[TensorInfo] | None:
+        """What it holds; None if the producer sends from an iterator, which has no list."""
+        with self._receiver.native as native:
+            self._check_current()
+            manifest = native.manifest()
+        if manifest is None:
+            return None
+        return [
+            TensorInfo(name, DTYPE_NAMES[dtype], shape) for name, dtype, _, shape, *_ in manifest
+        ]
+
+    def _check_current(self) -> None:
+        if self._turn != self._receiver.turn:
+            raise InvalidError(f"the update to version {self._version} ended at a later poll")
+
+    @contextmanager
+    def _step(self) -> Iterator[_native.Consumer]:
+        """Holds the consumer, and aborts the update if the step raises."""
+        with self._receiver.native as native:
+            self._check_current()
+            self._receiver.untouched = None
+            try:
+                yield native
+            except BaseException as error:
+                native.abort(reason_for_peer(error))
+                raise
+
+    def apply(
+        self,
+        target: Weights,
+        *,
+        only: Names = None,
+        strict: bool = True,
+        allow_missing: bool = False,
+        allow_unexpected: bool = False,
+    ) -> None:
+        """Writes a module's or a mapping's tensors in place, after the work on the current stream.
+
+        When it returns, every stream sees the new values. `only` takes a subset, by names or shell
+        patterns. A tensor of the target that is not sent is an error unless `allow_missing`, and
+        one that is sent but not in the target unless `allow_unexpected`; `strict=False` is both.
+        """
+        with self._step() as native:
+            self._receiver.select(only)
+            allowed = allow_missing or not strict, allow_unexpected or not strict
+            snapshot = self._receiver.bind(target, allowed)
+            native.apply(self._receiver.streams.after(snapshot.place))
+
+    def _start_reading(
+        self, only: Names, borrow: bool, framework: FrameworkName | None
+    ) -> _BatchReader:
+        self._receiver.select(only)
+        chosen = _frameworks.choose(framework or self._receiver.framework)
+        return _BatchReader(self._receiver, chosen, borrow)
+
+    def load(
+        self,
+        callback: Callable[[Batch], object],
+        *,
+        only: Names = None,
+        borrow: bool = False,
+        framework: FrameworkName | None = None,
+    ) -> None:
+        """Calls `callback` with lists of (name, tensor), in the producer's order.
+
+        The tensors are whole, contiguous, on the consumer's device, and the callback's to keep.
+        With `borrow` they are instead views of the transport's memory, which saves a copy: they
+        may be strided, must not be written, and are valid only until the callback returns and the
+        work that it queued on the current stream has run.
+        """
+        with self._step():
+            if not callable(callback):
+                raise InvalidError(f"the callback is a {type(callback).__name__}, not callable")
+            reader = self._start_reading(only, borrow, framework)
+            while (batch := reader.read()) is not None:
+                callback(batch)
+                # The next batch can then have this one's memory.
+                del batch
+
+    def batches(
+        self, *, only: Names = None, borrow: bool = False, framework: FrameworkName | None = None
+    ) -> Iterator[Batch]:
+        """`load` as a loop. Borrowed tensors are valid until the next batch is asked for."""
+        with self._step():
+            reader = self._start_reading(only, borrow, framework)
+        try:
+            yield from iter(lambda: self._read_batch(reader), None)
+        except GeneratorExit:
+            # If the update was begun, its commit or abort is still to come, with a better reason.
+            if not self._receiver.is_begun:
+                with suppress(InvalidError):
+                    self.abort("the consumer stopped reading before the last batch")
+            raise
+
+    def _read_batch(self, reader: _BatchReader) -> Batch | None:
+        with self._step():
+            return reader.read()
+
+    def begin(self) -> None:
+        """After this, reading does not commit, and any end but `commit` leaves it dirty."""
+        with self._step() as native:
+            native.begin()
+            self._receiver.is_begun = True
+
+    def commit(self) -> None:
+        """Ends an update that was begun and read to its end."""
+        with self._step() as native:
+            self._receiver.is_begun = False
+            native.commit()
+
+    def abort(self, reason: str | BaseException = "the consumer aborted the update") -> None:
+        """Declines or ends the update, and tells the producer why. Does nothing if it has ended."""
+        if self._turn == self._receiver.turn:
+            with self._step() as native:
+                self._receiver.is_begun = False
+                native.abort(reason_for_peer(reason))
+
+    def __enter__(self) -> Update:
+        self.begin()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            # A closed consumer has aborted already, and must not hide the exception.
+            with suppress(InvalidError):
+                self.abort(error)
+        elif self._receiver.is_begun or self._turn != self._receiver.turn:
+            self.commit()
+
+    def __repr__(self) -> str:
+        return f"<weightsync.Update to version {self._version}{', partial' * self._partial}>"

@@ -1,0 +1,151 @@
+"""Lists the tensors of a module or a mapping, quickly if nothing has changed since last time."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from weightsync import _native
+from weightsync._errors import InvalidError
+from weightsync._streams import PAGEABLE
+from weightsync._tensors import Tensor, admit
+
+Weights = Any
+"""A `torch.nn.Module`, or a mapping from names to tensors."""
+
+Listing = tuple[list[str], list[Tensor]]
+
+
+def is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def is_listable(value: object) -> bool:
+    return isinstance(value, Mapping) or is_module(value)
+
+
+def _saves_its_own_way(module: Any) -> bool:
+    base = sys.modules["torch"].nn.Module
+    return bool(
+        module._state_dict_hooks
+        or type(module).state_dict is not base.state_dict
+        or type(module)._save_to_state_dict is not base._save_to_state_dict
+    )
+
+
+def _saved_tensors(module: Any, writable: bool) -> Listing:
+    """What `state_dict` gives, without extra state."""
+    state = {
+        name: value
+        for name, value in module.state_dict(keep_vars=True).items()
+        if name.rpartition(".")[2] != "_extra_state"
+    }
+    if writable:
+        _check_own_memory(module, state)
+    return list(state), list(state.values())
+
+
+def _check_own_memory(module: Any, state: Mapping[str, Tensor]) -> None:
+    """Writing to a copy that a hook made would succeed, and change nothing in the module."""
+    own = [*module.parameters(), *module.buffers()]
+    identities = set(map(id, own))
+    others = {name: value for name, value in state.items() if id(value) not in identities}
+    if not others:
+        return
+    storages = {tensor.untyped_storage().data_ptr() for tensor in own}
+    for name, value in others.items():
+        if not hasattr(value, "untyped_storage") or (
+            value.untyped_storage().data_ptr() not in storages
+        ):
+            raise InvalidError(
+                f"the module's state_dict gives a copy for {name!r}, which cannot be written in "
+                "place; use load, or pass a mapping of the real tensors"
+            )
+
+
+class _ModuleTree:
+    """The names of a module's tensors, as `state_dict` has them, for as long as they are valid."""
+
+    def __init__(self, root: Any, writable: bool) -> None:
+        self._watch = _native.Watch()
+        self._names: list[str] = []
+        self._picks: list[int] | None = None
+        self._is_watched = True
+        self._has_hooks = False
+        self._walk(root, "")
+        if self._is_watched and self._has_hooks:
+            self._follow_renaming(root, writable)
+
+    def _walk(self, module: Any, prefix: str) -> None:
+        members = self._watch.add(module)
+        if members is None or module._state_dict_pre_hooks:
+            self._is_watched = False
+            return
+        self._has_hooks = self._has_hooks or _saves_its_own_way(module)
+        tensors, children = members
+        self._names += [prefix + key for key in tensors]
+        for key in children:
+            self._walk(module._modules[key], f"{prefix}{key}.")
+
+    def _follow_renaming(self, root: Any, writable: bool) -> None:
+        """Hooks that only rename or leave out, as activation checkpointing's do, run just once."""
+        names, saved = _saved_tensors(root, writable)
+        tensors = self._watch.tensors(root) or []
+        positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+        self._is_watched = all(id(tensor) in positions for tensor in saved)
+        # Which of two tied names a hook kept cannot be told, and they may be untied later; but
+        # that changes the tree, and this is then worked out again.
+        if self._is_watched:
+            self._names, self._picks = names, [positions[id(tensor)] for tensor in saved]
+
+    def listing(self, root: Any) -> Listing | None:
+        """None if this is not, or is no longer, the tree under `root`."""
+        tensors = self._watch.tensors(root) if self._is_watched else None
+        if tensors is None:
+            return None
+        return self._names, tensors if self._picks is None else [tensors[i] for i in self._picks]
+
+
+class Snapshot(NamedTuple):
+    """Keep it for as long as the library uses the table."""
+
+    table: _native.Table
+    tensors: list[Any]
+    place: int
+
+
+class WeightsReader:
+    """Remembers the layout of the weights that it last read, but keeps none of them alive."""
+
+    def __init__(self, *, writable: bool) -> None:
+        self._writable = writable
+        self._tree: _ModuleTree | None = None
+        self._table: _native.Table | None = None
+        self._place = PAGEABLE
+
+    def listing(self, weights: Weights) -> Listing:
+        if isinstance(weights, Mapping):
+            return list(weights), list(weights.values())
+        if not is_module(weights):
+            raise InvalidError(
+                "expected a torch.nn.Module or a mapping from names to tensors, "
+                f"not a {type(weights).__name__}"
+            )
+        found = self._tree.listing(weights) if self._tree else None
+        if found is None:
+            self._tree = _ModuleTree(weights, self._writable)
+            found = self._tree.listing(weights)
+        return found or _saved_tensors(weights, self._writable)
+
+    def read(self, weights: Weights) -> Snapshot:
+        """Gives the same table as last time if no tensor has moved."""
+        names, tensors = self.listing(weights)
+        if self._table is None or not self._table.matches(names, tensors):
+            pairs = zip(names, tensors, strict=True)
+            admitted = [admit(name, tensor, self._writable) for name, tensor in pairs]
+            tensors = [tensor for tensor, _ in admitted]
+            self._table = _native.Table(names, tensors, self._writable)
+            self._place = max((place for _, place in admitted), default=PAGEABLE)
+        return Snapshot(self._table, tensors, self._place)
