@@ -1,0 +1,37 @@
+"""Peer processes are kept for the whole run, because importing PyTorch takes seconds."""
+
+import os
+import uuid
+
+import pytest
+import torch
+from support import Peer
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if os.environ.get("WEIGHTSYNC_REQUIRE_GPU") == "1":
+            pytest.fail("WEIGHTSYNC_REQUIRE_GPU is set, but PyTorch sees no GPU")
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def endpoint():
+    return f"test-{uuid.uuid4().hex[:16]}"
+
+
+@pytest.fixture(scope="session")
+def peer():
+    with Peer() as process:
+        yield process
+
+
+@pytest.fixture(scope="session")
+def second_peer():
+    with Peer() as process:
+        yield process
