@@ -56,6 +56,8 @@ static wsync_status gather(wsync_producer *self, const message *offer, wsync_err
         bool on_offer = kind != TRANSPORT_CUDA_DIRECT || publishes_registered(self);
         machine->lanes[kind].generation = on_offer ? self->lanes[kind].route.generation : 0;
     }
+    /* One that has just said goodbye is not to be reported as dead. */
+    pump_deliver(&self->party.pump);
     TRY(producer_machine_offer(machine, offer, clock_now(), error));
     self->update.is_offered = true;
     while (machine->phase == PRODUCER_GATHERING) {

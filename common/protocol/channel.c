@@ -209,17 +209,16 @@ static channel_result send_as_listener(channel *self, channel_peer peer, zmq_msg
 }
 
 static channel_result send_as_connector(channel *self, zmq_msg_t *frame) {
-    /* ZeroMQ fails alike for a full queue and for no connection. The dialer's state tells which,
-     * provided that it did not change around the attempt. */
-    for (bool fresh = false; !UNINTERRUPTED(zmq_msg_send(frame, self->socket, ZMQ_DONTWAIT));
-         fresh = true) {
-        if (!channel_dialer_watch(&self->dialer) && fresh) {
-            channel_dialer_revive(&self->dialer);
-            return self->dialer.connected ? CHANNEL_FULL : CHANNEL_UNREACHABLE;
-        }
-        catch_up(self);
+    channel_dialer_watch(&self->dialer);
+    if (!self->dialer.connected) {
+        return CHANNEL_UNREACHABLE;
     }
-    return CHANNEL_SENT;
+    if (UNINTERRUPTED(zmq_msg_send(frame, self->socket, ZMQ_DONTWAIT))) {
+        return CHANNEL_SENT;
+    }
+    catch_up(self);
+    return UNINTERRUPTED(zmq_msg_send(frame, self->socket, ZMQ_DONTWAIT)) ? CHANNEL_SENT
+                                                                          : CHANNEL_FULL;
 }
 
 channel_result channel_send(channel *self, channel_peer peer, span message) {

@@ -41,8 +41,8 @@ void channel_close(channel *self);
 const char *channel_endpoint(const channel *self);
 
 /* Copies the message. A connector is CHANNEL_UNREACHABLE until its handshake is done, and keeps
- * nothing for later: try again every millisecond or so. What was queued is lost with a connection,
- * but what had arrived can still be received. */
+ * nothing for later: try again every millisecond or so. What it sent just as a connection ended
+ * is lost or reaches the next listener. What had arrived can still be received. */
 channel_result channel_send(channel *self, channel_peer peer, span message);
 
 /* False if nothing is waiting. The message is valid until the next receive. */

@@ -42,13 +42,10 @@ static bool aim_at_host(channel_dialer *self, const channel_address *address) {
            (found || channel_socket_set(self->socket, ZMQ_RECONNECT_IVL_MAX, LAST_LOOKUP_RETRY_MS));
 }
 
-/* IMMEDIATE has two halves. The connection, which copies the option now, queues nothing while it is
- * down. The socket, if it still had the option, would also discard what had arrived but was unread
- * when the connection ended, such as the last word of a listener that then exits. */
+/* Not with ZMQ_IMMEDIATE, which would discard what had arrived but was unread when the connection
+ * ended, such as the last word of a listener that then exits. */
 static bool dial(channel_dialer *self) {
-    return channel_socket_set(self->socket, ZMQ_IMMEDIATE, 1) &&
-           UNINTERRUPTED(zmq_connect(self->socket, self->target)) &&
-           channel_socket_set(self->socket, ZMQ_IMMEDIATE, 0);
+    return UNINTERRUPTED(zmq_connect(self->socket, self->target));
 }
 
 /* The queue of events has no limit, because ZeroMQ's thread would block on a full one. */
@@ -99,8 +96,7 @@ static void note_event(channel_dialer *self, uint16_t event, uint32_t value) {
     }
 }
 
-bool channel_dialer_watch(channel_dialer *self) {
-    bool changed = false;
+void channel_dialer_watch(channel_dialer *self) {
     uint16_t event = 0;
     uint32_t value = 0;
     char frame[sizeof event + sizeof value];
@@ -109,9 +105,8 @@ bool channel_dialer_watch(channel_dialer *self) {
         memcpy(&value, frame + sizeof event, sizeof value);
         note_event(self, event, value);
         /* The second frame names the endpoint. */
-        changed = UNINTERRUPTED(zmq_recv(self->events, frame, sizeof frame, ZMQ_DONTWAIT));
+        TEMP_FAILURE_RETRY(zmq_recv(self->events, frame, sizeof frame, ZMQ_DONTWAIT));
     }
-    return changed;
 }
 
 /* After a protocol error, such as an oversized frame, ZeroMQ silently stops reconnecting. */
@@ -130,6 +125,10 @@ bool channel_dialer_is_rejected(const channel_dialer *self) {
 
 void channel_dialer_stop(channel_dialer *self) {
     if (self->events) {
+        channel_dialer_watch(self);
+        if (!self->connected) {
+            (void)channel_socket_set(self->socket, ZMQ_LINGER, 0);
+        }
         /* In this order: with no reader, the next event would block ZeroMQ's thread for ever. */
         zmq_socket_monitor(self->socket, NULL, 0);
         zmq_close(self->events);

@@ -18,8 +18,8 @@ WSYNC_MUST_USE wsync_status channel_dialer_start(channel_dialer *self, void *con
                                                  const channel_address *address,
                                                  wsync_error *error);
 
-/* Brings the state up to date, without touching the socket. True if anything had happened. */
-bool channel_dialer_watch(channel_dialer *self);
+/* Brings the state up to date, without touching the socket. */
+void channel_dialer_watch(channel_dialer *self);
 
 /* Connects afresh if ZeroMQ may have given up. True if it touched the socket. */
 bool channel_dialer_revive(channel_dialer *self);
