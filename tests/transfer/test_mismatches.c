@@ -1,0 +1,177 @@
+/* Updates that must not pass for a success. */
+#include <stdio.h>
+
+#include "tests/transfer/place.h"
+#include "tests/transfer/stage.h"
+
+/* The engine has a catalog of its own, which starts equal to the trainer's. */
+static catalog *open_apart(int index) {
+    stage_open(index);
+    catalog_add_model(scene.items);
+    catalog *wanted = stage_catalog();
+    catalog_add_model(wanted);
+    stage_trainer("");
+    actor *engine = stage_cast_engine("");
+    engine->script.items = wanted;
+    stage_do(engine, engine_open);
+    return wanted;
+}
+
+static void expect_refusal_before_any_write(const char *text) {
+    actor *engine = scene.engines[0];
+    stage_do(engine, engine_remake_tensors);
+    stage_start_update(1);
+    stage_expect(engine, WSYNC_ERR_MISMATCH, text);
+    stage_expect(scene.trainer, WSYNC_ERR_MISMATCH, text);
+    assert_contains(scene.trainer->seen.error.message, engine->name);
+    ck_assert_int_eq(engine->seen.state, WSYNC_EMPTY);
+    engine->script.version = POISON;
+    stage_do(engine, engine_check);
+    engine->script.items->count = 0;
+    catalog_add_model(engine->script.items);
+}
+
+START_TEST(a_mismatch_is_named_on_both_sides_before_any_write) {
+    catalog *wanted = open_apart(_i);
+    snprintf(catalog_find(wanted, "head")->name, sizeof wanted->items->name, "haed");
+    expect_refusal_before_any_write("does not send haed; the consumer has no destination for head");
+    catalog_add(wanted, "extra", WSYNC_FLOAT32, "3");
+    expect_refusal_before_any_write("does not send extra");
+    wanted->count--;
+    expect_refusal_before_any_write("no destination for head");
+    catalog_find(wanted, "embed")->dtype = WSYNC_FLOAT16;
+    expect_refusal_before_any_write("wants embed as float16 [100, 48], but the producer has "
+                                    "bfloat16 [100, 48]; set cast = true");
+    catalog_find(wanted, "layer.0.weight")->shape[0] = 67;
+    catalog_find(wanted, "layer.0.weight")->shape[1] = 48;
+    expect_refusal_before_any_write("wants layer.0.weight as bfloat16 [67, 48]");
+    scene.engines[0]->script.patterns[0] = "layers.*";
+    expect_refusal_before_any_write("selects layers.*");
+    scene.engines[0]->script.patterns[0] = NULL;
+    stage_remake();
+    stage_sync_thrice();
+}
+END_TEST
+
+START_TEST(a_name_that_is_never_added_fails_at_the_end) {
+    catalog *wanted = open_apart(_i);
+    catalog_add(wanted, "extra", WSYNC_FLOAT32, "3");
+    stage_remake();
+    scene.trainer->script.in = IN_ADD;
+    stage_start_update(1);
+    stage_expect(scene.engines[0], WSYNC_ERR_MISMATCH, "does not send extra");
+    stage_expect(scene.trainer, WSYNC_ERR_MISMATCH, "does not send extra");
+    ck_assert_int_eq(scene.engines[0]->seen.state, WSYNC_DIRTY);
+}
+END_TEST
+
+START_TEST(an_empty_update_does_not_satisfy_bound_destinations) {
+    open_apart(_i);
+    scene.items->count = 0;
+    stage_remake();
+    expect_refusal_before_any_write("does not send embed");
+}
+END_TEST
+
+START_TEST(flags_allow_missing_and_unexpected_names) {
+    catalog *wanted = open_apart(_i);
+    wanted->count--;
+    catalog_add(wanted, "extra", WSYNC_FLOAT32, "3")->stale = POISON;
+    stage_remake();
+    scene.engines[0]->script.bind_flags = WSYNC_ALLOW_MISSING | WSYNC_ALLOW_UNEXPECTED;
+    stage_sync_thrice();
+}
+END_TEST
+
+START_TEST(a_partial_update_commits_only_on_the_previous_version) {
+    catalog *wanted = open_apart(_i);
+    stage_sync(1);
+    scene.items->count = 2;
+    for (size_t i = 2; i < wanted->count; i++) {
+        wanted->items[i].stale = 1;
+    }
+    stage_do(scene.trainer, trainer_unregister);
+    stage_do(scene.trainer, trainer_remake_tensors);
+    scene.trainer->script.partial = true;
+    stage_sync(2);
+    stage_do(scene.engines[0], actor_close_handle);
+    stage_do(scene.engines[0], engine_open_handle);
+    stage_start_update(3);
+    stage_expect(scene.engines[0], WSYNC_ERR_MISMATCH, "needs a full update");
+    stage_expect(scene.trainer, WSYNC_ERR_MISMATCH, "needs a full update");
+}
+END_TEST
+
+static wsync_status reallocate(actor *self, wsync_error *error) {
+    return oracle_reallocate(&self->own.tensors, error);
+}
+
+START_TEST(replaced_storage_never_gives_the_old_values) {
+    open_apart(_i);
+    for (int64_t version = 1; version <= 4; version++) {
+        stage_sync(version);
+        stage_do(scene.trainer, reallocate);
+        stage_do(scene.engines[0], reallocate);
+    }
+}
+END_TEST
+
+static wsync_status damage_ring(actor *self, wsync_error *error) {
+    return usage_damage_ring(self->script.device, error);
+}
+
+START_TEST(bytes_damaged_in_the_ring_leave_the_engine_dirty) {
+    open_apart(_i);
+    actor *trainer = scene.trainer;
+    actor *engine = scene.engines[0];
+    trainer->script.in = IN_ADD;
+    for (way_out out = 0; out <= OUT_LOAD_OWNED; out++) {
+        engine->script.out = out;
+        stage_set_version(1);
+        stage_post(engine, engine_receive);
+        stage_do(trainer, trainer_begin);
+        stage_do(trainer, trainer_add_next);
+        stage_do(trainer, actor_finish_stream);
+        stage_do(trainer, damage_ring);
+        stage_post(trainer, trainer_finish);
+        stage_expect(engine, WSYNC_ERR_CORRUPT, "differ from those sent for embed");
+        stage_expect(trainer, WSYNC_ERR_CORRUPT, "embed");
+        ck_assert_int_eq(engine->seen.state, WSYNC_DIRTY);
+        stage_sync(2);
+    }
+}
+END_TEST
+
+static wsync_status flip_a_bit(actor *self, wsync_error *error) {
+    char *place = (char *)self->own.tensors.views[3].data + 1001;
+    char byte = 0;
+    TRY(place_copy_now(self->script.device, &byte, place, 1, error));
+    byte ^= 4;
+    return place_copy_now(self->script.device, place, &byte, 1, error);
+}
+
+START_TEST(verify_names_the_destination_that_was_changed) {
+    open_apart(_i);
+    actor *engine = scene.engines[0];
+    stage_sync(1);
+    stage_do(engine, engine_verify);
+    stage_do(engine, flip_a_bit);
+    stage_post(engine, engine_verify);
+    stage_expect(engine, WSYNC_ERR_CORRUPT, "layer.1.weight");
+    ck_assert_str_eq(engine->seen.differing, "layer.1.weight ");
+    ck_assert_int_eq(engine->seen.state, WSYNC_DIRTY);
+    stage_sync(2);
+    stage_do(engine, engine_verify);
+}
+END_TEST
+
+void add_tests(Suite *suite) {
+    stage_add_test(suite, a_mismatch_is_named_on_both_sides_before_any_write, 0, GPU_DIRECT);
+    stage_add_test(suite, a_name_that_is_never_added_fails_at_the_end, 0, 1);
+    stage_add_test(suite, an_empty_update_does_not_satisfy_bound_destinations, 0, 1);
+    stage_add_test(suite, flags_allow_missing_and_unexpected_names, 0, 1);
+    stage_add_test(suite, a_partial_update_commits_only_on_the_previous_version, 0, 1);
+    stage_add_test(suite, replaced_storage_never_gives_the_old_values, 0, GPU_BY_SHM);
+    stage_add_test(suite, bytes_damaged_in_the_ring_leave_the_engine_dirty, 0, GPU_DIRECT);
+    stage_add_test(suite, verify_names_the_destination_that_was_changed, 0, GPU_TO_HOST);
+}

@@ -1,0 +1,107 @@
+/* What updates allocate, map and launch, and that nothing grows. */
+#include "tests/transfer/stage.h"
+
+enum {
+    HEAP_SLACK = 256 << 10
+};
+
+static usage usage_of(actor *self) {
+    stage_do(self, actor_measure);
+    return self->seen.used;
+}
+
+static void assert_flat(const usage *before, const usage *after) {
+    ck_assert_int_le(after->descriptors, before->descriptors);
+    ck_assert_int_le(after->threads, before->threads);
+    ck_assert_int_eq(after->host_segments, before->host_segments);
+    ck_assert_int_eq(after->gpu_objects, before->gpu_objects);
+    ck_assert_int_eq(after->gpu_mappings, before->gpu_mappings);
+    ck_assert_int_lt(after->heap_bytes, before->heap_bytes + HEAP_SLACK);
+}
+
+START_TEST(a_thousand_updates_use_one_ring_and_leak_nothing) {
+    stage_open(_i);
+    catalog_add_vector(scene.items, WSYNC_FLOAT32, 1500);
+    actor *ends[] = {stage_trainer(""), stage_engine("")};
+    stage_sync_thrice();
+    usage before[] = {usage_of(ends[0]), usage_of(ends[1])};
+    for (int64_t version = 0; version < 1000; version++) {
+        stage_sync(version);
+    }
+    for (size_t i = 0; i < 2; i++) {
+        usage after = usage_of(ends[i]);
+        assert_flat(&before[i], &after);
+        ck_assert_int_eq(after.host_segment_ids, before[i].host_segment_ids);
+        ck_assert_int_eq(after.gpu_allocations, before[i].gpu_allocations);
+        ck_assert_int_eq(after.gpu_imports, before[i].gpu_imports);
+    }
+}
+END_TEST
+
+START_TEST(opening_and_closing_a_hundred_times_leaks_nothing) {
+    stage_open(_i);
+    catalog_add_vector(scene.items, WSYNC_FLOAT32, 1500);
+    actor *ends[] = {stage_trainer(""), stage_engine("")};
+    usage before[2] = {0};
+    for (int64_t cycle = 0; cycle < 100; cycle++) {
+        stage_sync(cycle);
+        stage_do(ends[cycle % 2], actor_close_handle);
+        stage_do(ends[1 - cycle % 2], actor_close_handle);
+        for (size_t i = 0; i < 2 && (cycle == 3 || cycle == 99); i++) {
+            usage now = usage_of(ends[i]);
+            before[i] = cycle == 3 ? now : before[i];
+            assert_flat(&before[i], &now);
+        }
+        stage_do(ends[0], trainer_open_handle);
+        stage_do(ends[1], engine_open_handle);
+    }
+}
+END_TEST
+
+START_TEST(many_tensors_take_one_launch_a_chunk_and_few_mappings) {
+    stage_open(_i);
+    actor *trainer = stage_trainer("chunk_size=1MiB");
+    actor *engine = stage_engine("");
+    for (size_t count = 10000; count <= 100000; count *= 10) {
+        while (scene.items->count < count) {
+            catalog_add_vector(scene.items, WSYNC_BFLOAT16, 16);
+        }
+        stage_remake();
+        usage before[] = {usage_of(trainer), usage_of(engine)};
+        stage_sync_thrice();
+        usage after[] = {usage_of(trainer), usage_of(engine)};
+        int64_t chunks = scene.taken == GPU_DIRECT ? 1 : (int64_t)(count * 32 >> 20) + 1;
+        int64_t unpacks = scene.taken == HOST_TO_HOST ? 0 : 3 * chunks;
+        ck_assert_int_eq(after[0].gpu_launches - before[0].gpu_launches,
+                         scene.taken == GPU_DIRECT ? 0 : unpacks);
+        ck_assert_int_eq(after[1].gpu_launches - before[1].gpu_launches, unpacks);
+        ck_assert_int_le(after[1].gpu_mappings, ORACLE_ARENAS);
+    }
+}
+END_TEST
+
+START_TEST(release_frees_the_ring_and_the_next_update_takes_it_again) {
+    stage_open(_i);
+    catalog_add_model(scene.items);
+    actor *ends[] = {stage_trainer(""), stage_engine("")};
+    ends[0]->script.in = IN_VIEWS;
+    usage before[] = {usage_of(ends[0]), usage_of(ends[1])};
+    for (int round = 0; round < 2; round++) {
+        stage_sync_thrice();
+        for (size_t i = 0; i < 2; i++) {
+            stage_do(ends[i], actor_release);
+            usage after = usage_of(ends[i]);
+            ck_assert_int_eq(after.host_segments, before[i].host_segments);
+            ck_assert_int_eq(after.gpu_objects, before[i].gpu_objects);
+            ck_assert_int_eq(after.gpu_mappings, 0);
+        }
+    }
+}
+END_TEST
+
+void add_tests(Suite *suite) {
+    stage_add_test(suite, a_thousand_updates_use_one_ring_and_leak_nothing, 0, GPU_BY_SHM);
+    stage_add_test(suite, opening_and_closing_a_hundred_times_leaks_nothing, 0, GPU_DIRECT);
+    stage_add_test(suite, many_tensors_take_one_launch_a_chunk_and_few_mappings, 0, GPU_BY_SHM);
+    stage_add_test(suite, release_frees_the_ring_and_the_next_update_takes_it_again, 0, GPU_DIRECT);
+}
