@@ -1,0 +1,113 @@
+"""Usage, settings, and the commands that need no checkpoint."""
+
+import json
+
+import pytest
+import torch
+from program import PROGRAM, ROOT, assert_holds, weights
+
+
+def test_help_lists_the_commands_and_their_settings(start):
+    listed = start("--help").finish().output
+    assert all(name in listed for name in ("produce", "consume", "doctor", "config", "bench sync"))
+    assert "--chunk-size" in start("produce", "--help").finish().output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (["prodce"], 'did you mean "produce"'),
+        (["produce"], "--model"),
+        (["produce", "--model", "x", "--chunk-sise", "1"], "--chunk-size"),
+        (["produce", "--model", "x", "--slots", "many"], "many"),
+        (["consume", "--output", "x", "--updates", "-1"], "--updates"),
+        (["config", "--config", "absent.yaml"], "absent.yaml"),
+        (["bench", "sync", "--model", "gpt-9"], "qwen3-8b"),
+    ],
+)
+def test_bad_usage_exits_with_2(start, arguments, text):
+    assert text in start(*arguments).failure(code=2)
+
+
+def test_a_bad_file_is_named_with_its_line(start, tmp_path):
+    (tmp_path / "run.yaml").write_text("slots: 3\nchunk_sise: 1MiB\n")
+    message = start("config", "--config", "run.yaml").failure(code=2)
+    assert "run.yaml:2" in message
+    assert "did you mean chunk_size" in message
+
+
+def test_config_shows_each_value_and_where_it_came_from(start, tmp_path):
+    (tmp_path / "run.ini").write_bytes(b"\xef\xbb\xbfChunk_Size = 512 mib ; note\r\nslots = 3\r\n")
+    arguments = ["config", "--config", "run.ini", "--timeout", "500ms"]
+    variables = {"WEIGHTSYNC_SLOTS": "4"}
+    values = start(*arguments, "--json", variables=variables).finish().next_result()
+    assert (values["chunk_size"], values["slots"], values["timeout"]) == (512 << 20, 4, 0.5)
+    shown = start(*arguments, variables=variables).finish().output
+    assert all(origin in shown for origin in ("run.ini:1", "WEIGHTSYNC_SLOTS", "argument"))
+
+
+@pytest.mark.parametrize("role", ["producer", "consumer"])
+def test_the_two_example_files_mean_the_same(start, role):
+    values = [
+        start("config", "--json", "--role", role, "--config", ROOT / "configs" / name).next_result()
+        for name in ("weightsync.yaml", "weightsync.ini")
+    ]
+    assert values[0] == values[1] != start("config", "--json", "--role", role).next_result()
+
+
+def test_doctor_says_what_works_and_why_the_rest_does_not(start):
+    found = start("doctor", "--json").finish().next_result()
+    assert found["transports"]["shm"]["works"]
+    assert found["transports"]["cuda-ipc"]["works"] == torch.cuda.is_available()
+    assert all(each["works"] or each["reason"] for each in found["transports"].values())
+    hidden = start("doctor", "--transport", "cuda-ipc", variables={"CUDA_VISIBLE_DEVICES": ""})
+    assert "cuda-ipc" in hidden.failure()
+    assert "takes shm" in hidden.output
+
+
+def test_demo_verifies_every_version_on_two_consumers(start):
+    lines = [json.loads(line) for line in start("demo", "--json").finish().output.splitlines()]
+    assert [(each["version"], each["consumers"]) for each in lines] == [(v, 2) for v in range(1, 5)]
+
+
+def test_bench_sync_reports_its_floor_and_median(start):
+    flags = ["--model", "qwen3-30b-a3b", "--layers", 1, "--width", 8, "--updates", 3, "--json"]
+    result = start("bench", "sync", *flags).finish().next_result()
+    assert result["tensors"] == 3 + 9 + 3 * 128
+    assert result["warm"]["seconds"] == sorted(result["warm_seconds"])[1]
+    assert result["ratio"] == pytest.approx(result["warm"]["seconds"] / result["floor_seconds"])
+
+
+def test_a_consumers_name_stays_text(start, model, output):
+    name = 'a"b\n\x1b[2J%s'
+    for flags in ([], ["--json"]):
+        start("consume", "--output", output, "--name", name)
+        producer = start("produce", "--model", model, *flags).finish()
+        assert "\x1b" not in producer.output + producer.log
+    assert producer.next_result()["committed"][0]["name"] == name
+
+
+def test_a_tcp_endpoint_admits_only_the_holder_of_its_key(start, model, output, tmp_path):
+    for name in ("right", "wrong"):
+        start("keygen", name).finish()
+    assert (tmp_path / "right").stat().st_mode & 0o777 == 0o600
+    assert "already exists" in start("keygen", "right").failure()
+    listening = ["--endpoint", "tcp://127.0.0.1:0", "--key-file", "right"]
+    producer = start("produce", "--model", model, *listening).await_log("\n")
+    arguments = ["consume", "--output", output, "--endpoint", producer.log.split()[-1]]
+    assert "authentication failed" in start(*arguments, "--key-file", "wrong").failure()
+    start(*arguments, "--key-file", "right").finish()
+    producer.finish()
+    assert_holds(output, weights(1))
+
+
+def test_the_c_examples_work_together(start):
+    examples = PROGRAM.parents[1] / "examples"
+    consumer = start(program=examples / "consumer")
+    assert "version 2: 32 bytes" in start(program=examples / "producer").finish().output
+    assert consumer.finish().output.splitlines() == [
+        "applied version 1: weight[1][2] = 105, bias[1] = -1",
+        "loaded linear.weight, which starts with 200",
+        "loaded linear.bias, which starts with -2",
+        "holding version 2",
+    ]

@@ -1,0 +1,94 @@
+"""produce --watch beside the ways in which trainers save."""
+
+import signal
+import time
+
+import pytest
+from program import assert_holds, load_folder, small_language_model, weights
+from safetensors.torch import save, save_file
+
+
+@pytest.fixture
+def watch(start, output):
+    def starter(path):
+        producer = start("produce", "--model", path, "--watch", "--verbose").await_log("watching")
+        return producer, start("consume", "--output", output, "--updates", 0, "--json")
+
+    return starter
+
+
+def test_each_rename_into_place_is_a_version_and_ctrl_c_ends_it(watch, model, output):
+    producer, consumer = watch(model)
+    for version in (1, 2, 3):
+        if version > 1:
+            save_file(weights(version), model.with_name("draft"))
+            model.with_name("draft").rename(model)
+        assert consumer.next_result()["version"] == version
+        assert_holds(output, weights(version))
+    for run in (producer, consumer):
+        run.process.send_signal(signal.SIGINT)
+        run.finish()
+
+
+@pytest.mark.parametrize("shard_size", ["1MB", "1GB"])
+def test_each_save_pretrained_over_the_last_is_a_version(watch, tmp_path, output, shard_size):
+    _, consumer = watch("saved")
+    for version in (1, 2, 3):
+        small_language_model(version).save_pretrained(tmp_path / "saved", max_shard_size=shard_size)
+        assert consumer.next_result()["version"] == version
+        assert_holds(output, load_folder(tmp_path / "saved"))
+
+
+def test_a_pause_between_two_shards_never_gives_a_mix(watch, tmp_path, output):
+    small_language_model(1).save_pretrained(tmp_path / "saved", max_shard_size="1MB")
+    small_language_model(2).save_pretrained(tmp_path / "next", max_shard_size="1MB")
+    producer, consumer = watch("saved")
+    consumer.next_result()
+    for number, path in enumerate(sorted((tmp_path / "next").glob("model*"))):
+        (tmp_path / "saved" / path.name).write_bytes(path.read_bytes())
+        if number == 0:
+            producer.await_log("may mix two saves")
+    assert consumer.next_result()["version"] == 2
+    assert_holds(output, load_folder(tmp_path / "next"))
+
+
+def test_a_file_that_is_still_open_is_not_published(watch, tmp_path, output):
+    producer, consumer = watch("slow.safetensors")
+    contents = save(weights(1))
+    with (tmp_path / "slow.safetensors").open("wb", buffering=0) as file:
+        file.truncate(len(contents))
+        file.write(contents[:1000])
+        producer.await_log("open for writing")
+        file.write(contents[1000:])
+    consumer.next_result()
+    assert_holds(output, weights(1))
+
+
+def test_a_step_folder_gives_its_step_as_the_version(watch, tmp_path, output):
+    (tmp_path / "run").mkdir()
+    _, consumer = watch("run")
+    for step in (500, 1000):
+        draft = tmp_path / "run" / f"tmp-checkpoint-{step}"
+        draft.mkdir()
+        save_file(weights(step), draft / "model.safetensors")
+        draft.rename(tmp_path / "run" / f"checkpoint-{step}")
+        assert consumer.next_result()["version"] == step
+        assert_holds(output, weights(step))
+
+
+def test_a_checkpoint_that_nobody_took_gives_way_to_a_newer_one(start, model, output):
+    start("produce", "--model", model, "--watch").await_log("watching")
+    time.sleep(0.5)
+    save_file(weights(2), model)
+    consumer = start("consume", "--output", output, "--updates", 0, "--json")
+    consumer.next_result()
+    assert_holds(output, weights(2))
+
+
+def test_a_consumer_of_several_updates_outlives_its_producers(start, model, output):
+    consumer = start("consume", "--output", output, "--updates", 2)
+    for version in (1, 2):
+        save_file(weights(version), model)
+        start("produce", "--model", model).finish()
+    consumer.finish()
+    assert_holds(output, weights(2))
