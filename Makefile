@@ -33,9 +33,7 @@ lint:
 	@scripts/lint.sh
 
 wheel:
-	@scripts/setup.sh build python
-	@scripts/environment.sh $(BUILD)/wheel-environment
-	PYTHON=$(abspath $(BUILD))/wheel-environment/bin/python scripts/wheel.sh
+	@scripts/wheel.sh
 
 install:
 	@scripts/build.sh weightsync_product

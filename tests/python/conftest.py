@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 import torch
+
 from support import Peer
 
 

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+
 from support import (
     PATIENCE,
     SMALL,
