@@ -6,7 +6,7 @@ import uuid
 import pytest
 import torch
 
-from support import Peer
+from support import Link, Peer
 
 
 def pytest_runtest_setup(item):
@@ -24,6 +24,12 @@ def device(request):
 @pytest.fixture
 def endpoint():
     return f"test-{uuid.uuid4().hex[:16]}"
+
+
+@pytest.fixture
+def link(endpoint):
+    with Link(endpoint) as ends:
+        yield ends
 
 
 @pytest.fixture(scope="session")

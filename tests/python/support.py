@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import zlib
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -125,6 +125,43 @@ def packed(weights):
         name: (tensor.dtype, tensor.shape, bytes_of(tensor).numpy().tobytes())
         for name, tensor in weights.items()
     }
+
+
+class Link:
+    """Both ends in this process, for tests that must see the very objects on each side."""
+
+    def __init__(self, endpoint, producer=None, consumer=None):
+        self.producer = producer_on(endpoint, **producer or {})
+        self.consumer = consumer_on(endpoint, **consumer or {})
+        self.thread = ThreadPoolExecutor(1)
+        self.version = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.consumer.close()
+        self.producer.close()
+        self.thread.shutdown()
+
+    def offer(self, weights=None, **options):
+        """Publishes the next version on another thread. Gives its future and the update."""
+        self.version += 1
+        sent = self.thread.submit(self.producer.publish, weights, version=self.version, **options)
+        while (update := self.consumer.poll(0.05)) is None:
+            assert not sent.done(), sent.result()
+        return sent, update
+
+    def apply(self, weights, target, **options):
+        sent, update = self.offer(weights)
+        update.apply(target, **options)
+        return sent.result(PATIENCE)
+
+    def load(self, weights=None, **options):
+        sent, update = self.offer(weights, **options)
+        kept = load_all(update)
+        sent.result(PATIENCE)
+        return kept
 
 
 def run_python(*arguments, folder=None, **variables):
