@@ -111,6 +111,8 @@ static wsync_status await_unmapping(wsync_producer *self, int64_t patience, wsyn
 wsync_status producer_detach(wsync_producer *self, unsigned transports, int64_t patience,
                              wsync_error *error) {
     pump_lock(&self->party.pump);
+    /* A consumer whose goodbye is still unread would otherwise be taken for dead. */
+    pump_deliver(&self->party.pump);
     producer_machine_detach(&self->machine, transports);
     wsync_status status = await_unmapping(self, patience, error);
     producer_machine_detach(&self->machine, 0);
