@@ -21,7 +21,8 @@ bool handle_check(const handle *self) {
     if (handle_is_usable(self)) {
         return true;
     }
-    module_raise(WSYNC_ERR_INVALID,
+    bool interrupts = self->held && !is_inherited(self);
+    module_raise(interrupts ? WSYNC_ERR_CANCELLED : WSYNC_ERR_INVALID,
                  is_inherited(self) ? "this %s was opened before a fork; open one in this process"
                                     : "this %s is closed",
                  self->kind->noun);

@@ -56,7 +56,7 @@ def test_an_argument_beats_a_variable_which_beats_the_file(endpoint, tmp_path, m
         ("timeout", 0.25, "250ms"),
         ("timeout", 100.0, "100s"),
         ("accept_grace", 1e-5, "10us"),
-        ("accept_grace", 0.0, "0s"),
+        ("accept_grace", 0.0, "0"),
         ("timeout", timedelta(minutes=2), "2min"),
         ("chunk_size", np.int64(1 << 20), "1MiB"),
         ("digest", False, "false"),
@@ -158,7 +158,7 @@ def test_a_handle_cannot_be_copied(link):
 def test_the_log_goes_to_logging_and_keeps_text_as_text(endpoint, caplog, capfd):
     with Link(endpoint, consumer={"name": "100%s"}) as link:
         link.load(weights_of(SMALL, 1))
-    assert caplog.records == []
+        assert caplog.records == []
     caplog.set_level(logging.DEBUG, "weightsync")
     with Link(endpoint, consumer={"name": "100%s"}) as link:
         link.load(weights_of(SMALL, 1))

@@ -172,7 +172,7 @@ def test_a_repeat_update_reads_no_tensor_from_python(link, monkeypatch):
     with torch.no_grad():
         trainer.train().embed.weight.add_(1)
     link.apply(trainer, worker.eval())
-    link.apply(trainer.state_dict(), worker.state_dict())
+    link.apply(trainer.state_dict(keep_vars=True), worker.state_dict(keep_vars=True))
     assert admitted == []
     assert_same(worker.state_dict(), trainer.state_dict())
 
