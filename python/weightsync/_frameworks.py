@@ -57,7 +57,10 @@ class _Torch:
         name, dtype, device, shape, _, _ = description
         if dtype == _FLOAT4:
             shape = self._in_pairs(name, shape)
-        return self._torch.empty(shape, dtype=self._dtype(name, dtype), device=self._device(device))
+        # By position, the shape would take as long to parse as all the rest.
+        return self._torch.empty(
+            size=shape, dtype=self._dtype(name, dtype), device=self._device(device)
+        )
 
     def borrow(self, description: Description, owner: object = None) -> Tensor:
         name, dtype, device, shape, strides, address = description
