@@ -32,6 +32,7 @@ wsync_status reading_open(wsync_update *update, route_needs needs, wsync_stream 
     wsync_consumer *self = update->consumer;
     update->stage = UPDATE_READING;
     TRY(party_claim_gpu(&self->party, WSYNC_HOST, stream, error));
+    pump_set_eager(pump_of(update), true, self->party.gpu != WSYNC_HOST);
     TRY(route_set_choose(&self->routes, needs, update->tensors, error));
     update->route = &self->routes.open[self->routes.chosen];
     digests_reset(&self->mover.digests);
@@ -239,6 +240,7 @@ static wsync_status await_grant(wsync_update *update, bool confirms_later, wsync
 
 static void end(wsync_update *update) {
     update->stage = UPDATE_OVER;
+    pump_set_eager(pump_of(update), false, false);
     pump_of(update)->waiter.progress = (wsync_progress){.struct_size = sizeof(wsync_progress)};
 }
 

@@ -117,6 +117,7 @@ wsync_status sending_offer(wsync_producer *self, wsync_error *error) {
     TRY(describe_offer(self, &offer, &update->gpu, error));
     int64_t offered_at = clock_now();
     int64_t planned_before = update->planning;
+    pump_set_eager(&self->party.pump, true, self->party.gpu != WSYNC_HOST);
     device_trace_begin("weightsync wait");
     pump_lock(&self->party.pump);
     wsync_status status = gather(self, &offer, error);

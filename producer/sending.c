@@ -204,6 +204,7 @@ wsync_status sending_end(wsync_producer *self, wsync_status status) {
         return update->failure.status;
     }
     update->is_over = true;
+    pump_set_eager(&self->party.pump, false, false);
     update->failure.status = status;
     if (update->is_offered) {
         pump_lock(&self->party.pump);

@@ -14,6 +14,16 @@
 /* A flood of messages must not keep the timers, or the lock's other users, waiting. */
 #define MESSAGES_PER_TURN 1024
 
+/* Long enough to bridge a peer's turn: a whole update on a GPU, or one chunk on the host. */
+#define GPU_EAGERNESS (50 * MILLISECOND)
+#define HOST_EAGERNESS MILLISECOND
+
+static void note_message(pump *self, const message *passing) {
+    if (passing->type != MESSAGE_PING) {
+        self->spoken_at = clock_now();
+    }
+}
+
 static void ring(int bell) {
     (void)eventfd_write(bell, 1);
 }
@@ -31,6 +41,7 @@ static bool drain(pump *self) {
         wsync_error error = WSYNC_ERROR_INIT;
         if (message_decode(&received, bytes, &error) == WSYNC_OK) {
             self->received++;
+            note_message(self, &received);
             self->hooks.receive(self->hooks.context, from, &received, clock_now());
         } else {
             log_write(WSYNC_LOG_DEBUG, "ignored a message on endpoint %s: %s",
@@ -142,6 +153,7 @@ static channel_result send_message(void *context, channel_peer to, const message
         return CHANNEL_FULL;
     }
     self->has_sent = true;
+    note_message(self, sent);
     return channel_send(self->channel, to, blob_span(&self->encoded));
 }
 
@@ -166,7 +178,10 @@ wsync_status pump_pause(pump *self, int64_t longest, wsync_error *error) {
     pump_deliver(self);
     int64_t now = clock_now();
     bool has_news = self->received != received;
-    longest = has_news ? 0 : SMALLER(SMALLER(longest, WAITER_INTERVAL), self->next_tick - now);
+    bool is_eager = now - self->spoken_at < self->eagerness;
+    longest = has_news || is_eager
+                  ? 0
+                  : SMALLER(SMALLER(longest, WAITER_INTERVAL), self->next_tick - now);
     self->caller_is_asleep = longest > 0;
     self->caller_seen_at = now + LARGER(longest, 0);
     int descriptor = channel_descriptor(self->channel);
@@ -197,8 +212,12 @@ wsync_status pump_glance(pump *self, wsync_error *error) {
     return status;
 }
 
+void pump_set_eager(pump *self, bool eager, bool has_gpu) {
+    self->eagerness = !eager ? 0 : has_gpu ? GPU_EAGERNESS : HOST_EAGERNESS;
+}
+
 int64_t pump_gpu_pause(int64_t since) {
-    return clock_now() - since < 50 * MILLISECOND ? 0 : 200 * MICROSECOND;
+    return clock_now() - since < GPU_EAGERNESS ? 0 : 200 * MICROSECOND;
 }
 
 void pump_cancel(pump *self) {

@@ -36,6 +36,8 @@ typedef struct pump {
     uint64_t received; /* messages so far */
     int64_t next_tick;
     int64_t caller_seen_at;
+    int64_t eagerness; /* see pump_set_eager */
+    int64_t spoken_at; /* the last message either way, pings aside */
     blob encoded;
 } pump;
 
@@ -63,8 +65,11 @@ WSYNC_MUST_USE wsync_status pump_pause(pump *self, int64_t longest, wsync_error 
 /* With the lock held: the same for a caller that has more to do, and so does not wait. */
 WSYNC_MUST_USE wsync_status pump_glance(pump *self, wsync_error *error);
 
-/* How long to pause when a GPU has been at work since `since`: a GPU sends no message, and waking
- * from a sleep costs as much as copying 100 MB. */
+/* Makes pauses only yield the processor until the channel has been quiet for a while, or with
+ * `eager` false no longer. Waking an idle core takes as long as a GPU needs to copy 150 MB. */
+void pump_set_eager(pump *self, bool eager, bool has_gpu);
+
+/* How long to pause when a GPU has been at work since `since`: a GPU sends no message. */
 int64_t pump_gpu_pause(int64_t since);
 
 /* Any thread, or a signal handler. */

@@ -451,7 +451,14 @@ static void guard_forks(void) {
     pthread_atfork(lock, unlock, unlock);
 }
 
+static bool is_installed;
+
+bool fake_gpu_is_installed(void) {
+    return is_installed;
+}
+
 void fake_gpu_install(const char *cards) {
+    is_installed = true;
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, guard_forks);
     snprintf(visible_cards, sizeof visible_cards, "%s", cards);

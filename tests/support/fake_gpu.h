@@ -21,6 +21,7 @@ enum {
 /* Installs the backend. `cards` is like CUDA_VISIBLE_DEVICES, with a digit for each visible card:
  * "0", or "10" for two in reverse, or "" for none. A card has the same UUID in every process. */
 void fake_gpu_install(const char *cards);
+bool fake_gpu_is_installed(void);
 
 /* Ways to go wrong, from now on. */
 typedef struct fake_gpu_faults {

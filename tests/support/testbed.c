@@ -1,6 +1,5 @@
 #include "tests/support/testbed.h"
 
-#include "common/device/backends.h"
 #include "tests/support/fake_gpu.h"
 
 #define LONGEST_WAIT (60 * SECOND)
@@ -72,7 +71,7 @@ void testbed_read(wsync_device device, void *bytes, const void *source, uint64_t
 }
 
 void testbed_queue_delay(wsync_device device, wsync_stream stream, int64_t duration) {
-    if (device != WSYNC_HOST && device_gpus() == &built_in_gpus) {
+    if (device != WSYNC_HOST && !fake_gpu_is_installed()) {
         testbed_delay_real_gpu(device, stream, duration);
     } else if (device != WSYNC_HOST) {
         fake_gpu_queue_delay(device, stream, duration);
