@@ -4,16 +4,18 @@
 
 Two processes sync a mixture of experts whose tensors are so small that copying them costs next to
 nothing. Caches are flushed before each update, as a training step would, and every update is
-checked. Each figure is the median time of an update divided by the number of tensors.
+checked. Each figure is a median divided by the number of tensors: "both ends" is the whole publish
+call, and "producer" is its planning, or the time until it has run the iterator to its end.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 import torch
@@ -76,6 +78,11 @@ def consume(endpoint: str, options: argparse.Namespace, pipe: Connection) -> Non
             pipe.send(is_right)
 
 
+def note_end(times: list[float]) -> Iterator[tuple[str, torch.Tensor]]:
+    times.append(time.perf_counter())
+    yield from ()
+
+
 def measure(
     producer: weightsync.Producer, side: Side, case: tuple[str, str], pipe: Connection, runs: int
 ) -> dict[str, float]:
@@ -86,22 +93,23 @@ def measure(
         side.flush_caches()
         pipe.send(case)
         pipe.recv()
+        ends: list[float] = []
         weights = {
             "module": side.model,
             "registered": None,
             "mapping": side.mapping,
-            "iterator": iter(side.mapping.items()),
+            "iterator": itertools.chain(side.mapping.items(), note_end(ends)),
         }[case[0]]
         started = time.perf_counter()
         report = producer.publish(weights, version=version)
         whole.append(time.perf_counter() - started)
-        checking.append(report.planning_seconds)
+        checking.append(ends[0] - started if ends else report.planning_seconds)
         if not pipe.recv():
             raise SystemExit(f"{case} delivered the wrong values")
     scale = 1e6 / len(side.mapping)
     return {
         "us": statistics.median(whole[WARM_UPDATES:]) * scale,
-        "planning_us": statistics.median(checking[WARM_UPDATES:]) * scale,
+        "producer_us": statistics.median(checking[WARM_UPDATES:]) * scale,
     }
 
 
@@ -129,10 +137,10 @@ def baselines(side: Side, runs: int) -> dict[str, float]:
 
 def show(results: dict) -> None:
     print(f"{results['tensors']} tensors on {results['device']}; microseconds for each\n")
-    print(f"{'':26}{'both ends':>10}{'target':>8}{'planning':>10}")
+    print(f"{'':26}{'both ends':>10}{'target':>8}{'producer':>10}")
     for row in results["cases"]:
         name = f"{row['source']} into {row['sink']}"
-        print(f"{name:26}{row['us']:10.2f}{row['target_us'] or '':>8}{row['planning_us']:10.2f}")
+        print(f"{name:26}{row['us']:10.2f}{row['target_us'] or '':>8}{row['producer_us']:10.2f}")
     for name, microseconds in results["pytorch_us"].items():
         print(f"{'torch ' + name:26}{microseconds:10.2f}")
 

@@ -54,6 +54,7 @@ typedef struct dlpack_exchange {
     void *unused[4];
     /* Optional. Gives 0, and pointers that are valid until Python next runs. */
     int (*describe)(void *object, dlpack_tensor *tensor);
+    int (*current_stream)(int32_t device_type, int32_t device_index, void **stream);
 } dlpack_exchange;
 
 /* 0 if the library has no such dtype. A pair of 4-bit floats in a byte is WSYNC_FLOAT4_E2M1FN. */

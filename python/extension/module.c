@@ -81,9 +81,10 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && find_errors() && add_dtypes(module) &&
         PyModule_AddStringConstant(module, "VERSION", wsync_version()) == 0 &&
-        log_install(module) && tensor_install(module) && borrow_install(module) &&
-        table_install(module) && watch_install(module) && handle_install(module) &&
-        producer_install(module) && consumer_install(module) && stream_install(module)) {
+        PyModule_AddIntMacro(module, DEFAULT_STREAM) == 0 && log_install(module) &&
+        tensor_install(module) && borrow_install(module) && table_install(module) &&
+        watch_install(module) && handle_install(module) && producer_install(module) &&
+        consumer_install(module) && stream_install(module)) {
         return module;
     }
     Py_XDECREF(module);

@@ -37,6 +37,9 @@ const char *module_utf8(PyObject *text, const char *what);
 /* A str that lasts as long as the process. */
 bool module_intern(PyObject **result, const char *text);
 
+/* cudaStreamLegacy. To the library, NULL may mean that no GPU is involved. */
+#define DEFAULT_STREAM 1
+
 /* Python gives addresses and streams as ints, which the format "K" reads. */
 static inline void *as_pointer(unsigned long long address) {
     return (void *)(uintptr_t)address;

@@ -148,26 +148,49 @@ static PyObject *producer_begin(PyObject *object, PyObject *arguments) {
     return handle_end_call(self, status, &error);
 }
 
+/* Gives whether the update goes on. If it does not, finish tells why. */
+static PyObject *add(handle *self, const wsync_view *view, wsync_stream stream) {
+    if (!handle_check(self)) {
+        return NULL;
+    }
+    handle_begin_call(self);
+    wsync_status status = wsync_producer_add(self->pointer, view, stream, NULL);
+    PyObject *result = handle_end_call(self, WSYNC_OK, NULL);
+    Py_XDECREF(result);
+    return result ? PyBool_FromLong(status == WSYNC_OK) : NULL;
+}
+
 static PyObject *producer_add(PyObject *object, PyObject *arguments) {
-    handle *self = (handle *)object;
     PyObject *name = NULL;
     PyObject *tensor = NULL;
     unsigned long long stream = 0;
     tensor_layout layout;
     wsync_view view;
     if (!PyArg_ParseTuple(arguments, "OOK", &name, &tensor, &stream) ||
-        !tensor_view(name, tensor, false, &layout, &view) || !handle_check(self)) {
+        !tensor_view(name, tensor, false, &layout, &view)) {
         return NULL;
     }
-    wsync_error error = WSYNC_ERROR_INIT;
-    handle_begin_call(self);
-    wsync_status status = wsync_producer_add(self->pointer, &view, as_pointer(stream), &error);
-    PyObject *result = handle_end_call(self, WSYNC_OK, &error);
-    if (result) {
-        Py_DECREF(result);
-        result = PyBool_FromLong(status == WSYNC_OK); /* if not, finish tells why */
+    return add((handle *)object, &view, as_pointer(stream));
+}
+
+/* Takes what an iterator gave, and this end's GPU if it is known. Gives None, and does nothing,
+ * unless that is a name and an ordinary tensor. */
+static PyObject *producer_add_ordinary(PyObject *object, PyObject *arguments) {
+    PyObject *pair = NULL;
+    PyObject *number = NULL;
+    if (!PyArg_UnpackTuple(arguments, "add_ordinary", 2, 2, &pair, &number)) {
+        return NULL;
     }
-    return result;
+    wsync_device gpu = number == Py_None ? WSYNC_HOST : WSYNC_CUDA((int)PyLong_AsLong(number));
+    tensor_layout layout;
+    wsync_view view;
+    wsync_stream stream = NULL;
+    if (!PyTuple_CheckExact(pair) || PyTuple_Size(pair) != 2 ||
+        !tensor_is_ordinary(PyTuple_GetItem(pair, 0), PyTuple_GetItem(pair, 1), gpu, &layout, &view,
+                            &stream)) {
+        return Py_NewRef(Py_None);
+    }
+    return add((handle *)object, &view, stream);
 }
 
 static PyObject *producer_finish(PyObject *object, PyObject *Py_UNUSED(arguments)) {
@@ -215,6 +238,7 @@ bool producer_install(PyObject *module) {
         {"publish", producer_publish, METH_VARARGS, NULL},
         {"begin", producer_begin, METH_VARARGS, NULL},
         {"add", producer_add, METH_VARARGS, NULL},
+        {"add_ordinary", producer_add_ordinary, METH_VARARGS, NULL},
         {"finish", producer_finish, METH_NOARGS, NULL},
         {"abort", producer_abort, METH_VARARGS, NULL},
         {"release", producer_release, METH_NOARGS, NULL},

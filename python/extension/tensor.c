@@ -10,10 +10,12 @@ typedef struct framework {
 
 static framework torch;
 static framework numpy;
-static int (*torch_describe)(void *object, dlpack_tensor *tensor); /* if this PyTorch has it */
+static const dlpack_exchange *torch_exchange; /* if this PyTorch has one */
+static PyObject *torch_parameter;
 
 static struct {
-    PyObject *array_struct, *data_ptr, *dtype, *get_device, *is_conj, *is_neg, *shape, *stride;
+    PyObject *array_struct, *data_ptr, *dtype, *get_device, *is_conj, *is_neg, *is_pinned, *nbytes,
+        *shape, *storage_offset, *stride, *untyped_storage;
 } attributes;
 
 /* What NumPy's __array_struct__ points to. */
@@ -167,11 +169,11 @@ static bool read_torch_by_methods(PyObject *name, PyObject *object, tensor_layou
 }
 
 static bool read_torch(PyObject *name, PyObject *object, tensor_layout *layout) {
-    if (!torch_describe) {
+    if (!torch_exchange) {
         return read_torch_by_methods(name, object, layout);
     }
     dlpack_tensor tensor;
-    if (torch_describe(object, &tensor) == 0) {
+    if (torch_exchange->describe(object, &tensor) == 0) {
         return read_dlpack(name, &tensor, layout);
     }
     /* DLPack lacks its dtype, say. The slow way finds out, and the error then names the tensor. */
@@ -205,24 +207,27 @@ bool tensor_read(PyObject *name, PyObject *object, tensor_kind kind, tensor_layo
     return ok && (layout->dtype != WSYNC_FLOAT4_E2M1FN || unpack_pairs(name, layout));
 }
 
-bool tensor_view(PyObject *name, PyObject *object, bool writable, tensor_layout *layout,
-                 wsync_view *view) {
-    const char *text = module_utf8(name, "a tensor's name");
-    if (!text || !tensor_read(name, object, tensor_kind_of(object), layout)) {
-        return false;
-    }
-    if (writable && layout->read_only) {
-        return refuse(name, "is read-only, so it cannot be written in place");
-    }
+static bool make_view(PyObject *name, const tensor_layout *layout, wsync_view *view) {
     *view = (wsync_view){.struct_size = sizeof *view,
-                         .name = text,
+                         .name = module_utf8(name, "a tensor's name"),
                          .data = layout->data,
                          .dtype = layout->dtype,
                          .device = layout->device,
                          .ndim = layout->ndim,
                          .shape = layout->shape,
                          .strides = layout->strides};
-    return true;
+    return view->name != NULL;
+}
+
+bool tensor_view(PyObject *name, PyObject *object, bool writable, tensor_layout *layout,
+                 wsync_view *view) {
+    if (!tensor_read(name, object, tensor_kind_of(object), layout)) {
+        return false;
+    }
+    if (writable && layout->read_only) {
+        return refuse(name, "is read-only, so it cannot be written in place");
+    }
+    return make_view(name, layout, view);
 }
 
 bool tensor_holds_its_values(PyObject *object, tensor_kind kind, const tensor_layout *layout) {
@@ -242,6 +247,53 @@ bool tensor_holds_its_values(PyObject *object, tensor_kind kind, const tensor_la
     Py_XDECREF(lazy);
     PyErr_Clear();
     return holds;
+}
+
+/* -1 on an error. */
+static int64_t call_for_number(PyObject *object, PyObject *method) {
+    PyObject *result = object ? call(object, method) : NULL;
+    int64_t number = result ? PyLong_AsLongLong(result) : -1;
+    Py_XDECREF(result);
+    return number;
+}
+
+/* Sharding and offloading shrink a storage under its tensors. */
+static bool lies_in_its_storage(PyObject *object, const tensor_layout *layout) {
+    int64_t last = call_for_number(object, attributes.storage_offset);
+    PyObject *storage = last >= 0 ? call(object, attributes.untyped_storage) : NULL;
+    int64_t size = call_for_number(storage, attributes.nbytes);
+    Py_XDECREF(storage);
+    for (int32_t i = 0; i < layout->ndim; i++) {
+        last += (layout->shape[i] - 1) * layout->strides[i];
+    }
+    int64_t width = wsync_dtype_bits(layout->dtype) / 8;
+    return layout->data && width > 0 && size >= 0 && last < size / width;
+}
+
+static bool find_stream(PyObject *object, wsync_device device, wsync_stream *stream) {
+    *stream = NULL;
+    if (device == WSYNC_HOST) {
+        return call_for_number(object, attributes.is_pinned) == 0;
+    }
+    bool found =
+        torch_exchange->current_stream(DLPACK_CUDA, WSYNC_CUDA_ORDINAL(device), stream) == 0;
+    *stream = *stream ? *stream : as_pointer(DEFAULT_STREAM);
+    return found;
+}
+
+bool tensor_is_ordinary(PyObject *name, PyObject *object, wsync_device gpu, tensor_layout *layout,
+                        wsync_view *view, wsync_stream *stream) {
+    PyTypeObject *type = Py_TYPE(object);
+    dlpack_tensor exported;
+    bool is_ordinary =
+        torch_exchange && (type == torch.type || (PyObject *)type == torch_parameter) &&
+        torch_exchange->describe(object, &exported) == 0 && read_dlpack(name, &exported, layout) &&
+        make_view(name, layout, view) && (layout->device == WSYNC_HOST || layout->device == gpu) &&
+        lies_in_its_storage(object, layout) &&
+        tensor_holds_its_values(object, TENSOR_TORCH, layout) &&
+        find_stream(object, layout->device, stream);
+    PyErr_Clear();
+    return is_ordinary;
 }
 
 static PyObject *tuple_of_sizes(const int64_t *sizes, int32_t count) {
@@ -273,15 +325,17 @@ static void adopt(framework *self, PyObject *type, PyObject *dtypes) {
 static PyObject *use_torch(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *type = NULL;
     PyObject *dtypes = NULL;
+    PyObject *parameter = NULL;
     PyObject *capsule = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O!O", &PyType_Type, &type, &PyDict_Type, &dtypes,
-                          &capsule)) {
+    if (!PyArg_ParseTuple(arguments, "O!OO!O", &PyType_Type, &type, &parameter, &PyDict_Type,
+                          &dtypes, &capsule)) {
         return NULL;
     }
-    torch_describe = NULL;
+    torch_exchange = NULL;
+    torch_parameter = Py_NewRef(parameter);
     if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
         const dlpack_exchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-        torch_describe = exchange->major == DLPACK_MAJOR ? exchange->describe : NULL;
+        torch_exchange = exchange->major == DLPACK_MAJOR && exchange->describe ? exchange : NULL;
     }
     adopt(&torch, type, dtypes);
     return Py_NewRef(Py_None);
@@ -309,6 +363,10 @@ bool tensor_install(PyObject *module) {
            module_intern(&attributes.get_device, "get_device") &&
            module_intern(&attributes.is_conj, "is_conj") &&
            module_intern(&attributes.is_neg, "is_neg") &&
+           module_intern(&attributes.is_pinned, "is_pinned") &&
+           module_intern(&attributes.nbytes, "nbytes") &&
+           module_intern(&attributes.storage_offset, "storage_offset") &&
+           module_intern(&attributes.untyped_storage, "untyped_storage") &&
            module_intern(&attributes.shape, "shape") &&
            module_intern(&attributes.stride, "stride") &&
            PyModule_AddFunctions(module, functions) == 0;

@@ -1,6 +1,7 @@
 /* Reads the address and layout of a PyTorch tensor, a NumPy array or a DLPack capsule.
  *
- * It does not judge whether there is real memory behind them: the package does that first. */
+ * Except for tensor_is_ordinary, it does not judge whether there is real memory behind them: the
+ * package does that first. */
 #ifndef PYTHON_EXTENSION_TENSOR_H
 #define PYTHON_EXTENSION_TENSOR_H
 
@@ -35,6 +36,12 @@ bool tensor_view(PyObject *name, PyObject *object, bool writable, tensor_layout 
 /* False if the tensor is, or on an error may be, a lazily conjugated or negated view of its
  * memory. `layout` is the tensor's own. Leaves no exception. */
 bool tensor_holds_its_values(PyObject *object, tensor_kind kind, const tensor_layout *layout);
+
+/* True, with its view and the stream to read it after, only for a plain PyTorch tensor that the
+ * package would take as it is: in pageable memory, or on `gpu`. Nearly every tensor of an iterator
+ * is, and the package's own checks take longer than sending a small one. Leaves no exception. */
+bool tensor_is_ordinary(PyObject *name, PyObject *object, wsync_device gpu, tensor_layout *layout,
+                        wsync_view *view, wsync_stream *stream);
 
 /* A view as Python sees it: (name, dtype, device, shape, strides or None, address). */
 PyObject *tensor_describe(const wsync_view *view);

@@ -34,6 +34,18 @@ def _transformed(item: Any, transform: Transform) -> Iterable[Any]:
     return result
 
 
+def _add_any(producer: _native.Producer, streams: Streams, item: Any) -> bool:
+    """Gives whether the update goes on."""
+    name, value = _pair_of(item)
+    tensor, place = admit(name, value, False)
+    stream = streams.after(place)
+    goes_on = producer.add(name, tensor, stream)
+    if goes_on and place >= 0 and is_capsule(tensor):
+        # Its framework may overwrite it on a stream that does not wait for ours.
+        _native.synchronize(producer, place, stream)
+    return goes_on
+
+
 def drain(items: Iterator[Any], transform: Transform | None) -> None:
     """Runs what `StreamSender.send` would, for an update that could not begin."""
     StreamSender(None).send(items, transform)
@@ -71,14 +83,9 @@ class StreamSender:
             return
         producer, streams = self._target
         try:
-            name, value = _pair_of(item)
-            tensor, place = admit(name, value, False)
-            stream = streams.after(place)
-            if not producer.add(name, tensor, stream):
+            goes_on = producer.add_ordinary(item, streams.known_gpu)
+            if not (_add_any(producer, streams, item) if goes_on is None else goes_on):
                 self._target = None
-            elif place >= 0 and tensor is not value and is_capsule(tensor):
-                # Its framework may overwrite it on a stream that does not wait for ours.
-                _native.synchronize(producer, place, stream)
         except Exception as error:
             self._fail(error)
 

@@ -14,9 +14,6 @@ from weightsync import _native
 PINNED = -1
 PAGEABLE = -2
 
-# To the library, 0 means that no GPU is involved. This is cudaStreamLegacy.
-_DEFAULT_STREAM = 1
-
 
 def torch_with_cuda() -> Any:
     """PyTorch, if this process has used a GPU through it; otherwise None."""
@@ -34,7 +31,7 @@ def _stream_getter() -> Callable[[int], int]:
 
 def current_stream(gpu: int) -> int:
     """PyTorch's current stream on a GPU, or else the default one. Never 0."""
-    return (_stream_getter()(gpu) if torch_with_cuda() else 0) or _DEFAULT_STREAM
+    return (_stream_getter()(gpu) if torch_with_cuda() else 0) or _native.DEFAULT_STREAM
 
 
 class Streams:
@@ -42,15 +39,22 @@ class Streams:
 
     def __init__(self, handle: _native.Handle) -> None:
         _, _, number = handle.setting("device").partition(":")
-        self._gpu = int(number) if number else None
+        self.known_gpu = int(number) if number else None
+
+    def gpu(self) -> int:
+        """The one that the handle works with, or else the current one."""
+        if self.known_gpu is not None:
+            return self.known_gpu
+        torch = torch_with_cuda()
+        return 0 if torch is None else int(torch.cuda.current_device())
 
     def after(self, place: int) -> int:
         """The stream whose work may still touch memory in `place`, or 0 if there is none."""
         if place == PAGEABLE:
             return 0
         if place != PINNED:
-            if self._gpu is None:
-                self._gpu = place
+            if self.known_gpu is None:
+                self.known_gpu = place
             return current_stream(place)
         torch = torch_with_cuda()
         if torch is None:
@@ -58,4 +62,4 @@ class Streams:
         if not _native.sees_gpu():
             torch.cuda.current_stream().synchronize()
             return 0
-        return self.after(torch.cuda.current_device() if self._gpu is None else self._gpu)
+        return self.after(self.gpu())

@@ -45,7 +45,8 @@ def torch_dtypes() -> dict[int, Any]:
         if dtype is not None:
             found[number] = dtype
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    _native.use_torch(torch.Tensor, {dtype: number for number, dtype in found.items()}, exchange)
+    numbers = {dtype: number for number, dtype in found.items()}
+    _native.use_torch(torch.Tensor, torch.nn.Parameter, numbers, exchange)
     return found
 
 

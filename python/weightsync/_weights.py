@@ -95,8 +95,6 @@ class _ModuleTree:
         tensors = self._watch.tensors(root) or []
         positions = {id(tensor): position for position, tensor in enumerate(tensors)}
         self._is_watched = all(id(tensor) in positions for tensor in saved)
-        # Which of two tied names a hook kept cannot be told, and they may be untied later; but
-        # that changes the tree, and this is then worked out again.
         if self._is_watched:
             self._names, self._picks = names, [positions[id(tensor)] for tensor in saved]
 

@@ -52,7 +52,8 @@ def test_unusual_views_are_sent_by_value(link, device, form):
         "on the host": base.cpu() + 1,
         "naïve 名前 %s\n": base + 2,
     }
-    assert_same(link.load(form(weights)), weights)
+    # PyTorch's own copy of a strided, negated view from a GPU to the host loses the sign.
+    assert_same(link.load(form(weights)), weights | {"negated": -base[:, 1::2]})
 
 
 def test_the_result_of_a_functional_collective_is_waited_for(link):
@@ -68,7 +69,7 @@ def test_conjugating_a_tensor_between_updates_is_noticed(link):
 
 def test_a_pytorch_without_the_exchange_table_is_read_by_its_methods(link, device):
     numbers = {dtype: number for number, dtype in _tensors.torch_dtypes().items()}
-    _native.use_torch(torch.Tensor, numbers, None)
+    _native.use_torch(torch.Tensor, torch.nn.Parameter, numbers, None)
     try:
         spec = SMALL | {"t": (torch.float8_e4m3fn, (5, 6), "transposed")}
         weights, target = weights_of(spec, 1, device), weights_of(spec, 0, device)
@@ -153,6 +154,7 @@ REFUSED = {
     "FakeTensor, which has no real storage": fake,
     "no storage yet": torch.nn.UninitializedParameter,
     "no plain storage": lambda: torch.eye(3).to_sparse(),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
     "is a list, not": lambda: [1.0, 2.0],
     "is a NoneType, not": lambda: None,
     "dtype that is not supported": lambda: torch.zeros(2, dtype=torch.complex128),
@@ -166,7 +168,9 @@ REFUSED = {
 
 @each_form
 @pytest.mark.parametrize("cause", REFUSED)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_a_bad_tensor_is_named_with_its_cause(link, form, cause):
+    link.load({"good": torch.ones(1)})
     with pytest.raises(weightsync.InvalidError, match=f"'bad'.*{cause}"):
         link.producer.publish(form({"bad": REFUSED[cause]()}), version=1)
     assert list(link.load({"good": torch.ones(1)})) == ["good"]
