@@ -38,7 +38,7 @@ static wsync_status start(wsync_consumer *self, const wsync_settings *chosen, ws
     channel *connector = NULL;
     TRY(channel_connect(&own->values, "sync", &connector, error));
     return pump_start(&own->pump, connector, &own->values,
-                      (pump_hooks){on_message, on_tick, on_tidy, self}, error);
+                      (pump_hooks){on_message, on_tick, on_tidy, self, NULL}, error);
 }
 
 static void release_memory(wsync_consumer *self) {

@@ -37,6 +37,11 @@ static bool drain(pump *self) {
             self->has_sent = false;
             return true;
         }
+        if (self->hooks.receive_bytes != NULL) {
+            self->received++;
+            self->hooks.receive_bytes(self->hooks.context, from, bytes);
+            continue;
+        }
         message received;
         wsync_error error = WSYNC_ERROR_INIT;
         if (message_decode(&received, bytes, &error) == WSYNC_OK) {
@@ -147,14 +152,18 @@ void pump_destroy(pump *self) {
     self->channel = NULL;
 }
 
+channel_result pump_send_bytes(pump *self, channel_peer to, span bytes) {
+    self->has_sent = true;
+    return channel_send(self->channel, to, bytes);
+}
+
 static channel_result send_message(void *context, channel_peer to, const message *sent) {
     pump *self = context;
     if (message_encode(sent, &self->encoded, NULL) != WSYNC_OK) {
         return CHANNEL_FULL;
     }
-    self->has_sent = true;
     note_message(self, sent);
-    return channel_send(self->channel, to, blob_span(&self->encoded));
+    return pump_send_bytes(self, to, blob_span(&self->encoded));
 }
 
 outbox pump_outbox(pump *self) {

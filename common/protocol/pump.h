@@ -19,6 +19,8 @@ typedef struct pump_hooks {
     /* Optional, and only on the progress thread. It may unlock while it does slow work. */
     void (*tidy)(void *context);
     void *context;
+    /* For a protocol with messages of its own: called in place of `receive`. */
+    void (*receive_bytes)(void *context, channel_peer from, span bytes);
 } pump_hooks;
 
 typedef struct pump {
@@ -50,6 +52,7 @@ void pump_destroy(pump *self);
 
 /* For use with the lock held. */
 outbox pump_outbox(pump *self);
+channel_result pump_send_bytes(pump *self, channel_peer to, span bytes);
 
 void pump_lock(pump *self);
 /* May deliver messages first. */
