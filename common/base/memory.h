@@ -25,6 +25,15 @@ static inline bool span_equals(span a, span b) {
     return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
 }
 
+/* FNV-1a: the same in every process and release. */
+static inline uint64_t span_hash(span bytes) {
+    uint64_t hash = UINT64_C(0xcbf29ce484222325);
+    for (size_t i = 0; i < bytes.size; i++) {
+        hash = (hash ^ (uint8_t)bytes.data[i]) * UINT64_C(0x100000001b3);
+    }
+    return hash;
+}
+
 /* Owned bytes. Starts zeroed; free `data`. */
 typedef struct blob {
     char *data;

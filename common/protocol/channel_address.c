@@ -90,15 +90,6 @@ static wsync_status claim_private_folder(char *folder, size_t capacity, wsync_er
     return WSYNC_OK;
 }
 
-/* FNV-1a. */
-static uint64_t hash_of(const char *text) {
-    uint64_t hash = UINT64_C(0xcbf29ce484222325);
-    for (; *text; text++) {
-        hash = (hash ^ (uint8_t)*text) * UINT64_C(0x100000001b3);
-    }
-    return hash;
-}
-
 static wsync_status parse_name(const char *name, const char *scope, channel_address *address,
                                wsync_error *error) {
     const char *colon = strrchr(name, ':');
@@ -114,7 +105,7 @@ static wsync_status parse_name(const char *name, const char *scope, channel_addr
     size_t kept = SMALLER(strspn(name, PLAIN_CHARACTERS), LONGEST_PLAIN_NAME);
     char hash[18] = "";
     if (name[kept] != '\0') {
-        snprintf(hash, sizeof hash, "+%016" PRIx64, hash_of(name));
+        snprintf(hash, sizeof hash, "+%016" PRIx64, span_hash(span_of_text(name)));
     }
     if (snprintf(address->path, sizeof address->path, "%s/%s-%.*s%s.sock", folder, scope, (int)kept,
                  name, hash) >= (int)sizeof address->path) {
