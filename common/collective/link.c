@@ -1,0 +1,235 @@
+#include "common/collective/link.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/collective/link_protocol.h"
+
+/* All of these run with the lock held. */
+
+static wsync_status check_own(group_link *self, wsync_error *error) {
+    if (self->failure.status != WSYNC_OK) {
+        return error_copy(error, &self->failure);
+    }
+    return atomic_load(&self->cancelled) ? error_set(error, WSYNC_ERR_CANCELLED, "cancelled")
+                                         : WSYNC_OK;
+}
+
+static wsync_status nobody_came(const group_link *self, wsync_error *error) {
+    enum {
+        NAMED_RANKS = 8
+    };
+    double seconds = clock_seconds(self->venue.values.accept_timeout);
+    const char *endpoint = self->venue.values.endpoint;
+    if (self->rank != 0) {
+        return error_set(error, WSYNC_ERR_TIMEOUT,
+                         "rank 0 did not gather all %d ranks at endpoint %s in %g s",
+                         (int)self->ranks, endpoint, seconds);
+    }
+    char names[NAMED_RANKS * 8] = "";
+    int missing = 0;
+    for (int32_t rank = 1; rank < self->ranks; rank++) {
+        size_t used = strlen(names);
+        if (self->seats[rank].peer == 0 && missing++ < NAMED_RANKS) {
+            snprintf(names + used, sizeof names - used, "%s%d", used ? ", " : "", (int)rank);
+        }
+    }
+    return error_set(error, WSYNC_ERR_TIMEOUT, "rank%s %s%s did not come to endpoint %s in %g s",
+                     missing > 1 ? "s" : "", names, missing > NAMED_RANKS ? " and more" : "",
+                     endpoint, seconds);
+}
+
+static wsync_status await_ranks(group_link *self, wsync_error *error) {
+    int64_t deadline = clock_now() + self->venue.values.accept_timeout;
+    while (!self->formed) {
+        TRY(check_own(self, error));
+        if (link_is_gone(self, 0)) {
+            return link_explain(self, 0, error);
+        }
+        TRY(channel_check(self->pump.channel, error));
+        int64_t left = deadline - clock_now();
+        if (left <= 0) {
+            return nobody_came(self, error);
+        }
+        TRY(pump_pause(&self->pump, left, error));
+    }
+    return WSYNC_OK;
+}
+
+/* A rank whose part of the exchange is missing, for choice one that is gone; -1 if none is. */
+static int32_t awaited_rank(const group_link *self) {
+    if (self->rank != 0) {
+        return self->awaits_bundle ? 0 : -1;
+    }
+    int32_t awaited = -1;
+    for (int32_t rank = self->ranks - 1; rank > 0; rank--) {
+        if (!self->seats[rank].has_part && (awaited < 0 || !link_is_gone(self, awaited))) {
+            awaited = rank;
+        }
+    }
+    return awaited;
+}
+
+static wsync_status exchange(group_link *self, span own, wsync_error *error) {
+    /* Only rank 0 can tell who is late, so the others give it time to say. */
+    int64_t timeout = self->venue.values.timeout;
+    int64_t deadline = clock_now() + timeout + (self->rank == 0 ? 0 : SMALLER(timeout, SECOND));
+    if (self->rank != 0) {
+        TRY(link_send_part(self, own, error));
+    }
+    for (int32_t awaited = awaited_rank(self); awaited >= 0; awaited = awaited_rank(self)) {
+        TRY(check_own(self, error));
+        int64_t left = deadline - clock_now();
+        if (left <= 0 || link_is_gone(self, awaited)) {
+            return link_explain(self, awaited, error);
+        }
+        TRY(pump_pause(&self->pump, left, error));
+    }
+    if (self->rank == 0) {
+        TRY(link_send_bundle(self, own, error));
+    }
+    return link_open_bundle(self, error);
+}
+
+static wsync_status find_trouble(group_link *self, bool needs_all, wsync_error *error) {
+    TRY(check_own(self, error));
+    if (self->peer_failure.status != WSYNC_OK) {
+        return error_copy(error, &self->peer_failure);
+    }
+    for (int32_t rank = 0; needs_all && rank < self->ranks; rank++) {
+        if (link_is_gone(self, rank)) {
+            return link_explain(self, rank, error);
+        }
+    }
+    return WSYNC_OK;
+}
+
+/* The rest take the lock themselves. */
+
+static wsync_status open_channel(const group_link *self, channel **opened, wsync_error *error) {
+    const settings *values = &self->venue.values;
+    wsync_status status = self->rank == 0 ? channel_listen(values, "group", opened, error)
+                                          : channel_connect(values, "group", opened, error);
+    if (status == WSYNC_ERR_IN_USE) {
+        error_add_context(error, "each open group needs an endpoint of its own");
+    }
+    return status;
+}
+
+wsync_status link_open(group_link *self, const settings *given, wsync_error *error) {
+    TRY(venue_find(&self->venue, given, error));
+    const settings *values = &self->venue.values;
+    self->rank = values->rank;
+    self->ranks = values->world_size;
+    self->parts = calloc((size_t)self->ranks, sizeof *self->parts);
+    self->seats = self->parts ? calloc((size_t)self->ranks, sizeof *self->seats) : NULL;
+    if (!self->seats) {
+        return error_no_memory(error);
+    }
+    if (self->ranks == 1) {
+        /* A rank alone has no channel, and uses only the pump's lock and waiter. */
+        self->pump = (pump){.lock = PTHREAD_MUTEX_INITIALIZER, .caller_bell = -1};
+        waiter_init(&self->pump.waiter, values->observer, values->observer_context);
+        return WSYNC_OK;
+    }
+    channel *opened = NULL;
+    TRY(open_channel(self, &opened, error));
+    TRY(pump_start(&self->pump, opened, values, link_hooks(self), error));
+    pump_lock(&self->pump);
+    wsync_status status = await_ranks(self, error);
+    pump_unlock(&self->pump);
+    return status == WSYNC_OK ? WSYNC_OK : link_fail(self, error);
+}
+
+void link_leave(group_link *self) {
+    if (self->pump.running) {
+        pump_lock(&self->pump);
+        link_announce_leaving(self);
+        pump_unlock(&self->pump);
+    }
+}
+
+void link_linger(group_link *self, int64_t longest) {
+    int64_t deadline = clock_now() + longest;
+    for (int32_t rank = 0; rank < self->ranks; rank++) {
+        /* With rank 0's connection goes all news of the others. */
+        while (!link_is_gone(self, rank) && clock_now() < deadline) {
+            pump_lock(&self->pump);
+            bool cut_off = self->seats[0].unreachable;
+            pump_unlock(&self->pump);
+            if (cut_off) {
+                return;
+            }
+            clock_sleep(MILLISECOND);
+        }
+    }
+}
+
+void link_close(group_link *self) {
+    pump_destroy(&self->pump);
+    for (int32_t rank = 0; self->seats && rank < self->ranks; rank++) {
+        blob_destroy(&self->seats[rank].part);
+    }
+    free(self->seats);
+    free(self->parts);
+    blob_destroy(&self->bundle);
+    blob_destroy(&self->encoded);
+}
+
+wsync_status link_exchange(group_link *self, span own, wsync_error *error) {
+    if (self->ranks == 1) {
+        self->parts[0] = own;
+        return WSYNC_OK;
+    }
+    pump_lock(&self->pump);
+    wsync_status status = exchange(self, own, error);
+    pump_unlock(&self->pump);
+    return status;
+}
+
+wsync_status link_fail(group_link *self, wsync_error *error) {
+    pump_lock(&self->pump);
+    link_announce_failure(self, error);
+    wsync_status status = error_copy(error, &self->failure);
+    pump_unlock(&self->pump);
+    return status;
+}
+
+wsync_status link_check(group_link *self, bool needs_all, wsync_error *error) {
+    if (!atomic_load(&self->troubled)) {
+        return WSYNC_OK;
+    }
+    pump_lock(&self->pump);
+    wsync_status status = find_trouble(self, needs_all, error);
+    pump_unlock(&self->pump);
+    return status;
+}
+
+wsync_status link_check_wait(group_link *self, int64_t now, wsync_error *error) {
+    TRY(waiter_check(&self->pump.waiter, now, error));
+    bool stopped = atomic_load(&self->cancelled) || link_is_gone(self, self->rank);
+    return stopped ? link_check(self, false, error) : WSYNC_OK;
+}
+
+wsync_status link_blame(group_link *self, int32_t rank, wsync_error *error) {
+    pump_lock(&self->pump);
+    wsync_status status = link_explain(self, rank, error);
+    pump_unlock(&self->pump);
+    return status;
+}
+
+void link_watch(group_link *self, link_watcher watcher, void *context) {
+    pump_lock(&self->pump);
+    self->watcher = watcher;
+    self->watcher_context = context;
+    if (watcher) {
+        watcher(context, clock_now());
+    }
+    pump_unlock(&self->pump);
+}
+
+void link_cancel(group_link *self) {
+    atomic_store(&self->cancelled, true);
+    atomic_store(&self->troubled, true);
+    pump_cancel(&self->pump);
+}

@@ -1,0 +1,92 @@
+/* A group's connections: every rank to rank 0, which passes on what they must all know.
+ *
+ * A rank is gone once it has failed, left or died. That alone fails nobody, since it may have done
+ * its part of the call that the others are still in: a wait fails when a rank that it still needs
+ * is gone. A progress thread carries the news while the caller is elsewhere. */
+#ifndef COMMON_COLLECTIVE_LINK_H
+#define COMMON_COLLECTIVE_LINK_H
+
+#include "common/collective/venue.h"
+#include "common/protocol/pump.h"
+
+typedef enum rank_fate {
+    RANK_PRESENT,
+    RANK_LEFT,
+    RANK_DIED,
+    RANK_FAILED
+} rank_fate;
+
+typedef struct link_seat {
+    _Atomic(rank_fate) fate;
+    channel_peer peer; /* rank 0 knows each rank's connection; 0 before it has joined */
+    bool unreachable;  /* a ping could not be sent */
+    bool has_part;
+    blob part;
+} link_seat;
+
+/* Called with the lock held, so it may use link_protocol.h: at least every WAITER_INTERVAL, and
+ * after any news. */
+typedef void (*link_watcher)(void *context, int64_t now);
+
+/* Starts zeroed. */
+typedef struct group_link {
+    pump pump;
+    venue venue;
+    int32_t rank;
+    int32_t ranks;
+    link_seat *seats;
+    span *parts; /* of the last exchange, by rank */
+    atomic_bool cancelled;
+    atomic_bool troubled; /* some rank is gone, or this one is cancelled */
+
+    /* The rest is under the pump's lock. */
+    bool formed;
+    int32_t seated;
+    bool awaits_bundle;
+    blob bundle;
+    blob encoded;
+    int64_t next_ping;
+    wsync_error failure;      /* this rank's own */
+    wsync_error peer_failure; /* the first that another rank reported */
+    link_watcher watcher;
+    void *watcher_context;
+} group_link;
+
+/* Waits until all ranks have joined. Close the link on failure too. */
+WSYNC_MUST_USE wsync_status link_open(group_link *self, const settings *given, wsync_error *error);
+
+/* Tells the others that this rank is gone. */
+void link_leave(group_link *self);
+/* After leaving: waits up to `longest` for the others to be gone too. */
+void link_linger(group_link *self, int64_t longest);
+void link_close(group_link *self);
+
+/* Gives every rank each rank's bytes, in `parts`, which are valid until the next exchange. */
+WSYNC_MUST_USE wsync_status link_exchange(group_link *self, span own, wsync_error *error);
+
+/* Fails this rank, unless it has failed already, and tells the others. Either way `error` becomes
+ * the first failure, whose status this gives. */
+wsync_status link_fail(group_link *self, wsync_error *error);
+
+/* Gives this rank's failure, or one that another has reported. If `needs_all`, any rank's being
+ * gone is a failure too. */
+WSYNC_MUST_USE wsync_status link_check(group_link *self, bool needs_all, wsync_error *error);
+
+/* For a wait that does not use the link: fails if this rank has failed or is cancelled. */
+WSYNC_MUST_USE wsync_status link_check_wait(group_link *self, int64_t now, wsync_error *error);
+
+/* Any thread. What the rank wrote to shared memory before it went is visible after this. */
+static inline bool link_is_gone(const group_link *self, int32_t rank) {
+    return atomic_load(&self->seats[rank].fate) != RANK_PRESENT;
+}
+
+/* The failure of having waited for `rank`: because it is gone, or else for too long. */
+wsync_status link_blame(group_link *self, int32_t rank, wsync_error *error);
+
+/* Calls the watcher at once, and from then on. NULL stops the calls. */
+void link_watch(group_link *self, link_watcher watcher, void *context);
+
+/* Any thread, or a signal handler. */
+void link_cancel(group_link *self);
+
+#endif

@@ -1,0 +1,17 @@
+/* Where a group meets and who this rank is, from the settings and torchrun's variables. */
+#ifndef COMMON_COLLECTIVE_VENUE_H
+#define COMMON_COLLECTIVE_VENUE_H
+
+#include "common/base/error.h"
+#include "common/base/settings.h"
+
+typedef struct venue {
+    settings values; /* with the rank, the world size and this rank's endpoint filled in */
+    char name[SETTINGS_TEXT_BYTES]; /* the endpoint as the user gave it */
+    /* Not 0 where the port was derived from the name, and so might be another group's too. */
+    uint64_t identity;
+} venue;
+
+WSYNC_MUST_USE wsync_status venue_find(venue *self, const settings *given, wsync_error *error);
+
+#endif
