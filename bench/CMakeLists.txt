@@ -18,3 +18,9 @@ foreach(source ${sources})
   set_target_properties(bench_${name} PROPERTIES OUTPUT_NAME ${name}
                         RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
 endforeach()
+
+# It times both sides with the code of `weightsync bench collectives`.
+if(TARGET bench_collectives_mpi)
+  target_sources(bench_collectives_mpi PRIVATE ../cli/bench_collectives_rank.c
+                                               ../cli/bench_sync_floor.c)
+endif()

@@ -27,6 +27,7 @@ typedef struct command {
     wsync_status (*run)(const options *given, wsync_error *error);
 } command;
 
+extern const command bench_collectives_command;
 extern const command bench_sync_command;
 extern const command config_command;
 extern const command consume_command;

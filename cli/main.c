@@ -22,6 +22,7 @@ static const command *const commands[] = {
     &config_command,
     &keygen_command,
     &bench_sync_command,
+    &bench_collectives_command,
     NULL,
 };
 /* clang-format on */

@@ -1,0 +1,184 @@
+/* weightsync bench collectives: starts the ranks, and prints what they measured. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "cli/bench_collectives_run.h"
+#include "cli/options.h"
+#include "cli/output.h"
+#include "common/base/identity.h"
+#include "common/base/memory.h"
+#include "common/base/settings.h"
+
+#define MOST_ELEMENTS (INT64_C(1) << 30)
+
+static const command_flag flags[] = {
+    {"ranks", "N", "how many ranks to start (2)", false},
+    {"threads", NULL, "ranks are threads of one process, instead of processes", false},
+    {"collective", "NAME", "all_reduce or all_gather (all_reduce)", false},
+    {"dtype", "DTYPE", "float32, float16 or bfloat16 (each in turn)", false},
+    {"elements", "N", "the length of each rank's input (seven from 512 to 2097152)", false},
+    {"registered", NULL, "the tensors lie in a shared buffer", false},
+    {"algorithm", "NAME", "auto, one-shot, two-shot or, on GPUs, nccl (auto)", false},
+    {"json", NULL, "print the results as one JSON object", false},
+    {0},
+};
+
+static const char *const collectives[] = {"all_reduce", "all_gather", NULL};
+static const char *const dtypes[] = {"float32", "float16", "bfloat16", NULL};
+static const char *const algorithms[] = {[ALGORITHM_AUTO] = "auto",
+                                         [ALGORITHM_ONE_SHOT] = "one-shot",
+                                         [ALGORITHM_TWO_SHOT] = "two-shot",
+                                         [ALGORITHM_NCCL] = "nccl",
+                                         NULL};
+
+/* Leaves *index alone if the flag is absent. */
+static wsync_status choose_word(const options *given, const char *flag, const char *const *words,
+                                int *index, wsync_error *error) {
+    const char *word = options_text(given, flag);
+    char known[80] = "";
+    for (int i = 0; word && words[i]; i++) {
+        if (strcmp(word, words[i]) == 0) {
+            *index = i;
+            return WSYNC_OK;
+        }
+        snprintf(known + strlen(known), sizeof known - strlen(known), "%s%s",
+                 i == 0         ? ""
+                 : words[i + 1] ? ", "
+                                : " or ",
+                 words[i]);
+    }
+    return word ? error_usage(error, "--%s is %s, not \"%s\"", flag, known, word) : WSYNC_OK;
+}
+
+static wsync_status list_rows(bench_run *self, const options *given, wsync_error *error) {
+    int dtype = -1;
+    int64_t count = 0;
+    TRY(choose_word(given, "dtype", dtypes, &dtype, error));
+    TRY(options_integer(given, "elements", 1, MOST_ELEMENTS, &count, error));
+    for (int i = 0; i < BENCH_USUAL_DTYPES; i++) {
+        for (int j = 0; (dtype < 0 || dtype == i) && j < (count ? 1 : BENCH_USUAL_COUNTS); j++) {
+            self->rows[self->row_count++] =
+                (bench_row){bench_usual_dtypes[i], count ? count : bench_usual_counts[j], 0, 0};
+        }
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status configure(bench_run *self, const options *given, wsync_error *error) {
+    int64_t ranks = 2;
+    int collective = 0;
+    int algorithm = ALGORITHM_AUTO;
+    TRY(options_integer(given, "ranks", 1, BENCH_MOST_RANKS, &ranks, error));
+    TRY(choose_word(given, "collective", collectives, &collective, error));
+    TRY(choose_word(given, "algorithm", algorithms, &algorithm, error));
+    TRY(list_rows(self, given, error));
+    self->ranks = (int)ranks;
+    self->threads = options_has(given, "threads");
+    self->registered = options_has(given, "registered");
+    self->gathers = collective == 1;
+    self->tuning.algorithm = (group_algorithm)algorithm;
+    char name[32];
+    char size[16];
+    snprintf(name, sizeof name, "bench-%016" PRIx64, identity_random());
+    snprintf(size, sizeof size, "%d", self->ranks);
+    /* The ranks are all here, whatever job this command was started in. */
+    unsetenv("MASTER_ADDR");
+    for (int rank = 0; rank < self->ranks; rank++) {
+        char number[16];
+        snprintf(number, sizeof number, "%d", rank);
+        TRY(options_settings(given, WSYNC_ROLE_GROUP, &self->settings[rank], error));
+        TRY(wsync_settings_set(self->settings[rank], "rank", number, error));
+        TRY(wsync_settings_set(self->settings[rank], "world_size", size, error));
+        if (settings_values(self->settings[rank])->endpoint_is_default) {
+            TRY(wsync_settings_set(self->settings[rank], "endpoint", name, error));
+        }
+    }
+    return WSYNC_OK;
+}
+
+static void print_text(const bench_run *self) {
+    bool has_floor = self->rows[0].floor_seconds > 0;
+    output_line("collective     %s, out of place%s, algorithm %s", collectives[self->gathers],
+                self->registered ? " in a shared buffer" : "", algorithms[self->tuning.algorithm]);
+    if (self->cards == 0) {
+        output_line("ranks          %d %s on the CPU", self->ranks,
+                    self->threads ? "threads" : "processes");
+    } else {
+        output_line("ranks          %d %s on %d x %s, replaying graphs", self->ranks,
+                    self->threads ? "threads" : "processes", self->cards, self->card_name);
+    }
+    if (self->cards > 0 && self->cards < self->ranks && !self->threads) {
+        output_line("note           processes take turns on a card; --threads runs ranks at once");
+    }
+    output_line("%-10s %10s %10s %10s%s", "dtype", "elements", "us", "GB/s",
+                has_floor ? "   floor us      ratio" : "");
+    for (size_t i = 0; i < self->row_count; i++) {
+        const bench_row *row = &self->rows[i];
+        double bytes = (double)row->count * wsync_dtype_bits(row->dtype) / 8;
+        char floor[32] = "";
+        if (has_floor) {
+            snprintf(floor, sizeof floor, " %10.2f %10.2f", row->floor_seconds * 1e6,
+                     row->seconds / row->floor_seconds);
+        }
+        output_line("%-10s %10" PRId64 " %10.2f %10.2f%s", wsync_dtype_name(row->dtype), row->count,
+                    row->seconds * 1e6, bytes / row->seconds / 1e9, floor);
+    }
+    output_line("verified       every element on every rank, at each size");
+}
+
+static wsync_status print_json(const bench_run *self, wsync_error *error) {
+    json_t *rows = json_array();
+    for (size_t i = 0; i < self->row_count; i++) {
+        const bench_row *row = &self->rows[i];
+        json_t *floor = row->floor_seconds > 0 ? json_real(row->floor_seconds) : json_null();
+        json_array_append_new(rows,
+                              json_pack("{ss sI sf so}", "dtype", wsync_dtype_name(row->dtype),
+                                        "elements", (json_int_t)row->count, "seconds", row->seconds,
+                                        "floor_seconds", floor));
+    }
+    /* clang-format off */
+    return output_json(json_pack(
+        "{ss ss si sb sb si ss? so sb}",
+        "collective", collectives[self->gathers],
+        "algorithm", algorithms[self->tuning.algorithm],
+        "ranks", self->ranks,
+        "threads", self->threads,
+        "registered", self->registered,
+        "gpus", self->cards,
+        "gpu", self->cards > 0 ? self->card_name : NULL,
+        "results", rows,
+        "verified", true), error); /* a difference would have failed the command */
+    /* clang-format on */
+}
+
+static wsync_status run_benchmark(const options *given, wsync_error *error) {
+    bench_run *self =
+        mmap(NULL, sizeof *self, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (self == MAP_FAILED) {
+        return error_no_memory(error);
+    }
+    wsync_status status = configure(self, given, error);
+    if (status == WSYNC_OK) {
+        status = bench_run_ranks(self, error);
+    }
+    if (status == WSYNC_OK && options_has(given, "json")) {
+        status = print_json(self, error);
+    } else if (status == WSYNC_OK) {
+        print_text(self);
+    }
+    for (int rank = 0; rank < self->ranks; rank++) {
+        wsync_settings_destroy(self->settings[rank]);
+    }
+    munmap(self, sizeof *self);
+    return status;
+}
+
+const command bench_collectives_command = {
+    .name = "bench collectives",
+    .summary = "Time allreduce or allgather between ranks on this host",
+    .flags = flags,
+    .takes_settings = true,
+    .run = run_benchmark,
+};
