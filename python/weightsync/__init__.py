@@ -20,6 +20,7 @@ from weightsync._errors import (
     TransportError,
     UnsupportedError,
 )
+from weightsync._group import Group, SharedBuffer
 from weightsync._native import VERSION
 from weightsync._producer import Producer
 from weightsync._report import ConsumerReport, Report
@@ -36,6 +37,7 @@ __all__ = [
     "CorruptError",
     "DeviceError",
     "Error",
+    "Group",
     "InUseError",
     "InvalidError",
     "MismatchError",
@@ -46,6 +48,7 @@ __all__ = [
     "Report",
     "ResourceError",
     "SettingsError",
+    "SharedBuffer",
     "TensorInfo",
     "TimeoutError",
     "TransportError",
