@@ -147,7 +147,7 @@ static void ring_if_last(const board *self) {
 static wsync_status check_absentees(const board *self, bool overdue, wsync_error *error) {
     for (int32_t rank = 0; rank < self->link->ranks; rank++) {
         /* In this order: a rank may post and then leave. */
-        if ((overdue || link_is_gone(self->link, rank)) && !has_posted(self, rank)) {
+        if ((overdue || link_is_hopeless(self->link, rank)) && !has_posted(self, rank)) {
             return link_blame(self->link, rank, error);
         }
     }

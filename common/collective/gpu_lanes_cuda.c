@@ -149,9 +149,9 @@ void lanes_path_watch(void *context, int64_t now) {
     (void)now;
     gpu_collectives *self = context;
     group_link *link = self->link;
-    uint32_t hopeless = link_is_gone(link, link->rank) ? UINT32_MAX : 0;
+    uint32_t hopeless = 0;
     for (int32_t rank = 0; rank < link->ranks; rank++) {
-        hopeless |= (uint32_t)link_is_gone(link, rank) << rank;
+        hopeless |= (uint32_t)link_is_hopeless(link, rank) << rank;
     }
     self->alarm->hopeless = hopeless;
     uint32_t report = self->alarm->report;

@@ -80,7 +80,7 @@ static wsync_status exchange(group_link *self, span own, wsync_error *error) {
     for (int32_t awaited = awaited_rank(self); awaited >= 0; awaited = awaited_rank(self)) {
         TRY(check_own(self, error));
         int64_t left = deadline - clock_now();
-        if (left <= 0 || link_is_gone(self, awaited)) {
+        if (left <= 0 || link_is_hopeless(self, awaited)) {
             return link_explain(self, awaited, error);
         }
         TRY(pump_pause(&self->pump, left, error));

@@ -2,7 +2,8 @@
  *
  * A rank is gone once it has failed, left or died. That alone fails nobody, since it may have done
  * its part of the call that the others are still in: a wait fails when a rank that it still needs
- * is gone. A progress thread carries the news while the caller is elsewhere. */
+ * is gone, or any rank has failed. A progress thread carries the news while the caller is
+ * elsewhere. */
 #ifndef COMMON_COLLECTIVE_LINK_H
 #define COMMON_COLLECTIVE_LINK_H
 
@@ -37,6 +38,7 @@ typedef struct group_link {
     link_seat *seats;
     span *parts; /* of the last exchange, by rank */
     atomic_bool cancelled;
+    atomic_bool failed;   /* some rank has */
     atomic_bool troubled; /* some rank is gone, or this one is cancelled */
 
     /* The rest is under the pump's lock. */
@@ -80,7 +82,12 @@ static inline bool link_is_gone(const group_link *self, int32_t rank) {
     return atomic_load(&self->seats[rank].fate) != RANK_PRESENT;
 }
 
-/* The failure of having waited for `rank`: because it is gone, or else for too long. */
+/* Any thread. Whether to stop waiting for something that `rank` has not yet done. */
+static inline bool link_is_hopeless(const group_link *self, int32_t rank) {
+    return link_is_gone(self, rank) || atomic_load(&self->failed);
+}
+
+/* The failure of having waited for `rank`: because that is hopeless, or else for too long. */
 wsync_status link_blame(group_link *self, int32_t rank, wsync_error *error);
 
 /* Calls the watcher at once, and from then on. NULL stops the calls. */

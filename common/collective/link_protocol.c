@@ -88,6 +88,9 @@ static void note_gone(group_link *self, const record *news) {
     }
     atomic_store(&seat->fate, (rank_fate)news->fate);
     atomic_store(&self->troubled, true);
+    if (news->fate == RANK_FAILED) {
+        atomic_store(&self->failed, true);
+    }
     if (self->rank == 0 || is_own) {
         send_to_all(self, news);
     }
@@ -119,6 +122,9 @@ void link_announce_failure(group_link *self, const wsync_error *failure) {
 wsync_status link_explain(const group_link *self, int32_t rank, wsync_error *error) {
     switch (atomic_load(&self->seats[rank].fate)) {
     case RANK_PRESENT:
+        if (self->peer_failure.status != WSYNC_OK) {
+            return error_copy(error, &self->peer_failure);
+        }
         return error_set(error, WSYNC_ERR_TIMEOUT, "rank %d kept rank %d waiting for %g s",
                          (int)rank, (int)self->rank, clock_seconds(self->venue.values.timeout));
     case RANK_LEFT:
