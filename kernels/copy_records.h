@@ -19,9 +19,7 @@
 #define COPY_CONSTEXPR
 #endif
 
-#ifndef COPY_TILE_BYTES
-#define COPY_TILE_BYTES 32768 /* at most, in the wider of the two types */
-#endif
+#define COPY_TILE_BYTES 32768         /* at most, in the wider of the two types */
 #define COPY_TRANSPOSED_ROW_BYTES 256 /* of the source, down one column of a transposed tile */
 #define COPY_TRANSPOSED_COLUMNS 128
 #define COPY_MAX_BOX_RECORDS (COPY_MAX_DIMS + 1)

@@ -13,11 +13,9 @@
 
 #define AVX2 __attribute__((target("avx2,f16c")))
 
-#ifndef PREFETCH_DISTANCE
-#define PREFETCH_DISTANCE 2048
-#endif
 enum {
-    LINE = 64
+    LINE = 64,
+    PREFETCH_DISTANCE = 2048
 };
 
 /* Eight words at a time: the multiplier takes the even ones, then the odd ones. */

@@ -7,9 +7,8 @@
 
 namespace {
 
-#ifndef BLOCKS
-#define BLOCKS 4
-#endif
+/* More would spill registers, and fewer slow the strided layouts by a fifth. */
+constexpr int RESIDENT_BLOCKS = 4;
 constexpr uint64_t MOST_BLOCKS = 0x7FFFFFFF;
 
 struct kernel_arguments {
@@ -54,7 +53,6 @@ DEVICE void run_job(const copy_job &job, tile_digests &digests, char *stage) {
     switch (head.source_type * 8 + head.target_type) {
         TYPES(COPY_BITS8, COPY_BITS8);
         TYPES(COPY_BITS16, COPY_BITS16);
-#ifndef FEW_TYPES
         TYPES(COPY_BITS32, COPY_BITS32);
         TYPES(COPY_BITS64, COPY_BITS64);
         TYPES(COPY_FLOAT32, COPY_FLOAT16);
@@ -62,19 +60,14 @@ DEVICE void run_job(const copy_job &job, tile_digests &digests, char *stage) {
         TYPES(COPY_BFLOAT16, COPY_FLOAT16);
         TYPES(COPY_FLOAT16, COPY_FLOAT32);
         TYPES(COPY_FLOAT16, COPY_BFLOAT16);
-#endif
         TYPES(COPY_FLOAT32, COPY_BFLOAT16);
     }
 #undef TYPES
 }
 
-__global__ void __launch_bounds__(BLOCK_THREADS, BLOCKS)
+__global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
     copy_kernel(const __grid_constant__ kernel_arguments arguments) {
-#ifdef NO_STAGE
-    extern __shared__ __align__(16) char stage[];
-#else
     __shared__ __align__(16) char stage[STAGE_BYTES];
-#endif
     __shared__ copy_job job;
     __shared__ uint64_t warp_sums[2][BLOCK_THREADS / WARP];
 

@@ -12,13 +12,6 @@
 
 #define DEVICE __device__ __forceinline__
 
-#ifndef LOAD
-#define LOAD __ldcs
-#endif
-#ifndef STORE
-#define STORE __stcs
-#endif
-
 template <unsigned Size>
 using bits_of = std::conditional_t<
     Size == 1, unsigned char,
@@ -66,11 +59,11 @@ template <unsigned Size, int Count> struct group {
 
     DEVICE void load_aligned(uint64_t address) {
         if constexpr (bytes == 16) {
-            uint4 vector = LOAD(reinterpret_cast<const uint4 *>(address));
+            uint4 vector = __ldcs(reinterpret_cast<const uint4 *>(address));
             memcpy(words, &vector, bytes);
         } else {
             *this = {};
-            bits_of<bytes> bits = LOAD(reinterpret_cast<const bits_of<bytes> *>(address));
+            bits_of<bytes> bits = __ldcs(reinterpret_cast<const bits_of<bytes> *>(address));
             memcpy(words, &bits, bytes);
         }
     }
@@ -78,7 +71,7 @@ template <unsigned Size, int Count> struct group {
     DEVICE void store_aligned(uint64_t address) const {
         std::conditional_t<bytes == 16, uint4, bits_of<bytes>> vector;
         memcpy(&vector, words, bytes);
-        STORE(reinterpret_cast<decltype(vector) *>(address), vector);
+        __stcs(reinterpret_cast<decltype(vector) *>(address), vector);
     }
 
     DEVICE void gather(uint64_t address, uint64_t step, presence present) {

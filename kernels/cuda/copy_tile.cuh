@@ -4,16 +4,7 @@
 
 #include "kernels/cuda/copy_job.cuh"
 
-#ifndef THREADS
-#define THREADS 256
-#endif
-#ifndef GENERAL
-#define GENERAL 2
-#endif
-#ifndef UNROLL
-#define UNROLL 4
-#endif
-constexpr unsigned BLOCK_THREADS = THREADS;
+constexpr unsigned BLOCK_THREADS = 256;
 constexpr unsigned STAGE_BYTES = COPY_TRANSPOSED_ROW_BYTES * COPY_TRANSPOSED_COLUMNS;
 
 /* One thread's digests. Without a cast, the source's serves for both. */
@@ -68,7 +59,7 @@ template <copy_type From, copy_type To> struct tile_copy {
 
     /* Whole, aligned groups only; `locate` gives the place of each. */
     template <typename Locate> DEVICE void run_aligned(uint32_t groups, Locate locate) {
-        constexpr int depth = UNROLL;
+        constexpr int depth = 8; /* a whole tile is in flight at once */
 #pragma unroll 1
         for (uint32_t first = threadIdx.x; first < groups; first += depth * BLOCK_THREADS) {
             group<source_size, full> values[depth];
@@ -116,7 +107,7 @@ template <copy_type From, copy_type To> struct tile_copy {
 
     /* Any strides and alignment; groups of several elements need a dense target. */
     template <int Count> DEVICE void run_general() {
-        constexpr int depth = GENERAL;
+        constexpr int depth = 2;
         uint32_t row_groups = (columns + 2 * (Count - 1)) / Count;
         uint32_t groups = row_groups * rows;
         small_divisor per_row(row_groups);
