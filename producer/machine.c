@@ -183,7 +183,7 @@ static int64_t tend(producer_machine *self, peer *tended, int64_t now) {
     }
     int64_t interval = tended->silent ? SILENT_PING_INTERVAL : tended->ping_interval;
     if (now - tended->pinged_at >= interval) {
-        bool working = self->worked_at >= tended->pinged_at;
+        bool working = peer_is_in_update(tended) && self->worked_at >= tended->pinged_at;
         tended->pinged_at = now;
         peer_send(
             self, tended,

@@ -125,6 +125,7 @@ void producer_machine_close_update(producer_machine *self);
 
 /* Between the machine's two files. */
 void peer_send(producer_machine *self, peer *to, message sent);
+bool peer_is_in_update(const peer *member);
 void peer_offer(producer_machine *self, peer *to);
 void peer_receive_update(producer_machine *self, peer *from, const message *received, int64_t now);
 /* Takes it out of the update, if it is in one, and tells it so. */

@@ -6,7 +6,7 @@
 #include "common/transport/transport.h"
 #include "producer/machine.h"
 
-static bool is_in_update(const peer *member) {
+bool peer_is_in_update(const peer *member) {
     return member->phase == PEER_OFFERED || member->phase == PEER_READING ||
            member->phase == PEER_GRANTED;
 }
@@ -30,7 +30,7 @@ static void dismiss(producer_machine *self, peer *dismissed, peer_phase outcome)
 
 void peer_drop(producer_machine *self, peer *dropped, wsync_status status, const char *format,
                ...) {
-    if (!is_in_update(dropped)) {
+    if (!peer_is_in_update(dropped)) {
         return;
     }
     char reason[sizeof(dropped->failure.message)];
@@ -158,7 +158,7 @@ static void receive_while_reading(producer_machine *self, peer *from, const mess
 }
 
 void peer_receive_update(producer_machine *self, peer *from, const message *received, int64_t now) {
-    if (!is_in_update(from) || received->type == MESSAGE_UNKNOWN ||
+    if (!peer_is_in_update(from) || received->type == MESSAGE_UNKNOWN ||
         (received->type == MESSAGE_PING && !received->working)) {
         return;
     }
@@ -334,7 +334,7 @@ void producer_machine_done(producer_machine *self, transport_kind kind, span ent
 
 bool producer_machine_settled(const producer_machine *self) {
     for (size_t i = 0; i < self->peer_count; i++) {
-        if (is_in_update(&self->peers[i])) {
+        if (peer_is_in_update(&self->peers[i])) {
             return false;
         }
     }
@@ -345,7 +345,7 @@ void producer_machine_abort(producer_machine *self, const wsync_error *cause) {
     self->phase = PRODUCER_SENDING;
     for (size_t i = 0; i < self->peer_count; i++) {
         peer *member = &self->peers[i];
-        if (is_in_update(member)) {
+        if (peer_is_in_update(member)) {
             error_write(&member->failure, WSYNC_ERR_ABORTED, "%s%s",
                         member->phase == PEER_GRANTED ? "its commit was not confirmed: " : "",
                         cause->message);
