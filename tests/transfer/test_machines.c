@@ -1,0 +1,185 @@
+/* The two state machines against each other, with no socket, thread or clock. */
+#include "consumer/machine.h"
+#include "producer/machine.h"
+#include "tests/support/suite.h"
+
+enum {
+    CONSUMERS = 2,
+    MOST_QUEUED = 64,
+    GENERATION = 9
+};
+
+#define TIMEOUT (10 * SECOND)
+#define TICK (100 * MILLISECOND)
+
+typedef struct queue {
+    blob messages[MOST_QUEUED];
+    size_t count;
+} queue;
+
+typedef struct member {
+    consumer_machine machine;
+    queue inward;
+    queue outward;
+    bool is_stopped;
+} member;
+
+static settings values = {
+    .consumers = 1, .timeout = TIMEOUT, .accept_timeout = 6 * TIMEOUT, .accept_grace = SECOND};
+static producer_machine producer;
+static member members[CONSUMERS];
+static int64_t now = SECOND;
+static wsync_error error = WSYNC_ERROR_INIT;
+
+static channel_result enqueue(queue *self, const message *sent) {
+    if (self->count == MOST_QUEUED) {
+        return CHANNEL_FULL;
+    }
+    assert_ok(message_encode(sent, &self->messages[self->count++], &error));
+    return CHANNEL_SENT;
+}
+
+static channel_result send_down(void *context, channel_peer to, const message *sent) {
+    (void)context;
+    return enqueue(&members[to - 1].inward, sent);
+}
+
+static channel_result send_up(void *context, channel_peer to, const message *sent) {
+    (void)to;
+    return enqueue(&((member *)context)->outward, sent);
+}
+
+/* Handling a message only ever adds to the queues of the other direction. */
+static void deliver(void) {
+    for (size_t turn = 0; turn < (size_t)4 * CONSUMERS; turn++) {
+        member *each = &members[turn % CONSUMERS];
+        message received;
+        for (size_t i = 0; i < each->outward.count; i++) {
+            assert_ok(message_decode(&received, blob_span(&each->outward.messages[i]), &error));
+            producer_machine_receive(&producer, turn % CONSUMERS + 1, &received, now);
+        }
+        each->outward.count = 0;
+        for (size_t i = 0; !each->is_stopped && i < each->inward.count; i++) {
+            assert_ok(message_decode(&received, blob_span(&each->inward.messages[i]), &error));
+            consumer_machine_receive(&each->machine, &received, now);
+        }
+        each->inward.count *= each->is_stopped;
+    }
+}
+
+/* Meanwhile the producer's caller is at work, and so is that of `busy` unless it is NULL. */
+static void pass_time(int64_t duration, member *busy) {
+    for (int64_t end = now + duration; now < end; now += TICK) {
+        producer.worked_at = now;
+        (void)producer_machine_tick(&producer, now);
+        for (member *each = members; each < members + CONSUMERS; each++) {
+            each->machine.worked_at = each == busy ? now : each->machine.worked_at;
+            if (!each->is_stopped) {
+                (void)consumer_machine_tick(&each->machine, now);
+            }
+        }
+        deliver();
+    }
+}
+
+/* Both consumers accept version 7, and its one chunk is announced. */
+static void start_update(void) {
+    producer_machine_init(&producer, &values, 1234, (outbox){send_down, NULL});
+    for (size_t i = 0; i < CONSUMERS; i++) {
+        consumer_machine_init(&members[i].machine, &values, i + 1, (outbox){send_up, &members[i]});
+    }
+    pass_time(SECOND, NULL);
+    producer.lanes[TRANSPORT_SHM].generation = GENERATION;
+    assert_ok(producer_machine_offer(&producer, &(message){.version = 7}, now, &error));
+    deliver();
+    for (member *each = members; each < members + CONSUMERS; each++) {
+        ck_assert(consumer_machine_take(&each->machine));
+        consumer_machine_accept(&each->machine, TRANSPORT_SHM, GENERATION, "", now);
+        consumer_machine_touch(&each->machine, now);
+    }
+    deliver();
+    producer_machine_announce(&producer, TRANSPORT_SHM, 100, (span){0}, now);
+    producer_machine_done(&producer, TRANSPORT_SHM, (span){0}, (span){0}, now);
+    deliver();
+}
+
+static void finish_reading(member *reader) {
+    consumer_machine_ack(&reader->machine, now);
+    consumer_machine_prepare(&reader->machine, false, now);
+    deliver();
+}
+
+static uint64_t acked_by_all(void) {
+    uint64_t acked = 0;
+    ck_assert(producer_machine_readers(&producer, TRANSPORT_SHM, &acked));
+    return acked;
+}
+
+START_TEST(a_slot_is_free_only_when_the_last_reader_has_acked) {
+    for (uint64_t i = 0; i < CONSUMERS; i++) {
+        ck_assert_uint_eq(acked_by_all(), 0);
+        consumer_machine_ack(&members[i].machine, now);
+        deliver();
+    }
+    ck_assert_uint_eq(acked_by_all(), 1);
+    ck_assert_int_eq(members[0].machine.state, WSYNC_UPDATING);
+}
+END_TEST
+
+START_TEST(a_slow_reader_is_kept_and_a_stuck_one_is_dropped) {
+    pass_time(5 * TIMEOUT, &members[0]);
+    ck_assert_int_eq(members[1].machine.state, WSYNC_DIRTY);
+    assert_contains(producer.peers[1].failure.message, "no progress for 10 s");
+    ck_assert(!producer_machine_settled(&producer));
+    finish_reading(&members[0]);
+    ck_assert(members[0].machine.state == WSYNC_READY && members[0].machine.version == 7);
+    ck_assert(producer_machine_settled(&producer));
+}
+END_TEST
+
+START_TEST(a_dropped_reader_that_has_not_heard_so_gets_no_grant) {
+    members[1].is_stopped = true;
+    finish_reading(&members[0]);
+    pass_time(TIMEOUT + SECOND, NULL);
+    members[1].inward.count = 0;
+    members[1].is_stopped = false;
+    finish_reading(&members[1]);
+    ck_assert_int_eq(members[1].machine.state, WSYNC_UPDATING);
+    pass_time(3 * TIMEOUT, NULL);
+    ck_assert_int_eq(members[1].machine.state, WSYNC_DIRTY);
+    ck_assert_int_eq(producer.peers[1].phase, PEER_FAILED);
+}
+END_TEST
+
+START_TEST(asking_to_commit_with_a_chunk_unread_is_refused) {
+    consumer_machine_prepare(&members[0].machine, false, now);
+    deliver();
+    ck_assert_int_eq(members[0].machine.state, WSYNC_DIRTY);
+    ck_assert_int_eq(producer.peers[0].failure.status, WSYNC_ERR_PROTOCOL);
+}
+END_TEST
+
+START_TEST(a_grant_of_another_epoch_or_update_is_ignored) {
+    consumer_machine *asker = &members[0].machine;
+    consumer_machine_ack(asker, now);
+    consumer_machine_prepare(asker, false, now);
+    message grant = {.type = MESSAGE_COMMIT, .epoch = 4321, .update = producer.offer.update};
+    consumer_machine_receive(asker, &grant, now);
+    grant.epoch = producer.epoch;
+    grant.update++;
+    consumer_machine_receive(asker, &grant, now);
+    ck_assert_int_eq(asker->state, WSYNC_UPDATING);
+    deliver();
+    ck_assert_int_eq(asker->state, WSYNC_READY);
+}
+END_TEST
+
+void add_tests(Suite *suite) {
+    TCase *tests = suite_case(suite, "machines");
+    tcase_add_checked_fixture(tests, start_update, NULL);
+    tcase_add_test(tests, a_slot_is_free_only_when_the_last_reader_has_acked);
+    tcase_add_test(tests, a_slow_reader_is_kept_and_a_stuck_one_is_dropped);
+    tcase_add_test(tests, a_dropped_reader_that_has_not_heard_so_gets_no_grant);
+    tcase_add_test(tests, asking_to_commit_with_a_chunk_unread_is_refused);
+    tcase_add_test(tests, a_grant_of_another_epoch_or_update_is_ignored);
+}
