@@ -36,7 +36,8 @@ void crew_stop(crew *self);
 /* Gives the order to the members from `first` up to, but not including, `end`. */
 void crew_order(crew *self, size_t first, size_t end, const peer_order *order);
 
-/* Sleeps until every order is answered, or until the first failure, whose message names the peer. */
+/* Sleeps until every order is answered, or until the first failure, whose message names the peer.
+ */
 WSYNC_MUST_USE wsync_status crew_wait(crew *self, wsync_error *error);
 
 #endif

@@ -33,7 +33,8 @@ const char *floor_method(wsync_device source, wsync_device target) {
     if (source == WSYNC_HOST) {
         return target == WSYNC_HOST ? "one thread's memcpy" : "cudaMemcpy from pinned memory";
     }
-    return target == WSYNC_HOST ? "cudaMemcpy to pinned memory" : "one cudaMemcpy, device to device";
+    return target == WSYNC_HOST ? "cudaMemcpy to pinned memory"
+                                : "one cudaMemcpy, device to device";
 }
 
 static int compare_doubles(const void *left, const void *right) {

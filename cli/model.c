@@ -9,7 +9,8 @@
 #include "common/base/memory.h"
 #include "common/device/device.h"
 
-/* PyTorch's caching allocator: small and middling tensors share blocks, large ones get their own. */
+/* PyTorch's caching allocator: small and middling tensors share blocks, large ones get their own.
+ */
 #define MEBIBYTE (UINT64_C(1) << 20)
 #define LARGEST_SMALL_TENSOR MEBIBYTE
 #define SMALL_BLOCK (2 * MEBIBYTE)

@@ -35,6 +35,7 @@ void scratch_start(scratch *self, wsync_device device) {
     if (device != self->device) {
         scratch_destroy(self);
         self->device = device;
+        return;
     }
     for (size_t i = 0; i < self->count; i++) {
         self->blocks[i].held_until = 0;

@@ -141,7 +141,7 @@ wsync_status channel_address_resolve(const channel_address *address, socket_addr
     struct addrinfo wanted = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
     struct addrinfo *found = NULL;
     int result = getaddrinfo(host, port, &wanted, &found);
-    if (result != 0) {
+    if (result != 0 || !found) {
         return error_set(error, WSYNC_ERR_IO, "cannot find the host %s: %s", host,
                          gai_strerror(result));
     }

@@ -126,9 +126,9 @@ bool view_list_equals(const view_list *self, const wsync_view *views, size_t cou
     }
     for (size_t i = 0; i < count; i++) {
         const wsync_view *view = view_at(views, i);
-        bool plain = view->name != NULL && (view->shape != NULL || view->ndim == 0) &&
-                     view->global_shape == NULL && view->offset == NULL;
-        if ((!plain && view_check(view, false, NULL) != WSYNC_OK) ||
+        bool plain = (view->shape != NULL || view->ndim == 0) && view->global_shape == NULL &&
+                     view->offset == NULL;
+        if (view->name == NULL || (!plain && view_check(view, false, NULL) != WSYNC_OK) ||
             !same_elements(&self->views[i], view) || strcmp(self->views[i].name, view->name) != 0) {
             return false;
         }

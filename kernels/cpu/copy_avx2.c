@@ -30,7 +30,8 @@ AVX2 COPY_INLINE __m256i load(const char *source) {
 }
 
 AVX2 COPY_INLINE __m256i add_to_keys(__m256i keys, uint64_t words) {
-    return _mm256_add_epi64(keys, _mm256_set1_epi64x((long long)(words * DIGEST_KEY_STEP)));
+    uint64_t step = words * DIGEST_KEY_STEP;
+    return _mm256_add_epi64(keys, _mm256_set1_epi64x((long long)step));
 }
 
 AVX2 COPY_INLINE digest_lanes start_lanes(uint64_t offset) {
