@@ -4,6 +4,8 @@
 #include "common/device/cuda_context.h"
 
 enum {
+    /* What one rank reads in one shot, at most. Two ranks read no less in two shots. */
+    ONE_SHOT_BYTES = 4 << 20,
     /* More would take multiprocessors from the caller's other streams, for little gain. */
     MOST_LANES = 64,
     HALF_BYTES = 128 << 10
@@ -104,7 +106,7 @@ static lane_algorithm choose(const gpu_collectives *self, const gpu_call *queued
                    ? LANE_TWO_SHOT_DIRECT
                    : LANE_TWO_SHOT_FROM_PEERS;
     }
-    bool small = size * (uint64_t)path->group.ranks <= 2 << 20;
+    bool small = path->group.ranks == 2 || size * (uint64_t)path->group.ranks <= ONE_SHOT_BYTES;
     return path->algorithm == ALGORITHM_AUTO && small ? LANE_ONE_SHOT : LANE_TWO_SHOT;
 }
 

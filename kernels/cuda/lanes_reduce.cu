@@ -189,6 +189,12 @@ __global__ void __launch_bounds__(LANE_THREADS, 1)
     self.leave();
 }
 
+/* Shows that every rank's kernel has begun. Whatever wrote the inputs ended before that, so this
+ * needs no fence, which would cost more than the round itself. */
+LANE_INLINE bool await_inputs(lane &self) {
+    return self.meet<false>();
+}
+
 /* Copies in what other ranks will reduce; and this rank's slice too unless it is whole packs. */
 LANE_INLINE void stage_slices(const lane &self, const piece &part, const slices &cut) {
     pack *outgoing = self.outgoing();
@@ -205,8 +211,7 @@ __global__ void __launch_bounds__(LANE_THREADS, 1)
     const lane_group &group = given.group;
     bool staged = given.call.algorithm == LANE_TWO_SHOT;
     lane self(group, given.call.signature);
-    /* Unstaged, a first round shows that every input has been written. */
-    bool healthy = self.enter() && (staged || self.meet());
+    bool healthy = self.enter() && (staged || await_inputs(self));
     uint32_t most = group.half_bytes / sizeof(pack) * (staged ? 1 : group.ranks);
     each_piece(given, healthy, most, [&](const piece &part) {
         slices cut(group, part.packs);
@@ -251,7 +256,7 @@ __global__ void __launch_bounds__(LANE_THREADS, 1)
     const lane_group &group = given.group;
     const lane_reduce &call = given.call;
     lane self(group, call.signature);
-    bool healthy = self.enter() && self.meet();
+    bool healthy = self.enter() && await_inputs(self);
     each_piece(given, healthy, LARGEST_PIECE, [&](const piece &part) {
         slices cut(group, part.packs);
         uint64_t first = part.first + cut.own_first;

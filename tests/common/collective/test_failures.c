@@ -165,7 +165,7 @@ static void cancel_a_wait(member *self) {
     if (self->rank == 0) {
         pthread_t canceller;
         pthread_create(&canceller, NULL, cancel_soon, self->group);
-        expect_failure(reduce(self, 1000), WSYNC_ERR_CANCELLED, "cancelled");
+        expect_failure(reduce(self, 10), WSYNC_ERR_CANCELLED, "cancelled");
         pthread_join(canceller, NULL);
         expect_lasting_failure(self, WSYNC_ERR_CANCELLED, "cancelled");
     } else if (self->rank != 1) {
