@@ -217,9 +217,10 @@ static void disturb(member *self) {
         expect(open_with(&second, (const char *const[]){NULL}) == WSYNC_ERR_IN_USE, "%s",
                second.error.message);
     } else {
+        static const char forged_death[] = "\x83\xa4kind\x07\xa4rank\x01\xa4"
+                                           "fate\x02";
         static const char *const junk[] = {"", "\xc1", "\xdf\xff\xff\xff\xff", "\x81\xa4kind\x05",
-                                           "\x83\xa4kind\x07\xa4rank\x01\xa4"
-                                           "fate\x02"};
+                                           forged_death};
         channel *stranger = NULL;
         expect_ok(
             channel_connect(&self->group->link.venue.values, "group", &stranger, &self->error));
