@@ -153,10 +153,30 @@ wsync_status wsync_group_prepare(wsync_group *group, wsync_device device, wsync_
     return group_finish(group, CALL_PREPARE, status, error);
 }
 
+static wsync_status await_stream(wsync_group *self, wsync_stream stream, wsync_error *error) {
+    if (self->gpu) {
+        return gpu_synchronize(self->gpu, stream, error);
+    }
+    if (self->device == WSYNC_HOST) {
+        return WSYNC_OK;
+    }
+    /* Shared buffers need no preparing, and the stream may be writing to them. */
+    const settings *values = &self->link.venue.values;
+    const device_ops *ops = device_ops_of(self->device);
+    device_fence *fence = NULL;
+    TRY(ops->fence_create(self->device, &fence, error));
+    wsync_status status = ops->fence_record(self->device, fence, stream, error);
+    if (status == WSYNC_OK) {
+        status = device_wait(self->device, fence, values->accept_timeout + values->timeout,
+                             &self->link.pump.waiter, error);
+    }
+    ops->fence_destroy(self->device, fence);
+    return status;
+}
+
 wsync_status wsync_group_synchronize(wsync_group *group, wsync_stream stream, wsync_error *error) {
     TRY(group_check_handle(group, error));
-    wsync_status status =
-        group->gpu ? gpu_synchronize(group->gpu, stream, &group->failure) : WSYNC_OK;
+    wsync_status status = await_stream(group, stream, &group->failure);
     if (status == WSYNC_OK) {
         status = link_check(&group->link, false, &group->failure);
     }

@@ -60,8 +60,8 @@ WSYNC_API void wsync_group_cancel(wsync_group *group);
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_group_prepare(wsync_group *group, wsync_device device,
                                                           wsync_error *error);
 
-/* Waits for the work on `stream`, if the group has used a GPU, and tells whether the group has
- * failed. Other ranks need not call it. */
+/* Waits for the work on `stream`, if the group has used a GPU for a call or a shared buffer, and
+ * tells whether the group has failed. Other ranks need not call it. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_group_synchronize(wsync_group *group,
                                                               wsync_stream stream,
                                                               wsync_error *error);

@@ -81,6 +81,27 @@ START_TEST(a_part_of_the_callers_gpu_memory_can_be_registered) {
 }
 END_TEST
 
+/* The group makes no collective call on the GPU, and so is never prepared for it. */
+static void write_late_to_a_peer(member *self) {
+    const wsync_shared_buffer *buffer = NULL;
+    expect_ok(wsync_group_allocate(self->group, self->device, 1, &buffer, &self->error));
+    int peer = 1 - self->rank;
+    char mark = mark_of(peer, self->rank);
+    member_write(self, self->arena, &mark, 1);
+    testbed_queue_delay(self->device, self->stream, 200 * MILLISECOND);
+    testbed_queue_copy(self->device, self->stream, buffer->pointers[peer], self->arena, 1);
+    expect_ok(wsync_group_synchronize(self->group, self->stream, &self->error));
+    expect_ok(wsync_group_barrier(self->group, &self->error));
+    testbed_read(self->device, &mark, buffer->pointers[self->rank], 1);
+    expect(mark == mark_of(self->rank, peer), "the peer's write had not finished");
+    expect_ok(wsync_group_free(self->group, buffer, &self->error));
+}
+
+START_TEST(synchronize_waits_for_writes_to_a_shared_buffer) {
+    team_run((team){write_late_to_a_peer, 2, .device = testbed_device(_i)});
+}
+END_TEST
+
 static void fail_on_one_rank(member *self) {
     const wsync_shared_buffer *buffer = NULL;
     fake_gpu_counts before = fake_gpu_count();
@@ -160,6 +181,7 @@ void add_tests(Suite *suite) {
     TCase *gpu_tests = suite_gpu_case(suite, "gpu", 1);
     testbed_add_test(tests, gpu_tests, each_rank_writes_its_slice_of_every_buffer);
     testbed_add_test(tests, gpu_tests, a_part_of_the_callers_gpu_memory_can_be_registered);
+    testbed_add_test(tests, gpu_tests, synchronize_waits_for_writes_to_a_shared_buffer);
     tcase_add_test(tests, one_ranks_failure_fails_the_call_on_all_and_the_group_goes_on);
     tcase_add_test(tests, impossible_and_unequal_sizes_are_errors);
     tcase_add_loop_test(gpu_tests, allreduce_reads_and_writes_shared_buffers_where_they_are, 0, 4);
