@@ -74,9 +74,9 @@ typedef struct producer_machine {
     int64_t quorum_at; /* 0 until enough have accepted */
     lane_state lanes[TRANSPORT_COUNT];
 
-    /* Attempts at one version in a row count as that version. */
+    /* Attempts in a row at the same tensors of one version count as one update. */
     uint64_t first_attempt;
-    bool attempted_in_full;
+    bool fell_short; /* too few consumers committed the last attempt */
     uint64_t base;
 
     uint64_t detach_request; /* the latest */

@@ -59,7 +59,19 @@ void peer_offer(producer_machine *self, peer *to) {
     peer_send(self, to, offer);
 }
 
-/* A partial update builds on the last version that was attempted, even if that failed: otherwise a
+/* Partial updates of one version may each carry other tensors. Added ones have no manifest to tell
+ * by, so they are taken for the same only after a failure. */
+static bool repeats_last_attempt(const producer_machine *self, const message *offer) {
+    const message *last = &self->offer;
+    if (self->first_attempt == 0 || offer->version != last->version ||
+        offer->partial != last->partial) {
+        return false;
+    }
+    return !offer->partial ||
+           (offer->manifest == last->manifest && (offer->manifest != 0 || self->fell_short));
+}
+
+/* A partial update builds on the last update that was attempted, even if that failed: otherwise a
  * consumer could take this one and silently lack the tensors of that one. */
 static wsync_status choose_base(producer_machine *self, const message *offer, wsync_error *error) {
     if (offer->partial && self->first_attempt == 0) {
@@ -67,15 +79,10 @@ static wsync_status choose_base(producer_machine *self, const message *offer, ws
                          "a partial update builds on this producer's previous version, and there "
                          "is none; publish a full update first");
     }
-    bool repeats = self->first_attempt != 0 && offer->version == self->offer.version;
-    if (!repeats || self->attempted_in_full) {
+    if (!repeats_last_attempt(self, offer)) {
         self->base = self->first_attempt;
-    }
-    if (!repeats) {
         self->first_attempt = self->offer.update + 1;
-        self->attempted_in_full = false;
     }
-    self->attempted_in_full = self->attempted_in_full || !offer->partial;
     return WSYNC_OK;
 }
 
@@ -356,8 +363,10 @@ void producer_machine_abort(producer_machine *self, const wsync_error *cause) {
 
 void producer_machine_close_update(producer_machine *self) {
     self->phase = PRODUCER_IDLE;
+    size_t committed = 0;
     for (size_t i = 0; i < self->peer_count; i++) {
         peer *member = &self->peers[i];
+        committed += member->phase == PEER_COMMITTED;
         /* One that is gone needs naming only once. */
         member->left = member->left || (member->gone && member->phase != PEER_IDLE);
         member->phase = PEER_IDLE;
@@ -366,4 +375,5 @@ void producer_machine_close_update(producer_machine *self) {
         member->transport = TRANSPORT_AUTO;
         member->passed_over.message[0] = '\0';
     }
+    self->fell_short = committed < self->values->consumers;
 }

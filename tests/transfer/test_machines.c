@@ -174,6 +174,64 @@ START_TEST(a_grant_of_another_epoch_or_update_is_ignored) {
 }
 END_TEST
 
+/* Ends the update, and gives both consumers the next offer. */
+static void offer_next(message next) {
+    ck_assert(producer_machine_settled(&producer));
+    producer_machine_close_update(&producer);
+    assert_ok(producer_machine_offer(&producer, &next, now, &error));
+    deliver();
+    for (member *each = members; each < members + CONSUMERS; each++) {
+        ck_assert(consumer_machine_take(&each->machine));
+    }
+}
+
+static void commit_on_the_first_alone(void) {
+    consumer_machine_accept(&members[0].machine, TRANSPORT_SHM, GENERATION, "", now);
+    pass_time(2 * TIMEOUT, NULL);
+    producer_machine_announce(&producer, TRANSPORT_SHM, 100, (span){0}, now);
+    producer_machine_done(&producer, TRANSPORT_SHM, (span){0}, (span){0}, now);
+    deliver();
+    finish_reading(&members[0]);
+}
+
+/* The second consumer holds version 7 and misses one update. May it take the one after? */
+static const struct {
+    message missed;
+    message next;
+    bool may_take;
+} sequels[] = {
+    {{.version = 8, .partial = true, .manifest = 1}, {.version = 8, .manifest = 1}, true},
+    {{.version = 8, .partial = true, .manifest = 1}, {.version = 8, .manifest = 2}, false},
+    {{.version = 8, .partial = true, .manifest = 1}, {.version = 9, .manifest = 1}, false},
+    {{.version = 8, .partial = true}, {.version = 8}, false},
+    {{.version = 7, .partial = true, .manifest = 1}, {.version = 8, .manifest = 2}, false},
+    {{.version = 7}, {.version = 8}, true},
+};
+
+START_TEST(a_partial_update_needs_every_earlier_part) {
+    finish_reading(&members[0]);
+    finish_reading(&members[1]);
+    offer_next(sequels[_i].missed);
+    commit_on_the_first_alone();
+    message next = sequels[_i].next;
+    next.partial = true;
+    offer_next(next);
+    assert_ok(consumer_machine_check_base(&members[0].machine, &error));
+    ck_assert_int_eq(consumer_machine_check_base(&members[1].machine, &error),
+                     sequels[_i].may_take ? WSYNC_OK : WSYNC_ERR_MISMATCH);
+}
+END_TEST
+
+START_TEST(a_partial_update_that_nobody_took_can_be_added_again) {
+    finish_reading(&members[0]);
+    finish_reading(&members[1]);
+    offer_next((message){.version = 8, .partial = true});
+    pass_time(values.accept_timeout + SECOND, NULL);
+    offer_next((message){.version = 8, .partial = true});
+    assert_ok(consumer_machine_check_base(&members[0].machine, &error));
+}
+END_TEST
+
 void add_tests(Suite *suite) {
     TCase *tests = suite_case(suite, "machines");
     tcase_add_checked_fixture(tests, start_update, NULL);
@@ -182,4 +240,6 @@ void add_tests(Suite *suite) {
     tcase_add_test(tests, a_dropped_reader_that_has_not_heard_so_gets_no_grant);
     tcase_add_test(tests, asking_to_commit_with_a_chunk_unread_is_refused);
     tcase_add_test(tests, a_grant_of_another_epoch_or_update_is_ignored);
+    tcase_add_loop_test(tests, a_partial_update_needs_every_earlier_part, 0, COUNT_OF(sequels));
+    tcase_add_test(tests, a_partial_update_that_nobody_took_can_be_added_again);
 }
