@@ -24,6 +24,8 @@ void producer_machine_destroy(producer_machine *self) {
 static void lose(producer_machine *self, peer *lost, const char *how) {
     lost->gone = true;
     lost->mapped = 0;
+    /* A refusal stands. One that accepted and then went leaves its place to a replacement. */
+    lost->answered = lost->answered && lost->transport == TRANSPORT_AUTO;
     log_write(lost->left ? WSYNC_LOG_DEBUG : WSYNC_LOG_WARNING, "consumer %s %s", lost->name, how);
     if (lost->phase == PEER_IDLE) {
         error_write(&lost->failure, WSYNC_ERR_PEER, "it %s", how);
@@ -140,6 +142,8 @@ void producer_machine_receive(producer_machine *self, channel_peer from, const m
         }
         return;
     }
+    /* One that was dropped for its silence cannot rejoin this update, and has no replacement. */
+    sender->answered = sender->answered || (sender->silent && sender->phase == PEER_FAILED);
     sender->heard_at = now;
     sender->silent = false;
     if (received->type == MESSAGE_BYE) {

@@ -34,7 +34,7 @@ typedef struct peer {
     unsigned mapped;       /* a bit for each transport whose memory it may map */
 
     peer_phase phase;
-    bool answered; /* it accepted or refused, and was not lost since */
+    bool answered; /* the gathering counts it among `consumers`, whatever its outcome */
     bool engaged;  /* it is on its way to accepting */
     int64_t progress_at;
     transport_kind wanted; /* the route that it waits for; TRANSPORT_AUTO if none */

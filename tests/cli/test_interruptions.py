@@ -85,6 +85,18 @@ def test_too_few_consumers_is_a_failure_that_counts_them(start, model, output):
     assert "1 of 2 consumers" in producer.failure()
 
 
+def test_a_consumer_that_is_interrupted_while_others_gather_can_be_replaced(start, model, output):
+    producer = start("produce", "--model", model, "--consumers", 2, "--verbose")
+    first = start("consume", "--output", output, "--name", "first")
+    producer.await_log("first uses")
+    first.process.send_signal(signal.SIGINT)
+    producer.await_log("first closed")
+    start("consume", "--output", output, "--name", "second")
+    producer.await_log("second uses")
+    start("consume", "--output", output.with_name("third")).finish()
+    producer.finish()
+
+
 def test_a_second_producer_is_refused_and_the_first_goes_on(start, model, output, endpoint):
     first = start("produce", "--model", model, "--version", 500).await_log("serving")
     assert endpoint in start("produce", "--model", model).failure()

@@ -25,7 +25,7 @@ typedef struct member {
 } member;
 
 static settings values = {
-    .consumers = 1, .timeout = TIMEOUT, .accept_timeout = 6 * TIMEOUT, .accept_grace = SECOND};
+    .timeout = TIMEOUT, .accept_timeout = 6 * TIMEOUT, .accept_grace = SECOND};
 static producer_machine producer;
 static member members[CONSUMERS];
 static int64_t now = SECOND;
@@ -84,6 +84,7 @@ static void pass_time(int64_t duration, member *busy) {
 
 /* Both consumers accept version 7, and its one chunk is announced. */
 static void start_update(void) {
+    values.consumers = 1;
     producer_machine_init(&producer, &values, 1234, (outbox){send_down, NULL});
     for (size_t i = 0; i < CONSUMERS; i++) {
         consumer_machine_init(&members[i].machine, &values, i + 1, (outbox){send_up, &members[i]});
@@ -232,6 +233,29 @@ START_TEST(a_partial_update_that_nobody_took_can_be_added_again) {
 }
 END_TEST
 
+/* The first consumer has accepted an update that waits for the second. */
+static void gather_both(void) {
+    finish_reading(&members[0]);
+    finish_reading(&members[1]);
+    values.consumers = CONSUMERS;
+    offer_next((message){.version = 8});
+    consumer_machine_accept(&members[0].machine, TRANSPORT_SHM, GENERATION, "", now);
+    deliver();
+}
+
+START_TEST(a_reader_that_wakes_after_it_was_dropped_is_not_waited_for) {
+    gather_both();
+    members[0].is_stopped = true;
+    pass_time(TIMEOUT + SECOND, NULL);
+    consumer_machine_accept(&members[1].machine, TRANSPORT_SHM, GENERATION, "", now);
+    pass_time(SECOND, NULL);
+    ck_assert_int_eq(producer.phase, PRODUCER_GATHERING);
+    members[0].is_stopped = false;
+    pass_time(SECOND, NULL);
+    ck_assert_int_eq(producer.phase, PRODUCER_SENDING);
+}
+END_TEST
+
 void add_tests(Suite *suite) {
     TCase *tests = suite_case(suite, "machines");
     tcase_add_checked_fixture(tests, start_update, NULL);
@@ -242,4 +266,5 @@ void add_tests(Suite *suite) {
     tcase_add_test(tests, a_grant_of_another_epoch_or_update_is_ignored);
     tcase_add_loop_test(tests, a_partial_update_needs_every_earlier_part, 0, COUNT_OF(sequels));
     tcase_add_test(tests, a_partial_update_that_nobody_took_can_be_added_again);
+    tcase_add_test(tests, a_reader_that_wakes_after_it_was_dropped_is_not_waited_for);
 }
