@@ -7,7 +7,11 @@
 #include "cli/progress.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"
+#include "common/base/settings.h"
 #include "consumer/file_sink.h"
+#include "consumer/pieces.h"
+
+#define REOFFER_POLL_SECONDS 0.05
 
 static const command_flag flags[] = {
     {"output", "FILE", "the safetensors file to replace after each update", true},
@@ -23,6 +27,7 @@ typedef struct receiver {
     progress_bar bar;
     int64_t wanted; /* updates; 0 for no end */
     int64_t written;
+    int64_t accept_timeout;
     bool json;
 } receiver;
 
@@ -43,13 +48,17 @@ static wsync_status print_update(const receiver *self, int64_t version, const fi
     return output_flush(error);
 }
 
-/* Whether another update is worth waiting for, after one that failed with `status`. */
-static bool can_go_on(const receiver *self, wsync_status status) {
-    bool withdrawn =
-        status == WSYNC_ERR_ABORTED && wsync_consumer_state(self->consumer, NULL) != WSYNC_DIRTY;
-    bool cut_short =
-        status == WSYNC_ERR_ABORTED || status == WSYNC_ERR_PEER || status == WSYNC_ERR_TIMEOUT;
-    return withdrawn || (cut_short && self->wanted != 1);
+/* A producer that withdraws an offer and stays has a newer one coming. If it does not come, this
+ * gives the failure that is already in `error`. An offer that is polled is kept for the next poll.
+ */
+static wsync_status await_newer_offer(receiver *self, const wsync_update *failed,
+                                      wsync_error *error) {
+    int64_t deadline = clock_now() + self->accept_timeout;
+    wsync_update *next = NULL;
+    while (!next && update_is_withdrawn(failed) && clock_now() < deadline) {
+        TRY(wsync_consumer_poll(self->consumer, REOFFER_POLL_SECONDS, &next, error));
+    }
+    return next ? WSYNC_OK : error->status;
 }
 
 static wsync_status take_update(receiver *self, wsync_error *error) {
@@ -70,7 +79,10 @@ static wsync_status take_update(receiver *self, wsync_error *error) {
                             error);
     }
     error_add_context(error, "version %" PRId64 " was not written", version);
-    if (!can_go_on(self, status)) {
+    if (self->wanted == 1 && status == WSYNC_ERR_ABORTED) {
+        TRY(await_newer_offer(self, update, error));
+    } else if (self->wanted == 1 || (status != WSYNC_ERR_ABORTED && status != WSYNC_ERR_PEER &&
+                                     status != WSYNC_ERR_TIMEOUT)) {
         return status;
     }
     log_write(WSYNC_LOG_WARNING, "%s", error->message);
@@ -96,6 +108,7 @@ static wsync_status run_consume(const options *given, wsync_error *error) {
     receiver self = {.path = options_text(given, "output"),
                      .bar = {.waiting = "waiting for an update", .moving = "receiving"},
                      .wanted = 1,
+                     .accept_timeout = settings_values(configured)->accept_timeout,
                      .json = options_has(given, "json")};
     wsync_status status = receive(&self, given, configured, error);
     wsync_consumer_close(self.consumer);

@@ -252,7 +252,6 @@ static wsync_status receive(draft *self, wsync_error *error) {
     }
     TRY(replacement_begin(&sink->file, error));
     TRY(lay_out(self, error));
-    TRY(wsync_update_begin(self->update, error));
     TRY(update_read_pieces(self->update, write_piece, self, error));
     /* Empty tensors at the end of a stream came with no piece. */
     TRY(place_new_tensors(self, error));

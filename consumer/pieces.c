@@ -70,6 +70,7 @@ static wsync_status read_pieces(piecing *job, wsync_error *error) {
     wsync_update *update = job->update;
     wsync_consumer *self = update->consumer;
     TRY(reading_check_unread(update, error));
+    update->is_begun = true;
     const settings *values = &self->party.values;
     if (values->device == DEVICE_AUTO && values->transport == TRANSPORT_AUTO &&
         update->offer.transport == TRANSPORT_AUTO && update->offer.has_gpu) {

@@ -80,3 +80,11 @@ void update_note_progress(wsync_update *update) {
     self->machine.worked_at = clock_now();
     pump_unlock(&self->party.pump);
 }
+
+bool update_is_withdrawn(const wsync_update *update) {
+    wsync_consumer *self = update->consumer;
+    pump_lock(&self->party.pump);
+    bool is_connected = self->machine.epoch == update->offer.epoch;
+    pump_unlock(&self->party.pump);
+    return update->stage == UPDATE_OVER && !update->is_touched && is_connected;
+}

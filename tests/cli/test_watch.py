@@ -85,6 +85,24 @@ def test_a_checkpoint_that_nobody_took_gives_way_to_a_newer_one(start, model, ou
     assert_holds(output, weights(2))
 
 
+def test_a_consumer_that_waits_for_another_takes_the_newer_checkpoint(start, model, output):
+    producer = start("produce", "--model", model, "--watch", "--consumers", 2)
+    first = start("consume", "--output", output)
+    producer.await_log(" uses ")
+    save_file(weights(2), model)
+    first.await_log("version 1 was not written")
+    start("consume", "--output", output.with_name("second")).finish()
+    first.finish()
+    assert_holds(output, weights(2))
+
+
+def test_a_consumer_that_waits_for_another_fails_when_its_producer_goes(start, model, output):
+    producer = start("produce", "--model", model, "--watch", "--consumers", 2)
+    consumer = start("consume", "--output", output)
+    producer.await_log(" uses ").process.send_signal(signal.SIGINT)
+    assert "aborted the update" in consumer.failure()
+
+
 def test_a_consumer_of_several_updates_outlives_its_producers(start, model, output):
     consumer = start("consume", "--output", output, "--updates", 2)
     for version in (1, 2):
