@@ -113,6 +113,25 @@ static bool is_mid_overwrite(const handed_out *last, const handed_out *next) {
     return !index_came_last && !all_followed;
 }
 
+static int64_t written_at(const handed_out *record) {
+    int64_t latest = INT64_MIN;
+    for (size_t i = 0; i < record->shard_count; i++) {
+        latest = LARGER(latest, record->shards[i].changed);
+    }
+    return latest;
+}
+
+/* The folder of an earlier step also changes when files beside its weights come or go, as while it
+ * is being deleted. Only a trainer that went back to that step writes the weights again. */
+static bool is_left_over(const handed_out *last, const watch_source *source,
+                         const handed_out *next) {
+    if (!last->path || source->step == WATCH_NO_STEP || written_at(next) > written_at(last)) {
+        return false;
+    }
+    return source->step < last->version ||
+           (source->step == last->version && !has_same_shards(last, next));
+}
+
 /* Writers set a file's size before they fill it, so a valid header does not show that it is whole.
  * Nor does a quiet spell, if the writer merely pauses. */
 static wsync_status check_closed(const watch_source *source, const checkpoint *model, int64_t now,
@@ -195,6 +214,9 @@ static checkpoint *try_source(watch *self, watch_source *source, int64_t now) {
         forget(&record);
     } else if (watch_source_examine(source, now)) {
         /* It changed between the scan that found it quiet and its opening. */
+        forget(&record);
+    } else if (is_left_over(&self->last, source, &record)) {
+        source->pending = false;
         forget(&record);
     } else if (accept_record(self, source, record)) {
         return model;

@@ -76,6 +76,21 @@ def test_a_step_folder_gives_its_step_as_the_version(watch, tmp_path, output):
         assert_holds(output, weights(step))
 
 
+def test_an_earlier_step_is_sent_only_when_its_weights_are_saved_again(watch, tmp_path, output):
+    earlier, later = tmp_path / "run/checkpoint-500", tmp_path / "run/checkpoint-1000"
+    for folder in (earlier, later):
+        folder.mkdir(parents=True)
+        save_file(weights(1), folder / "model.safetensors")
+        save_file(weights(2), folder / "optimizer.safetensors")
+    _, consumer = watch("run")
+    assert consumer.next_result()["version"] == 1000
+    (earlier / "model.safetensors").unlink()
+    time.sleep(1)
+    save_file(weights(3), earlier / "model.safetensors")
+    assert consumer.next_result()["version"] == 500
+    assert_holds(output, weights(3))
+
+
 def test_a_checkpoint_that_nobody_took_gives_way_to_a_newer_one(start, model, output):
     start("produce", "--model", model, "--watch").await_log("watching")
     time.sleep(0.5)
