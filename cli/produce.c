@@ -117,6 +117,9 @@ static wsync_status publish_next(server *self, wsync_error *error) {
     if (status == WSYNC_OK || interrupt_requested()) {
         return output_flush(error);
     }
+    if (status == WSYNC_ERR_DEVICE) {
+        return status; /* this process's own GPU, which no retry brings back */
+    }
     if (status != WSYNC_ERR_CANCELLED) {
         log_write(WSYNC_LOG_WARNING, "version %" PRId64 " was not delivered: %s", version,
                   error->message);

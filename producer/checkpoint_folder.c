@@ -26,7 +26,7 @@ static const char *const patterns[ENTRY_KINDS] = {
     [ENTRY_OTHER_INDEX] = CHECKPOINT_INDEX_PATTERN,
     [ENTRY_SHARD] = "*-[0-9]*-of-[0-9]*.safetensors",
     [ENTRY_OTHER_WEIGHTS] = CHECKPOINT_WEIGHTS_PATTERN,
-    [ENTRY_PICKLE] = "pytorch_model*.bin",
+    [ENTRY_PICKLE] = CHECKPOINT_PICKLE_PATTERN,
     [ENTRY_STEP] = "checkpoint-[0-9]*",
 };
 

@@ -6,9 +6,11 @@
 
 #include "producer/checkpoint_file.h"
 
-/* Shell patterns for the names of weights and of an index of shards. */
+/* Shell patterns for the names of weights, of an index of shards, and of weights that are refused.
+ */
 #define CHECKPOINT_WEIGHTS_PATTERN "*.safetensors"
 #define CHECKPOINT_INDEX_PATTERN "*.safetensors.index.json"
+#define CHECKPOINT_PICKLE_PATTERN "pytorch_model*.bin"
 
 /* Sets *path, which the caller frees, to the folder's one safetensors file or to its index. */
 WSYNC_MUST_USE wsync_status checkpoint_folder_find(const char *folder, char **path,

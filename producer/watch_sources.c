@@ -40,14 +40,14 @@ static void sign_file(watch_source *look, const struct stat *facts) {
     look->modified = LARGER(look->modified, stamp.modified);
 }
 
-static void sign_folder(watch_source *look, const char *folder) {
+static void sign_folder(watch_source *look, const char *folder, const char *weights_pattern) {
     DIR *listing = opendir(folder);
     if (!listing) {
         return;
     }
     for (struct dirent *entry = readdir(listing); entry; entry = readdir(listing)) {
         struct stat facts;
-        if ((fnmatch(CHECKPOINT_WEIGHTS_PATTERN, entry->d_name, FNM_PERIOD) == 0 ||
+        if ((fnmatch(weights_pattern, entry->d_name, FNM_PERIOD) == 0 ||
              fnmatch(CHECKPOINT_INDEX_PATTERN, entry->d_name, FNM_PERIOD) == 0) &&
             fstatat(dirfd(listing), entry->d_name, &facts, 0) == 0) {
             sign_file(look, &facts);
@@ -61,7 +61,11 @@ bool watch_source_examine(watch_source *source, int64_t now) {
     struct stat facts;
     bool exists = stat(source->path, &facts) == 0;
     if (exists && S_ISDIR(facts.st_mode)) {
-        sign_folder(&look, source->path);
+        sign_folder(&look, source->path, CHECKPOINT_WEIGHTS_PATTERN);
+        if (look.signature == 0) {
+            /* So that it is tried, and the log says why it cannot be sent. */
+            sign_folder(&look, source->path, CHECKPOINT_PICKLE_PATTERN);
+        }
     } else if (exists && source->step == WATCH_NO_STEP) {
         sign_file(&look, &facts);
     }

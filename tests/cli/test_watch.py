@@ -125,3 +125,15 @@ def test_a_consumer_of_several_updates_outlives_its_producers(start, model, outp
         start("produce", "--model", model).finish()
     consumer.finish()
     assert_holds(output, weights(2))
+
+
+def test_a_trainer_that_saves_pickles_is_not_watched_in_silence(start, tmp_path):
+    (tmp_path / "run/checkpoint-1").mkdir(parents=True)
+    (tmp_path / "run/checkpoint-1/pytorch_model.bin").write_bytes(b"PK")
+    start("produce", "--model", "run", "--watch").await_log("only the pickle")
+
+
+def test_a_transport_that_needs_a_missing_gpu_ends_the_watch(start, model):
+    flags = ["--watch", "--transport", "cuda-ipc"]
+    producer = start("produce", "--model", model, *flags, variables={"CUDA_VISIBLE_DEVICES": ""})
+    assert "needs a GPU" in producer.failure()
