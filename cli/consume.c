@@ -105,6 +105,7 @@ static wsync_status receive(receiver *self, const options *given, wsync_settings
 static wsync_status run_consume(const options *given, wsync_error *error) {
     wsync_settings *configured = NULL;
     TRY(options_settings(given, WSYNC_ROLE_CONSUMER, &configured, error));
+    options_warn_of_unread(given, WSYNC_ROLE_CONSUMER);
     receiver self = {.path = options_text(given, "output"),
                      .bar = {.waiting = "waiting for an update", .moving = "receiving"},
                      .wanted = 1,

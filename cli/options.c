@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/settings_table.h"
 #include "common/base/spelling.h"
@@ -262,6 +263,17 @@ static wsync_status apply_settings(const options *given, wsync_settings *target,
         }
     }
     return WSYNC_OK;
+}
+
+void options_warn_of_unread(const options *given, wsync_role role) {
+    for (size_t i = 0; i < given->count; i++) {
+        const known_flag *flag = &given->flags[i];
+        if (flag->setting && flag->value && !is_reserved(flag) &&
+            (flag->setting->roles & SETTING_ROLE(role)) == 0) {
+            log_write(WSYNC_LOG_WARNING, "--%s has no effect on %s", flag->spelling,
+                      given->chosen->name);
+        }
+    }
 }
 
 wsync_status options_settings(const options *given, wsync_role role, wsync_settings **result,

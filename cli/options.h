@@ -27,4 +27,7 @@ const char *options_operand(const options *given);
 WSYNC_MUST_USE wsync_status options_settings(const options *given, wsync_role role,
                                              wsync_settings **result, wsync_error *error);
 
+/* For a command with one role: logs each flag that only other roles read. */
+void options_warn_of_unread(const options *given, wsync_role role);
+
 #endif

@@ -162,6 +162,7 @@ static wsync_status serve(server *self, const options *given, wsync_settings *co
 static wsync_status run_produce(const options *given, wsync_error *error) {
     wsync_settings *configured = NULL;
     TRY(options_settings(given, WSYNC_ROLE_PRODUCER, &configured, error));
+    options_warn_of_unread(given, WSYNC_ROLE_PRODUCER);
     server self = {.bar = {.waiting = "waiting for consumers", .moving = "sending"},
                    .json = options_has(given, "json")};
     wsync_status status = serve(&self, given, configured, error);

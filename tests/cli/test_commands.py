@@ -29,6 +29,12 @@ def test_bad_usage_exits_with_2(start, arguments, text):
     assert text in start(*arguments).failure(code=2)
 
 
+def test_a_flag_of_the_other_side_is_not_ignored_in_silence(start, output):
+    consumer = start("consume", "--output", output, "--dtype", "bf16", "--timeout", "100ms")
+    warnings = [line for line in consumer.finish(code=1).log.splitlines() if "warning" in line]
+    assert warnings == ["weightsync: warning: --dtype has no effect on consume"]
+
+
 def test_a_bad_file_is_named_with_its_line(start, tmp_path):
     (tmp_path / "run.yaml").write_text("slots: 3\nchunk_sise: 1MiB\n")
     message = start("config", "--config", "run.yaml").failure(code=2)
