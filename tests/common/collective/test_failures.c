@@ -72,24 +72,32 @@ START_TEST(so_is_a_killed_rank_0) {
 END_TEST
 
 static void leave_early(member *self) {
+    int leaver = self->team->variant;
+    char name[32];
+    snprintf(name, sizeof name, "rank %d has left", leaver);
     begin(self);
     reduce_case last = {WSYNC_BFLOAT16, WSYNC_SUM, 500000, .seed = 2};
     exercise_load(self, &last);
     expect_ok(exercise_call(self, &last));
-    if (self->rank == 1) {
+    if (self->rank == leaver) {
         wsync_group_close(self->group);
         self->group = NULL;
     } else {
         exercise_verify(self, &last);
     }
     team_meet(self);
-    if (self->rank != 1) {
-        expect_lasting_failure(self, WSYNC_ERR_PEER, "rank 1 has left");
+    if (self->rank != leaver) {
+        expect_lasting_failure(self, WSYNC_ERR_PEER, name);
     }
 }
 
 START_TEST(a_rank_that_leaves_lets_its_last_call_finish) {
-    run_on(_i, leave_early, (team){.threads = _i != NCCL_PATH});
+    run_on(_i, leave_early, (team){.threads = _i != NCCL_PATH, .variant = 1});
+}
+END_TEST
+
+START_TEST(so_does_rank_0_which_relays_the_results) {
+    run_on(_i, leave_early, (team){.variant = 0});
 }
 END_TEST
 
@@ -276,6 +284,7 @@ static void add_paths(TCase *tests, int first, int end) {
 void add_tests(Suite *suite) {
     TCase *host = suite_case(suite, "host");
     add_paths(host, 0, HOST_PATHS);
+    tcase_add_loop_test(host, so_does_rank_0_which_relays_the_results, 0, HOST_PATHS);
     tcase_add_test(host, nothing_is_left_after_every_rank_is_killed);
     tcase_add_test(host, a_forked_child_is_refused_and_does_no_harm);
     add_paths(suite_gpu_case(suite, "gpu", 1), LANES_PATH, COUNT_OF(paths));
