@@ -43,8 +43,9 @@ typedef struct wsync_group wsync_group;
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_group_open(const wsync_settings *settings,
                                                        wsync_group **group, wsync_error *error);
 
-/* Waits for this rank's GPU work, and frees the group with the buffers that it still has. Other
- * ranks can finish the calls that this one has made. Destroy graphs that use the group first. */
+/* Waits for the calls that this rank has queued, and frees the group with the buffers that it still
+ * has. Other ranks can finish the calls that this one has made. A graph's replay is cut short, so
+ * first synchronize, and destroy the graphs that use the group. */
 WSYNC_API void wsync_group_close(wsync_group *group);
 
 /* Any thread. */
@@ -98,7 +99,8 @@ typedef enum wsync_reduction {
  *
  * Floats accumulate in float32 in rank order and are rounded once, so the bits are the same on
  * every rank, at every size, and on CPU and GPU. The exception is NCCL, which serves GPUs that
- * cannot map each other's memory and more than 8 ranks, and has an order of its own. */
+ * cannot map each other's memory and more than 8 ranks, and has an order and a treatment of NaN
+ * of its own. */
 WSYNC_API WSYNC_MUST_USE wsync_status
 wsync_group_all_reduce(wsync_group *group, const wsync_view *input, const wsync_view *output,
                        wsync_reduction reduction, wsync_stream stream, wsync_error *error);
