@@ -181,7 +181,11 @@ static wsync_status place_borrowed(wsync_update *update, stream_range range, siz
                                    wsync_error *error) {
     loading *load = &update->consumer->load;
     const manifest_entry *entries = update->tensors->entries;
-    size_t whole_end = end - (end > 0 && !is_complete(&entries[end - 1], range.end));
+    /* The next batch ends at the tensor that is split, even if tied names after it are complete. */
+    size_t whole_end = load->handed;
+    while (whole_end < end && is_complete(&entries[whole_end], range.end)) {
+        whole_end++;
+    }
     char *window = NULL;
     uint32_t previous = NO_TENSOR;
     for (uint32_t name = NO_TENSOR; (name = next_unplaced(update, name, end)) != NO_TENSOR;) {

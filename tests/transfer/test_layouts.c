@@ -138,6 +138,17 @@ START_TEST(tied_names_travel_once_and_each_can_be_had_alone) {
 }
 END_TEST
 
+START_TEST(a_borrowed_tied_name_outlasts_the_split_tensor_before_it) {
+    stage_open(_i);
+    const item *holder = catalog_add(scene.items, "first", WSYNC_FLOAT32, "16");
+    catalog_add(scene.items, "split", WSYNC_FLOAT32, "5000");
+    catalog_add(scene.items, "last", WSYNC_FLOAT32, "16")->tied_to = holder;
+    stage_trainer("");
+    stage_engine("")->script.out = OUT_LOAD_BORROWED;
+    stage_sync_thrice();
+}
+END_TEST
+
 static void add_castable(const char *name, wsync_dtype from, wsync_dtype to, layout source) {
     item *added = catalog_add(scene.items, name, from, "37 53");
     added->castable = true;
@@ -182,6 +193,7 @@ void add_tests(Suite *suite) {
     stage_add_test(suite, chunks_of_100_and_64_bytes_work, 0, GPU_DIRECT);
     stage_add_test(suite, an_update_with_no_tensors_sends_no_chunk, 0, GPU_BY_SHM);
     stage_add_test(suite, tied_names_travel_once_and_each_can_be_had_alone, 0, GPU_BY_SHM);
+    stage_add_test(suite, a_borrowed_tied_name_outlasts_the_split_tensor_before_it, 0, REAL_GPU);
     stage_add_test(suite, cast_converts_to_each_destination, 0, GPU_BY_SHM);
     stage_add_test(suite, dtype_narrows_floats_before_the_ring_but_spares_the_named, 0, GPU_BY_SHM);
 }
