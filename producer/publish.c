@@ -76,9 +76,17 @@ static wsync_status publish(wsync_producer *self, const source *listed, wsync_st
     return sending_close(self, report, error);
 }
 
+void wsync_producer_alert(wsync_producer *producer) {
+    /* A copy on the host is too slow for a wake-up to matter. */
+    if (producer->party.gpu != WSYNC_HOST && !party_is_inherited(&producer->party)) {
+        pump_alert(&producer->party.pump);
+    }
+}
+
 wsync_status wsync_producer_publish(wsync_producer *producer, const wsync_publish_options *options,
                                     wsync_report **report, wsync_error *error) {
     TRY(sending_open(producer, options, report, error));
+    wsync_producer_alert(producer);
     wsync_status status = check_mappings(producer, &producer->update.failure);
     return publish(producer, &producer->registered, status, report, error);
 }

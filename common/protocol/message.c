@@ -10,7 +10,8 @@ static const char *const type_names[MESSAGE_TYPE_COUNT] = {
     [MESSAGE_FAIL] = "fail",   [MESSAGE_DETACHED] = "detached", [MESSAGE_WELCOME] = "welcome",
     [MESSAGE_RESET] = "reset", [MESSAGE_OFFER] = "offer",       [MESSAGE_ROUTE] = "route",
     [MESSAGE_CHUNK] = "chunk", [MESSAGE_DONE] = "done",         [MESSAGE_COMMIT] = "commit",
-    [MESSAGE_ABORT] = "abort", [MESSAGE_DETACH] = "detach",
+    [MESSAGE_ABORT] = "abort", [MESSAGE_DETACH] = "detach",     [MESSAGE_NUDGE] = "nudge",
+    [MESSAGE_ALERT] = "alert",
 };
 
 static const codec_field message_fields[] = {

@@ -13,6 +13,7 @@ typedef enum message_type {
     MESSAGE_UNKNOWN, /* from a later release */
     MESSAGE_PING,
     MESSAGE_BYE,
+    MESSAGE_NUDGE,
     /* From a consumer. */
     MESSAGE_HELLO,
     MESSAGE_ATTACH,
@@ -25,6 +26,7 @@ typedef enum message_type {
     /* From a producer. */
     MESSAGE_WELCOME,
     MESSAGE_RESET,
+    MESSAGE_ALERT,
     MESSAGE_OFFER,
     MESSAGE_ROUTE,
     MESSAGE_CHUNK,

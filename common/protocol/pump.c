@@ -18,9 +18,28 @@
 #define GPU_EAGERNESS (50 * MILLISECOND)
 #define HOST_EAGERNESS MILLISECOND
 
+/* Long enough for the producer to check the tensors of the largest models. */
+#define ALERTNESS (10 * MILLISECOND)
+
+static bool is_nudge(const message *passing) {
+    return passing->type == MESSAGE_NUDGE || passing->type == MESSAGE_ALERT;
+}
+
 static void note_message(pump *self, const message *passing) {
-    if (passing->type != MESSAGE_PING) {
+    if (passing->type != MESSAGE_PING && !is_nudge(passing)) {
         self->spoken_at = clock_now();
+    }
+}
+
+static void receive(pump *self, channel_peer from, const message *received) {
+    nudger_hear(&self->nudges, from, received->type);
+    if (received->type == MESSAGE_ALERT) {
+        self->alerted_at = clock_now();
+    }
+    self->received += received->type != MESSAGE_NUDGE;
+    if (!is_nudge(received)) {
+        note_message(self, received);
+        self->hooks.receive(self->hooks.context, from, received, clock_now());
     }
 }
 
@@ -45,9 +64,7 @@ static bool drain(pump *self) {
         message received;
         wsync_error error = WSYNC_ERROR_INIT;
         if (message_decode(&received, bytes, &error) == WSYNC_OK) {
-            self->received++;
-            note_message(self, &received);
-            self->hooks.receive(self->hooks.context, from, &received, clock_now());
+            receive(self, from, &received);
         } else {
             log_write(WSYNC_LOG_DEBUG, "ignored a message on endpoint %s: %s",
                       channel_endpoint(self->channel), error.message);
@@ -187,7 +204,11 @@ wsync_status pump_pause(pump *self, int64_t longest, wsync_error *error) {
     pump_deliver(self);
     int64_t now = clock_now();
     bool has_news = self->received != received;
-    bool is_eager = now - self->spoken_at < self->eagerness;
+    bool is_alert = now - self->alerted_at < ALERTNESS;
+    bool is_eager = is_alert || now - self->spoken_at < self->eagerness;
+    if (!has_news && (is_alert || (is_eager && self->eagerness == GPU_EAGERNESS))) {
+        nudger_send(&self->nudges, pump_outbox(self), MESSAGE_NUDGE, now);
+    }
     longest = has_news || is_eager
                   ? 0
                   : SMALLER(SMALLER(longest, WAITER_INTERVAL), self->next_tick - now);
@@ -223,6 +244,16 @@ wsync_status pump_glance(pump *self, wsync_error *error) {
 
 void pump_set_eager(pump *self, bool eager, bool has_gpu) {
     self->eagerness = !eager ? 0 : has_gpu ? GPU_EAGERNESS : HOST_EAGERNESS;
+}
+
+void pump_alert(pump *self) {
+    if (pthread_mutex_trylock(&self->lock) == 0) {
+        self->caller_seen_at = clock_now();
+        nudger_send(&self->nudges, pump_outbox(self), MESSAGE_ALERT, self->caller_seen_at);
+        /* If a send swallowed an edge, the caller's next wait or the thread's next tick makes up.
+         */
+        pthread_mutex_unlock(&self->lock);
+    }
 }
 
 int64_t pump_gpu_pause(int64_t since) {

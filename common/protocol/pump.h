@@ -9,7 +9,7 @@
 #include <pthread.h>
 
 #include "common/base/waiter.h"
-#include "common/protocol/message.h"
+#include "common/protocol/nudge.h"
 
 /* All are called with the lock held. */
 typedef struct pump_hooks {
@@ -38,8 +38,10 @@ typedef struct pump {
     uint64_t received; /* messages so far */
     int64_t next_tick;
     int64_t caller_seen_at;
-    int64_t eagerness; /* see pump_set_eager */
-    int64_t spoken_at; /* the last message either way, pings aside */
+    int64_t eagerness;  /* see pump_set_eager */
+    int64_t spoken_at;  /* the last message either way, pings and nudges aside */
+    int64_t alerted_at; /* when a peer last said that an offer follows */
+    nudger nudges;
     blob encoded;
 } pump;
 
@@ -71,6 +73,10 @@ WSYNC_MUST_USE wsync_status pump_glance(pump *self, wsync_error *error);
 /* Makes pauses only yield the processor until the channel has been quiet for a while, or with
  * `eager` false no longer. Waking an idle core takes as long as a GPU needs to copy 150 MB. */
 void pump_set_eager(pump *self, bool eager, bool has_gpu);
+
+/* Without the lock, and without waiting for it: tells recent partners that an offer follows, so
+ * that they are awake for it. */
+void pump_alert(pump *self);
 
 /* How long to pause when a GPU has been at work since `since`: a GPU sends no message. */
 int64_t pump_gpu_pause(int64_t since);

@@ -85,6 +85,10 @@ WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_register(wsync_producer *pr
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_unregister(wsync_producer *producer,
                                                                 wsync_error *error);
 
+/* Optional, for a caller that has a millisecond's work to do before it publishes: wakes the
+ * consumers that wait in a poll meanwhile. It never waits, and promises them nothing. */
+WSYNC_API void wsync_producer_alert(wsync_producer *producer);
+
 /* Sends the registered tensors, and succeeds if at least `consumers` consumers commit. They may be
  * changed again once it returns. `report` is optional; it is set on failure too, or to NULL if the
  * update was never offered, and the caller destroys it. */

@@ -116,6 +116,15 @@ static int read_options(PyObject *tuple, void *result) {
     return 1;
 }
 
+static PyObject *producer_alert(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    handle *self = (handle *)object;
+    if (!handle_check(self)) {
+        return NULL;
+    }
+    wsync_producer_alert(self->pointer);
+    return Py_NewRef(Py_None);
+}
+
 /* With None for the table it sends the registered tensors. */
 static PyObject *producer_publish(PyObject *object, PyObject *arguments) {
     handle *self = (handle *)object;
@@ -235,6 +244,7 @@ bool producer_install(PyObject *module) {
         {"endpoint", producer_endpoint, METH_NOARGS, NULL},
         {"register", producer_register, METH_VARARGS, NULL},
         {"unregister", producer_unregister, METH_NOARGS, NULL},
+        {"alert", producer_alert, METH_NOARGS, NULL},
         {"publish", producer_publish, METH_VARARGS, NULL},
         {"begin", producer_begin, METH_VARARGS, NULL},
         {"add", producer_add, METH_VARARGS, NULL},

@@ -89,6 +89,7 @@ class Producer(Handle[_native.Producer]):
         if transform is not None or not is_listable(source):
             return self._publish_stream(self._iterate(source), version, partial, transform)
         with self._native as native:
+            native.alert()
             snapshot = self._register(source) if weights is None else self._passed.read(source)
             options = _checked_version(version), partial, self._streams.after(snapshot.place)
             checking = time.perf_counter() - started
