@@ -7,7 +7,7 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 export BUILD VENV PYTHON JOBS CMAKE_FLAGS
 
-.PHONY: build demo test sanitize bench lint wheel install clean
+.PHONY: build demo test sanitize bench compare lint wheel install clean
 # The targets share one build folder, and each is parallel within.
 .NOTPARALLEL:
 
@@ -28,6 +28,9 @@ bench:
 	@scripts/build.sh weightsync benchmarks
 	$(BUILD)/bin/weightsync bench sync
 	$(BUILD)/bin/weightsync bench collectives
+
+compare:
+	@scripts/compare.sh
 
 lint:
 	@scripts/lint.sh
