@@ -35,6 +35,7 @@ wsync_status reading_open(wsync_update *update, route_needs needs, wsync_stream 
     pump_set_eager(pump_of(update), true, self->party.gpu != WSYNC_HOST);
     TRY(route_set_choose(&self->routes, needs, update->tensors, error));
     update->route = &self->routes.open[self->routes.chosen];
+    copy_pool_set_alone(self->party.pool, update->offer.has_gpu);
     digests_reset(&self->mover.digests);
     return mover_use(&self->mover, self->party.gpu, stream, error);
 }

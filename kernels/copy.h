@@ -72,8 +72,7 @@ typedef struct copy_launch {
     copy_batch batch;
     uint64_t source_base; /* multiples of 16 */
     uint64_t target_base;
-    uint64_t *digests;        /* in the memory of the device that runs; NULL skips all digests */
-    bool target_is_read_soon; /* a ring slot: worth keeping in the CPU's cache */
+    uint64_t *digests; /* in the memory of the device that runs; NULL skips all digests */
 } copy_launch;
 
 /* Adds a box to the open batch. False if memory runs out. */
@@ -89,6 +88,8 @@ typedef struct copy_pool copy_pool;
 /* `threads` counts the caller's; 0 chooses from the cores that the process may use. NULL if memory
  * runs out. One thread at a time may use a pool. */
 copy_pool *copy_pool_create(unsigned threads);
+/* Says whether the other end copies with a GPU, which leaves its share of the cores to this one. */
+void copy_pool_set_alone(copy_pool *pool, bool alone);
 void copy_pool_destroy(copy_pool *pool);
 
 /* Complete, and visible to other processes, on return. `pool` may be NULL. */

@@ -35,7 +35,7 @@ typedef struct settings {
     transport_kind transport;
     int32_t device;
     uint64_t chunk_size; /* 0 for auto: each transport has its own */
-    uint32_t slots;
+    uint32_t slots;      /* 0 for auto */
     uint32_t consumers;
     int64_t timeout; /* nanoseconds, like the next two */
     int64_t accept_timeout;

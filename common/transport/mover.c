@@ -157,8 +157,7 @@ static copy_launch launch_of(const mover *self, const copy_table *table, const p
     return (copy_launch){.table = table,
                          .batch = step->batch,
                          .source_base = self->packs ? 0 : base,
-                         .target_base = self->packs ? base : 0,
-                         .target_is_read_soon = self->packs};
+                         .target_base = self->packs ? base : 0};
 }
 
 static wsync_status run_on_host(mover *self, const plan *steps, const plan_step *step,

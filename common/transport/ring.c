@@ -5,12 +5,19 @@
 #include "common/protocol/codec.h"
 #include "common/transport/transport.h"
 
-/* Two processes take turns on a GPU, at about 150 us a turn, so its chunks must be large. The
- * host's must outweigh a message; when they cross the bus, also a turn. */
-#define GPU_CHUNK_BYTES (UINT64_C(512) << 20)
-#define PINNED_CHUNK_BYTES (UINT64_C(64) << 20)
-#define HOST_CHUNK_BYTES (UINT64_C(16) << 20)
 #define LARGEST_CHUNK_BYTES (UINT64_C(1) << 50)
+
+typedef struct ring_shape {
+    uint64_t chunk_bytes;
+    uint64_t slots;
+} ring_shape;
+
+/* Two processes take turns on a GPU, at about 150 us a turn, so its chunks must be large and few.
+ * The host's must outweigh a message; when they cross the bus, also a turn. There both ends work at
+ * once, and spare slots let each go on while a message is on its way. */
+static const ring_shape gpu_ring = {UINT64_C(512) << 20, 2};
+static const ring_shape pinned_ring = {UINT64_C(64) << 20, 4};
+static const ring_shape host_ring = {UINT64_C(4) << 20, 4};
 
 typedef struct ring_ticket {
     span buffer;
@@ -49,11 +56,12 @@ static uint64_t ring_bytes(const route *self) {
 }
 
 static wsync_status serve(route *self, const settings *values, wsync_device device,
-                          uint64_t usual_bytes, blob *ticket, wsync_error *error) {
-    uint64_t bytes = values->chunk_size != 0 ? values->chunk_size : usual_bytes;
+                          ring_shape usual, blob *ticket, wsync_error *error) {
+    uint64_t bytes = values->chunk_size != 0 ? values->chunk_size : usual.chunk_bytes;
+    uint64_t slots = values->slots != 0 ? values->slots : usual.slots;
     /* No element is split between chunks, and a tensor's alignment in the stream holds in a slot.
      */
-    TRY(lay_out(self, device, bytes - bytes % (bytes >= 4096 ? 256 : 16), values->slots, error));
+    TRY(lay_out(self, device, bytes - bytes % (bytes >= 4096 ? 256 : 16), slots, error));
     wsync_status status = shared_buffer_create(self->buffers, device, ring_bytes(self), error);
     if (status != WSYNC_OK) {
         error_add_context(error, "no ring of %g MiB on %s (see chunk_size and slots)",
@@ -86,7 +94,7 @@ static wsync_status serve_on_gpu(route *self, const route_supply *supply, blob *
     if (supply->gpu == WSYNC_HOST) {
         return error_set(error, WSYNC_ERR_TRANSPORT, "the producer uses no GPU");
     }
-    return serve(self, supply->values, supply->gpu, GPU_CHUNK_BYTES, ticket, error);
+    return serve(self, supply->values, supply->gpu, gpu_ring, ticket, error);
 }
 
 static wsync_status open_on_gpu(route *self, span ticket, const manifest *tensors, wsync_device gpu,
@@ -98,7 +106,7 @@ static wsync_status open_on_gpu(route *self, span ticket, const manifest *tensor
 static wsync_status serve_on_host(route *self, const route_supply *supply, blob *ticket,
                                   wsync_error *error) {
     return serve(self, supply->values, WSYNC_HOST,
-                 supply->gpu == WSYNC_HOST ? HOST_CHUNK_BYTES : PINNED_CHUNK_BYTES, ticket, error);
+                 supply->gpu == WSYNC_HOST ? host_ring : pinned_ring, ticket, error);
 }
 
 static wsync_status open_on_host(route *self, span ticket, const manifest *tensors,

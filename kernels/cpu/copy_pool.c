@@ -36,8 +36,11 @@ typedef struct watched_word {
 } watched_word;
 
 struct copy_pool {
-    unsigned threads;
+    unsigned threads_beside_peer;
+    unsigned threads_alone;
+    _Atomic unsigned threads; /* one of those two */
     unsigned helper_count;
+    unsigned started_for;  /* the most threads that helpers were started for */
     pid_t helpers_process; /* 0 until they start; a forked child has none of them */
     pthread_t helpers[MOST_THREADS];
     const copy_launch *launch;
@@ -105,7 +108,7 @@ static void run_claims(copy_pool *pool) {
 
 static bool join_batch(copy_pool *pool) {
     uint32_t members = atomic_load(&pool->members.value);
-    while (members & BATCH_OPEN) {
+    while ((members & BATCH_OPEN) && (members & ~BATCH_OPEN) + 1 < pool->threads) {
         if (atomic_compare_exchange_weak(&pool->members.value, &members, members + 1)) {
             return true;
         }
@@ -143,25 +146,33 @@ static void start_helpers(copy_pool *pool) {
         pool->helper_count++;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pool->started_for = pool->threads;
     pool->helpers_process = getpid();
 }
 
-/* Half of the cores, because the process at the ring's other end is copying too. */
-static unsigned automatic_threads(void) {
-    cpu_set_t cores;
-    if (sched_getaffinity(0, sizeof cores, &cores) != 0) {
-        return MOST_AUTOMATIC_THREADS; /* there are more cores than the set can hold */
-    }
-    unsigned half = (unsigned)CPU_COUNT(&cores) / 2;
-    return half ? (unsigned)copy_min(half, MOST_AUTOMATIC_THREADS) : 1;
+/* Half of the cores for one end's share, and three quarters for both ends'. */
+static unsigned automatic_threads(unsigned shares) {
+    cpu_set_t set;
+    /* This fails if there are more cores than the set can hold. */
+    unsigned cores =
+        sched_getaffinity(0, sizeof set, &set) == 0 ? (unsigned)CPU_COUNT(&set) : CPU_SETSIZE;
+    unsigned threads =
+        (unsigned)copy_min(cores * (shares + 1) / 4, (uint64_t)shares * MOST_AUTOMATIC_THREADS);
+    return threads ? threads : 1;
 }
 
 copy_pool *copy_pool_create(unsigned threads) {
     copy_pool *pool = calloc(1, sizeof *pool);
     if (pool) {
-        pool->threads = threads ? (unsigned)copy_min(threads, MOST_THREADS) : automatic_threads();
+        threads = (unsigned)copy_min(threads, MOST_THREADS);
+        pool->threads = pool->threads_beside_peer = threads ? threads : automatic_threads(1);
+        pool->threads_alone = threads ? threads : automatic_threads(2);
     }
     return pool;
+}
+
+void copy_pool_set_alone(copy_pool *pool, bool alone) {
+    pool->threads = alone ? pool->threads_alone : pool->threads_beside_peer;
 }
 
 void copy_pool_destroy(copy_pool *pool) {
@@ -181,7 +192,7 @@ void copy_on_cpu(const copy_launch *launch, copy_pool *pool) {
         copy_run_tiles(launch, fastest_loops(), 0, launch->batch.tiles);
         return;
     }
-    if (!pool->helpers_process) {
+    if (pool->started_for < pool->threads) {
         start_helpers(pool);
     }
     pool->launch = launch;

@@ -5,7 +5,8 @@
 
 enum {
     PIECE_BYTES = 1024,
-    /* A smaller batch fits in the cache, and is written sooner through it. */
+    /* A smaller batch fits in the cache, and is written sooner through it. A larger one is
+     * streamed even into a ring: the reader's core would first have to give up each line. */
     STREAMING_TILES = (1 << 20) / COPY_TILE_BYTES,
     SHORTEST_STREAMED_LINE = 128
 };
@@ -162,7 +163,7 @@ static void run_box(const copy_launch *launch, const copy_loops *loops, const co
         .source_size = copy_type_size(head->source_type),
         .target_size = copy_type_size(head->target_type),
         .casts = casts,
-        .stream = !launch->target_is_read_soon && launch->batch.tiles >= STREAMING_TILES,
+        .stream = launch->batch.tiles >= STREAMING_TILES,
         .digests_source = wants_source || (wants_target && !casts),
         .digests_target = wants_target,
     };

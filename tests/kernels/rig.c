@@ -129,7 +129,6 @@ static void run_on_gpu(copy_launch launch, rig_engine engine, buffer source, buf
 static void run_on_cpu(copy_launch launch, rig_engine engine, buffer source, buffer target) {
     launch.source_base = (uintptr_t)source.host;
     launch.target_base = (uintptr_t)target.host;
-    launch.target_is_read_soon = engine == RIG_POOL;
     if (engine == RIG_PORTABLE) {
         copy_run_tiles(&launch, &copy_portable_loops, 0, launch.batch.tiles);
         return;

@@ -33,7 +33,7 @@ START_TEST(the_defaults_reach_their_fields) {
     ck_assert(values->endpoint_is_default && values->digest && values->curve);
     ck_assert(!values->cast && !values->verify && !values->dtype && !values->chunk_size);
     ck_assert(values->transport == TRANSPORT_AUTO && values->device == DEVICE_AUTO);
-    ck_assert(values->slots == 2 && values->consumers == 1 && values->threads == 0);
+    ck_assert(values->slots == 0 && values->consumers == 1 && values->threads == 0);
     ck_assert(values->rank == -1 && values->world_size == -1);
     ck_assert(values->timeout == 30 * SECOND && values->accept_timeout == 600 * SECOND);
     ck_assert(values->accept_grace == SECOND);
@@ -165,7 +165,7 @@ START_TEST(an_argument_beats_a_variable_and_an_empty_variable_is_unset) {
     create();
     assert_setting("endpoint", "default", "WEIGHTSYNC_ENDPOINT");
     ck_assert(!settings_values(subject)->endpoint_is_default);
-    assert_setting("slots", "2", "default");
+    assert_setting("slots", "auto", "default");
     assert_ok(wsync_settings_set(subject, "endpoint", "run", &error));
     assert_setting("endpoint", "run", "argument");
 }

@@ -56,7 +56,7 @@ START_TEST(a_file_as_people_save_it_reads_like_a_clean_one) {
     assert_ok(load(equals[_i].suffix, equals[_i].text));
     ck_assert_str_eq(settings_values(subject)->name, "a b");
     ck_assert_uint_eq(settings_values(subject)->chunk_size, 512 << 20);
-    ck_assert_uint_eq(settings_values(subject)->slots, 2);
+    ck_assert_uint_eq(settings_values(subject)->slots, 0);
 }
 END_TEST
 
@@ -94,7 +94,7 @@ static const struct {
 START_TEST(a_mistake_is_reported_with_its_line_and_changes_nothing) {
     assert_fails(load(mistakes[_i].suffix, mistakes[_i].text), WSYNC_ERR_SETTINGS,
                  mistakes[_i].message);
-    ck_assert_uint_eq(settings_values(subject)->slots, 2);
+    ck_assert_uint_eq(settings_values(subject)->slots, 0);
 }
 END_TEST
 
