@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from weightsync import _native
@@ -112,22 +111,22 @@ class Producer(Handle[_native.Producer]):
     def _publish_stream(
         self, items: Iterator[Any], version: int, partial: bool, transform: Transform | None
     ) -> Report:
-        with ExitStack() as stack:
-            try:
-                native = stack.enter_context(self._native)
-                native.begin((_checked_version(version), partial, 0))
-            except Exception:
+        sender = None
+        try:
+            # Ctrl-C may come between any two calls, so nothing lies between a step and its undoing.
+            with self._native as native:
+                try:
+                    native.begin((_checked_version(version), partial, 0))
+                    sender = StreamSender((native, self._streams))
+                    sender.send(items, transform)
+                    outcome = native.finish()
+                except BaseException as error:
+                    native.abort(reason_for_peer(error))
+                    raise
+        except Exception:
+            if sender is None:
                 drain(items, transform)
-                raise
-            sender = StreamSender((native, self._streams))
-            try:
-                sender.send(items, transform)
-            except BaseException as error:
-                native.abort(reason_for_peer(error))
-                raise
-            if sender.failure is not None:
-                raise sender.failure
-            outcome = native.finish()
+            raise
         return _conclude(outcome, 0.0)
 
     def register(self, weights: Weights) -> None:

@@ -58,10 +58,10 @@ class StreamSender:
 
     def __init__(self, target: tuple[_native.Producer, Streams] | None) -> None:
         self._target = target
-        self.failure: Exception | None = None
-        """The first that was not the library's own, which `finish` reports."""
+        self._failure: Exception | None = None
 
     def send(self, items: Iterator[Any], transform: Transform | None) -> None:
+        """Ends by raising the first failure, unless it is the library's, which `finish` reports."""
         for item in items:
             if transform is None:
                 self._add(item)
@@ -69,6 +69,8 @@ class StreamSender:
                 self._add_transformed(item, transform)
             # Otherwise two gathered tensors would be alive at once.
             del item
+        if self._failure is not None:
+            raise self._failure
 
     def _add_transformed(self, item: Any, transform: Transform) -> None:
         try:
@@ -92,5 +94,5 @@ class StreamSender:
     def _fail(self, error: Exception) -> None:
         if self._target is not None:
             producer, _ = self._target
-            self._target, self.failure = None, error
+            self._target, self._failure = None, error
             producer.abort(reason_for_peer(error))

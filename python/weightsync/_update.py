@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from weightsync import _frameworks, _native
 from weightsync._errors import InvalidError, reason_for_peer
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Batch = list[tuple[str, Tensor]]
 Names = str | Iterable[str] | None
+Result = TypeVar("Result")
 
 
 class TensorInfo(NamedTuple):
@@ -139,14 +140,16 @@ class Update:
         if self._turn != self._receiver.turn:
             raise InvalidError(f"the update to version {self._version} ended at a later poll")
 
-    @contextmanager
-    def _step(self) -> Iterator[_native.Consumer]:
-        """Holds the consumer, and aborts the update if the step raises."""
+    def _step(self, work: Callable[[_native.Consumer], Result]) -> Result:
+        """Holds the consumer, and aborts the update if `work` raises.
+
+        Not a context manager: Ctrl-C can strike inside one, and would leave the consumer held.
+        """
         with self._receiver.native as native:
             self._check_current()
             self._receiver.untouched = None
             try:
-                yield native
+                return work(native)
             except BaseException as error:
                 native.abort(reason_for_peer(error))
                 raise
@@ -166,11 +169,14 @@ class Update:
         patterns. A tensor of the target that is not sent is an error unless `allow_missing`, and
         one that is sent but not in the target unless `allow_unexpected`; `strict=False` is both.
         """
-        with self._step() as native:
+
+        def write(native: _native.Consumer) -> None:
             self._receiver.select(only)
             allowed = allow_missing or not strict, allow_unexpected or not strict
             snapshot = self._receiver.bind(target, allowed)
             native.apply(self._receiver.streams.after(snapshot.place))
+
+        self._step(write)
 
     def _start_reading(
         self, only: Names, borrow: bool, framework: FrameworkName | None
@@ -194,7 +200,8 @@ class Update:
         may be strided, must not be written, and are valid only until the callback returns and the
         work that it queued on the current stream has run.
         """
-        with self._step():
+
+        def hand_over(_: _native.Consumer) -> None:
             if not callable(callback):
                 raise InvalidError(f"the callback is a {type(callback).__name__}, not callable")
             reader = self._start_reading(only, borrow, framework)
@@ -203,14 +210,15 @@ class Update:
                 # The next batch can then have this one's memory.
                 del batch
 
+        self._step(hand_over)
+
     def batches(
         self, *, only: Names = None, borrow: bool = False, framework: FrameworkName | None = None
     ) -> Iterator[Batch]:
         """`load` as a loop. Borrowed tensors are valid until the next batch is asked for."""
-        with self._step():
-            reader = self._start_reading(only, borrow, framework)
+        reader = self._step(lambda _: self._start_reading(only, borrow, framework))
         try:
-            yield from iter(lambda: self._read_batch(reader), None)
+            yield from iter(lambda: self._step(lambda _: reader.read()), None)
         except GeneratorExit:
             # If the update was begun, its commit or abort is still to come, with a better reason.
             if not self._receiver.is_begun:
@@ -218,28 +226,33 @@ class Update:
                     self.abort("the consumer stopped reading before the last batch")
             raise
 
-    def _read_batch(self, reader: _BatchReader) -> Batch | None:
-        with self._step():
-            return reader.read()
-
     def begin(self) -> None:
         """After this, reading does not commit, and any end but `commit` leaves it dirty."""
-        with self._step() as native:
+
+        def start(native: _native.Consumer) -> None:
             native.begin()
             self._receiver.is_begun = True
 
+        self._step(start)
+
     def commit(self) -> None:
         """Ends an update that was begun and read to its end."""
-        with self._step() as native:
+
+        def finish(native: _native.Consumer) -> None:
             self._receiver.is_begun = False
             native.commit()
 
+        self._step(finish)
+
     def abort(self, reason: str | BaseException = "the consumer aborted the update") -> None:
         """Declines or ends the update, and tells the producer why. Does nothing if it has ended."""
+
+        def give_up(native: _native.Consumer) -> None:
+            self._receiver.is_begun = False
+            native.abort(reason_for_peer(reason))
+
         if self._turn == self._receiver.turn:
-            with self._step() as native:
-                self._receiver.is_begun = False
-                native.abort(reason_for_peer(reason))
+            self._step(give_up)
 
     def __enter__(self) -> Update:
         self.begin()

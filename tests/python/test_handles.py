@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import itertools
 import logging
 import os
 import pickle
 import re
 import signal
+import sys
 import threading
 import time
 import tracemalloc
@@ -119,6 +121,54 @@ def test_ctrl_c_ends_a_wait_and_the_handle_goes_on(endpoint, open_end, wait):
             threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
             with pytest.raises(KeyboardInterrupt):
                 wait(end)
+
+
+def interrupt_at(point, function, *arguments):
+    """Raises KeyboardInterrupt at one of the points where Python runs signal handlers, and gives
+    it, with the frames that it keeps alive. Gives None if `function` has too few points."""
+    points = itertools.count()
+
+    def profile(frame, event, argument):
+        if event in ("call", "c_return") and next(points) == point:
+            raise KeyboardInterrupt
+
+    gc.disable()  # a finalizer would swallow it
+    try:
+        sys.setprofile(profile)
+        function(*arguments)
+    except KeyboardInterrupt as interrupt:
+        return interrupt
+    except weightsync.TimeoutError:
+        pass
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    return None
+
+
+@each_wait
+def test_ctrl_c_at_any_point_leaves_the_handle_usable(endpoint, open_end, wait):
+    with open_end(endpoint, accept_timeout=0.001) as end:
+        for point in itertools.count():
+            with pytest.raises(weightsync.TimeoutError):
+                wait(end)
+            if not interrupt_at(point, wait, end):
+                break
+    assert point > 3
+
+
+def test_ctrl_c_at_any_point_of_an_apply_leaves_the_consumer_usable(link):
+    target = {"w": np.zeros(3)}
+    link.apply({"w": np.ones(3)}, target)
+    for point in itertools.count():
+        sent, update = link.offer({"w": np.full(3, link.version + 1.0)})
+        interrupt = interrupt_at(point, update.apply, target)
+        update.abort()
+        sent.exception(PATIENCE)
+        assert link.consumer.dirty or (target["w"] == link.consumer.version).all()
+        if not interrupt:
+            break
+    assert link.consumer.version == link.version > 3
 
 
 @each_wait
