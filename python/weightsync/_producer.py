@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from weightsync import _native
-from weightsync._errors import InvalidError, from_status, reason_for_peer
+from weightsync._errors import Error, InvalidError, from_status, reason_for_peer
 from weightsync._handle import Handle, Path
 from weightsync._report import Report, make_report
 from weightsync._stream_sender import StreamSender, Transform, drain
@@ -29,14 +29,19 @@ def _checked_version(version: int) -> int:
     return number
 
 
+def _failure(status: int, message: str, report: Report | None) -> Error:
+    error = from_status(status, message)
+    error.report = report
+    return error
+
+
 def _conclude(outcome: Outcome, checking_seconds: float) -> Report:
     status, message, raw = outcome
     report = make_report(raw, checking_seconds) if raw else None
     if status == 0 and report:
         return report
-    error = from_status(status, message)
-    error.report = report
-    raise error
+    # In a variable it would form a cycle with its traceback, which holds the caller's weights.
+    raise _failure(status, message, report)
 
 
 class Producer(Handle[_native.Producer]):

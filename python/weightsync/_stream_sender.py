@@ -62,15 +62,19 @@ class StreamSender:
 
     def send(self, items: Iterator[Any], transform: Transform | None) -> None:
         """Ends by raising the first failure, unless it is the library's, which `finish` reports."""
-        for item in items:
-            if transform is None:
-                self._add(item)
-            else:
-                self._add_transformed(item, transform)
-            # Otherwise two gathered tensors would be alive at once.
-            del item
-        if self._failure is not None:
-            raise self._failure
+        try:
+            for item in items:
+                if transform is None:
+                    self._add(item)
+                else:
+                    self._add_transformed(item, transform)
+                # Otherwise two gathered tensors would be alive at once.
+                del item
+            if self._failure is not None:
+                raise self._failure
+        finally:
+            # Its traceback holds this sender and the caller's weights, which a cycle would keep.
+            self._failure = None
 
     def _add_transformed(self, item: Any, transform: Transform) -> None:
         try:

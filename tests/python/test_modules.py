@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from contextlib import suppress
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import weightsync
-from support import SMALL, assert_same, weights_of
+from support import SMALL, assert_same, producer_on, weights_of
 from weightsync import _weights
 
 
@@ -184,6 +185,23 @@ def test_neither_end_keeps_what_it_was_passed_alive(link):
     del trainer, worker
     link.thread.submit(gc.collect).result()
     assert [reference() for reference in watched] == [None] * 4
+
+
+@pytest.mark.parametrize(
+    "transform", [None, lambda _, t: t, lambda _, t: 1 / 0], ids=["plain", "mapped", "raising"]
+)
+def test_a_failed_update_lets_its_weights_go_without_a_collection(endpoint, transform):
+    weights = {"w": torch.ones(3)}
+    watched = weakref.ref(weights["w"])
+    gc.disable()
+    try:
+        with producer_on(endpoint, accept_timeout=0.01) as producer:
+            with suppress(weightsync.TimeoutError, ZeroDivisionError):
+                producer.publish(weights, version=1, transform=transform)
+            del weights
+            assert watched() is None
+    finally:
+        gc.enable()
 
 
 def test_registered_memory_lives_until_it_is_unregistered(link):
