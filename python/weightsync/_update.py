@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from weightsync import _frameworks, _native
@@ -99,6 +100,17 @@ class _BatchReader:
             return None if views is None else [(view[0], borrow(view)) for view in views]
         names = native.next_owned(stream, host_only, self._allocate)
         return None if names is None else [(name, self._filling.pop(name)) for name in names]
+
+
+def _check_has_run(result: object) -> None:
+    """Otherwise the update would commit though nothing was loaded."""
+    if isinstance(result, CoroutineType | GeneratorType | AsyncGeneratorType):
+        if isinstance(result, CoroutineType):
+            result.close()
+        raise InvalidError(
+            f"the callback gave a {type(result).__name__} object, which load does not run; "
+            "pass a plain function, or loop over batches()"
+        )
 
 
 class Update:
@@ -206,7 +218,7 @@ class Update:
                 raise InvalidError(f"the callback is a {type(callback).__name__}, not callable")
             reader = self._start_reading(only, borrow, framework)
             while (batch := reader.read()) is not None:
-                callback(batch)
+                _check_has_run(callback(batch))
                 # The next batch can then have this one's memory.
                 del batch
 

@@ -138,6 +138,23 @@ def test_an_exception_in_a_callback_reaches_the_report_and_leaves_dirt(peer, end
     assert [consumer.name for consumer in success.committed] == ["gen-1"]
 
 
+async def load_when_awaited(batch):
+    pass
+
+
+def load_when_iterated(batch):
+    yield from batch
+
+
+@pytest.mark.parametrize("loader", [load_when_awaited, load_when_iterated])
+def test_a_callback_whose_body_never_runs_does_not_commit(link, loader):
+    sent, update = link.offer(weights_of(SMALL, 1))
+    with pytest.raises(weightsync.InvalidError, match="which load does not run"):
+        update.load(lambda batch: loader(batch))
+    assert link.consumer.version is None
+    assert "which load does not run" in str(sent.exception(PATIENCE))
+
+
 def test_a_block_commits_only_at_its_end(chunked):
     sent, update = chunked.offer(weights_of(MANY, 1))
     with update:
