@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Generic, NoReturn, TypeVar
 
@@ -25,7 +25,8 @@ def _text_of(key: str, value: object) -> str:
         return f"{value:.9f}".rstrip("0").rstrip(".")
     if isinstance(value, bytes | os.PathLike):
         return os.fsdecode(value)
-    if isinstance(value, list | tuple | set | frozenset):
+    is_scalar = isinstance(value, str) or getattr(value, "ndim", None) == 0
+    if isinstance(value, Iterable) and not is_scalar:
         return ",".join(map(str, value))
     if key == "dtype":
         return str(getattr(value, "__name__", value)).removeprefix("torch.")
