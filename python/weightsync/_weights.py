@@ -30,6 +30,7 @@ def _saves_its_own_way(module: Any) -> bool:
     base = sys.modules["torch"].nn.Module
     return bool(
         module._state_dict_hooks
+        or not vars(module).keys().isdisjoint(("state_dict", "_save_to_state_dict"))
         or type(module).state_dict is not base.state_dict
         or type(module)._save_to_state_dict is not base._save_to_state_dict
     )

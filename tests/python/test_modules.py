@@ -225,6 +225,14 @@ def test_a_wrapper_that_renames_gives_the_names_of_its_state_dict(link):
         assert_same(worker.state_dict(), trainer.state_dict())
 
 
+def test_a_state_dict_that_is_replaced_on_the_instance_gives_the_names(send):
+    model = Model()
+    model.state_dict = lambda **options: model.layers.state_dict(prefix="adapter.", **options)
+    for _ in range(2):
+        give_new_storage(model)
+        assert_same(send(model), model.state_dict())
+
+
 class Doubling(nn.Linear):
     def _save_to_state_dict(self, destination, prefix, keep_vars):
         destination[prefix + "doubled"] = 2 * self.weight
