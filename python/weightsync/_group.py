@@ -45,10 +45,23 @@ def _contiguous(admitted: Any) -> Any:
     return admitted
 
 
+def _check_writable(name: str, strided: Any) -> None:
+    """The library sees only the temporary, and copying that back would fail too late."""
+    if _is_numpy(strided) and not strided.flags.writeable:
+        raise InvalidError(f"tensor {name!r} is read-only, so it cannot be written in place")
+    steps = zip(
+        strided.shape, strided.stride() if _is_torch(strided) else strided.strides, strict=True
+    )
+    if any(length > 1 and stride == 0 for length, stride in steps):
+        raise InvalidError(f"tensor {name!r} is expanded, so it cannot be written in place")
+
+
 @contextmanager
-def _written(admitted: Any) -> Iterator[Any]:
+def _written(name: str, admitted: Any) -> Iterator[Any]:
     """Gives contiguous memory with a tensor's values, and afterwards copies it back."""
     memory = _contiguous(admitted)
+    if memory is not admitted:
+        _check_writable(name, admitted)
     yield memory
     if memory is not admitted:
         (admitted.detach() if _is_torch(admitted) else admitted)[...] = memory
@@ -156,7 +169,7 @@ class Group(Handle[_native.Group]):
             if not receives:
                 native.broadcast(("tensor", _contiguous(admitted), False), src, stream)
                 return tensor
-            with _written(admitted) as memory:
+            with _written("tensor", admitted) as memory:
                 native.broadcast(("tensor", memory, True), src, stream)
         return tensor
 
@@ -190,11 +203,12 @@ class Group(Handle[_native.Group]):
         return self._combine(_native.Group.all_gather, tensor, out, dim)
 
     def _combine(self, call: Any, tensor: Tensor, out: Tensor, number: int) -> Tensor:
-        output, place = admit("tensor" if out is tensor else "out", out, True)
+        name = "tensor" if out is tensor else "out"
+        output, place = admit(name, out, True)
         source, source_place = (output, place) if out is tensor else admit("tensor", tensor, False)
         with self._native as native:
             stream = self._stream(max(place, source_place))
-            with _written(output) as memory:
+            with _written(name, output) as memory:
                 source = memory if out is tensor else _contiguous(source)
                 call(native, ("tensor", source, False), ("out", memory, True), number, stream)
         return out

@@ -168,6 +168,8 @@ BAD_CALLS = {
     "op must be": lambda group: group.all_reduce(torch.ones(1), "mean"),
     "float64": lambda group: group.all_reduce(torch.ones(1, dtype=torch.float64)),
     "meta device": lambda group: group.all_reduce(torch.ones(1, device="meta")),
+    "'tensor' is expanded": lambda group: group.all_reduce(torch.ones(1).expand(4)),
+    "'out' is read-only": lambda group: group.all_gather(np.ones(2), out=np.broadcast_to(1.0, 2)),
     "src must be": lambda group: group.broadcast(torch.ones(1), src=1),
     "dim must be": lambda group: group.all_gather(torch.ones(1), dim=1),
     r"\[3\]": lambda group: group.all_gather(torch.ones(1), out=torch.ones(3)),
