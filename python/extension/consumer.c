@@ -1,4 +1,5 @@
-/* The calls of a consumer and of its current update. All but `state` need the handle held. */
+/* The calls of a consumer and of its current update. All but `state` and `lend` need the handle
+ * held. */
 #include "python/extension/handle.h"
 #include "python/extension/table.h"
 
@@ -99,6 +100,7 @@ static PyObject *consumer_poll(PyObject *object, PyObject *arguments) {
     }
     wsync_error error = WSYNC_ERROR_INIT;
     self->update = NULL;
+    handle_lend(&self->base, false);
     handle_begin_call(&self->base);
     wsync_status status = wsync_consumer_poll(self->base.pointer, seconds, &self->update, &error);
     PyObject *result = handle_end_call(&self->base, status, &error);
@@ -288,6 +290,11 @@ static PyObject *update_next_batch(PyObject *object, PyObject *arguments) {
     return list_views(batch->views, batch->count, options.allocate ? name_of : tensor_describe);
 }
 
+static PyObject *update_lend(PyObject *object, PyObject *is_lent) {
+    handle_lend((handle *)object, is_lent == Py_True);
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *call_on_update(PyObject *object,
                                 wsync_status (*function)(wsync_update *, wsync_error *)) {
     consumer *self = (consumer *)object;
@@ -335,6 +342,7 @@ bool consumer_install(PyObject *module) {
         {"apply", update_apply, METH_VARARGS, NULL},
         {"next_owned", update_next_batch, METH_VARARGS, NULL},
         {"next_borrowed", update_next_batch, METH_VARARGS, NULL},
+        {"lend", update_lend, METH_O, NULL},
         {"begin", update_begin, METH_NOARGS, NULL},
         {"commit", update_commit, METH_NOARGS, NULL},
         {"abort", update_abort, METH_VARARGS, NULL},

@@ -21,7 +21,7 @@ bool handle_check(const handle *self) {
     if (handle_is_usable(self)) {
         return true;
     }
-    bool interrupts = self->held && !is_inherited(self);
+    bool interrupts = (self->held || (self->pointer && self->borrower)) && !is_inherited(self);
     module_raise(interrupts ? WSYNC_ERR_CANCELLED : WSYNC_ERR_INVALID,
                  is_inherited(self) ? "this %s was opened before a fork; open one in this process"
                                     : "this %s is closed",
@@ -134,6 +134,13 @@ static void close_now(handle *self) {
     }
 }
 
+void handle_lend(handle *self, bool is_lent) {
+    self->borrower = is_lent ? PyThread_get_thread_ident() : 0;
+    if (self->closing && !self->held && !is_lent) {
+        close_now(self);
+    }
+}
+
 static void handle_dealloc(PyObject *object) {
     handle *self = (handle *)object;
     close_now(self);
@@ -161,7 +168,7 @@ static PyObject *handle_enter(PyObject *object, PyObject *Py_UNUSED(arguments)) 
 static PyObject *handle_exit(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     handle *self = (handle *)object;
     self->held = false;
-    if (self->closing) {
+    if (self->closing && !self->borrower) {
         close_now(self);
     }
     return log_flush() ? Py_NewRef(Py_None) : NULL;
@@ -181,7 +188,10 @@ static PyObject *handle_close(PyObject *object, PyObject *Py_UNUSED(arguments)) 
         self->kind->cancel(self->pointer);
     }
     self->closing = true;
-    if (!self->held) {
+    if (self->borrower == PyThread_get_thread_ident()) {
+        self->borrower = 0;
+    }
+    if (!self->held && !self->borrower) {
         close_now(self);
     }
     return log_flush() ? Py_NewRef(Py_None) : NULL;

@@ -2,7 +2,8 @@
  *
  * Python holds a handle, by `with handle:`, for the whole of an operation, which may be many calls.
  * A second holder gets an error. Closing a held handle cancels its wait, and the holder then closes
- * it on leaving. In a forked child every use is an error, and closing touches nothing. */
+ * it on leaving. So it is while another thread reads memory that the handle has lent it. In a
+ * forked child every use is an error, and closing touches nothing. */
 #ifndef PYTHON_EXTENSION_HANDLE_H
 #define PYTHON_EXTENSION_HANDLE_H
 
@@ -25,8 +26,9 @@ typedef struct handle {
     unsigned forks; /* how many lay behind the process that opened it */
     bool held;
     bool closing;
-    PyThreadState *thread; /* the caller's, while it is in the library without the GIL */
-    PyObject *kept;        /* whatever must live until the library's handle is closed */
+    unsigned long borrower; /* the thread that reads the library's memory between calls, or 0 */
+    PyThreadState *thread;  /* the caller's, while it is in the library without the GIL */
+    PyObject *kept;         /* whatever must live until the library's handle is closed */
 } handle;
 
 PyTypeObject *handle_type(void);
@@ -38,6 +40,10 @@ PyObject *handle_open(PyTypeObject *type, const handle_kind *kind, PyObject *arg
 bool handle_is_usable(const handle *self);
 /* The same, but raises. */
 bool handle_check(const handle *self);
+
+/* Says whether this thread goes on reading the library's memory while it does not hold the handle.
+ * The end of a loan completes a close that waited for it. */
+void handle_lend(handle *self, bool is_lent);
 
 /* Replaces what is kept. */
 void handle_keep(handle *self, PyObject *object);

@@ -62,7 +62,8 @@ class Handle(Generic[Native_co]):
 
     def close(self) -> None:
         """Frees everything. From another thread, it also cancels the call in progress."""
-        self._finalizer()
+        self._native.close()
+        self._finalizer.detach()
 
     def __enter__(self: Subclass) -> Subclass:
         return self

@@ -8,7 +8,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from weightsync import _frameworks, _native
-from weightsync._errors import InvalidError, reason_for_peer
+from weightsync._errors import CancelledError, InvalidError, reason_for_peer
 from weightsync._frameworks import DTYPE_NAMES, Framework, FrameworkName
 from weightsync._streams import PINNED, Streams
 from weightsync._tensors import Tensor
@@ -229,14 +229,23 @@ class Update:
     ) -> Iterator[Batch]:
         """`load` as a loop. Borrowed tensors are valid until the next batch is asked for."""
         reader = self._step(lambda _: self._start_reading(only, borrow, framework))
+
+        def read(native: _native.Consumer) -> Batch | None:
+            # The loop's body does not hold the consumer, so another thread's close must wait.
+            native.lend(borrow)
+            return reader.read()
+
         try:
-            yield from iter(lambda: self._step(lambda _: reader.read()), None)
+            yield from iter(lambda: self._step(read), None)
         except GeneratorExit:
             # If the update was begun, its commit or abort is still to come, with a better reason.
             if not self._receiver.is_begun:
-                with suppress(InvalidError):
+                with suppress(InvalidError, CancelledError):
                     self.abort("the consumer stopped reading before the last batch")
             raise
+        finally:
+            if self._turn == self._receiver.turn:
+                self._receiver.native.lend(False)
 
     def begin(self) -> None:
         """After this, reading does not commit, and any end but `commit` leaves it dirty."""
@@ -273,7 +282,7 @@ class Update:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             # A closed consumer has aborted already, and must not hide the exception.
-            with suppress(InvalidError):
+            with suppress(InvalidError, CancelledError):
                 self.abort(error)
         elif self._receiver.is_begun or self._turn != self._receiver.turn:
             self.commit()

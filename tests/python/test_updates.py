@@ -1,5 +1,7 @@
 """What a consumer may do with an update, and what state each ending leaves."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -204,6 +206,31 @@ def test_a_loop_that_is_left_early_aborts(chunked):
         break
     assert chunked.consumer.dirty
     assert "stopped reading" in str(sent.exception(PATIENCE))
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_another_threads_close_waits_for_a_borrowed_batch(peer, endpoint, goes_on):
+    sent = peer.submit(produce, endpoint, SMALL)
+    with consumer_on(endpoint, device="cpu") as consumer, ThreadPoolExecutor(1) as thread:
+        batches = consumer.poll().batches(borrow=True)
+        batch = next(batches)
+        thread.submit(consumer.close).result(PATIENCE)
+        assert_same(dict(batch), weights_of(SMALL, 1))
+        del batch
+        if goes_on:
+            with pytest.raises(weightsync.CancelledError):
+                next(batches)
+        batches.close()
+        assert consumer.dirty
+        assert "was closed" in str(sent.result(PATIENCE)[0])
+
+
+def test_the_borrowers_own_close_does_not_wait(link):
+    sent, update = link.offer(weights_of(SMALL, 1))
+    batches = update.batches(borrow=True)
+    next(batches)
+    link.consumer.close()
+    assert "was closed" in str(sent.exception(PATIENCE))
 
 
 def test_begin_and_commit_may_be_separate_calls(link):
