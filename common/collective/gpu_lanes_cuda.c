@@ -1,4 +1,5 @@
 /* The host's side of our own kernels: their shape, the choice of algorithm, and their alarm. */
+#include "common/base/identity.h"
 #include "common/collective/gpu_paths.h"
 #include "common/collective/link_protocol.h"
 #include "common/device/cuda_context.h"
@@ -8,35 +9,41 @@ enum {
     ONE_SHOT_BYTES = 4 << 20,
     /* More would take multiprocessors from the caller's other streams, for little gain. */
     MOST_LANES = 64,
-    HALF_BYTES = 128 << 10
+    HALF_BYTES = 128 << 10,
+    LAP_CALLS = 16
 };
 
 _Static_assert((int)BUFFER_SET_ALIGNMENT == (int)LANE_PACK_BYTES, "kernels read whole packs");
 
-typedef struct card {
+typedef struct seat {
     gpu_uuid uuid;
-    int multiprocessors;
-} card;
+    uint64_t process;
+    int64_t multiprocessors;
+} seat;
 
 /* A block waits for its peers, so those of all ranks on a card must be resident together. */
-static wsync_status count_lanes(gpu_collectives *self, uint32_t *count, wsync_error *error) {
-    card own = {0};
-    TRY(device_gpus()->describe(self->device, &own.uuid, NULL, 0, error));
-    TRY(cuda_status(cudaDeviceGetAttribute(&own.multiprocessors, cudaDevAttrMultiProcessorCount,
+static wsync_status survey_ranks(gpu_collectives *self, wsync_error *error) {
+    int multiprocessors = 0;
+    TRY(cuda_status(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount,
                                            WSYNC_CUDA_ORDINAL(self->device)),
                     self->device, "count multiprocessors", error));
+    seat own = {.process = identity_of_process(), .multiprocessors = multiprocessors};
+    TRY(device_gpus()->describe(self->device, &own.uuid, NULL, 0, error));
     TRY(rounds_share(self->rounds, &(group_call){.kind = CALL_PREPARE}, &own, sizeof own, error));
-    int lanes = MOST_LANES;
+    int64_t lanes = MOST_LANES;
     for (int32_t rank = 0; rank < self->link->ranks; rank++) {
-        card theirs;
+        seat theirs;
         memcpy(&theirs, self->rounds->slots[rank], sizeof theirs);
         int sharers = 1;
         for (int32_t other = 0; other < rank; other++) {
             sharers += memcmp(self->rounds->slots[other], &theirs.uuid, sizeof theirs.uuid) == 0;
         }
         lanes = SMALLER(lanes, theirs.multiprocessors / sharers);
+        if (rank != self->link->rank && theirs.process == own.process) {
+            self->lanes.shares_process = true;
+        }
     }
-    *count = (uint32_t)LARGER(lanes, 1);
+    self->lanes.group.count = (uint32_t)LARGER(lanes, 1);
     return WSYNC_OK;
 }
 
@@ -49,7 +56,10 @@ wsync_status lanes_path_open(gpu_collectives *self, group_algorithm algorithm, w
                           .timeout = self->link->venue.values.timeout,
                           .rank = self->link->rank,
                           .ranks = self->link->ranks};
-    TRY(count_lanes(self, &group->count, error));
+    TRY(survey_ranks(self, error));
+    for (size_t i = 0; i < COUNT_OF(path->laps); i++) {
+        TRY(device_ops_of(self->device)->fence_create(self->device, &path->laps[i], error));
+    }
     group->half_bytes = HALF_BYTES;
     group_call call = {.kind = CALL_PREPARE, .on_gpu = true, .size = lanes_workspace_size(group)};
     TRY(buffer_set_create(&path->workspaces, self->rounds, &call, self->device, NULL, outcome,
@@ -58,6 +68,13 @@ wsync_status lanes_path_open(gpu_collectives *self, group_algorithm algorithm, w
         group->workspaces[rank] = path->workspaces->pointers[rank];
     }
     return WSYNC_OK;
+}
+
+void lanes_path_close(gpu_collectives *self) {
+    buffer_set_destroy(self->lanes.workspaces);
+    for (size_t i = 0; i < COUNT_OF(self->lanes.laps); i++) {
+        device_ops_of(self->device)->fence_destroy(self->device, self->lanes.laps[i]);
+    }
 }
 
 /* Everything on which the ranks must agree. */
@@ -129,6 +146,22 @@ wsync_status lanes_path_run(gpu_collectives *self, const gpu_call *queued, wsync
         result = lanes_gather(&self->lanes.group, &gather, queued->stream);
     }
     return cuda_status(result, self->device, "launch a collective", error);
+}
+
+/* A thread that fills the driver's queue blocks inside the driver, and the process's other threads
+ * then cannot launch the kernels that its own are waiting for. So it waits here instead. */
+wsync_status lanes_path_pace(gpu_collectives *self, wsync_stream stream, int64_t timeout,
+                             wsync_error *error) {
+    lanes_path *path = &self->lanes;
+    if (!path->workspaces || !path->shares_process || ++path->paced_calls % LAP_CALLS != 0) {
+        return WSYNC_OK;
+    }
+    uint64_t lap = path->paced_calls / LAP_CALLS;
+    TRY(device_ops_of(self->device)
+            ->fence_record(self->device, path->laps[lap % 2], stream, error));
+    return lap == 1 ? WSYNC_OK
+                    : device_wait(self->device, path->laps[(lap - 1) % 2], timeout,
+                                  &self->link->pump.waiter, error);
 }
 
 static void explain(const group_link *link, uint32_t report, wsync_error *error) {

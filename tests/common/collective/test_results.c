@@ -99,10 +99,11 @@ static void mix_calls(member *self) {
     }
 }
 
-/* With no pause to check, a fast rank is always pressing on a slow one's buffers. */
+/* With no pause to check, a fast rank is always pressing on a slow one's buffers. One starts late,
+ * so that on a GPU the others have more calls to queue than the driver can hold. */
 static void chain_calls(member *self) {
     enum {
-        CALLS = 300,
+        CALLS = 2000,
         LONGEST = 300000
     };
     int32_t *values = (int32_t *)self->staging;
@@ -112,6 +113,9 @@ static void chain_calls(member *self) {
     member_write(self, self->arena, values, sizeof(int32_t) * LONGEST);
     int64_t counts[CALLS];
     for (uint64_t call = 0; call < CALLS; call++) {
+        if (call == 1 && self->rank == 0) {
+            clock_sleep(200 * MILLISECOND);
+        }
         counts[call] = 1 + (int64_t)(oracle_hash(call, 0) % LONGEST >> call % 12);
         wsync_view tensor = member_vector(self, self->arena, WSYNC_INT32, &counts[call]);
         expect_ok(wsync_group_all_reduce(self->group, &tensor, NULL, WSYNC_SUM, self->stream,
@@ -165,6 +169,7 @@ static const team on_gpu_as_threads[] = {
     {do_everything, 3, true, GPU, .arena_size = LARGE_ARENA, .tuning = {ALGORITHM_ONE_SHOT}},
     {do_everything, 6, true, GPU, .arena_size = LARGE_ARENA, .tuning = {ALGORITHM_TWO_SHOT}},
     {do_everything, 8, true, GPU, .arena_size = LARGE_ARENA, .variant = 500},
+    {chain_calls, 3, true, GPU, .variant = 0},
     {chain_calls, 7, true, GPU, .variant = 0},
 };
 
