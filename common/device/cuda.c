@@ -125,6 +125,18 @@ static wsync_status gpu_find_allocation(wsync_device device, const void *pointer
     return WSYNC_OK;
 }
 
+/* The driver never gives one id twice in a process. */
+static bool gpu_is_live(const device_allocation *allocation) {
+    const cuda_driver *driver = NULL;
+    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+    unsigned long long id = 0;
+    void *value = &id;
+    return cuda_start(&driver, NULL, NULL) == WSYNC_OK &&
+           driver->pointer_attributes(1, &attribute, &value, (uintptr_t)allocation->base) ==
+               CUDA_SUCCESS &&
+           id != 0 && id == allocation->id;
+}
+
 static wsync_status gpu_export(wsync_device device, void *base, device_handle *handle,
                                wsync_error *error) {
     *handle = (device_handle){0};
@@ -359,6 +371,7 @@ const gpu_backend built_in_gpus = {
     .current = gpu_current,
     .describe = gpu_describe,
     .find_allocation = gpu_find_allocation,
+    .is_live = gpu_is_live,
     .enable_peer = gpu_enable_peer,
     .stream_create = gpu_stream_create,
     .stream_destroy = gpu_stream_destroy,

@@ -77,6 +77,8 @@ typedef struct gpu_backend {
     /* The allocation around `pointer`. Fails, with the reason, if it cannot be exported. */
     wsync_status (*find_allocation)(wsync_device device, const void *pointer,
                                     device_allocation *allocation, wsync_error *error);
+    /* Whether the allocation has not been freed. Quicker than finding it again. */
+    bool (*is_live)(const device_allocation *allocation);
     /* Lets `device` reach the memory that this process has allocated on `owner`. */
     wsync_status (*enable_peer)(wsync_device device, wsync_device owner, wsync_error *error);
     /* Streams that do not synchronise with the default stream. */

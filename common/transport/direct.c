@@ -214,6 +214,9 @@ wsync_status direct_check(const route *self, const view_list *registered, bool *
     *moved = false;
     for (size_t i = 0; i < self->buffer_count; i++) {
         const device_allocation *shared = &self->allocations[i];
+        if (device_gpus()->is_live(shared)) {
+            continue;
+        }
         device_allocation found;
         wsync_error cause = WSYNC_ERROR_INIT;
         if (device_gpus()->find_allocation(self->device, shared->base, &found, &cause) !=

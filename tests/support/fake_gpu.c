@@ -185,6 +185,14 @@ static wsync_status fake_find_allocation(wsync_device device, const void *pointe
     return WSYNC_OK;
 }
 
+static bool fake_is_live(const device_allocation *allocation) {
+    lock();
+    range *found = find_range(&allocations, host_address(allocation->base));
+    bool is_live = found && found->id == allocation->id;
+    unlock();
+    return is_live;
+}
+
 static wsync_status fake_export(wsync_device device, void *base, device_handle *handle,
                                 wsync_error *error) {
     device_allocation allocation;
@@ -441,6 +449,7 @@ static const gpu_backend fake_gpus = {
     .current = fake_current,
     .describe = fake_describe,
     .find_allocation = fake_find_allocation,
+    .is_live = fake_is_live,
     .enable_peer = fake_enable_peer,
     .stream_create = fake_create_stream,
     .stream_destroy = fake_destroy_stream,

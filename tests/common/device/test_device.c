@@ -165,9 +165,12 @@ START_TEST(an_allocation_is_found_from_its_middle_and_a_reused_address_has_a_new
     assert_ok(gpus->find_allocation(device, memory + 100, &before, &error));
     ck_assert_ptr_eq(before.base, memory);
     ck_assert_uint_ge(before.size, BYTES);
+    ck_assert(gpus->is_live(&before));
     testbed_release(device, memory);
+    ck_assert(!gpus->is_live(&before));
     assert_ok(gpus->find_allocation(device, testbed_allocate(device, BYTES), &after, &error));
     ck_assert_uint_ne(after.id, before.id);
+    ck_assert(!gpus->is_live(&before) && gpus->is_live(&after));
     assert_fails(gpus->find_allocation(device, &after, &after, &error), WSYNC_ERR_INVALID,
                  "not in the memory of cuda:0");
 }
