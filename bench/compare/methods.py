@@ -87,7 +87,7 @@ class Weightsync(Method):
 def weightsync_methods(on_gpu: bool) -> list[Method]:
     ring = "cuda-ipc" if on_gpu else "shm"
     dense = ("dense", "tiny")
-    every = ("dense", "moe", "moe-48", "tiny")
+    every = ("dense", "moe", "moe-16", "moe-48", "tiny")
     unchecked = {"digest": False}
     rings: list[Method] = [
         Weightsync(f"weightsync {ring}", transport=ring, models=every),
@@ -96,6 +96,12 @@ def weightsync_methods(on_gpu: bool) -> list[Method]:
         ),
         Weightsync(f"weightsync {ring}, iterator to borrowing load", transport=ring, way="borrow"),
         Weightsync(f"weightsync {ring}, iterator to load", transport=ring, way="load"),
+        Weightsync(
+            f"weightsync {ring}, iterator to load, 2 GiB ring",
+            transport=ring,
+            way="load",
+            settings={"chunk_size": "1GiB"},
+        ),
         Weightsync(f"weightsync {ring}, transposed", "transposed", dense, transport=ring),
     ]
     direct: list[Method] = [

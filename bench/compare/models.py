@@ -27,6 +27,7 @@ class Shape:
 SHAPES = {
     "dense": Shape("Qwen3-8B", 36, 4096, 32, 8, 12288),
     "moe": Shape("Qwen3-30B-A3B, 16 layers", 16, 2048, 32, 4, 768, 128),
+    "moe-16": Shape("Qwen3-30B-A3B, 16 layers, experts of width 256", 16, 2048, 32, 4, 256, 128),
     "moe-48": Shape("Qwen3-30B-A3B, 48 layers, experts of width 256", 48, 2048, 32, 4, 256, 128),
     "tiny": Shape("A tiny model", 2, 256, 2, 1, 64, 4, 1000),
 }

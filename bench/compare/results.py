@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 Results = dict[str, Any]
-VARIANTS = ("no digest", "transposed", "float32")
+VARIANTS = ("no digest", "transposed", "float32", "2 GiB")
 """Rows with one of these in their title are left out of the chart."""
 
 

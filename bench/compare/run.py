@@ -19,7 +19,8 @@ from trial import Trainer
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a folder for the table, the JSON and the chart")
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=["dense", "moe", "moe-48"])
+    real_models = [name for name in SHAPES if name != "tiny"]
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=real_models)
     parser.add_argument("--updates", type=int, default=7, help="warm ones, for each method")
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu has no peers"
