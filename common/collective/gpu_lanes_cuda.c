@@ -148,8 +148,8 @@ wsync_status lanes_path_run(gpu_collectives *self, const gpu_call *queued, wsync
     return cuda_status(result, self->device, "launch a collective", error);
 }
 
-/* A thread that fills the driver's queue blocks inside the driver, and the process's other threads
- * then cannot launch the kernels that its own are waiting for. So it waits here instead. */
+/* A process has room for only so many pending launches. Ranks that ran ahead would take it all, and
+ * a slower one could not launch the kernel that theirs are waiting for. */
 wsync_status lanes_path_pace(gpu_collectives *self, wsync_stream stream, int64_t timeout,
                              wsync_error *error) {
     lanes_path *path = &self->lanes;

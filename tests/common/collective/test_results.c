@@ -169,8 +169,6 @@ static const team on_gpu_as_threads[] = {
     {do_everything, 3, true, GPU, .arena_size = LARGE_ARENA, .tuning = {ALGORITHM_ONE_SHOT}},
     {do_everything, 6, true, GPU, .arena_size = LARGE_ARENA, .tuning = {ALGORITHM_TWO_SHOT}},
     {do_everything, 8, true, GPU, .arena_size = LARGE_ARENA, .variant = 500},
-    {chain_calls, 3, true, GPU, .variant = 0},
-    {chain_calls, 7, true, GPU, .variant = 0},
 };
 
 static const team on_gpu_as_processes[] = {
@@ -210,6 +208,11 @@ START_TEST(results_of_threads_on_a_gpu_equal_the_reference) {
 }
 END_TEST
 
+START_TEST(threads_that_run_ahead_on_a_gpu_leave_room_for_a_late_one) {
+    team_run((team){chain_calls, 7, true, GPU, .timeout = "10s"});
+}
+END_TEST
+
 START_TEST(results_of_processes_on_a_gpu_equal_the_reference) {
     team_run(on_gpu_as_processes[_i]);
 }
@@ -232,6 +235,8 @@ void add_tests(Suite *suite) {
     tcase_add_loop_test(suite_gpu_case(suite, "threads", 1),
                         results_of_threads_on_a_gpu_equal_the_reference, 0,
                         COUNT_OF(on_gpu_as_threads));
+    tcase_add_test(suite_gpu_case(suite, "late", 1),
+                   threads_that_run_ahead_on_a_gpu_leave_room_for_a_late_one);
     tcase_add_loop_test(suite_gpu_case(suite, "processes", 1),
                         results_of_processes_on_a_gpu_equal_the_reference, 0,
                         COUNT_OF(on_gpu_as_processes));
