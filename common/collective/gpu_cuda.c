@@ -99,7 +99,7 @@ bool gpu_stop(gpu_collectives *self) {
 void gpu_close(gpu_collectives *self) {
     const device_ops *ops = device_ops_of(self->device);
     nccl_path_close(self);
-    lanes_path_close(self);
+    buffer_set_destroy(self->lanes.workspaces);
     ops->fence_destroy(self->device, self->last_call);
     ops->fence_destroy(self->device, self->awaited);
     cuda_scope scope;
@@ -137,18 +137,14 @@ static wsync_status run_path(gpu_collectives *self, const gpu_call *queued, wsyn
         ->copy(self->device, queued->output, queued->input, size, queued->stream, error);
 }
 
-static wsync_status note_queued(gpu_collectives *self, wsync_stream stream, wsync_error *error) {
-    TRY(device_ops_of(self->device)->fence_record(self->device, self->last_call, stream, error));
-    return lanes_path_pace(self, stream, longest_wait(self), error);
-}
-
 wsync_status gpu_run(gpu_collectives *self, const gpu_call *queued, wsync_error *error) {
     TRY(heed_alarm(self, error));
     cuda_scope scope;
     TRY(cuda_enter(self->device, &scope, error));
     wsync_status status = run_path(self, queued, error);
     if (status == WSYNC_OK && !gpu_is_capturing(self->device, queued->stream)) {
-        status = note_queued(self, queued->stream, error);
+        status = device_ops_of(self->device)
+                     ->fence_record(self->device, self->last_call, queued->stream, error);
     }
     cuda_leave(&scope);
     return status;

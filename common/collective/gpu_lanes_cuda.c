@@ -9,8 +9,7 @@ enum {
     ONE_SHOT_BYTES = 4 << 20,
     /* More would take multiprocessors from the caller's other streams, for little gain. */
     MOST_LANES = 64,
-    HALF_BYTES = 128 << 10,
-    LAP_CALLS = 16
+    HALF_BYTES = 128 << 10
 };
 
 _Static_assert((int)BUFFER_SET_ALIGNMENT == (int)LANE_PACK_BYTES, "kernels read whole packs");
@@ -20,6 +19,12 @@ typedef struct seat {
     uint64_t process;
     int64_t multiprocessors;
 } seat;
+
+static seat seat_of(const gpu_collectives *self, int32_t rank) {
+    seat found;
+    memcpy(&found, self->rounds->slots[rank], sizeof found);
+    return found;
+}
 
 /* A block waits for its peers, so those of all ranks on a card must be resident together. */
 static wsync_status survey_ranks(gpu_collectives *self, wsync_error *error) {
@@ -32,16 +37,16 @@ static wsync_status survey_ranks(gpu_collectives *self, wsync_error *error) {
     TRY(rounds_share(self->rounds, &(group_call){.kind = CALL_PREPARE}, &own, sizeof own, error));
     int64_t lanes = MOST_LANES;
     for (int32_t rank = 0; rank < self->link->ranks; rank++) {
-        seat theirs;
-        memcpy(&theirs, self->rounds->slots[rank], sizeof theirs);
+        seat theirs = seat_of(self, rank);
         int sharers = 1;
         for (int32_t other = 0; other < rank; other++) {
-            sharers += memcmp(self->rounds->slots[other], &theirs.uuid, sizeof theirs.uuid) == 0;
+            seat earlier = seat_of(self, other);
+            if (memcmp(&earlier.uuid, &theirs.uuid, sizeof theirs.uuid) == 0) {
+                sharers++;
+                self->lanes.launches_in_step |= earlier.process == theirs.process;
+            }
         }
         lanes = SMALLER(lanes, theirs.multiprocessors / sharers);
-        if (rank != self->link->rank && theirs.process == own.process) {
-            self->lanes.shares_process = true;
-        }
     }
     self->lanes.group.count = (uint32_t)LARGER(lanes, 1);
     return WSYNC_OK;
@@ -57,9 +62,6 @@ wsync_status lanes_path_open(gpu_collectives *self, group_algorithm algorithm, w
                           .rank = self->link->rank,
                           .ranks = self->link->ranks};
     TRY(survey_ranks(self, error));
-    for (size_t i = 0; i < COUNT_OF(path->laps); i++) {
-        TRY(device_ops_of(self->device)->fence_create(self->device, &path->laps[i], error));
-    }
     group->half_bytes = HALF_BYTES;
     group_call call = {.kind = CALL_PREPARE, .on_gpu = true, .size = lanes_workspace_size(group)};
     TRY(buffer_set_create(&path->workspaces, self->rounds, &call, self->device, NULL, outcome,
@@ -68,13 +70,6 @@ wsync_status lanes_path_open(gpu_collectives *self, group_algorithm algorithm, w
         group->workspaces[rank] = path->workspaces->pointers[rank];
     }
     return WSYNC_OK;
-}
-
-void lanes_path_close(gpu_collectives *self) {
-    buffer_set_destroy(self->lanes.workspaces);
-    for (size_t i = 0; i < COUNT_OF(self->lanes.laps); i++) {
-        device_ops_of(self->device)->fence_destroy(self->device, self->lanes.laps[i]);
-    }
 }
 
 /* Everything on which the ranks must agree. */
@@ -130,6 +125,11 @@ static lane_algorithm choose(const gpu_collectives *self, const gpu_call *queued
 wsync_status lanes_path_run(gpu_collectives *self, const gpu_call *queued, wsync_error *error) {
     const group_call *call = &queued->call;
     agreement terms = {.call = *call};
+    /* Streams of one context can queue behind each other. A rank's next kernel, which waits for
+     * this one, must not get ahead of a peer's kernel that this one waits for. */
+    if (self->lanes.launches_in_step && !gpu_is_capturing(self->device, queued->stream)) {
+        TRY(rounds_meet(self->rounds, call, 0, error));
+    }
     cudaError_t result = cudaSuccess;
     if (call->kind == CALL_ALL_REDUCE && call->size > 0) {
         lane_reduce reduce = {.fold = call_operator(call),
@@ -146,22 +146,6 @@ wsync_status lanes_path_run(gpu_collectives *self, const gpu_call *queued, wsync
         result = lanes_gather(&self->lanes.group, &gather, queued->stream);
     }
     return cuda_status(result, self->device, "launch a collective", error);
-}
-
-/* A process has room for only so many pending launches. Ranks that ran ahead would take it all, and
- * a slower one could not launch the kernel that theirs are waiting for. */
-wsync_status lanes_path_pace(gpu_collectives *self, wsync_stream stream, int64_t timeout,
-                             wsync_error *error) {
-    lanes_path *path = &self->lanes;
-    if (!path->workspaces || !path->shares_process || ++path->paced_calls % LAP_CALLS != 0) {
-        return WSYNC_OK;
-    }
-    uint64_t lap = path->paced_calls / LAP_CALLS;
-    TRY(device_ops_of(self->device)
-            ->fence_record(self->device, path->laps[lap % 2], stream, error));
-    return lap == 1 ? WSYNC_OK
-                    : device_wait(self->device, path->laps[(lap - 1) % 2], timeout,
-                                  &self->link->pump.waiter, error);
 }
 
 static void explain(const group_link *link, uint32_t report, wsync_error *error) {

@@ -11,9 +11,7 @@ typedef struct lanes_path {
     buffer_set *workspaces; /* NULL unless this is the path in use */
     lane_group group;
     group_algorithm algorithm;
-    bool shares_process; /* with another rank, so that its calls are paced */
-    uint64_t paced_calls;
-    device_fence *laps[2]; /* the ends of the last two runs of them */
+    bool launches_in_step; /* some ranks are threads on one card; the same on all ranks */
 } lanes_path;
 
 /* NCCL. Starts zeroed. */
@@ -44,10 +42,6 @@ WSYNC_MUST_USE wsync_status lanes_path_run(gpu_collectives *self, const gpu_call
                                            wsync_error *error);
 /* A link_watcher, like the one below. */
 void lanes_path_watch(void *context, int64_t now);
-/* Follows each call that was not captured. It may wait for earlier ones, for `timeout` at most. */
-WSYNC_MUST_USE wsync_status lanes_path_pace(gpu_collectives *self, wsync_stream stream,
-                                            int64_t timeout, wsync_error *error);
-void lanes_path_close(gpu_collectives *self);
 
 /* Collective. */
 WSYNC_MUST_USE wsync_status nccl_path_open(gpu_collectives *self, wsync_error *error);

@@ -100,7 +100,7 @@ static void mix_calls(member *self) {
 }
 
 /* With no pause to check, a fast rank is always pressing on a slow one's buffers. One starts late,
- * so that on a GPU the others have more calls to queue than the driver can hold. */
+ * so that on a GPU the others could queue their later kernels ahead of its first. */
 static void chain_calls(member *self) {
     enum {
         CALLS = 2000,
@@ -208,7 +208,7 @@ START_TEST(results_of_threads_on_a_gpu_equal_the_reference) {
 }
 END_TEST
 
-START_TEST(threads_that_run_ahead_on_a_gpu_leave_room_for_a_late_one) {
+START_TEST(threads_on_a_gpu_do_not_shut_out_a_late_one) {
     team_run((team){chain_calls, 7, true, GPU, .timeout = "10s"});
 }
 END_TEST
@@ -235,8 +235,7 @@ void add_tests(Suite *suite) {
     tcase_add_loop_test(suite_gpu_case(suite, "threads", 1),
                         results_of_threads_on_a_gpu_equal_the_reference, 0,
                         COUNT_OF(on_gpu_as_threads));
-    tcase_add_test(suite_gpu_case(suite, "late", 1),
-                   threads_that_run_ahead_on_a_gpu_leave_room_for_a_late_one);
+    tcase_add_test(suite_gpu_case(suite, "late", 1), threads_on_a_gpu_do_not_shut_out_a_late_one);
     tcase_add_loop_test(suite_gpu_case(suite, "processes", 1),
                         results_of_processes_on_a_gpu_equal_the_reference, 0,
                         COUNT_OF(on_gpu_as_processes));
