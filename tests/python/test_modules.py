@@ -265,6 +265,7 @@ def test_extra_state_is_left_out(link):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_a_scripted_module_works(link):
     trainer, worker = (torch.jit.script(nn.Sequential(nn.Linear(3, 3))) for _ in range(2))
     link.apply(trainer, worker)
