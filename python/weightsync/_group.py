@@ -125,6 +125,8 @@ class Group(Handle[_native.Group]):
     ) -> None:
         if settings.get("endpoint") is None:
             settings["endpoint"] = name
+        elif name is not None:
+            raise InvalidError("a group's name is its endpoint, so give only one of the two")
         super().__init__(
             _native.Group, config, {"rank": rank, "world_size": world_size, **settings}
         )

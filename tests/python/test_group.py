@@ -188,6 +188,11 @@ def test_a_bad_call_is_refused_and_the_group_goes_on(endpoint, cause):
         assert group.all_gather(torch.ones(2)).tolist() == [1, 1]
 
 
+def test_a_name_beside_an_endpoint_is_refused(endpoint):
+    with pytest.raises(weightsync.InvalidError, match="only one of the two"):
+        weightsync.Group(endpoint, endpoint=f"{endpoint}-other")
+
+
 def test_an_endpoint_of_none_leaves_a_group_its_name(endpoint):
     with weightsync.Group(endpoint, endpoint=None) as group:
         assert group.setting("endpoint") == endpoint
