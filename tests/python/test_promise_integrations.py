@@ -51,7 +51,7 @@ CALLS = {
     },
     ".vllm": {"Vllm": {"": f"{ENGINE}, pause_mode='abort', workers=None"}, "register": {"": ""}},
     ".sglang": {
-        "Sglang": {"": f"{ENGINE}, pause_mode='abort'"},
+        "Sglang": {"": f"{ENGINE}, pause_mode='abort', unpack_experts=False"},
         "load": {"": "model, named_tensors"},
     },
     ".trl": {

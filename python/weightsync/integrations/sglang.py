@@ -11,17 +11,17 @@ import json
 import logging
 import pickle
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, get_args
 
 from weightsync._consumer import Consumer
 from weightsync._errors import InvalidError, MismatchError
 from weightsync._tensors import Tensor
-from weightsync._update import Update
 from weightsync.integrations._deadlines import Deadline
 from weightsync.integrations._engine import Engine
 from weightsync.integrations._report import EngineError
+from weightsync.integrations._sglang_loading import load_update
 
 __all__ = ["Sglang", "load"]
 
@@ -37,8 +37,6 @@ _RETRY_SECONDS = 0.2
 _KEY_ADVICE = (
     'start SGLang with --admin-api-key KEY, and pass headers={"Authorization": "Bearer KEY"}'
 )
-# Exact in every 16-bit float, and far from any norm's weight.
-_MARK = -3072.0
 
 # SGLang gives a loader no place for state, and each worker is a process.
 _consumer: Consumer | None = None
@@ -53,7 +51,7 @@ def load(model: Any, named_tensors: Sequence[tuple[str, Tensor]]) -> None:
             # SGLang has moved the carrier to this worker's device.
             _connect({"device": carrier.device, **ticket["settings"]})
         else:
-            _receive(model, ticket["version"])
+            _receive(model, ticket["version"], ticket["unpack_experts"])
     except Exception:
         _log.exception("weightsync: the request failed")
 
@@ -66,51 +64,7 @@ def _connect(settings: dict[str, Any]) -> None:
     _consumer = Consumer(framework="torch", **settings)
 
 
-def _each_tensor(update: Update) -> Iterator[tuple[str, Tensor]]:
-    is_empty = True
-    # Not borrowed: some loaders hold a tensor until its partner comes, or copy on other threads.
-    for batch in update.batches():
-        is_empty = False
-        yield from batch
-        # The next batch can then have this one's memory.
-        del batch
-    if is_empty:
-        raise MismatchError(f"version {update.version} has no tensors")
-
-
-def _can_hold_mark(parameter: Any) -> bool:
-    return bool(parameter.is_floating_point() and parameter.element_size() > 1)
-
-
-@contextmanager
-def _expecting_norms(model: Any) -> Iterator[None]:
-    """Raises unless the block loads one of the model's norms, which are marked to find out.
-
-    SGLang's loaders pass over names that they do not know, and do not tell what they loaded. With a
-    wrapper's prefix on every name, the old weights would be served as the new version.
-    """
-    norms = {
-        name: parameter
-        for name, parameter in model.named_parameters()
-        if "norm" in name and parameter.ndim == 1 and _can_hold_mark(parameter)
-    }
-    firsts = {name: parameter.data[:1].clone() for name, parameter in norms.items()}
-    for parameter in norms.values():
-        parameter.data[:1] = _MARK
-    try:
-        yield
-    finally:
-        left = [name for name, parameter in norms.items() if parameter.data[:1].eq(_MARK).all()]
-        for name in left:
-            norms[name].data[:1] = firsts[name]
-    if left and len(left) == len(norms):
-        raise MismatchError(
-            f"SGLang's loader found none of the model's norms, such as {left[0]}; "
-            "send the checkpoint's names, or declare the update partial"
-        )
-
-
-def _receive(model: Any, version: int) -> None:
+def _receive(model: Any, version: int, unpack_experts: bool) -> None:
     if _consumer is None:
         raise InvalidError("this worker has not been connected to a trainer")
     update = _consumer.poll()
@@ -119,9 +73,8 @@ def _receive(model: Any, version: int) -> None:
         error = MismatchError(f"it expected version {version}, not {update.version}")
         update.abort(error)
         raise error
-    with update, nullcontext() if update.partial else _expecting_norms(model):
-        # In one call, as from a checkpoint: a loader may fuse tensors only within a call.
-        model.load_weights(_each_tensor(update))
+    with update:
+        load_update(model, update, unpack_experts)
 
 
 def _serialized(ticket: Mapping[str, Any]) -> str:
@@ -136,6 +89,8 @@ class Sglang(Engine):
     Its routes for weights need `--admin-api-key`, and that key as a bearer token in `headers`.
     `pause_mode` is what becomes of the requests in flight: they are aborted, retracted and computed
     again with the new weights, or continued in place, which needs `reset_cache` turned off.
+    `unpack_experts` is for a trainer that holds each layer's experts in two tensors, as transformers
+    5 does, and a model whose checkpoints have three for each expert.
     """
 
     def __init__(
@@ -145,11 +100,13 @@ class Sglang(Engine):
         name: str | None = None,
         headers: Mapping[str, str] | None = None,
         pause_mode: _PauseMode = "abort",
+        unpack_experts: bool = False,
     ) -> None:
         super().__init__(url, name=name, headers=headers)
         if pause_mode not in get_args(_PauseMode):
             raise InvalidError(f"pause_mode must be abort, retract or in_place, not {pause_mode!r}")
         self._pause_mode = pause_mode
+        self._unpack_experts = bool(unpack_experts)
 
     def _count_workers(self, deadline: Deadline) -> int:
         info = self.request("/server_info", deadline, method="GET")
@@ -158,7 +115,10 @@ class Sglang(Engine):
             raise EngineError(f"start SGLang with --custom-weight-loader {_LOADER}")
         if info["dp_size"] != 1:
             raise EngineError("SGLang takes no weights with --dp-size; start a server per replica")
-        return int(info["tp_size"] * info["pp_size"])
+        # A stage passes a request on only after its loader returns, and ours waits for them all.
+        if info["pp_size"] != 1:
+            raise EngineError("SGLang's pipeline stages cannot load together; drop --pp-size")
+        return int(info["tp_size"])
 
     def _begin_session(self, selector: str, deadline: Deadline) -> None:
         try:
@@ -205,7 +165,8 @@ class Sglang(Engine):
         # It may have been restarted, with other flags.
         workers = self._count_workers(deadline)
         self._begin_session("target", deadline)
-        self._send([{"version": version}] * workers, deadline)
+        ticket = {"version": version, "unpack_experts": self._unpack_experts}
+        self._send([ticket] * workers, deadline)
 
     def finish(self, deadline: Deadline) -> None:
         self.request("/end_weight_update", deadline, {})

@@ -1,86 +1,25 @@
-"""A real server of two tensor-parallel workers, on the CPU, which starts with dummy weights."""
+"""The adapter and the driver, against a server of a small Llama."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 import requests
 import torch
+from serving import PATIENCE, URL, call, drive, generate, serving
 
-from small_llama import PROMPT, greedy, small_model
-from weightsync.integrations import Deadline, Deadlines, Driver, EngineError, sglang
+from small_llama import greedy, small_model
+from weightsync.integrations import Deadlines, Driver, EngineError, sglang
 from weightsync.integrations.sglang import Sglang
-
-PATIENCE = 900
-LOADER = "weightsync.integrations.sglang.load"
-# The network namespace is ours, so any port is free.
-URL = "http://127.0.0.1:30000"
-KEY = "for-tests"
-HEADERS = {"Authorization": f"Bearer {KEY}"}
-FLAGS = [
-    *("--device=cpu", "--dtype=float32", "--load-format=dummy", "--skip-tokenizer-init"),
-    *("--attention-backend=torch_native", "--sampling-backend=pytorch", "--grammar-backend=none"),
-    *("--disable-overlap-schedule", "--max-total-tokens=1024", "--skip-server-warmup"),
-    *("--tp-size=2", "--disable-custom-all-reduce", "--custom-weight-loader", LOADER),
-    f"--admin-api-key={KEY}",
-]
 
 pytestmark = pytest.mark.timeout(2 * PATIENCE)
 
 
-def call(path, body=None, method="POST"):
-    return Sglang(URL, headers=HEADERS).request(path, Deadline(PATIENCE), body, method)
-
-
 @pytest.fixture(scope="module", autouse=True)
 def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    small_model(0).config.save_pretrained(folder)
-    paths = [str(Path(__file__).parent / "no_kernels"), os.getenv("PYTHONPATH")]
-    variables = {
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "SGLANG_USE_CPU_ENGINE": "1",
-        "SGLANG_HOST_IP": "127.0.0.1",
-        "CUDA_VISIBLE_DEVICES": "-1",
-        # It would otherwise use the NCCL that comes with PyTorch.
-        "SGLANG_NCCL_SO_PATH": str(folder / "absent.so"),
-        "TORCHDYNAMO_DISABLE": "1",
-        "OMP_NUM_THREADS": "1",
-        "SGLANG_CPU_OMP_THREADS_BIND": "0|0",
-    }
-    command = [sys.executable, "-m", "sglang.launch_server", f"--model-path={folder}", *FLAGS]
-    with subprocess.Popen(command, env=os.environ | variables, start_new_session=True) as process:
-        try:
-            deadline = Deadline(PATIENCE)
-            while True:
-                assert process.poll() is None, "SGLang did not start"
-                with suppress(EngineError):
-                    Sglang(URL, headers=HEADERS).request("/server_info", deadline, method="GET")
-                    break
-                time.sleep(0.5)
-            yield
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def drive(pause_mode="abort", **options):
-    engine = Sglang(URL, name="engine", headers=HEADERS, pause_mode=pause_mode)
-    return Driver([engine], f"test-{uuid.uuid4().hex[:16]}", chunk_size="64KiB", **options)
-
-
-def generate():
-    sampling = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
-    answer = call("/generate", {"input_ids": PROMPT, "sampling_params": sampling})
-    return answer["output_ids"], answer["meta_info"]["weight_version"]
+    with serving(small_model(0).config, tmp_path_factory.mktemp("model")):
+        yield
 
 
 def test_a_synced_engine_gives_the_trainers_greedy_tokens():
@@ -198,4 +137,12 @@ def test_a_missing_admin_key_is_explained():
         Driver(engines, f"test-{uuid.uuid4().hex[:16]}") as driver,
         pytest.raises(EngineError, match=r"--admin-api-key.*headers="),
     ):
+        driver.connect()
+
+
+@pytest.mark.parametrize("kind", ["dp", "pp"])
+def test_a_layout_that_cannot_load_is_refused_before_any_pause(kind, monkeypatch):
+    info = call("/server_info", method="GET") | {f"{kind}_size": 2}
+    monkeypatch.setattr(Sglang, "request", lambda *_, **__: info)
+    with drive() as driver, pytest.raises(EngineError, match=f"at connect: .*--{kind}-size"):
         driver.connect()
