@@ -28,14 +28,14 @@ static json_t *json_of_row(const survey_row *row) {
     char id[20];
     (void)snprintf(id, sizeof id, "%016" PRIx64, row->id);
     bool is_ready = span_equals(row->state, span_of_text("ready"));
-    return json_pack("{so ss so so so so so so sI sf so}", "name", json_of_text(row->name), "id",
+    return json_pack("{so ss so so so so so so sI sf so sb}", "name", json_of_text(row->name), "id",
                      id, "replica", json_of_text(row->replica), "rank",
                      row->replica.size > 0 ? json_integer((json_int_t)row->rank) : json_null(),
                      "connection", json_of_text(row->connection), "state", json_of_text(row->state),
                      "version", is_ready ? json_integer(row->version) : json_null(), "transport",
                      json_of_text(row->transport), "lag_versions", (json_int_t)row->lag,
                      "lag_seconds", clock_seconds(row->lag_time), "last_error",
-                     json_of_text(row->error));
+                     json_of_text(row->error), "answered", row->answered);
 }
 
 static wsync_status read_survey(span rest, const char *endpoint, json_t **survey,

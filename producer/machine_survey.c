@@ -42,7 +42,8 @@ static survey_row describe(const producer_machine *self, const peer *asked, int6
         .transport = span_of_text(asked->last != TRANSPORT_AUTO ? transport_name(asked->last) : ""),
         .lag = lag,
         .lag_time = lag > 0 ? now - publication_at(self, lacked)->offered_at : 0,
-        .error = span_of_text(asked->failure.message)};
+        .error = span_of_text(asked->failure.message),
+        .answered = self->phase != PRODUCER_IDLE && asked->answered};
 }
 
 void producer_machine_survey(producer_machine *self, channel_peer asker, int64_t now) {

@@ -14,6 +14,6 @@ static const codec_field row_fields[] = {
     CODEC_FIELD(survey_row, connection, CODEC_TEXT), CODEC_FIELD(survey_row, state, CODEC_TEXT),
     CODEC_FIELD(survey_row, version, CODEC_INT),     CODEC_FIELD(survey_row, transport, CODEC_TEXT),
     CODEC_FIELD(survey_row, lag, CODEC_UINT),        CODEC_FIELD(survey_row, lag_time, CODEC_INT),
-    CODEC_FIELD(survey_row, error, CODEC_TEXT),
+    CODEC_FIELD(survey_row, error, CODEC_TEXT),      CODEC_FIELD(survey_row, answered, CODEC_BOOL),
 };
 const codec_schema survey_row_schema = {row_fields, COUNT_OF(row_fields)};

@@ -23,6 +23,7 @@ typedef struct survey_row {
     uint64_t lag;     /* versions published since the one that it holds, */
     int64_t lag_time; /* and for how long it has lacked the first of them */
     span error;       /* why it last missed an update */
+    bool answered;    /* it, with all its replica, has accepted or refused the update under way */
 } survey_row;
 
 extern const codec_schema survey_head_schema;

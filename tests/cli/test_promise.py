@@ -38,7 +38,7 @@ KEYS = {
     "status": {
         "": "endpoint activity version versions_published consumers_required",
         "consumers": """name id replica rank connection state version transport lag_versions
-            lag_seconds last_error""",
+            lag_seconds last_error answered""",
     },
     "demo": {"": "version bytes consumers transport seconds verified"},
     "doctor": {

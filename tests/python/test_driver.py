@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy
 import pytest
@@ -17,6 +18,7 @@ from weightsync.integrations._workers import await_workers, count_connected
 from weightsync.integrations.vllm import Vllm
 
 STEPS = ["connect", "pause", "transfer", "finish", "reset_cache", "set_version", "resume"]
+SETTINGS = Path(__file__).parents[2] / "docs/settings.md"
 
 
 @pytest.fixture
@@ -139,6 +141,21 @@ def test_an_engine_that_has_failed_is_not_waited_for(servers, endpoint, how):
         report = update(driver, 2)
     assert not any(each.name == "driver" for each in report.transfer.busy + report.transfer.failed)
     assert_serves(bad, 2)
+
+
+def test_workers_that_accept_after_their_request_failed_push_out_no_engine(servers, endpoint):
+    late, bad = servers
+
+    def lose_the_answer(handler):
+        for rank in range(2):
+            threading.Thread(target=bad.receive, args=(rank,)).start()
+        refuse(handler)
+
+    bad.before["transfer"] = lose_the_answer
+    late.before["transfer"] = lambda _: late.released.wait(4)
+    with Driver([late.engine, bad.engine], endpoint, required=1) as driver:
+        assert [each.name for each in update(driver, 1).failed] == ["other"]
+    assert_serves(late, 1)
 
 
 def test_an_engine_that_dies_in_a_partial_update_is_not_waited_for(servers, endpoint):
@@ -398,6 +415,23 @@ def test_one_failed_engine_fails_no_rank_of_a_trainer_that_requires_none(servers
     assert_serves(good, 1)
 
 
+def test_too_few_engines_are_refused_with_the_reason(servers, endpoint):
+    with Driver([], endpoint) as driver, pytest.raises(weightsync.InvalidError, match="no engines"):
+        update(driver, 1)
+    with Driver([], endpoint, required=0) as driver:
+        assert update(driver, 1).updated == []
+    with Driver([servers[0].engine], endpoint, required=2) as driver:
+        assert "1 of 1 engines took version 1, but 2 are required" in str(failure_of(driver, 1))
+
+
+def test_settings_that_only_workers_read_are_not_dropped():
+    keys = re.findall(r"^\| `(\w+)` \|[^|]*\| C \|", SETTINGS.read_text(), re.MULTILINE)
+    assert "verify" in keys
+    for key in set(keys) - {"name", "replica"}:
+        with pytest.raises(weightsync.SettingsError, match=f"{key}; put it in engine_settings"):
+            Driver([], **{key: "auto"})
+
+
 @pytest.mark.parametrize(
     "options", [{"version": 1.5}, {"wait": False}, {"partal": True}, {"consumers": 2}]
 )
@@ -437,6 +471,7 @@ def test_the_phases_can_be_called_apart_but_only_in_order(servers, driver):
         (lambda: Driver(["http://127.0.0.1"]), "expected an Engine"),
         (lambda: Driver([Client("http://127.0.0.1")] * 2), "two engines are called"),
         (lambda: Driver([], consumers=2), "set required instead"),
+        (lambda: Driver([], engine_settings="verify"), "must be a mapping"),
         (lambda: Driver([], required=-1), "required must be"),
         (lambda: Driver([], engine_settings={"apply": "atomic"}), "apply must be in-place"),
         (lambda: Vllm("http://127.0.0.1", pause_mode="drain"), "abort, wait or keep"),

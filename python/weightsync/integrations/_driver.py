@@ -40,6 +40,7 @@ _log = logging.getLogger("weightsync")
 _ACCEPT_TIMEOUT_OF_RANK_0 = "60s"
 _ACCEPT_TIMEOUT_OF_OTHERS = "10min"
 _PLACE_KEYS = ("name", "replica", "rank", "world_size")
+_WORKERS_KEYS = ("apply", "cast", "spare_device", "stripes", "verify")
 # How long a request whose outcome is already known may take to return and tell more.
 _LINGER_SECONDS = 2.0
 # What a publish raises when too few consumers commit.
@@ -64,6 +65,13 @@ class _Round:
 def _refuse_count(options: Mapping[str, object]) -> None:
     if "consumers" in options:
         raise InvalidError("a driver counts the engines' workers itself; set required instead")
+
+
+def _refuse_workers_keys(settings: Mapping[str, object]) -> None:
+    """A producer would accept them, and the workers would never hear of them."""
+    for key in _WORKERS_KEYS:
+        if settings.get(key) is not None:
+            raise SettingsError(f"only the workers read {key}; put it in engine_settings")
 
 
 def _check_publish(version: int, options: Mapping[str, Any]) -> int:
@@ -121,7 +129,11 @@ class Driver:
         self.deadlines = deadlines or Deadlines()
         self._check_arguments()
         self._required = None if required is None else checked_integer("required", required, 0)
+        if not isinstance(engine_settings, Mapping | None):
+            kind = type(engine_settings).__name__
+            raise InvalidError(f"engine_settings must be a mapping, not a {kind}")
         _refuse_count(settings)
+        _refuse_workers_keys(settings)
         given = _program.texts_of(settings)
         place = {key: text for key, text in given.items() if key in _PLACE_KEYS}
         self._drives = _program.settings_in_effect("producer", config, place)["rank"] in (0, "auto")
@@ -171,6 +183,8 @@ class Driver:
         self._check_arguments()
         if not self._drives:
             return []
+        if not self.engines and self._required != 0:
+            raise InvalidError("the driver has no engines; to go on without any, set required=0")
         engines = [Progress(engine) for engine in self.engines]
         present: Counter[str] = Counter()
         # Connecting would meet the same failure, and report it.
@@ -325,9 +339,10 @@ class Driver:
         reasons = [f"engine {each.name} failed at {each.step}: {each.reason}" for each in failed]
         passed = len(engines) - len(failed)
         if self._drives and passed < (len(engines) if self._required is None else self._required):
-            error = EngineError(
-                "; ".join([f"{passed} of {len(engines)} engines {outcome}", *reasons])
-            )
+            summary = f"{passed} of {len(engines)} engines {outcome}"
+            if not failed:
+                summary += f", but {self._required} are required"
+            error = EngineError("; ".join([summary, *reasons]))
             error.engines, error.report = report, report.transfer if report else None
             raise error
         for reason in reasons:

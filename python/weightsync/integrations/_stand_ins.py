@@ -21,7 +21,7 @@ from weightsync._producer import Producer
 from weightsync.integrations._program import access_to, status_of
 from weightsync.integrations._progress import Progress, spawn
 from weightsync.integrations._report import EngineError
-from weightsync.integrations._workers import count_connected
+from weightsync.integrations._workers import count_answered, count_connected
 
 _WATCH_SECONDS = 0.5
 _POLL_SECONDS = 0.05
@@ -48,23 +48,29 @@ def _is_absent(progress: Progress, present: Counter[str]) -> bool:
     return progress.is_connected and present[progress.engine.name] < progress.workers
 
 
-def watch(producer: Producer, engines: list[Progress], published: Future[None]) -> None:
-    """Stands in for those of `engines` that are lost while the producer gathers; ends with it."""
-    if not engines:
-        _stand_in(producer, published)
-        return
-    stand_ins = []
-    while engines and not wait([published], _WATCH_SECONDS).done:
+def _count_lost(producer: Producer, engines: list[Progress], published: Future[None]) -> int:
+    """Waits until only lost engines' workers are awaited, and gives their number; or else 0.
+
+    A worker whose request has failed may accept all the same. Beside its stand-in it counts twice,
+    which would end the wait for a healthy engine that had not answered yet.
+    """
+    while not wait([published], _WATCH_SECONDS).done:
         # A transfer that returns after the status is taken may have succeeded.
         returned = [each for each in engines if each.transfer is None or each.transfer.done()]
         with suppress(Error):
             status = status_of(producer)
             if status["activity"] == "sending":
                 break
-            if status["activity"] == "gathering":
-                present = count_connected(status)
-                lost = [each for each in engines if each in returned or _is_absent(each, present)]
-                engines = [each for each in engines if each not in lost]
-                workers = sum(each.workers for each in lost)
-                stand_ins += [spawn(bind(_stand_in, producer, published)) for _ in range(workers)]
-    wait(stand_ins)
+            present, answered = count_connected(status), count_answered(status)
+            lost = [each for each in engines if each in returned or _is_absent(each, present)]
+            alive = [each for each in engines if each not in lost]
+            have_answered = all(answered[each.engine.name] >= each.workers for each in alive)
+            if status["activity"] == "gathering" and lost and have_answered:
+                return sum(each.workers for each in lost)
+    return 0
+
+
+def watch(producer: Producer, engines: list[Progress], published: Future[None]) -> None:
+    """Stands in for those of `engines` that are lost while the producer gathers; ends with it."""
+    workers = _count_lost(producer, engines, published) if engines else 1
+    wait([spawn(bind(_stand_in, producer, published)) for _ in range(workers)])

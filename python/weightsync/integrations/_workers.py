@@ -27,6 +27,12 @@ def count_connected(status: Mapping[str, Any]) -> Counter[str]:
     return Counter(map(_engine_of, names))
 
 
+def count_answered(status: Mapping[str, Any]) -> Counter[str]:
+    """By engine: the workers that have accepted or refused the update under way."""
+    names = {row["name"] for row in status["consumers"] if row["answered"]}
+    return Counter(map(_engine_of, names))
+
+
 def await_workers(
     producer: Producer, engine: str, workers: int, endpoint: str, deadline: Deadline
 ) -> None:
