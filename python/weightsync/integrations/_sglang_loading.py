@@ -51,7 +51,9 @@ def _expecting_any(parameters: Mapping[str, Any], complaint: str) -> Iterator[No
 
 def _parameters(model: Any, word: str, ndim: int) -> dict[str, Any]:
     found = model.named_parameters()
-    return {name: each for name, each in found if word in name and each.ndim == ndim and each.numel()}
+    return {
+        name: each for name, each in found if word in name and each.ndim == ndim and each.numel()
+    }
 
 
 def _unpacked(packed: re.Match[str], tensor: Any) -> Iterator[tuple[str, Any]]:

@@ -89,8 +89,8 @@ class Sglang(Engine):
     Its routes for weights need `--admin-api-key`, and that key as a bearer token in `headers`.
     `pause_mode` is what becomes of the requests in flight: they are aborted, retracted and computed
     again with the new weights, or continued in place, which needs `reset_cache` turned off.
-    `unpack_experts` is for a trainer that holds each layer's experts in two tensors, as transformers
-    5 does, and a model whose checkpoints have three for each expert.
+    `unpack_experts` is for a trainer that holds each layer's experts in two tensors, as
+    transformers 5 does, and a model whose checkpoints have three for each expert.
     """
 
     def __init__(

@@ -64,7 +64,9 @@ def serving(config, folder):
 
 
 def drive(pause_mode="abort", unpack_experts=False, **options):
-    engine = Sglang(URL, name="engine", headers=HEADERS, pause_mode=pause_mode, unpack_experts=unpack_experts)
+    engine = Sglang(
+        URL, name="engine", headers=HEADERS, pause_mode=pause_mode, unpack_experts=unpack_experts
+    )
     return Driver([engine], f"test-{uuid.uuid4().hex[:16]}", chunk_size="64KiB", **options)
 
 
