@@ -96,11 +96,14 @@ def weightsync_methods(on_gpu: bool) -> list[Method]:
         ),
         Weightsync(f"weightsync {ring}, iterator to borrowing load", transport=ring, way="borrow"),
         Weightsync(f"weightsync {ring}, iterator to load", transport=ring, way="load"),
-        Weightsync(
-            f"weightsync {ring}, iterator to load, 2 GiB ring",
-            transport=ring,
-            way="load",
-            settings={"chunk_size": "1GiB"},
+        *(
+            Weightsync(
+                f"weightsync {ring}, iterator to {title}, 2 GiB ring",
+                transport=ring,
+                way=way,
+                settings={"chunk_size": "1GiB"},
+            )
+            for title, way in (("borrowing load", "borrow"), ("load", "load"))
         ),
         Weightsync(f"weightsync {ring}, transposed", "transposed", dense, transport=ring),
     ]
