@@ -177,6 +177,7 @@ START_TEST(a_busy_engine_keeps_its_version_and_takes_the_next) {
     actor *busy = open_three_engines(_i, "consumers=2 accept_grace=700ms");
     halt_start_update(2, busy, NULL);
     expect_two_to_commit(busy, WSYNC_BUSY, "busy");
+    stage_do(busy, engine_await_withdrawal);
     halt_expect_to_hold(busy, 1);
     troupe_sync(3);
 }

@@ -56,6 +56,7 @@ START_TEST(a_rank_that_is_absent_leaves_the_replica_its_old_version) {
     halt_start_update(2, second, NULL);
     stage_expect(scene.engines[0], WSYNC_ERR_ABORTED, "rank 1 of replica a did not accept");
     expect_no_commit(WSYNC_ERR_TIMEOUT, "rank 1 of replica a did not accept");
+    stage_do(second, engine_await_withdrawal);
     halt_expect_to_hold(scene.engines[0], 1);
     halt_expect_to_hold(second, 1);
     troupe_sync(3);

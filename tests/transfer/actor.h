@@ -142,6 +142,8 @@ actor_step engine_open_handle;
 actor_step engine_remake_tensors;
 actor_step engine_connect; /* gives its hello time to arrive */
 actor_step engine_poll;    /* fails unless the script's version is offered */
+/* For one that sat out an update, whose end may still be on its way when the publish returns. */
+actor_step engine_await_withdrawal;
 /* Reads the polled update by the script's way out, and compares every byte as soon as it returns.
  */
 actor_step engine_read;

@@ -28,6 +28,17 @@ wsync_status engine_connect(actor *self, wsync_error *error) {
     return wsync_consumer_poll(self->own.consumer, 0.3, &self->own.update, error);
 }
 
+wsync_status engine_await_withdrawal(actor *self, wsync_error *error) {
+    for (int64_t end = clock_now() + 10 * SECOND; clock_now() < end; clock_sleep(MILLISECOND)) {
+        TRY(engine_connect(self, error));
+        if (self->own.update == NULL) {
+            return WSYNC_OK;
+        }
+    }
+    return error_set(error, WSYNC_ERR_INVALID, "version %" PRId64 " is still on offer",
+                     wsync_update_version(self->own.update));
+}
+
 wsync_status engine_poll(actor *self, wsync_error *error) {
     size_t patterns = 0;
     while (patterns < COUNT_OF(self->script.patterns) && self->script.patterns[patterns]) {

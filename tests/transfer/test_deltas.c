@@ -168,7 +168,7 @@ START_TEST(an_engine_that_is_new_or_missed_a_version_catches_up_beside_one_that_
     scene.engine_count--;
     stage_sync(3);
     scene.engine_count++;
-    stage_do(late, engine_connect);
+    stage_do(late, engine_await_withdrawal);
     expect_recovery(late, "missed the update");
     expect_delta(steady);
 }
@@ -244,7 +244,7 @@ START_TEST(an_update_that_fails_midway_leaves_no_wrong_base) {
     begin_adding(victim, 3);
     stage_do(scene.trainer, abort_update);
     stage_expect(victim, WSYNC_ERR_ABORTED, "the step failed");
-    stage_do(bystander, engine_connect);
+    stage_do(bystander, engine_await_withdrawal);
     ck_assert_int_eq(bystander->seen.held, 2);
     expect_recovery(bystander, "ended early");
     expect_delta(victim);

@@ -154,7 +154,7 @@ START_TEST(a_busy_engine_keeps_its_version_and_takes_the_next) {
     stage_do(busy, engine_check);
     ck_assert_int_eq(busy->seen.state, WSYNC_READY);
     ck_assert_int_eq(busy->seen.held, 1);
-    stage_do(busy, engine_connect);
+    stage_do(busy, engine_await_withdrawal);
     stage_sync(3);
 }
 END_TEST
