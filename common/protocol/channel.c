@@ -14,7 +14,7 @@
 
 enum {
     QUEUED_MESSAGES = 1024, /* for each peer, each way */
-    LINGER_MS = 1000,
+    LINGER_MS = 1000,       /* a close can take all of it if a peer closes at the same moment */
     HANDSHAKE_MS = 10000,
     CURVE_FRAME_OVERHEAD = 64,
     MOST_THREADS = 8,

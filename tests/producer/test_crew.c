@@ -332,7 +332,8 @@ START_TEST(a_rank_that_is_late_or_at_work_is_waited_for) {
 END_TEST
 
 static void stay_away(member *self) {
-    accept_timeout = SECOND;
+    /* Closing the group that failed can itself take a second. */
+    accept_timeout = 2500 * MILLISECOND;
     open_rank(self, self->team->endpoint);
     bool is_absent = self->rank == self->team->variant;
     for (int round = 0; round < 2; round++) {
