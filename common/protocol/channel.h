@@ -62,6 +62,9 @@ channel_result channel_send_loaded(channel *self, channel_peer peer, span messag
 
 /* False if nothing is waiting. The message is valid until the next receive. */
 bool channel_receive(channel *self, channel_peer *peer, span *message);
+/* Whether a message waits that may be from `peer`: a listener cannot tell whose it is. It may
+ * swallow the descriptor's edge, as a send does. */
+bool channel_has_unread(channel *self, channel_peer peer);
 /* What came behind the message just received, which may be nothing. NULL if memory runs out. */
 channel_cargo *channel_take_cargo(channel *self);
 

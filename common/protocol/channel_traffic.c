@@ -11,11 +11,13 @@ enum {
 /* Set in every peer, so that none is 0. */
 #define PEER_MARK (UINT64_C(1) << 32)
 
-/* A send that must not block may go by news of the socket's peers that is a millisecond old. */
-static void catch_up(channel *self) {
+/* A send that must not block may go by news of the socket's peers that is a millisecond old. Gives
+ * the socket's ZMQ_EVENTS. */
+static int catch_up(channel *self) {
     int events = 0;
     size_t size = sizeof events;
     TEMP_FAILURE_RETRY(zmq_getsockopt(self->socket, ZMQ_EVENTS, &events, &size));
+    return events;
 }
 
 static channel_result send_as_listener(channel *self, channel_peer peer, zmq_msg_t *frame,
@@ -155,6 +157,11 @@ bool channel_receive(channel *self, channel_peer *peer, span *message) {
     self->last_heard = self;
     *message = (span){zmq_msg_data(&self->received), zmq_msg_size(&self->received)};
     return true;
+}
+
+bool channel_has_unread(channel *self, channel_peer peer) {
+    channel *reader = self->listens ? self : channel_line_of(self, peer);
+    return reader && (catch_up(reader) & ZMQ_POLLIN) != 0;
 }
 
 channel_cargo *channel_take_cargo(channel *self) {

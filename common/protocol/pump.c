@@ -201,7 +201,11 @@ static channel_result send_message(void *context, channel_peer to, const message
         return CHANNEL_FULL;
     }
     note_message(self, sent);
-    return pump_send_bytes(self, to, blob_span(&self->encoded));
+    channel_result result = pump_send_bytes(self, to, blob_span(&self->encoded));
+    /* ZeroMQ refuses a send to a peer that has closed while its last messages, such as `committed`,
+     * are still unread. The machine must hear those first; a later ping then finds the loss. */
+    return result == CHANNEL_UNREACHABLE && channel_has_unread(self->channel, to) ? CHANNEL_SENT
+                                                                                  : result;
 }
 
 channel_result pump_send_loaded(pump *self, channel_peer to, const message *sent,
