@@ -9,7 +9,7 @@
 #include "common/base/log.h"
 #include "common/protocol/channel_socket.h"
 
-/* Longer than ZeroMQ's own pause before it reconnects. */
+/* Time for ZeroMQ to say that it will retry, and the pause between attempts when it will not. */
 #define REVIVE_AFTER (250 * MILLISECOND)
 
 enum {
@@ -20,7 +20,7 @@ enum {
     /* A listener that cannot read our CURVE greeting just hangs up, as does one that is dying. Only
      * the first does it again and again. */
     REJECTIONS_TO_BE_SURE = 5,
-    WATCHED_EVENTS = ZMQ_EVENT_CONNECTED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED |
+    WATCHED_EVENTS = ZMQ_EVENT_CONNECT_RETRIED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED |
                      ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL | ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL |
                      ZMQ_EVENT_HANDSHAKE_FAILED_AUTH
 };
@@ -128,8 +128,7 @@ static void probe(channel_dialer *self) {
 
 static void note_event(channel_dialer *self, uint16_t event, uint32_t value) {
     switch (event) {
-    case ZMQ_EVENT_CONNECTED:
-        self->connected = false;
+    case ZMQ_EVENT_CONNECT_RETRIED:
         self->lost_at = 0;
         break;
     case ZMQ_EVENT_DISCONNECTED:
@@ -168,7 +167,9 @@ void channel_dialer_watch(channel_dialer *self) {
     }
 }
 
-/* After a protocol error, such as an oversized frame, ZeroMQ silently stops reconnecting. */
+/* After a protocol error, such as an oversized frame, ZeroMQ silently stops reconnecting. At any
+ * other time this would do harm: an attempt with unsent messages outlives zmq_disconnect, so there
+ * would be two connections, whose events cannot be told apart. */
 bool channel_dialer_revive(channel_dialer *self) {
     if (self->lost_at == 0 || clock_now() - self->lost_at < REVIVE_AFTER) {
         return false;

@@ -11,7 +11,7 @@ typedef struct channel_dialer {
     void *events;
     char target[300];
     bool connected;
-    int64_t lost_at;     /* 0 unless a connection has ended and no other has begun */
+    int64_t lost_at;     /* 0 unless a connection has ended and ZeroMQ has not tried again */
     unsigned rejections; /* handshakes in a row that the listener broke off */
     bool is_tcp;
     bool is_vouched_for; /* it is known to be a listener that breaks them off */
@@ -26,7 +26,7 @@ WSYNC_MUST_USE wsync_status channel_dialer_start(channel_dialer *self, void *con
 /* Brings the state up to date, without touching the socket. */
 void channel_dialer_watch(channel_dialer *self);
 
-/* Connects afresh if ZeroMQ may have given up. True if it touched the socket. */
+/* Connects afresh if ZeroMQ has given up. True if it touched the socket. */
 bool channel_dialer_revive(channel_dialer *self);
 
 /* Whether the listener turns us away, as opposed to being absent. */
