@@ -142,10 +142,16 @@ wsync_status stage_wait(actor *self) {
     return WSYNC_ERR_TIMEOUT;
 }
 
+/* An engine that waits in vain cannot tell that the publish failed. */
+static const char *trainers_last_error(void) {
+    return scene.trainer ? scene.trainer->seen.error.message : "";
+}
+
 void stage_expect(actor *self, wsync_status status, const char *text) {
     wsync_status got = stage_wait(self);
-    ck_assert_msg(got == status, "%s (in %d, out %d) gave %s: %s", self->name, self->script.in,
-                  self->script.out, wsync_status_name(got), self->seen.error.message);
+    ck_assert_msg(got == status, "%s (in %d, out %d) gave %s: %s (the trainer: %s)", self->name,
+                  self->script.in, self->script.out, wsync_status_name(got),
+                  self->seen.error.message, trainers_last_error());
     assert_contains(self->seen.error.message, text);
 }
 
