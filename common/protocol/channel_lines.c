@@ -6,7 +6,7 @@
 
 #include "common/base/clock.h"
 
-/* A line that has lost its connection is made afresh only while it is looked at. */
+/* A line's events are read, and a line that ZeroMQ gave up is made afresh, only when looked at. */
 #define SWEEP_INTERVAL (100 * MILLISECOND)
 
 static bool watch(const channel_lines *self, int descriptor, channel_peer line) {
