@@ -87,17 +87,27 @@ START_TEST(a_listener_that_comes_back_late_gets_one_connection_that_stays) {
 }
 END_TEST
 
-/* ZeroMQ itself stops trying once it has met another security mechanism. */
+/* Greets the first connection as a peer with another security mechanism, and does not hang up. */
+static void greet_wrongly(void *stranger) {
+    static const char greeting[64] = "\xff\0\0\0\0\0\0\0\0\x7f\x03\0PLAIN";
+    char id[16];
+    int size = zmq_recv(stranger, id, sizeof id, 0);
+    ck_assert_int_gt(size, 0);
+    ck_assert_int_eq(zmq_send(stranger, id, (size_t)size, ZMQ_SNDMORE), size);
+    ck_assert_int_eq(zmq_send(stranger, greeting, sizeof greeting, 0), sizeof greeting);
+}
+
+/* ZeroMQ itself stops trying after such a greeting. */
 START_TEST(a_listener_is_reached_after_one_that_broke_the_protocol) {
     void *context = zmq_ctx_new();
-    void *stranger = zmq_socket(context, ZMQ_ROUTER);
+    void *stranger = zmq_socket(context, ZMQ_STREAM);
     char endpoint[64];
-    ck_assert_int_eq(zmq_setsockopt(stranger, ZMQ_PLAIN_SERVER, &(int){1}, sizeof(int)), 0);
     ck_assert_int_eq(zmq_bind(stranger, "tcp://127.0.0.1:*"), 0);
     size_t size = sizeof endpoint;
     ck_assert_int_eq(zmq_getsockopt(stranger, ZMQ_LAST_ENDPOINT, endpoint, &size), 0);
     configure(endpoint);
     channel *connector = open_end(false);
+    greet_wrongly(stranger);
     while (channel_check(connector, NULL) == WSYNC_OK) {
         ck_assert(!attend(connector));
     }
