@@ -7,7 +7,8 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 export BUILD VENV PYTHON JOBS CMAKE_FLAGS
 
-.PHONY: build demo test test-engines sanitize races fuzz soak bench compare lint wheel install clean
+.PHONY: build demo test test-engines sanitize races fuzz soak bench compare docs lint wheel install \
+	clean
 # The targets share one build folder, and each is parallel within.
 .NOTPARALLEL:
 
@@ -43,6 +44,10 @@ bench:
 
 compare:
 	@scripts/compare.sh
+
+docs:
+	@scripts/build.sh common_base_settings_page
+	TEST_WRITE_DOCS=1 $(BUILD)/tests/common_base_settings_page
 
 lint:
 	@scripts/lint.sh

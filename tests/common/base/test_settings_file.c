@@ -177,28 +177,6 @@ START_TEST(the_examples_load_and_agree) {
 }
 END_TEST
 
-START_TEST(the_reference_page_has_every_row_of_the_table) {
-    static char page[32768];
-    FILE *stream = fopen(SOURCE_DIR "/docs/settings.md", "r");
-    ck_assert_ptr_nonnull(stream);
-    ck_assert_uint_gt(fread(page, 1, sizeof page - 1, stream), 0);
-    fclose(stream);
-    int missing = 0;
-    for (const setting_row *row = settings_table; row < settings_table + SETTINGS_COUNT; row++) {
-        char line[512];
-        snprintf(line, sizeof line, "| `%s` | %s | %s%s%s | %s |\n", row->key, row->default_value,
-                 row->roles & SETTING_ROLE(WSYNC_ROLE_PRODUCER) ? "P" : "",
-                 row->roles & SETTING_ROLE(WSYNC_ROLE_CONSUMER) ? "C" : "",
-                 row->roles & SETTING_ROLE(WSYNC_ROLE_GROUP) ? "G" : "", row->help);
-        if (row->roles && !strstr(page, line)) {
-            fputs(line, stdout);
-            missing++;
-        }
-    }
-    ck_assert_msg(missing == 0, "docs/settings.md lacks the lines above");
-}
-END_TEST
-
 void add_tests(Suite *suite) {
     TCase *tests = suite_case(suite, "settings_file");
     tcase_add_checked_fixture(tests, set_up, NULL);
@@ -213,5 +191,4 @@ void add_tests(Suite *suite) {
     tcase_add_test(tests, an_empty_file_sets_nothing);
     tcase_add_test(tests, a_path_that_is_no_settings_file_is_named);
     tcase_add_loop_test(tests, the_examples_load_and_agree, 0, 2);
-    tcase_add_test(tests, the_reference_page_has_every_row_of_the_table);
 }
