@@ -7,7 +7,7 @@
 matching apply_matching(const wsync_update *update) {
     const wsync_consumer *self = update->consumer;
     return (matching){update->tensors, &self->selection, update->offer.partial,
-                      self->party.values.cast};
+                      self->party.values.cast || (self->binding.flags & WSYNC_CAST) != 0};
 }
 
 bool apply_casts(const wsync_update *update, uint32_t destination) {

@@ -20,12 +20,7 @@ static wsync_status start(wsync_consumer *self, const wsync_settings *chosen,
         (void)gethostname(host, sizeof(host) - 1);
         (void)snprintf(own->values.name, sizeof(own->values.name), "%s:%d", host, (int)getpid());
     }
-    if (own->values.world_size > 1 && own->values.replica[0] == '\0') {
-        return error_set(error, WSYNC_ERR_SETTINGS,
-                         "world_size is %d, so `replica` must name the replica that this consumer "
-                         "is a rank of",
-                         own->values.world_size);
-    }
+    TRY(party_check_replica(&own->values, error));
     TRY(feed_set_init(&self->feeds, own, error));
     self->machine = &self->feeds.feeds[0]->machine;
     self->transport = "";
@@ -62,6 +57,7 @@ static void destroy(wsync_consumer *self) {
     assembly_destroy(&self->assembly);
     manifest_destroy(&self->listed);
     manifest_destroy(&self->streamed);
+    manifest_destroy(&self->arrived);
     blob_destroy(&self->encoded);
     name_filter_destroy(&self->selection);
     binding_destroy(&self->binding);
@@ -147,7 +143,7 @@ wsync_status consumer_check_idle(const wsync_consumer *self, wsync_error *error)
 wsync_status wsync_consumer_bind(wsync_consumer *consumer, const wsync_view *views, size_t count,
                                  uint32_t flags, wsync_error *error) {
     TRY(consumer_check_idle(consumer, error));
-    if ((flags & ~(uint32_t)(WSYNC_ALLOW_MISSING | WSYNC_ALLOW_UNEXPECTED)) != 0) {
+    if ((flags & ~(uint32_t)(WSYNC_ALLOW_MISSING | WSYNC_ALLOW_UNEXPECTED | WSYNC_CAST)) != 0) {
         return error_set(error, WSYNC_ERR_INVALID, "unknown flags %#x", flags);
     }
     binding *bound = &consumer->binding;
@@ -212,7 +208,14 @@ static wsync_status await_offer(wsync_consumer *self, int64_t patience, wsync_er
     pump *post = &self->party.pump;
     int64_t deadline = clock_now() + patience;
     pump_deliver(post);
+    /* Only now, since a drop that came before this poll is not meant for it. The worker that fills
+     * a spare copy always polls, and is not to be stopped. */
+    self->machine->is_polling = !self->party.values.atomic;
+    self->machine->interruption.status = WSYNC_OK;
     while (self->machine->pending.update == 0) {
+        if (self->machine->interruption.status != WSYNC_OK) {
+            return error_copy(error, &self->machine->interruption);
+        }
         TRY(channel_check(post->channel, error));
         if (self->machine->refusal.status != WSYNC_OK) {
             return error_set(error, WSYNC_ERR_PROTOCOL,
@@ -239,6 +242,12 @@ static bool needs_listing(const wsync_consumer *self) {
 
 /* With the lock held. */
 static wsync_status take_offer(wsync_consumer *self, wsync_error *error) {
+    if (self->update.listing != 0) {
+        manifest spare = self->arrived;
+        self->arrived = self->streamed;
+        self->streamed = spare;
+    }
+    self->feeds.held_until = 0;
     self->update = (wsync_update){.consumer = self,
                                   .offer = self->machine->taken,
                                   .tensors = &self->streamed,
@@ -308,6 +317,7 @@ wsync_status wsync_consumer_poll(wsync_consumer *consumer, double seconds, wsync
     }
     pump_lock(&consumer->party.pump);
     wsync_status status = await_offer(consumer, patience, error);
+    consumer->machine->is_polling = false;
     bool is_taken = status == WSYNC_OK && consumer_machine_take(consumer->machine);
     bool has_joined = consumer->machine->epoch != 0;
     if (is_taken) {

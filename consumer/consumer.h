@@ -13,15 +13,17 @@ typedef enum update_stage {
     UPDATE_OVER, /* committed or failed, and nothing of it is still running */
     UPDATE_UNREAD,
     UPDATE_READING,
-    UPDATE_READ /* begun and read to its end; it waits for the caller's commit */
+    UPDATE_READ /* begun or held, and read to its end; it waits for the caller's commit */
 } update_stage;
 
 struct wsync_update {
     wsync_consumer *consumer;
     offer offer;
     const manifest *tensors;
+    uint64_t listing; /* without a manifest: 0 until it has been asked for */
     update_stage stage;
     bool is_begun;
+    bool is_held;
     bool is_touched;
     wsync_error failure;
 
@@ -108,7 +110,9 @@ struct wsync_consumer {
     uint64_t listed_id;
     uint64_t listings; /* how many there have been */
     manifest streamed;
-    blob encoded; /* entries on their way out of the machine */
+    manifest arrived;  /* the last of those that was given a listing */
+    uint64_t arrivals; /* how many different ones there have been */
+    blob encoded;      /* entries on their way out of the machine */
 
     name_filter selection;
     binding binding;

@@ -65,7 +65,8 @@ static void review(feed_set *self) {
 static int64_t on_tick(void *context, int64_t now) {
     feed_set *self = context;
     /* A caller that waits for one rank is not stuck in the eyes of the others. */
-    int64_t worked_at = self->is_busy ? now : self->count > 1 ? pump_of(self)->caller_seen_at : 0;
+    bool is_busy = self->is_busy || now < self->held_until;
+    int64_t worked_at = is_busy ? now : self->count > 1 ? pump_of(self)->caller_seen_at : 0;
     int64_t next = INT64_MAX;
     for (size_t i = 0; i < self->count; i++) {
         consumer_machine *machine = &self->feeds[i]->machine;

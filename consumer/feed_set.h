@@ -10,7 +10,8 @@ typedef struct feed_set {
     feed **feeds; /* by rising rank, from rank 0's */
     size_t count;
     size_t capacity;
-    bool is_busy; /* the caller is at work that takes a while, but is sure to end */
+    bool is_busy;       /* the caller is at work that takes a while, but is sure to end */
+    int64_t held_until; /* the caller says that it is at work until then */
 } feed_set;
 
 /* The rest of these are called without the lock. */

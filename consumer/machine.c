@@ -24,6 +24,7 @@ void consumer_machine_init(consumer_machine *self, const settings *values, uint6
 void consumer_machine_destroy(consumer_machine *self) {
     blob_destroy(&self->manifest);
     blob_destroy(&self->answer.ticket);
+    blob_destroy(&self->unused);
     blob_destroy(&self->entries);
     blob_destroy(&self->digests);
 }
@@ -63,6 +64,7 @@ static void lose_producer(consumer_machine *self, const char *how) {
         error_write(&self->outcome, WSYNC_ERR_PEER, "%s %s", name_producer(self).text, how);
         end_in_failure(self, false);
     }
+    self->refusal.status = WSYNC_OK;
     self->session++;
     self->epoch = 0;
     self->pinged_at = -HELLO_INTERVAL;
@@ -129,6 +131,13 @@ static void fail_because(consumer_machine *self, wsync_status status, const char
 }
 
 static void receive_offer(consumer_machine *self, const message *received) {
+    if (self->refusal.status != WSYNC_OK) {
+        consumer_machine_send(self, (message){.type = MESSAGE_FAIL,
+                                              .update = received->update,
+                                              .status = self->refusal.status,
+                                              .reason = span_of_text(self->refusal.message)});
+        return;
+    }
     fail_because(self, WSYNC_ERR_ABORTED, "the producer went on to another version");
     if (received->manifest != 0 && received->manifest != self->manifest_id) {
         if (!blob_assign(&self->manifest, received->entries)) {
@@ -186,13 +195,9 @@ static void receive_in_update(consumer_machine *self, const message *received) {
     bool expects_chunk =
         self->phase == CONSUMER_READING && !self->done && received->index == self->announced;
     bool kept = true;
-    if (received->type == MESSAGE_ABORT) {
-        wsync_error told = WSYNC_ERROR_INIT;
-        bool by_choice = message_failure(received, &told) == WSYNC_ERR_ABORTED;
-        error_write(&self->outcome, WSYNC_ERR_ABORTED, "the producer %s: %s",
-                    by_choice ? "aborted the update" : "went on without this consumer",
-                    told.message);
-        end_in_failure(self, received->unsent);
+    if (received->type == MESSAGE_CHECKED && self->awaits_unused) {
+        self->awaits_unused = false;
+        kept = blob_assign(&self->unused, received->unused);
     } else if (received->type == MESSAGE_ROUTE && self->answer.awaited) {
         self->answer.awaited = false;
         self->answer.generation = received->generation;
@@ -230,7 +235,28 @@ static void receive_unjoined(consumer_machine *self, const message *received, in
         self->ping_interval = message_ping_interval(self->values->timeout, received->timeout);
         self->heard_at = self->pinged_at = now;
         self->manifest_id = 0;
-        self->refusal.status = WSYNC_OK;
+        /* It stays connected all the same, so that the producer's caller learns why too. */
+        self->refusal.status =
+            message_check_protocols(received->protocol, PROTOCOL_VERSION, &self->refusal);
+    }
+}
+
+static void receive_abort(consumer_machine *self, const message *received) {
+    wsync_error told = WSYNC_ERROR_INIT;
+    bool by_choice = message_failure(received, &told) == WSYNC_ERR_ABORTED;
+    if (received->update == self->pending.update) {
+        self->pending.update = 0;
+    } else if (self->phase != CONSUMER_IDLE && received->update == self->taken.update) {
+        error_write(&self->outcome, WSYNC_ERR_ABORTED, "the producer %s: %s",
+                    by_choice ? "aborted the update" : "went on without this consumer",
+                    told.message);
+        end_in_failure(self, received->unsent);
+    }
+    if (received->dropped && self->is_polling) {
+        error_write(&self->interruption, WSYNC_ERR_ABORTED, "%s", told.message);
+    }
+    if (received->update != 0) {
+        consumer_machine_send(self, (message){.type = MESSAGE_ABORTED, .update = received->update});
     }
 }
 
@@ -264,8 +290,8 @@ void consumer_machine_receive(consumer_machine *self, const message *received, i
         self->detach_request = received->request;
     } else if (received->type == MESSAGE_OFFER) {
         receive_offer(self, received);
-    } else if (received->type == MESSAGE_ABORT && received->update == self->pending.update) {
-        self->pending.update = 0;
+    } else if (received->type == MESSAGE_ABORT) {
+        receive_abort(self, received);
     } else if (received->type == MESSAGE_RECALL) {
         give_back(self, received->update);
     } else if (self->phase != CONSUMER_IDLE && received->update == self->taken.update &&
@@ -299,6 +325,7 @@ static int64_t say_hello(consumer_machine *self, int64_t now) {
 
 static bool waits_for_producer(const consumer_machine *self) {
     return (self->phase == CONSUMER_TAKEN && self->answer.awaited) ||
+           (self->phase != CONSUMER_IDLE && self->awaits_unused) ||
            (self->phase == CONSUMER_READING && !self->done && self->acked == self->announced) ||
            self->phase == CONSUMER_PREPARED;
 }

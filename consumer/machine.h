@@ -71,6 +71,9 @@ typedef struct consumer_machine {
     int64_t worked_at;   /* when the caller was last seen advancing the update */
     wsync_error refusal; /* why the producer will not have us; its status is WSYNC_OK if none */
 
+    bool is_polling;          /* the owner's: the caller is waiting for an offer */
+    wsync_error interruption; /* why that wait must end; the owner clears it */
+
     /* What to unmap as soon as no update uses it, and the request to answer then, if any. */
     bool unmap_rings;
     bool unmap_tensors;
@@ -97,6 +100,10 @@ typedef struct consumer_machine {
     wsync_error outcome; /* of `taken`, once it is over */
     int64_t progress_at;
     route_answer answer;
+    bool awaits_unused;
+    blob unused;             /* the producer's answer to the last check */
+    uint64_t loader_tensors; /* the owner's, for the producer's report */
+    wsync_error why_loader;  /* only the message is used */
     uint64_t announced;
     uint64_t acked;
     uint64_t sizes[SETTINGS_MAX_SLOTS];       /* of the chunks not yet acked, by index */
@@ -138,6 +145,8 @@ WSYNC_MUST_USE wsync_status consumer_machine_check_base(const consumer_machine *
 void consumer_machine_touch(consumer_machine *self, int64_t now);
 void consumer_machine_attach(consumer_machine *self, transport_kind kind, uint64_t held_generation,
                              span wants, span papers, int64_t now);
+/* Names the tensors that this rank does not use. In a replica it then `awaits_unused`. */
+void consumer_machine_name_unused(consumer_machine *self, span unused, int64_t now);
 void consumer_machine_accept(consumer_machine *self, const acceptance *terms, int64_t now);
 /* The device has finished reading the oldest chunk. */
 void consumer_machine_ack(consumer_machine *self, int64_t now);

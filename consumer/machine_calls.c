@@ -23,7 +23,9 @@ bool consumer_machine_take(consumer_machine *self) {
     self->pending.update = 0;
     self->phase = CONSUMER_TAKEN;
     self->touched = false;
-    self->answer.awaited = false;
+    self->answer.awaited = self->awaits_unused = false;
+    self->loader_tensors = 0;
+    self->why_loader.message[0] = '\0';
     self->announced = self->acked = 0;
     self->entries.size = self->digests.size = 0;
     self->done = false;
@@ -83,6 +85,11 @@ void consumer_machine_attach(consumer_machine *self, transport_kind kind, uint64
                    now);
 }
 
+void consumer_machine_name_unused(consumer_machine *self, span unused, int64_t now) {
+    self->awaits_unused = self->values->world_size > 1;
+    send_in_update(self, (message){.type = MESSAGE_CHECK, .unused = unused}, now);
+}
+
 void consumer_machine_accept(consumer_machine *self, const acceptance *terms, int64_t now) {
     if (self->phase == CONSUMER_TAKEN) {
         start_updating(self);
@@ -111,6 +118,10 @@ void consumer_machine_prepare(consumer_machine *self, bool confirms_later, int64
     if (self->phase == CONSUMER_READING) {
         self->confirms_later = confirms_later;
         self->phase = CONSUMER_PREPARED;
-        send_in_update(self, (message){.type = MESSAGE_PREPARED}, now);
+        send_in_update(self,
+                       (message){.type = MESSAGE_PREPARED,
+                                 .loader_tensors = self->loader_tensors,
+                                 .why_loader = span_of_text(self->why_loader.message)},
+                       now);
     }
 }

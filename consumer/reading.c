@@ -27,6 +27,17 @@ wsync_status reading_check_unread(wsync_update *update, wsync_error *error) {
     return status;
 }
 
+wsync_status reading_check_in_place(const wsync_update *update, const char *call,
+                                    wsync_error *error) {
+    if (update->consumer->atomic != NULL) {
+        return error_set(error, WSYNC_ERR_UNSUPPORTED,
+                         "%s needs the producer, which has finished with a version that is in the "
+                         "spare copy; use apply = in-place",
+                         call);
+    }
+    return WSYNC_OK;
+}
+
 bool reading_selects_bytes(const wsync_update *update, uint32_t tensor) {
     const manifest_entry *entries = update->tensors->entries;
     uint32_t name = entries[tensor].holder == tensor ? tensor : NO_TENSOR;
@@ -325,7 +336,8 @@ wsync_status reading_finish(wsync_update *update, wsync_error *error) {
     update->stage = UPDATE_READ;
     let_go(&update->consumer->feeds);
     TRY(feed_set_commit_followers(&update->consumer->feeds, error));
-    return update->is_begun ? WSYNC_OK : reading_commit(update, NULL, NULL, error);
+    return update->is_begun || update->is_held ? WSYNC_OK
+                                               : reading_commit(update, NULL, NULL, error);
 }
 
 wsync_status reading_conclude(wsync_update *update, wsync_status status, wsync_error *error) {

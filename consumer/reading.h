@@ -12,6 +12,10 @@ WSYNC_MUST_USE wsync_status reading_check(wsync_update *update, wsync_error *err
 /* Also fails if it has been read before, or does not build on what the consumer holds. */
 WSYNC_MUST_USE wsync_status reading_check_unread(wsync_update *update, wsync_error *error);
 
+/* Fails for a `call` that a consumer with apply = atomic cannot make. */
+WSYNC_MUST_USE wsync_status reading_check_in_place(const wsync_update *update, const char *call,
+                                                   wsync_error *error);
+
 static inline bool reading_selects(const wsync_update *update, size_t tensor) {
     return selection_takes(&update->consumer->selection, manifest_name(update->tensors, tensor));
 }
@@ -67,7 +71,7 @@ WSYNC_MUST_USE wsync_status reading_check_digests(wsync_update *update,
 WSYNC_MUST_USE wsync_status reading_blame(const wsync_update *update, const name_sample *damaged,
                                           wsync_error *error);
 
-/* The update has been read to its end: commits it, unless it was begun. */
+/* The update has been read to its end: commits it, unless it was begun or held. */
 WSYNC_MUST_USE wsync_status reading_finish(wsync_update *update, wsync_error *error);
 /* `install` is optional; see update_commit_through. */
 WSYNC_MUST_USE wsync_status reading_commit(wsync_update *update,

@@ -1,4 +1,6 @@
 /* What a caller asks of an update, apart from reading it. */
+#include <math.h>
+
 #include "consumer/atomic/atomic.h"
 #include "consumer/pieces.h"
 #include "consumer/reading.h"
@@ -13,6 +15,19 @@ bool wsync_update_is_partial(const wsync_update *update) {
 
 bool wsync_update_has_manifest(const wsync_update *update) {
     return update->offer.manifest != 0;
+}
+
+/* Lists that came with an offer get even numbers, and those that came with the chunks odd ones. */
+uint64_t wsync_update_listing(wsync_update *update) {
+    wsync_consumer *self = update->consumer;
+    if (update->offer.manifest != 0) {
+        return 2 * self->listings + 2;
+    }
+    if (update->listing == 0 && update->stage == UPDATE_READ) {
+        self->arrivals += !manifests_equal(&self->streamed, &self->arrived);
+        update->listing = 2 * self->arrivals + 1;
+    }
+    return update->listing;
 }
 
 size_t wsync_update_tensor_count(const wsync_update *update) {
@@ -36,7 +51,8 @@ wsync_status wsync_update_tensor(const wsync_update *update, size_t index, wsync
 
 static wsync_status begin(wsync_update *update, wsync_error *error) {
     wsync_consumer *self = update->consumer;
-    TRY(reading_check_unread(update, error));
+    bool is_under_way = update->is_held && update->stage != UPDATE_UNREAD;
+    TRY(is_under_way ? reading_check(update, error) : reading_check_unread(update, error));
     update->is_begun = true;
     pump_lock(&self->party.pump);
     consumer_machine_touch(self->machine, clock_now());
@@ -47,6 +63,37 @@ static wsync_status begin(wsync_update *update, wsync_error *error) {
 
 wsync_status wsync_update_begin(wsync_update *update, wsync_error *error) {
     return reading_conclude(update, begin(update, &update->failure), error);
+}
+
+static wsync_status hold(wsync_update *update, double seconds, wsync_error *error) {
+    wsync_consumer *self = update->consumer;
+    TRY(update->stage == UPDATE_UNREAD ? reading_check_unread(update, error)
+                                       : reading_check(update, error));
+    TRY(reading_check_in_place(update, "hold", error));
+    if (isnan(seconds) || seconds < 0) {
+        return error_set(error, WSYNC_ERR_INVALID, "cannot hold an update for %g seconds", seconds);
+    }
+    update->is_held = true;
+    pump_lock(&self->party.pump);
+    self->feeds.held_until =
+        clock_now() + (int64_t)(fmin(seconds, clock_seconds(LONGEST_DURATION)) * SECOND);
+    pump_unlock(&self->party.pump);
+    return WSYNC_OK;
+}
+
+wsync_status wsync_update_hold(wsync_update *update, double seconds, wsync_error *error) {
+    return reading_conclude(update, hold(update, seconds, &update->failure), error);
+}
+
+wsync_status wsync_update_report_loader(wsync_update *update, uint64_t count, const char *why,
+                                        wsync_error *error) {
+    wsync_consumer *self = update->consumer;
+    TRY(reading_conclude(update, reading_check(update, &update->failure), error));
+    pump_lock(&self->party.pump);
+    self->machine->loader_tensors = count;
+    error_write(&self->machine->why_loader, WSYNC_OK, "%s", why != NULL ? why : "");
+    pump_unlock(&self->party.pump);
+    return WSYNC_OK;
 }
 
 wsync_status update_commit_through(wsync_update *update,

@@ -43,25 +43,31 @@ static wsync_status claim_side(background *self, wsync_error *error) {
 }
 
 /* Unless this fails, conclude must follow. */
-static wsync_status open_job(wsync_producer *producer, const wsync_publish_options **options,
-                             wsync_delivery **delivery, wsync_error *error) {
+static wsync_status open_job(wsync_producer *producer, const wsync_publish_options *given,
+                             wsync_publish_options *options, wsync_delivery **delivery,
+                             wsync_error *error) {
     if (delivery != NULL) {
         *delivery = NULL;
     }
-    TRY(sending_check(producer, options, error));
-    if ((*options)->partial) {
+    TRY(sending_check(producer, given, options, error));
+    if (options->before_offer != NULL) {
+        return error_set(error, WSYNC_ERR_UNSUPPORTED,
+                         "before_offer needs a publish that waits: a snapshot is offered in the "
+                         "background, and to every consumer");
+    }
+    if (options->partial) {
         return error_set(error, WSYNC_ERR_UNSUPPORTED,
                          "a partial update cannot be published without waiting: a snapshot may be "
                          "skipped, and serves consumers that join late, so it must be whole");
     }
     TRY(background_activate(producer, error));
     background *self = producer->background;
-    int64_t version = (*options)->version;
+    int64_t version = options->version;
     job_key last = self->last_key;
     self->last_key = version > last.highest ? (job_key){version, 0, version}
                                             : (job_key){last.highest, last.since + 1, version};
     uint32_t consumers =
-        (*options)->consumers != 0 ? (*options)->consumers : self->callers.values.consumers;
+        options->consumers != 0 ? options->consumers : self->callers.values.consumers;
     self->written =
         (job){.key = self->last_key, .consumers = consumers, .failure = WSYNC_ERROR_INIT};
     return delivery_create(version, &producer->party.pump.waiter.cancelled, &self->written.delivery,
@@ -130,29 +136,32 @@ static wsync_status take(background *self, const source *listed, wsync_status st
 
 wsync_status wsync_producer_snapshot(wsync_producer *producer, const wsync_publish_options *options,
                                      wsync_delivery **delivery, wsync_error *error) {
-    TRY(open_job(producer, &options, delivery, error));
+    wsync_publish_options checked;
+    TRY(open_job(producer, options, &checked, delivery, error));
     background *self = producer->background;
     wsync_status status =
         producer->registered.id != 0
             ? WSYNC_OK
             : error_set(&self->written.failure, WSYNC_ERR_INVALID, "no tensors are registered");
-    return take(self, &producer->registered, status, options->stream, delivery, error);
+    return take(self, &producer->registered, status, checked.stream, delivery, error);
 }
 
 wsync_status wsync_producer_snapshot_views(wsync_producer *producer, const wsync_view *views,
                                            size_t count, const wsync_publish_options *options,
                                            wsync_delivery **delivery, wsync_error *error) {
-    TRY(open_job(producer, &options, delivery, error));
+    wsync_publish_options checked;
+    TRY(open_job(producer, options, &checked, delivery, error));
     background *self = producer->background;
     wsync_status status =
         producer_list_transient(producer, views, count, true, &self->written.failure);
-    return take(self, &producer->transient, status, options->stream, delivery, error);
+    return take(self, &producer->transient, status, checked.stream, delivery, error);
 }
 
 wsync_status wsync_producer_begin_snapshot(wsync_producer *producer,
                                            const wsync_publish_options *options,
                                            wsync_error *error) {
-    TRY(open_job(producer, &options, NULL, error));
+    wsync_publish_options checked;
+    TRY(open_job(producer, options, &checked, NULL, error));
     background *self = producer->background;
     wsync_status status = claim_side(self, &self->written.failure);
     if (status != WSYNC_OK) {

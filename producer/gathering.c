@@ -118,6 +118,21 @@ static wsync_status await_answers(wsync_producer *self, wsync_error *error) {
     return pump_pause(&self->party.pump, longest, error);
 }
 
+/* With the lock held, which it lets go of meanwhile. */
+static wsync_status let_caller_invite(wsync_producer *self, uint64_t listing, wsync_error *error) {
+    const wsync_publish_options *options = &self->update.options;
+    wsync_error told = {sizeof(told), WSYNC_OK, "before_offer failed"};
+    pump_unlock(&self->party.pump);
+    wsync_status status = options->before_offer(options->context, listing, &told);
+    pump_lock(&self->party.pump);
+    if (status != WSYNC_OK) {
+        /* It is the caller's text, so it is made printable. */
+        return error_set(error, status, "%.*s", (int)sizeof(told.message), told.message);
+    }
+    producer_machine_end_inviting(&self->machine, clock_now());
+    return WSYNC_OK;
+}
+
 /* With the lock held. */
 static wsync_status gather(wsync_producer *self, const message *offer, wsync_error *error) {
     producer_machine *machine = &self->machine;
@@ -130,8 +145,15 @@ static wsync_status gather(wsync_producer *self, const message *offer, wsync_err
     pump_deliver(&self->party.pump);
     machine->quorum = self->update.options.consumers;
     machine->catches_up = self->manner.catches_up && self->party.values.rank == 0;
-    TRY(producer_machine_offer(machine, offer, clock_now(), error));
+    machine->by_invitation =
+        self->update.options.before_offer != NULL && self->party.values.rank == 0;
+    wsync_status status = producer_machine_offer(machine, offer, clock_now(), error);
+    if (status != WSYNC_OK) {
+        machine->by_invitation = false;
+        return status;
+    }
     self->update.is_offered = true;
+    TRY(machine->by_invitation ? let_caller_invite(self, offer->manifest, error) : WSYNC_OK);
     while (machine->phase == PRODUCER_GATHERING) {
         TRY(sending_note_work(self, clock_now(), error));
         peer *asker = producer_machine_asker(machine);

@@ -24,6 +24,7 @@ static void destroy_peer(peer *self) {
     blob_destroy(&self->papers);
     blob_destroy(&self->wants);
     blob_destroy(&self->sources);
+    blob_destroy(&self->check.unused);
 }
 
 void producer_machine_destroy(producer_machine *self) {
@@ -118,9 +119,23 @@ static size_t count_sessions(const producer_machine *self, channel_peer address)
     return count;
 }
 
+static void refuse_protocol(producer_machine *self, channel_peer from, const message *hello,
+                            const wsync_error *cause) {
+    char name[SETTINGS_NAME_BYTES] = "";
+    copy_name(name, hello->name);
+    /* It repeats its hello several times a second. */
+    bool is_first = self->refusal.status == WSYNC_OK;
+    error_write(&self->refusal, cause->status, "consumer %s was refused: %s", name, cause->message);
+    if (is_first) {
+        log_write(WSYNC_LOG_WARNING, "%s", self->refusal.message);
+    }
+    reset(self, from, cause->message);
+}
+
 static void greet(producer_machine *self, channel_peer from, const message *hello, int64_t now) {
-    if (hello->protocol < PROTOCOL_VERSION) {
-        reset(self, from, "its protocol is too old for this producer");
+    wsync_error cause = WSYNC_ERROR_INIT;
+    if (message_check_protocols(PROTOCOL_VERSION, hello->protocol, &cause) != WSYNC_OK) {
+        refuse_protocol(self, from, hello, &cause);
         return;
     }
     if (hello->ranks > 1 && (hello->rank >= hello->ranks || hello->ranks > MOST_RANKS)) {
@@ -193,6 +208,9 @@ void producer_machine_receive(producer_machine *self, channel_peer from, const m
     if (received->type == MESSAGE_BYE) {
         sender->left = true;
         lose(self, sender, "closed");
+    } else if (received->type == MESSAGE_ABORTED) {
+        sender->unanswered_abort =
+            received->update == sender->unanswered_abort ? 0 : sender->unanswered_abort;
     } else if (received->type == MESSAGE_DETACHED) {
         sender->mapped &= received->request == self->detach_request ? ~self->detaching : ~0U;
     } else if (self->phase != PRODUCER_IDLE && received->update == self->offer.update) {
@@ -225,14 +243,15 @@ static int64_t tend(producer_machine *self, peer *tended, int64_t now) {
         tended->silent = true;
         log_write(WSYNC_LOG_WARNING, "consumer %s has been silent for %g s", tended->name,
                   clock_seconds(self->values->timeout));
-        if (tended->phase != PEER_OFFERED) {
+        if (tended->phase != PEER_OFFERED || self->by_invitation) {
             peer_drop(self, tended, WSYNC_ERR_TIMEOUT, "it was silent for %g s",
                       clock_seconds(self->values->timeout));
         }
     }
     int64_t interval = tended->silent ? SILENT_PING_INTERVAL : tended->ping_interval;
     if (now - tended->pinged_at >= interval) {
-        bool working = peer_is_in_update(tended) && self->worked_at >= tended->pinged_at;
+        bool working = peer_is_in_update(tended) &&
+                       (self->is_inviting || self->worked_at >= tended->pinged_at);
         tended->pinged_at = now;
         peer_send(
             self, tended,
@@ -251,6 +270,7 @@ int64_t producer_machine_tick(producer_machine *self, int64_t now) {
         if (was_stopped) {
             tended->heard_at = now;
             tended->progress_at = now;
+            tended->check.asked_at = now;
         }
         if (!tended->gone) {
             int64_t due = tend(self, tended, now);

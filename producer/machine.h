@@ -3,7 +3,8 @@
  *
  * machine.c keeps the list of consumers; machine_update.c takes them through an update, whose
  * first part is machine_gathering.c; machine_replica.c keeps the ranks of a replica in step, and
- * machine_catch_up.c serves those that lack the latest update. */
+ * machine_check.c compares what they use; machine_invitation.c lets the caller choose who takes
+ * part, and machine_catch_up.c serves those that lack the latest update. */
 #ifndef PRODUCER_MACHINE_H
 #define PRODUCER_MACHINE_H
 
@@ -36,6 +37,20 @@ typedef struct peer_lag {
     bool gave_back;    /* its offer of this update */
 } peer_lag;
 
+typedef enum peer_invitation {
+    INVITATION_NONE,
+    INVITATION_OPTIONAL,
+    INVITATION_AWAITED
+} peer_invitation;
+
+/* A rank's question which tensors its whole replica leaves unused. */
+typedef struct peer_check {
+    bool is_waiting; /* for the other ranks to ask too */
+    int64_t asked_at;
+    blob unused;
+    bool has_passed; /* the last answer named no tensor */
+} peer_check;
+
 /* A consumer, as the producer knows it. */
 typedef struct peer {
     channel_peer address;
@@ -47,7 +62,8 @@ typedef struct peer {
     uint64_t ranks; /* of its replica; at most 1 if it is in none */
     uint64_t state; /* as it last said, like `version` */
     int64_t version;
-    uint64_t publications; /* how many there had been at its last commit */
+    uint64_t unanswered_abort; /* the update whose abort may still change `state`, or 0 */
+    uint64_t publications;     /* how many there had been at its last commit */
     int64_t ping_interval;
     int64_t heard_at;
     int64_t pinged_at;
@@ -63,6 +79,9 @@ typedef struct peer {
     peer_lag lag;
 
     peer_phase phase;
+    peer_invitation invitation;
+    peer_check check;
+    bool is_dropped;  /* by the caller */
     bool answered;    /* the gathering counts it among `consumers`, whatever its outcome */
     bool is_impostor; /* another has its place in its replica */
     bool is_staged;   /* what it committed is in its spare copy */
@@ -82,6 +101,8 @@ typedef struct peer {
     uint64_t base;   /* the update that it says its destinations hold; 0 if it cannot be patched */
     bool is_patched; /* the driver's: it gets each chunk's patch, where there is one */
     char why_full[256];
+    uint64_t loader_tensors;
+    wsync_error why_loader; /* only the message is used */
 } peer;
 
 /* One route's share of an update. */
@@ -127,7 +148,9 @@ typedef struct producer_machine {
     size_t roster_count;
     /* Set before the offer too: it is the latest update again, whole, for those that lack it. */
     bool catches_up;
-    uint64_t latest; /* the last update that was no catch-up */
+    bool by_invitation; /* and so is this: only those get it that the caller invites */
+    bool is_inviting;   /* gathering cannot end until the caller says so */
+    uint64_t latest;    /* the last update that was no catch-up */
     bool is_recalling;
     int64_t recalled_at;
 
@@ -142,6 +165,8 @@ typedef struct producer_machine {
     bool has_skipped;
     bool can_make_up;
     int64_t skipped_version;
+
+    wsync_error refusal; /* of the last consumer with another protocol, until an update closes */
 
     uint64_t detach_request; /* the latest */
     unsigned detaching;      /* the transports that it is about; 0 once it is over */
@@ -171,6 +196,17 @@ void producer_machine_set_lane(producer_machine *self, size_t lane, transport_ki
 /* Starts to gather consumers; `update` and `base` are filled in. Sending starts by itself. */
 WSYNC_MUST_USE wsync_status producer_machine_offer(producer_machine *self, const message *offer,
                                                    int64_t now, wsync_error *error);
+/* Offers an update by invitation to these consumers, unless gathering is over. */
+void producer_machine_invite(producer_machine *self, const uint64_t *ids, size_t count,
+                             bool awaited, int64_t now);
+/* From now on such an update's gathering may end, and its deadlines run. */
+void producer_machine_end_inviting(producer_machine *self, int64_t now);
+/* Fails these consumers and their replicas, short of a grant, and ends the polls that they are in.
+ */
+void producer_machine_drop(producer_machine *self, const uint64_t *ids, size_t count,
+                           const char *reason, int64_t now);
+/* Its texts are the peer's. */
+wsync_consumer_status peer_status(const peer *asked);
 /* A publish has failed before its offer. */
 void producer_machine_skip(producer_machine *self, int64_t version, bool partial);
 /* Ends the gathering as soon as that fails no consumer which has taken its offer. */
@@ -219,8 +255,24 @@ void replica_admit(producer_machine *self, peer *joining);
 void replica_prepare(producer_machine *self, peer *prepared);
 /* It has failed before its grant. */
 void replica_lose(producer_machine *self, peer *lost);
+void replica_explain_loss(wsync_error *failure, const peer *lost);
+/* Fails it if it waits for a rank of its replica that has failed. */
+void replica_review(producer_machine *self, peer *member);
+/* Fails it, and gives false, if its replica has refused or another has its place there. */
+bool replica_has_place(producer_machine *self, peer *joining);
+/* Walks its replica, itself included: starts with NULL, and gives NULL after the last. */
+peer *replica_next(producer_machine *self, peer *of, peer *after);
+#define FOR_SIBLINGS(sibling, self, of)                                                            \
+    for (peer * (sibling) = NULL; ((sibling) = replica_next(self, of, sibling)) != NULL;)
 /* The first rank of its replica that has not accepted. */
 uint64_t replica_absentee(producer_machine *self, peer *member);
+
+void check_receive(producer_machine *self, peer *from, const message *received, int64_t now);
+/* Fails a rank that waits for an answer which cannot come, or is overdue. */
+void check_review(producer_machine *self, peer *member, int64_t now);
+
+/* Gives the time at which gathering ends unless something happens first. */
+int64_t invitation_gather(producer_machine *self, int64_t now);
 
 void catch_up_hear(const producer_machine *self, peer *from, const message *received);
 void catch_up_take_back(peer *from);

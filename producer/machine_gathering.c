@@ -9,6 +9,9 @@
 #include "producer/machine.h"
 
 static bool is_awaited(const producer_machine *self, const peer *known) {
+    if (self->by_invitation) {
+        return known->invitation != INVITATION_NONE;
+    }
     if (self->catches_up || self->is_recalling) {
         return known->lag.is_invited;
     }
@@ -114,7 +117,8 @@ void peer_receive_while_offered(producer_machine *self, peer *from, const messag
     } else if (received->type == MESSAGE_RECALLED && self->is_recalling) {
         catch_up_take_back(from);
     } else if (received->type == MESSAGE_PING) {
-        from->engaged = true;
+        /* An invitee that only holds its offer must not outstay the grace that it was given. */
+        from->engaged = from->engaged || !self->by_invitation;
     } else {
         peer_drop(self, from, WSYNC_ERR_PROTOCOL, "it spoke out of turn");
     }
@@ -155,7 +159,7 @@ void producer_machine_route(producer_machine *self, uint64_t consumer, uint64_t 
 static void start_sending(producer_machine *self, int64_t now) {
     for (size_t i = 0; i < self->peer_count; i++) {
         peer *late = &self->peers[i];
-        if (self->catches_up && late->phase == PEER_IDLE) {
+        if ((self->catches_up || self->by_invitation) && late->phase == PEER_IDLE) {
             continue;
         }
         if (late->silent && !late->gone &&
@@ -241,6 +245,7 @@ static int64_t gather(producer_machine *self, int64_t now) {
 
 int64_t producer_machine_tick_gathering(producer_machine *self, int64_t now) {
     int64_t next = self->values->rank > 0                   ? gather_roster(self, now)
+                   : self->by_invitation                    ? invitation_gather(self, now)
                    : self->catches_up || self->is_recalling ? catch_up_gather(self, now)
                                                             : gather(self, now);
     if (next <= now) {

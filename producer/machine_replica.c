@@ -12,7 +12,7 @@ static bool has_accepted(const peer *member) {
     return member->phase == PEER_READING || member->phase == PEER_PREPARED;
 }
 
-static peer *next_sibling(producer_machine *self, peer *of, peer *after) {
+peer *replica_next(producer_machine *self, peer *of, peer *after) {
     if (of->ranks <= 1) {
         return after == NULL ? of : NULL;
     }
@@ -25,10 +25,7 @@ static peer *next_sibling(producer_machine *self, peer *of, peer *after) {
     return NULL;
 }
 
-#define FOR_SIBLINGS(sibling, self, of)                                                            \
-    for (peer * (sibling) = NULL; ((sibling) = next_sibling(self, of, sibling)) != NULL;)
-
-static void explain_loss(wsync_error *failure, const peer *lost) {
+void replica_explain_loss(wsync_error *failure, const peer *lost) {
     error_write(failure, WSYNC_ERR_PEER, "rank %" PRIu64 " of replica %s (%s) failed: %s",
                 lost->rank, lost->replica, lost->name, lost->failure.message);
 }
@@ -37,10 +34,10 @@ static bool clashes(peer *joining, const peer *sibling, wsync_error *failure) {
     /* A refusal holds for the replica, unless it was ours, or the rank has been replaced. */
     if (sibling->phase == PEER_FAILED && sibling->answered && !sibling->gone &&
         !sibling->is_impostor) {
-        explain_loss(failure, sibling);
+        replica_explain_loss(failure, sibling);
         return true;
     }
-    if (has_accepted(sibling) &&
+    if ((has_accepted(sibling) || sibling->check.is_waiting) &&
         (sibling->rank == joining->rank || sibling->ranks != joining->ranks)) {
         joining->is_impostor = true;
         error_write(failure, WSYNC_ERR_MISMATCH,
@@ -53,14 +50,23 @@ static bool clashes(peer *joining, const peer *sibling, wsync_error *failure) {
     return false;
 }
 
-void replica_admit(producer_machine *self, peer *joining) {
-    uint64_t accepted = 0;
+bool replica_has_place(producer_machine *self, peer *joining) {
     FOR_SIBLINGS(sibling, self, joining) {
         if (sibling != joining && clashes(joining, sibling, &joining->failure)) {
             peer_dismiss(self, joining, PEER_FAILED, true);
             joining->answered = true;
-            return;
+            return false;
         }
+    }
+    return true;
+}
+
+void replica_admit(producer_machine *self, peer *joining) {
+    if (!replica_has_place(self, joining)) {
+        return;
+    }
+    uint64_t accepted = 0;
+    FOR_SIBLINGS(sibling, self, joining) {
         accepted += has_accepted(sibling);
     }
     FOR_SIBLINGS(sibling, self, joining) {
@@ -96,9 +102,42 @@ void replica_lose(producer_machine *self, peer *lost) {
         if (is_gathering && !lost->answered) {
             sibling->answered = false; /* a replacement may still come */
         } else {
-            explain_loss(&sibling->failure, lost);
+            replica_explain_loss(&sibling->failure, lost);
             peer_dismiss(self, sibling, PEER_FAILED, is_gathering);
             sibling->answered = true;
+        }
+    }
+}
+
+static bool is_replaced(producer_machine *self, peer *lost) {
+    FOR_SIBLINGS(sibling, self, lost) {
+        if (sibling->rank == lost->rank && peer_is_in_update(sibling)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* No replacement comes to an update by invitation. A rank that has yet to answer keeps its offer
+ * after another's refusal, since its caller is about to poll too, and would wait in vain. */
+static bool fails_with(const producer_machine *self, const peer *member, const peer *lost) {
+    return member->check.is_waiting ||
+           (self->by_invitation && (has_accepted(member) || lost->gone || lost->silent));
+}
+
+void replica_review(producer_machine *self, peer *member) {
+    bool is_gathering = self->phase == PRODUCER_GATHERING;
+    if (!member->check.is_waiting &&
+        !(self->by_invitation && is_gathering && peer_is_in_update(member))) {
+        return;
+    }
+    FOR_SIBLINGS(lost, self, member) {
+        if (lost->phase == PEER_FAILED && !lost->is_impostor && fails_with(self, member, lost) &&
+            !is_replaced(self, lost)) {
+            replica_explain_loss(&member->failure, lost);
+            peer_dismiss(self, member, PEER_FAILED, is_gathering);
+            member->answered = true;
+            return;
         }
     }
 }

@@ -25,24 +25,51 @@ static uint64_t find_standing(const producer_machine *self, const peer *asked) {
                : asked->publications - (asked->is_staged && asked->publications > 0);
 }
 
+static wsync_step step_of(const peer *asked) {
+    static const wsync_step steps[] = {
+        [PEER_IDLE] = WSYNC_STEP_NONE,       [PEER_OFFERED] = WSYNC_STEP_OFFERED,
+        [PEER_READING] = WSYNC_STEP_READING, [PEER_PREPARED] = WSYNC_STEP_READING,
+        [PEER_GRANTED] = WSYNC_STEP_READING, [PEER_COMMITTED] = WSYNC_STEP_COMMITTED,
+        [PEER_FAILED] = WSYNC_STEP_FAILED,   [PEER_BUSY] = WSYNC_STEP_FAILED};
+    return asked->phase == PEER_OFFERED && asked->check.has_passed ? WSYNC_STEP_CHECKED
+                                                                   : steps[asked->phase];
+}
+
+wsync_consumer_status peer_status(const peer *asked) {
+    /* Nothing that a peer makes up may pass for a state in which it can serve. */
+    wsync_state said = (wsync_state)SMALLER(asked->state, WSYNC_DIRTY);
+    wsync_state state = asked->unanswered_abort != 0 ? WSYNC_UPDATING : said;
+    return (wsync_consumer_status){.struct_size = sizeof(wsync_consumer_status),
+                                   .id = asked->id,
+                                   .name = asked->name,
+                                   .connection = asked->gone     ? WSYNC_LOST
+                                                 : asked->silent ? WSYNC_SILENT
+                                                                 : WSYNC_CONNECTED,
+                                   .state = state,
+                                   .version = state == WSYNC_READY ? asked->version : 0,
+                                   .step = step_of(asked),
+                                   .error = asked->failure.message};
+}
+
 static survey_row describe(const producer_machine *self, const peer *asked, int64_t now) {
+    static const char *const connections[] = {
+        [WSYNC_CONNECTED] = "connected", [WSYNC_SILENT] = "silent", [WSYNC_LOST] = "lost"};
+    wsync_consumer_status status = peer_status(asked);
     uint64_t standing = find_standing(self, asked);
     uint64_t lag = self->publications - standing;
     uint64_t lacked = self->publications - SMALLER(lag, COUNT_OF(self->history));
     return (survey_row){
-        .name = span_of_text(asked->name),
-        .id = asked->id,
+        .name = span_of_text(status.name),
+        .id = status.id,
         .replica = span_of_text(asked->replica),
         .rank = asked->rank,
-        .connection = span_of_text(asked->gone     ? "lost"
-                                   : asked->silent ? "silent"
-                                                   : "connected"),
-        .state = span_of_text(message_state_name(asked->state)),
-        .version = asked->state == WSYNC_READY ? asked->version : 0,
+        .connection = span_of_text(connections[status.connection]),
+        .state = span_of_text(message_state_name(status.state)),
+        .version = status.version,
         .transport = span_of_text(asked->last != TRANSPORT_AUTO ? transport_name(asked->last) : ""),
         .lag = lag,
         .lag_time = lag > 0 ? now - publication_at(self, lacked)->offered_at : 0,
-        .error = span_of_text(asked->failure.message),
+        .error = span_of_text(status.error),
         .answered = self->phase != PRODUCER_IDLE && asked->answered};
 }
 

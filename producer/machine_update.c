@@ -18,12 +18,15 @@ void peer_dismiss(producer_machine *self, peer *dismissed, peer_phase outcome, b
     dismissed->phase = outcome;
     dismissed->answered = false;
     dismissed->wanted = TRANSPORT_AUTO;
+    dismissed->check.is_waiting = false;
+    dismissed->unanswered_abort = self->offer.update;
     wsync_error told = dismissed->failure;
     peer_send_in_update(self, dismissed,
                         (message){.type = MESSAGE_ABORT,
                                   .status = told.status,
                                   .reason = span_of_text(told.message),
-                                  .unsent = unsent});
+                                  .unsent = unsent,
+                                  .dropped = dismissed->is_dropped});
 }
 
 void peer_drop(producer_machine *self, peer *dropped, wsync_status status, const char *format,
@@ -105,6 +108,7 @@ wsync_status producer_machine_offer(producer_machine *self, const message *offer
     self->offer.update = update;
     self->offer.base = offer->partial ? self->base : 0;
     self->phase = PRODUCER_GATHERING;
+    self->is_inviting = self->by_invitation;
     self->offered_at = now;
     self->quorum_at = 0;
     for (size_t i = 0; i < self->lane_count; i++) {
@@ -126,6 +130,10 @@ static void receive_while_reading(producer_machine *self, peer *from, const mess
         from->acked < lane->announced) {
         from->acked++;
     } else if (received->type == MESSAGE_PREPARED && lane->done && from->acked == lane->announced) {
+        from->loader_tensors = received->loader_tensors;
+        if (received->why_loader.size > 0) {
+            (void)message_failure(&(message){.reason = received->why_loader}, &from->why_loader);
+        }
         replica_prepare(self, from);
     } else if (received->type != MESSAGE_PING) {
         peer_drop(self, from, WSYNC_ERR_PROTOCOL, "it spoke out of turn");
@@ -144,9 +152,14 @@ void peer_receive_update(producer_machine *self, peer *from, const message *rece
         from->phase = PEER_FAILED;
         from->answered = true;
         from->wanted = TRANSPORT_AUTO;
+        from->check.is_waiting = false;
         if (!was_granted) {
             replica_lose(self, from);
         }
+    } else if (from->check.is_waiting && received->type != MESSAGE_PING) {
+        peer_drop(self, from, WSYNC_ERR_PROTOCOL, "it spoke out of turn");
+    } else if (received->type == MESSAGE_CHECK) {
+        check_receive(self, from, received, now);
     } else if (from->phase == PEER_OFFERED) {
         peer_receive_while_offered(self, from, received);
     } else if (from->phase == PEER_READING) {
@@ -165,12 +178,16 @@ static bool owes_answer(const producer_machine *self, const peer *member) {
         return member->phase == PEER_GRANTED;
     }
     const lane_state *lane = &self->lanes[member->lane];
-    return lane->done || member->acked < lane->announced;
+    return !member->check.is_waiting && (lane->done || member->acked < lane->announced);
 }
 
 int64_t producer_machine_tick_update(producer_machine *self, int64_t now) {
     int64_t timeout = self->values->timeout;
     int64_t next = now + timeout;
+    for (size_t i = 0; i < self->peer_count; i++) {
+        replica_review(self, &self->peers[i]);
+        check_review(self, &self->peers[i], now);
+    }
     if (self->phase == PRODUCER_GATHERING) {
         next = producer_machine_tick_gathering(self, now);
     }
@@ -240,6 +257,7 @@ bool producer_machine_settled(const producer_machine *self) {
 
 void producer_machine_abort(producer_machine *self, const wsync_error *cause) {
     bool unsent = self->phase == PRODUCER_GATHERING;
+    self->is_inviting = false;
     self->phase = PRODUCER_SENDING;
     for (size_t i = 0; i < self->peer_count; i++) {
         peer *member = &self->peers[i];
@@ -260,8 +278,13 @@ void producer_machine_close_update(producer_machine *self) {
         peer *member = &self->peers[i];
         committed += member->phase == PEER_COMMITTED;
         /* One that is gone needs naming only once. */
-        member->left = member->left || (member->gone && member->phase != PEER_IDLE);
+        member->left =
+            member->left || (member->gone && (member->phase != PEER_IDLE || self->by_invitation));
         member->phase = PEER_IDLE;
+        member->invitation = INVITATION_NONE;
+        member->check.has_passed = member->is_dropped = false;
+        member->loader_tensors = 0;
+        member->why_loader.message[0] = '\0';
         member->answered = false;
         member->engaged = member->is_impostor = false;
         member->bytes = 0;
@@ -270,5 +293,7 @@ void producer_machine_close_update(producer_machine *self) {
         member->transport = TRANSPORT_AUTO;
         member->passed_over.message[0] = '\0';
     }
+    self->by_invitation = false;
+    self->refusal.status = WSYNC_OK;
     self->fell_short = self->catches_up ? self->fell_short : committed < self->quorum;
 }

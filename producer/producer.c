@@ -32,6 +32,10 @@ static int64_t on_tick(void *context, int64_t now) {
     wsync_producer *self = context;
     int64_t next = producer_machine_tick(&self->machine, now);
     dispatch_review(self);
+    /* The publishing thread is in the caller's `before_offer`. */
+    if (self->machine.is_inviting) {
+        crew_keep_waiting(self->crew);
+    }
     return next;
 }
 

@@ -58,9 +58,12 @@ typedef struct sending {
     bool is_offered;
     bool is_over; /* `failure` and `report` are set */
     wsync_publish_options options;
-    const source *listed;    /* NULL while tensors are added one at a time */
+    const source *listed;    /* NULL while tensors are added with no list */
     const manifest *tensors; /* the listed or the added ones */
     bool replays;            /* lanes pack `listed` by their plans, whenever a slot is free */
+    bool is_adding;          /* the caller gives the tensors one at a time */
+    size_t added;            /* how many of `listed` it has given, */
+    uint32_t entries;        /* and how many entries of the stream those make */
 
     gpu_uuid gpu; /* that the offer names */
     span atlas;   /* empty unless there are shards or several ranks */

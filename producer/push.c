@@ -68,24 +68,84 @@ wsync_status wsync_producer_begin(wsync_producer *producer, const wsync_publish_
     manifest_clear(&producer->added);
     producer->added_entries.size = 0;
     producer->update.tensors = &producer->added;
+    producer->update.is_adding = true;
     return WSYNC_OK;
 }
 
+/* For views with no data. */
+static wsync_status list_ahead(wsync_producer *self, const wsync_view *views, size_t count,
+                               wsync_error *error) {
+    sending *update = &self->update;
+    TRY(producer_list_transient(self, views, count, false, error));
+    if (self->transient.sent.has_shards || self->transient.list.has_ties) {
+        return error_set(error, WSYNC_ERR_UNSUPPORTED,
+                         "tensors that come one at a time cannot be listed as shards, or with data "
+                         "that they share");
+    }
+    update->listed = &self->transient;
+    update->tensors = &self->transient.sent;
+    TRY(quantizer_prepare(self, error));
+    update->planning = clock_now() - update->started_at;
+    return WSYNC_OK;
+}
+
+wsync_status wsync_producer_begin_listed(wsync_producer *producer, const wsync_view *views,
+                                         size_t count, const wsync_publish_options *options,
+                                         wsync_error *error) {
+    TRY(wsync_producer_begin(producer, options, error));
+    wsync_status status = list_ahead(producer, views, count, &producer->update.failure);
+    if (status == WSYNC_OK) {
+        return WSYNC_OK;
+    }
+    (void)sending_end(producer, status);
+    return sending_close(producer, NULL, error);
+}
+
 static wsync_status check_adding(const wsync_producer *self, wsync_error *error) {
-    if (background_is_active(self) || !self->update.is_open ||
-        self->update.tensors != &self->added) {
+    if (background_is_active(self) || !self->update.is_open || !self->update.is_adding) {
         return error_set(error, WSYNC_ERR_INVALID, "no update has been begun");
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status follow_list(sending *update, const wsync_view *view, wsync_error *error) {
+    const view_list *list = &update->listed->list;
+    if (update->added == list->described.count) {
+        return error_set(error, WSYNC_ERR_MISMATCH,
+                         "%.300s came after the last of the %zu tensors that were listed",
+                         view->name, list->described.count);
+    }
+    const wsync_view *next = &list->views[update->added];
+    if (strcmp(view->name, next->name) != 0 || view->dtype != next->dtype ||
+        !shapes_equal(view->ndim, view->shape, next->ndim, next->shape)) {
+        return error_set(error, WSYNC_ERR_MISMATCH,
+                         "tensor %zu is %.300s as %s, but the list has %.300s as %s there",
+                         update->added, view->name, view_describe(view).text, next->name,
+                         view_describe(next).text);
+    }
+    update->added++;
+    return WSYNC_OK;
+}
+
+static wsync_status check_list_ended(const sending *update, wsync_error *error) {
+    const view_list *list = &update->listed->list;
+    if (update->added < list->described.count) {
+        return error_set(error, WSYNC_ERR_MISMATCH,
+                         "the tensors ended after %zu of the %zu that were listed, before %.300s",
+                         update->added, list->described.count, list->views[update->added].name);
     }
     return WSYNC_OK;
 }
 
 static wsync_status add_as(wsync_producer *self, const wsync_view *view, wsync_dtype dtype,
                            wsync_stream stream, wsync_error *error) {
-    uint32_t tensor = (uint32_t)self->added.count;
-    TRY(manifest_add(&self->added, span_of_text(view->name), dtype, view->ndim, view->shape,
-                     NO_TENSOR, error));
-    TRY(message_encode_entry(&self->added, tensor, &self->added_entries, error));
-    stream_range whole = stream_range_of(&self->added.entries[tensor]);
+    uint32_t tensor = self->update.entries++;
+    if (self->update.listed == NULL) {
+        TRY(manifest_add(&self->added, span_of_text(view->name), dtype, view->ndim, view->shape,
+                         NO_TENSOR, error));
+        TRY(message_encode_entry(&self->added, tensor, &self->added_entries, error));
+    }
+    stream_range whole = stream_range_of(&self->update.tensors->entries[tensor]);
     if (whole.begin < whole.end) {
         TRY(party_claim_gpu(&self->party, view->device, stream, error));
     }
@@ -113,6 +173,7 @@ static wsync_status add(wsync_producer *self, const wsync_view *view, wsync_stre
                          "tensors, so they cannot be published one at a time",
                          view->name);
     }
+    TRY(self->update.listed != NULL ? follow_list(&self->update, view, error) : WSYNC_OK);
     wsync_dtype dtype = 0;
     TRY(narrowing_apply(&self->narrowing, view, &dtype, error));
     TRY(add_as(self, view, dtype, stream, error));
@@ -143,7 +204,8 @@ wsync_status wsync_producer_add(wsync_producer *producer, const wsync_view *view
 }
 
 static wsync_status finish_adding(wsync_producer *self, wsync_error *error) {
-    TRY(quantizer_check_added(self, error));
+    TRY(self->update.listed != NULL ? check_list_ended(&self->update, error)
+                                    : quantizer_check_added(self, error));
     if (!self->update.is_offered) {
         TRY(sending_offer(self, error));
     }
@@ -225,11 +287,7 @@ static wsync_status send_read(wsync_producer *self, const wsync_view *views, siz
                               const tensor_reader *reader, char *piece, wsync_error *error) {
     sending *update = &self->update;
     TRY(concert_check_alone(self, "a checkpoint", error));
-    TRY(producer_list_transient(self, views, count, false, error));
-    update->listed = &self->transient;
-    update->tensors = &self->transient.sent;
-    TRY(quantizer_prepare(self, error));
-    update->planning = clock_now() - update->started_at;
+    TRY(list_ahead(self, views, count, error));
     transport_kind forced = self->party.values.transport;
     if (self->party.values.device == DEVICE_AUTO &&
         (forced == TRANSPORT_AUTO || transport_ops_of(forced)->needs_gpus) &&

@@ -15,6 +15,7 @@ typedef struct row {
     wsync_error failure;
     wsync_error passed_over;
     char why_full[sizeof(((peer *)NULL)->why_full)];
+    wsync_error why_loader;
 } row;
 
 wsync_report *report_create(size_t most) {
@@ -39,15 +40,16 @@ static const char *copy_text(char *target, size_t capacity, span text) {
     return target;
 }
 
-void report_add(wsync_report *self, wsync_consumer_report shown, span name, span reason,
-                span passed_over, span why_full) {
+void report_add(wsync_report *self, wsync_consumer_report shown, report_texts texts) {
     row *added = (row *)self->consumers[self->consumer_count++];
     shown.struct_size = sizeof(shown);
-    shown.name = copy_text(added->name, sizeof(added->name), name);
-    shown.reason = copy_text(added->failure.message, sizeof(added->failure.message), reason);
-    shown.passed_over =
-        copy_text(added->passed_over.message, sizeof(added->passed_over.message), passed_over);
-    shown.why_full = copy_text(added->why_full, sizeof(added->why_full), why_full);
+    shown.name = copy_text(added->name, sizeof(added->name), texts.name);
+    shown.reason = copy_text(added->failure.message, sizeof(added->failure.message), texts.reason);
+    shown.passed_over = copy_text(added->passed_over.message, sizeof(added->passed_over.message),
+                                  texts.passed_over);
+    shown.why_full = copy_text(added->why_full, sizeof(added->why_full), texts.why_full);
+    shown.why_loader =
+        copy_text(added->why_loader.message, sizeof(added->why_loader.message), texts.why_loader);
     added->shown = shown;
     self->committed += outcome_counts(shown.outcome);
 }
@@ -60,10 +62,14 @@ static void add_peer(wsync_report *report, const peer *member) {
                                                 : WSYNC_FAILED,
         .status = committed ? WSYNC_OK : member->failure.status,
         .transport = member->transport != TRANSPORT_AUTO ? transport_name(member->transport) : "",
-        .bytes = member->bytes};
-    report_add(report, shown, span_of_text(member->name),
-               span_of_text(committed ? "" : member->failure.message),
-               span_of_text(member->passed_over.message), span_of_text(member->why_full));
+        .bytes = member->bytes,
+        .loader_tensors = member->loader_tensors};
+    report_add(report, shown,
+               (report_texts){.name = span_of_text(member->name),
+                              .reason = span_of_text(committed ? "" : member->failure.message),
+                              .passed_over = span_of_text(member->passed_over.message),
+                              .why_full = span_of_text(member->why_full),
+                              .why_loader = span_of_text(member->why_loader.message)});
 }
 
 static uint64_t bytes_in(const wsync_producer *self, size_t index, uint64_t chunks) {
@@ -157,6 +163,14 @@ static void explain(const wsync_producer *self, const wsync_report *report, wsyn
                     report->version, report->committed, quorum);
         return;
     }
+    bool by_invitation = self->machine.by_invitation;
+    if (report->consumer_count == 0 && by_invitation) {
+        error_write(error, WSYNC_ERR_PEER,
+                    "no consumer was invited to version %" PRId64
+                    " on endpoint %s, or only ones that have closed",
+                    report->version, endpoint);
+        return;
+    }
     if (report->consumer_count == 0) {
         error_write(error, WSYNC_ERR_TIMEOUT, "no consumer connected to endpoint %s within %g s",
                     endpoint, clock_seconds(values->accept_timeout));
@@ -166,7 +180,10 @@ static void explain(const wsync_producer *self, const wsync_report *report, wsyn
     error_write(error, status,
                 "%zu of %" PRIu32 " consumers committed version %" PRId64 " on endpoint %s",
                 report->committed, quorum, report->version, endpoint);
-    if (report->consumer_count < quorum) {
+    if (report->consumer_count < quorum && by_invitation) {
+        error_write(error, status, "%s; only %zu were invited", error->message,
+                    report->consumer_count);
+    } else if (report->consumer_count < quorum) {
         error_write(error, status, "%s; only %zu connected within %g s", error->message,
                     report->consumer_count, clock_seconds(values->accept_timeout));
     }
@@ -191,6 +208,10 @@ void report_make(wsync_producer *self) {
     }
     if (report->committed < update->options.consumers && !self->manner.catches_up) {
         explain(self, report, &update->failure);
+        if (self->machine.refusal.status != WSYNC_OK) {
+            error_write(&update->failure, update->failure.status, "%s; %s", update->failure.message,
+                        self->machine.refusal.message);
+        }
         return;
     }
     for (size_t i = 0; i < report->consumer_count; i++) {

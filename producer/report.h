@@ -22,8 +22,16 @@ WSYNC_MUST_USE wsync_status report_decode(span encoded, wsync_report **report, w
 
 /* One allocation, with room for `most` consumers and none yet. NULL if memory runs out. */
 wsync_report *report_create(size_t most);
-/* The three texts are copied, and take the place of those in `shown`. */
-void report_add(wsync_report *self, wsync_consumer_report shown, span name, span reason,
-                span passed_over, span why_full);
+
+typedef struct report_texts {
+    span name;
+    span reason;
+    span passed_over;
+    span why_full;
+    span why_loader;
+} report_texts;
+
+/* The texts are copied, and take the place of those in `shown`. */
+void report_add(wsync_report *self, wsync_consumer_report shown, report_texts texts);
 
 #endif

@@ -23,17 +23,20 @@ typedef struct item {
     span transport;
     span passed_over;
     span why_full;
+    uint64_t loader_tensors;
+    span why_loader;
 } item;
 
 static const codec_field fields[] = {
-    CODEC_FIELD(item, status, CODEC_UINT),      CODEC_FIELD(item, reason, CODEC_TEXT),
-    CODEC_FIELD(item, bytes, CODEC_UINT),       CODEC_FIELD(item, has_report, CODEC_BOOL),
-    CODEC_FIELD(item, version, CODEC_INT),      CODEC_FIELD(item, tensors, CODEC_UINT),
-    CODEC_FIELD(item, wire_bytes, CODEC_UINT),  CODEC_FIELD(item, waiting, CODEC_INT),
-    CODEC_FIELD(item, planning, CODEC_INT),     CODEC_FIELD(item, copying, CODEC_INT),
-    CODEC_FIELD(item, rows, CODEC_UINT),        CODEC_FIELD(item, name, CODEC_TEXT),
-    CODEC_FIELD(item, outcome, CODEC_UINT),     CODEC_FIELD(item, transport, CODEC_TEXT),
-    CODEC_FIELD(item, passed_over, CODEC_TEXT), CODEC_FIELD(item, why_full, CODEC_TEXT),
+    CODEC_FIELD(item, status, CODEC_UINT),         CODEC_FIELD(item, reason, CODEC_TEXT),
+    CODEC_FIELD(item, bytes, CODEC_UINT),          CODEC_FIELD(item, has_report, CODEC_BOOL),
+    CODEC_FIELD(item, version, CODEC_INT),         CODEC_FIELD(item, tensors, CODEC_UINT),
+    CODEC_FIELD(item, wire_bytes, CODEC_UINT),     CODEC_FIELD(item, waiting, CODEC_INT),
+    CODEC_FIELD(item, planning, CODEC_INT),        CODEC_FIELD(item, copying, CODEC_INT),
+    CODEC_FIELD(item, rows, CODEC_UINT),           CODEC_FIELD(item, name, CODEC_TEXT),
+    CODEC_FIELD(item, outcome, CODEC_UINT),        CODEC_FIELD(item, transport, CODEC_TEXT),
+    CODEC_FIELD(item, passed_over, CODEC_TEXT),    CODEC_FIELD(item, why_full, CODEC_TEXT),
+    CODEC_FIELD(item, loader_tensors, CODEC_UINT), CODEC_FIELD(item, why_loader, CODEC_TEXT),
 };
 static const codec_schema schema = {fields, COUNT_OF(fields)};
 
@@ -63,7 +66,9 @@ wsync_status report_encode(const wsync_report *report, const wsync_error *outcom
                     .outcome = shown->outcome,
                     .transport = span_of_text(shown->transport),
                     .passed_over = span_of_text(shown->passed_over),
-                    .why_full = span_of_text(shown->why_full)};
+                    .why_full = span_of_text(shown->why_full),
+                    .loader_tensors = shown->loader_tensors,
+                    .why_loader = span_of_text(shown->why_loader)};
         TRY(codec_encode(&schema, &row, out, error));
     }
     return WSYNC_OK;
@@ -79,8 +84,11 @@ static wsync_status decode_rows(span encoded, uint64_t count, wsync_report *repo
                                        .status = (wsync_status)row.status,
                                        .transport =
                                            kind != TRANSPORT_AUTO ? transport_name(kind) : "",
-                                       .bytes = row.bytes};
-        report_add(report, shown, row.name, row.reason, row.passed_over, row.why_full);
+                                       .bytes = row.bytes,
+                                       .loader_tensors = row.loader_tensors};
+        report_add(
+            report, shown,
+            (report_texts){row.name, row.reason, row.passed_over, row.why_full, row.why_loader});
     }
     return WSYNC_OK;
 }

@@ -8,6 +8,8 @@
 #include "producer/report.h"
 
 #define TENDING_INTERVAL MILLISECOND
+/* The options as the first release had them. */
+#define FIRST_OPTIONS_BYTES offsetof(wsync_publish_options, before_offer)
 
 wsync_status sending_check_idle(const wsync_producer *self, wsync_error *error) {
     if (party_is_inherited(&self->party)) {
@@ -19,18 +21,21 @@ wsync_status sending_check_idle(const wsync_producer *self, wsync_error *error) 
     return WSYNC_OK;
 }
 
-wsync_status sending_check(const wsync_producer *self, const wsync_publish_options **options,
-                           wsync_error *error) {
-    static const wsync_publish_options defaults = WSYNC_PUBLISH_OPTIONS_INIT;
-    *options = *options != NULL ? *options : &defaults;
+wsync_status sending_check(const wsync_producer *self, const wsync_publish_options *given,
+                           wsync_publish_options *options, wsync_error *error) {
+    *options = (wsync_publish_options)WSYNC_PUBLISH_OPTIONS_INIT;
     TRY(sending_check_idle(self, error));
-    if ((*options)->struct_size < sizeof(**options)) {
+    if (given == NULL) {
+        return WSYNC_OK;
+    }
+    if (given->struct_size < FIRST_OPTIONS_BYTES) {
         return error_set(error, WSYNC_ERR_INVALID,
                          "the options must start from WSYNC_PUBLISH_OPTIONS_INIT");
     }
-    if ((*options)->consumers > SETTINGS_MAX_CONSUMERS) {
+    memcpy(options, given, SMALLER(given->struct_size, sizeof(*options)));
+    if (options->consumers > SETTINGS_MAX_CONSUMERS) {
         return error_set(error, WSYNC_ERR_INVALID, "consumers must be at most %d, not %u",
-                         SETTINGS_MAX_CONSUMERS, (*options)->consumers);
+                         SETTINGS_MAX_CONSUMERS, options->consumers);
     }
     return WSYNC_OK;
 }
@@ -40,9 +45,10 @@ wsync_status sending_open(wsync_producer *self, const wsync_publish_options *opt
     if (report != NULL) {
         *report = NULL;
     }
-    TRY(sending_check(self, &options, error));
-    TRY(background_stop(self, options->partial ? STOP_FOR_PARTIAL : STOP_FOR_PUBLISH, error));
-    sending_start(self, options);
+    wsync_publish_options checked;
+    TRY(sending_check(self, options, &checked, error));
+    TRY(background_stop(self, checked.partial ? STOP_FOR_PARTIAL : STOP_FOR_PUBLISH, error));
+    sending_start(self, &checked);
     return WSYNC_OK;
 }
 

@@ -14,10 +14,11 @@ WSYNC_MUST_USE wsync_status sending_open(wsync_producer *self, const wsync_publi
 
 /* The same with no checks, for the worker. */
 void sending_start(wsync_producer *self, const wsync_publish_options *options);
-/* What sending_open checks. It makes *options the defaults if it is NULL. */
+/* What sending_open checks. *options gets what was `given`, which is optional, and the defaults for
+ * what the caller's release lacks. */
 WSYNC_MUST_USE wsync_status sending_check(const wsync_producer *self,
-                                          const wsync_publish_options **options,
-                                          wsync_error *error);
+                                          const wsync_publish_options *given,
+                                          wsync_publish_options *options, wsync_error *error);
 
 /* Takes the thread's current GPU if the `transport` setting needs one. */
 WSYNC_MUST_USE wsync_status sending_claim_gpu_if_forced(party *own, wsync_error *error);

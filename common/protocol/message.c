@@ -1,5 +1,7 @@
 #include "common/protocol/message.h"
 
+#include <inttypes.h>
+
 #include "common/protocol/codec.h"
 #include "common/tensor/dtype.h"
 
@@ -15,33 +17,36 @@ static const char *const type_names[MESSAGE_TYPE_COUNT] = {
     [MESSAGE_STRIPE] = "stripe", [MESSAGE_PART] = "part",         [MESSAGE_JOIN] = "join",
     [MESSAGE_HALT] = "halt",     [MESSAGE_HALTED] = "halted",     [MESSAGE_INQUIRE] = "inquire",
     [MESSAGE_SURVEY] = "survey", [MESSAGE_RECALL] = "recall",     [MESSAGE_RECALLED] = "recalled",
+    [MESSAGE_CHECK] = "check",   [MESSAGE_CHECKED] = "checked",   [MESSAGE_ABORTED] = "aborted",
 };
 
 static const codec_field message_fields[] = {
-    {"type", CODEC_TEXT, offsetof(message, kind)}, CODEC_FIELD(message, protocol, CODEC_UINT),
-    CODEC_FIELD(message, epoch, CODEC_UINT),       CODEC_FIELD(message, update, CODEC_UINT),
-    CODEC_FIELD(message, index, CODEC_UINT),       CODEC_FIELD(message, size, CODEC_UINT),
-    CODEC_FIELD(message, consumer, CODEC_UINT),    CODEC_FIELD(message, session, CODEC_UINT),
-    CODEC_FIELD(message, name, CODEC_TEXT),        CODEC_FIELD(message, timeout, CODEC_INT),
-    CODEC_FIELD(message, working, CODEC_BOOL),     CODEC_FIELD(message, version, CODEC_INT),
-    CODEC_FIELD(message, partial, CODEC_BOOL),     CODEC_FIELD(message, base, CODEC_UINT),
-    CODEC_FIELD(message, manifest, CODEC_UINT),    CODEC_FIELD(message, entries, CODEC_BYTES),
-    CODEC_FIELD(message, gpu, CODEC_BYTES),        CODEC_FIELD(message, routes, CODEC_UINT),
-    CODEC_FIELD(message, transport, CODEC_TEXT),   CODEC_FIELD(message, generation, CODEC_UINT),
-    CODEC_FIELD(message, ticket, CODEC_BYTES),     CODEC_FIELD(message, digests, CODEC_BYTES),
-    CODEC_FIELD(message, status, CODEC_UINT),      CODEC_FIELD(message, reason, CODEC_TEXT),
-    CODEC_FIELD(message, request, CODEC_UINT),     CODEC_FIELD(message, rings, CODEC_BOOL),
-    CODEC_FIELD(message, tensors, CODEC_BOOL),     CODEC_FIELD(message, rank, CODEC_UINT),
-    CODEC_FIELD(message, ranks, CODEC_UINT),       CODEC_FIELD(message, endpoint, CODEC_TEXT),
-    CODEC_FIELD(message, offset, CODEC_UINT),      CODEC_FIELD(message, replica, CODEC_TEXT),
-    CODEC_FIELD(message, host, CODEC_UINT),        CODEC_FIELD(message, cuts, CODEC_BOOL),
-    CODEC_FIELD(message, atlas, CODEC_BOOL),       CODEC_FIELD(message, lead_epoch, CODEC_UINT),
-    CODEC_FIELD(message, lead_update, CODEC_UINT), CODEC_FIELD(message, wants, CODEC_BYTES),
-    CODEC_FIELD(message, papers, CODEC_BYTES),     CODEC_FIELD(message, sources, CODEC_BYTES),
-    CODEC_FIELD(message, unsent, CODEC_BOOL),      CODEC_FIELD(message, state, CODEC_UINT),
-    CODEC_FIELD(message, held_epoch, CODEC_UINT),  CODEC_FIELD(message, held_update, CODEC_UINT),
-    CODEC_FIELD(message, delta, CODEC_BOOL),       CODEC_FIELD(message, why_full, CODEC_TEXT),
-    CODEC_FIELD(message, patch, CODEC_UINT),       CODEC_FIELD(message, staged, CODEC_BOOL),
+    {"type", CODEC_TEXT, offsetof(message, kind)},    CODEC_FIELD(message, protocol, CODEC_UINT),
+    CODEC_FIELD(message, epoch, CODEC_UINT),          CODEC_FIELD(message, update, CODEC_UINT),
+    CODEC_FIELD(message, index, CODEC_UINT),          CODEC_FIELD(message, size, CODEC_UINT),
+    CODEC_FIELD(message, consumer, CODEC_UINT),       CODEC_FIELD(message, session, CODEC_UINT),
+    CODEC_FIELD(message, name, CODEC_TEXT),           CODEC_FIELD(message, timeout, CODEC_INT),
+    CODEC_FIELD(message, working, CODEC_BOOL),        CODEC_FIELD(message, version, CODEC_INT),
+    CODEC_FIELD(message, partial, CODEC_BOOL),        CODEC_FIELD(message, base, CODEC_UINT),
+    CODEC_FIELD(message, manifest, CODEC_UINT),       CODEC_FIELD(message, entries, CODEC_BYTES),
+    CODEC_FIELD(message, gpu, CODEC_BYTES),           CODEC_FIELD(message, routes, CODEC_UINT),
+    CODEC_FIELD(message, transport, CODEC_TEXT),      CODEC_FIELD(message, generation, CODEC_UINT),
+    CODEC_FIELD(message, ticket, CODEC_BYTES),        CODEC_FIELD(message, digests, CODEC_BYTES),
+    CODEC_FIELD(message, status, CODEC_UINT),         CODEC_FIELD(message, reason, CODEC_TEXT),
+    CODEC_FIELD(message, request, CODEC_UINT),        CODEC_FIELD(message, rings, CODEC_BOOL),
+    CODEC_FIELD(message, tensors, CODEC_BOOL),        CODEC_FIELD(message, rank, CODEC_UINT),
+    CODEC_FIELD(message, ranks, CODEC_UINT),          CODEC_FIELD(message, endpoint, CODEC_TEXT),
+    CODEC_FIELD(message, offset, CODEC_UINT),         CODEC_FIELD(message, replica, CODEC_TEXT),
+    CODEC_FIELD(message, host, CODEC_UINT),           CODEC_FIELD(message, cuts, CODEC_BOOL),
+    CODEC_FIELD(message, atlas, CODEC_BOOL),          CODEC_FIELD(message, lead_epoch, CODEC_UINT),
+    CODEC_FIELD(message, lead_update, CODEC_UINT),    CODEC_FIELD(message, wants, CODEC_BYTES),
+    CODEC_FIELD(message, papers, CODEC_BYTES),        CODEC_FIELD(message, sources, CODEC_BYTES),
+    CODEC_FIELD(message, unsent, CODEC_BOOL),         CODEC_FIELD(message, state, CODEC_UINT),
+    CODEC_FIELD(message, held_epoch, CODEC_UINT),     CODEC_FIELD(message, held_update, CODEC_UINT),
+    CODEC_FIELD(message, delta, CODEC_BOOL),          CODEC_FIELD(message, why_full, CODEC_TEXT),
+    CODEC_FIELD(message, patch, CODEC_UINT),          CODEC_FIELD(message, staged, CODEC_BOOL),
+    CODEC_FIELD(message, dropped, CODEC_BOOL),        CODEC_FIELD(message, unused, CODEC_BYTES),
+    CODEC_FIELD(message, loader_tensors, CODEC_UINT), CODEC_FIELD(message, why_loader, CODEC_TEXT),
 };
 static const codec_schema message_schema = {message_fields, COUNT_OF(message_fields)};
 
@@ -119,6 +124,17 @@ wsync_status message_failure(const message *self, wsync_error *error) {
     span reason = self->reason.size > 0 ? self->reason : span_of_text("no reason given");
     return error_set(error, known ? (wsync_status)self->status : WSYNC_ERR_PEER, "%.*s",
                      (int)SMALLER(reason.size, sizeof(error->message)), reason.data);
+}
+
+wsync_status message_check_protocols(uint64_t producers, uint64_t consumers, wsync_error *error) {
+    if (producers == consumers) {
+        return WSYNC_OK;
+    }
+    return error_set(error, WSYNC_ERR_PROTOCOL,
+                     "the producer speaks protocol version %" PRIu64
+                     " and the consumer version %" PRIu64
+                     "; install the same release of weightsync on both sides",
+                     producers, consumers);
 }
 
 const char *message_state_name(uint64_t state) {

@@ -6,7 +6,7 @@
 #include "common/protocol/channel.h"
 #include "common/tensor/manifest.h"
 
-#define PROTOCOL_VERSION 1
+#define PROTOCOL_VERSION 2
 #define MESSAGE_MAX_MANIFEST_BYTES (CHANNEL_MAX_MESSAGE_BYTES / 2)
 
 typedef enum message_type {
@@ -24,6 +24,8 @@ typedef enum message_type {
     MESSAGE_FAIL,
     MESSAGE_DETACHED,
     MESSAGE_RECALLED,
+    MESSAGE_CHECK,
+    MESSAGE_ABORTED,
     /* From a producer. */
     MESSAGE_WELCOME,
     MESSAGE_RESET,
@@ -36,6 +38,7 @@ typedef enum message_type {
     MESSAGE_ABORT,
     MESSAGE_DETACH,
     MESSAGE_RECALL,
+    MESSAGE_CHECKED,
     /* From anyone, and the answer. */
     MESSAGE_INQUIRE,
     MESSAGE_SURVEY,
@@ -98,6 +101,11 @@ typedef struct message {
     span reason;
     bool unsent;
     bool staged;
+    bool dropped;
+
+    span unused; /* a bit for each tensor, without trailing zero bytes */
+    uint64_t loader_tensors;
+    span why_loader;
 
     bool delta;
     span why_full;
@@ -132,6 +140,10 @@ WSYNC_MUST_USE wsync_status message_decode_entries(manifest *tensors, span entri
 
 /* The failure that a peer reports, as an error of ours. */
 wsync_status message_failure(const message *self, wsync_error *error);
+
+/* Fails unless both sides speak one protocol. Either may show the message. */
+WSYNC_MUST_USE wsync_status message_check_protocols(uint64_t producers, uint64_t consumers,
+                                                    wsync_error *error);
 
 /* Such as "ready"; `state` may be a peer's. */
 const char *message_state_name(uint64_t state);

@@ -49,7 +49,7 @@ static wsync_status claim_configured_gpu(party *self, wsync_error *error) {
     return status;
 }
 
-static wsync_status settle_rank(settings *values, wsync_error *error) {
+wsync_status party_settle_rank(settings *values, wsync_error *error) {
     values->world_size = LARGER(values->world_size, 1);
     if (values->rank < 0 && values->world_size > 1) {
         return error_set(error, WSYNC_ERR_SETTINGS, "world_size is %d, so `rank` must be set too",
@@ -63,13 +63,23 @@ static wsync_status settle_rank(settings *values, wsync_error *error) {
     return WSYNC_OK;
 }
 
+wsync_status party_check_replica(const settings *values, wsync_error *error) {
+    if (values->world_size > 1 && values->replica[0] == '\0') {
+        return error_set(error, WSYNC_ERR_SETTINGS,
+                         "world_size is %d, so `replica` must name the replica that this consumer "
+                         "is a rank of",
+                         values->world_size);
+    }
+    return WSYNC_OK;
+}
+
 wsync_status party_init(party *self, const wsync_settings *source, wsync_error *error) {
     self->process = identity_of_process();
     if (source == NULL) {
         return error_set(error, WSYNC_ERR_INVALID, "the settings are NULL");
     }
     self->values = *settings_values(source);
-    TRY(settle_rank(&self->values, error));
+    TRY(party_settle_rank(&self->values, error));
     TRY(claim_configured_gpu(self, error));
     self->pool = copy_pool_create(self->values.threads);
     return self->pool != NULL ? WSYNC_OK : error_no_memory(error);

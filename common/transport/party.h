@@ -18,6 +18,11 @@ WSYNC_MUST_USE wsync_status party_init(party *self, const wsync_settings *source
                                        wsync_error *error);
 void party_destroy(party *self);
 
+/* The checks of several settings together, which need no handle. The first also puts numbers in the
+ * place of `auto`, and the second is a consumer's. */
+WSYNC_MUST_USE wsync_status party_settle_rank(settings *values, wsync_error *error);
+WSYNC_MUST_USE wsync_status party_check_replica(const settings *values, wsync_error *error);
+
 /* A forked child has the handle, but not its thread, and must leave it alone. */
 bool party_is_inherited(const party *self);
 

@@ -13,6 +13,14 @@
 extern "C" {
 #endif
 
+/* Of a consumer. */
+typedef enum wsync_state {
+    WSYNC_EMPTY = 0,    /* has never been written */
+    WSYNC_READY = 1,    /* holds a whole version */
+    WSYNC_UPDATING = 2, /* between accepting an update and its end */
+    WSYNC_DIRTY = 3     /* partly overwritten: do not serve until a full update commits */
+} wsync_state;
+
 /* ---- Reports ---- */
 
 typedef enum wsync_outcome {
@@ -32,6 +40,8 @@ typedef struct wsync_consumer_report {
     const char *passed_over; /* why each faster transport was not used; "" if there is none */
     uint64_t bytes;          /* that it received, from all the producer's ranks */
     const char *why_full;    /* with `delta`, why it got full data instead; otherwise "" */
+    uint64_t loader_tensors; /* what it gave wsync_update_report_loader; otherwise 0 and "" */
+    const char *why_loader;
 } wsync_consumer_report;
 
 /* Allocated by the library. */
@@ -63,9 +73,17 @@ typedef struct wsync_publish_options {
     wsync_stream stream; /* the tensors are read after the work already queued here */
     bool partial; /* only some tensors: commits only where this producer's last version is held */
     uint32_t consumers; /* in place of the setting of that name, unless 0; rank 0's counts */
+    /* Optional; it makes the update one by invitation, which only those get that are named to
+     * wsync_producer_invite. It is called once, on rank 0 and the publishing thread, when the
+     * tensors have been checked and the ranks have met. `listing` stays the same for as long as the
+     * names, dtypes and shapes do, and is 0 if they are not known. It may take as long as it needs,
+     * and `accept_timeout` counts from its return. A failure, with its message in `error`, aborts
+     * the update. It may make only the calls that are marked "any thread". Not for snapshots. */
+    wsync_status (*before_offer)(void *context, uint64_t listing, wsync_error *error);
+    void *context;
 } wsync_publish_options;
 #define WSYNC_PUBLISH_OPTIONS_INIT                                                                 \
-    { sizeof(wsync_publish_options), 0, NULL, false, 0 }
+    { sizeof(wsync_publish_options), 0, NULL, false, 0, NULL, NULL }
 
 /* Binds the endpoint and returns; consumers connect in the background. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_open(const wsync_settings *settings,
@@ -130,10 +148,76 @@ WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_finish(wsync_producer *prod
                                                             wsync_error *error);
 WSYNC_API void wsync_producer_abort(wsync_producer *producer, const char *reason);
 
+/* In place of begin, for a caller that knows what it will add: consumers then have the list with
+ * the offer. The views need no data. A tensor that is not the next of the list fails the update,
+ * and so does a finish before its end. */
+WSYNC_API WSYNC_MUST_USE wsync_status
+wsync_producer_begin_listed(wsync_producer *producer, const wsync_view *views, size_t count,
+                            const wsync_publish_options *options, wsync_error *error);
+
 /* Frees the rings and the snapshots once every consumer has unmapped them. The next update
  * allocates them again. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_release(wsync_producer *producer,
                                                              wsync_error *error);
+
+/* ---- Steering an update ----
+ *
+ * Any thread may make these calls, also during a publish and in its `before_offer`. Only rank 0 of
+ * a producer knows all consumers and decides who takes part, so make them there. */
+
+typedef enum wsync_connection {
+    WSYNC_CONNECTED = 0,
+    WSYNC_SILENT = 1, /* for longer than `timeout` */
+    WSYNC_LOST = 2
+} wsync_connection;
+
+/* A consumer's part in the open update. */
+typedef enum wsync_step {
+    WSYNC_STEP_NONE = 0,
+    WSYNC_STEP_OFFERED = 1,
+    WSYNC_STEP_CHECKED =
+        2, /* wsync_update_find_unused found nothing, and it has not accepted yet */
+    WSYNC_STEP_READING = 3, /* from its accept to its commit */
+    WSYNC_STEP_COMMITTED = 4,
+    WSYNC_STEP_FAILED = 5
+} wsync_step;
+
+typedef struct wsync_consumer_status {
+    size_t struct_size;
+    uint64_t id; /* random, and the same for the life of its handle */
+    const char *name;
+    wsync_connection connection;
+    wsync_state state; /* WSYNC_UPDATING also from an abort until its answer to that */
+    int64_t version;   /* if it is WSYNC_READY */
+    wsync_step step;
+    const char *error; /* why it last missed an update; "" if it never did */
+} wsync_consumer_status;
+
+/* Allocated by the library. */
+typedef struct wsync_survey {
+    size_t struct_size;
+    size_t consumer_count;
+    const wsync_consumer_status *const *consumers;
+} wsync_survey;
+
+/* What the producer knows of each consumer, without asking any. The caller destroys *survey. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_survey(wsync_producer *producer,
+                                                            wsync_survey **survey,
+                                                            wsync_error *error);
+WSYNC_API void wsync_survey_destroy(wsync_survey *survey);
+
+/* Offers the open update, which must have a `before_offer`, to the consumers with these ids. Once
+ * that has returned, sending starts when all that are `awaited` have accepted or failed, and
+ * `accept_grace` later if others are undecided. From then on this call does nothing. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_invite(wsync_producer *producer,
+                                                            const uint64_t *ids, size_t count,
+                                                            bool awaited, wsync_error *error);
+
+/* Fails these consumers and their replicas in the open update, unless they have been granted their
+ * commit. If one is waiting in a poll, that poll returns WSYNC_ERR_ABORTED with `reason`. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_drop(wsync_producer *producer,
+                                                          const uint64_t *ids, size_t count,
+                                                          const char *reason, wsync_error *error);
 
 /* ---- Publishing without waiting ----
  *
@@ -185,13 +269,6 @@ WSYNC_API void wsync_delivery_destroy(wsync_delivery *delivery);
 typedef struct wsync_consumer wsync_consumer;
 typedef struct wsync_update wsync_update;
 
-typedef enum wsync_state {
-    WSYNC_EMPTY = 0,    /* has never been written */
-    WSYNC_READY = 1,    /* holds a whole version */
-    WSYNC_UPDATING = 2, /* between accepting an update and its end */
-    WSYNC_DIRTY = 3     /* partly overwritten: do not serve until a full update commits */
-} wsync_state;
-
 /* Returns at once; the producer may start before or after. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_consumer_open(const wsync_settings *settings,
                                                           wsync_consumer **consumer,
@@ -208,8 +285,9 @@ WSYNC_API wsync_state wsync_consumer_state(wsync_consumer *consumer, int64_t *ve
 WSYNC_API const char *wsync_consumer_transport(const wsync_consumer *consumer);
 
 enum {
-    WSYNC_ALLOW_MISSING = 1,   /* a destination that the producer does not send is left alone */
-    WSYNC_ALLOW_UNEXPECTED = 2 /* a tensor with no destination is skipped */
+    WSYNC_ALLOW_MISSING = 1,    /* a destination that the producer does not send is left alone */
+    WSYNC_ALLOW_UNEXPECTED = 2, /* a tensor with no destination is skipped */
+    WSYNC_CAST = 4              /* floats are converted, whatever the `cast` setting is */
 };
 
 /* Names the destinations that wsync_update_apply writes, in place of any earlier ones. Their memory
@@ -256,6 +334,9 @@ WSYNC_API int64_t wsync_update_version(const wsync_update *update);
 WSYNC_API bool wsync_update_is_partial(const wsync_update *update);
 /* False if the producer adds tensors one at a time: they are then listed as they arrive. */
 WSYNC_API bool wsync_update_has_manifest(const wsync_update *update);
+/* A number for the list of tensors, which a later update has only if its list is the same. Without
+ * a manifest it is 0, until the update has been read to its end and waits for its commit. */
+WSYNC_API uint64_t wsync_update_listing(wsync_update *update);
 WSYNC_API size_t wsync_update_tensor_count(const wsync_update *update);
 /* Describes tensor `index`, with no data. Its pointers are valid until the update is read on. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_tensor(const wsync_update *update, size_t index,
@@ -308,6 +389,25 @@ WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_next_batch(wsync_update *upda
  * the producer's `timeout` of the last read. Any end but a commit leaves the consumer dirty. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_begin(wsync_update *update, wsync_error *error);
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_commit(wsync_update *update, wsync_error *error);
+/* As after begin, reading does not commit, but this alone does not make the consumer dirty. For
+ * `seconds` from now the producer is told that the consumer is at work, so `timeout` does not run.
+ * It may be repeated at any point. A poll gives an update again that is only held. Not with apply =
+ * atomic. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_hold(wsync_update *update, double seconds,
+                                                        wsync_error *error);
+/* Takes the *count indices of the tensors that this rank does not use, waits until every rank of
+ * its replica has called it, and leaves those that no rank uses, in rising order. Call it before
+ * the update is read, or after that and before its commit. It writes nothing. Not with apply =
+ * atomic. */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_find_unused(wsync_update *update,
+                                                               size_t *indices, size_t *count,
+                                                               wsync_error *error);
+/* Before the commit, for the producer's report: `count` tensors went through the engine's own
+ * loader instead of being copied into place. With apply = atomic that report has already been made.
+ */
+WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_report_loader(wsync_update *update,
+                                                                 uint64_t count, const char *why,
+                                                                 wsync_error *error);
 /* Ends or declines the update, and gives the producer `reason`. Does nothing if it has ended. */
 WSYNC_API void wsync_update_abort(wsync_update *update, const char *reason);
 

@@ -52,12 +52,14 @@ static PyObject *consumer_bind(PyObject *object, PyObject *arguments) {
     table *tensors = NULL;
     int missing = 0;
     int unexpected = 0;
-    if (!PyArg_ParseTuple(arguments, "O!pp", table_type(), &tensors, &missing, &unexpected) ||
+    int cast = 0;
+    if (!PyArg_ParseTuple(arguments, "O!ppp", table_type(), &tensors, &missing, &unexpected,
+                          &cast) ||
         !handle_check(self)) {
         return NULL;
     }
-    uint32_t flags =
-        (missing ? WSYNC_ALLOW_MISSING : 0) | (unexpected ? WSYNC_ALLOW_UNEXPECTED : 0);
+    uint32_t flags = (missing ? WSYNC_ALLOW_MISSING : 0) |
+                     (unexpected ? WSYNC_ALLOW_UNEXPECTED : 0) | (cast ? WSYNC_CAST : 0);
     wsync_error error = WSYNC_ERROR_INIT;
     handle_begin_call(self);
     wsync_status status =
@@ -165,14 +167,22 @@ static bool check_update(const consumer *self) {
     return self->update != NULL;
 }
 
-/* A list of descriptions, or None if the producer sends no manifest. */
-static PyObject *update_manifest(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+static PyObject *update_listing(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    const consumer *self = (consumer *)object;
+    return check_update(self) ? PyLong_FromUnsignedLongLong(wsync_update_listing(self->update))
+                              : NULL;
+}
+
+static PyObject *update_has_manifest(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    const consumer *self = (consumer *)object;
+    return check_update(self) ? PyBool_FromLong(wsync_update_has_manifest(self->update)) : NULL;
+}
+
+/* A list of descriptions, of the tensors that are known so far. */
+static PyObject *update_tensors(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     const consumer *self = (consumer *)object;
     if (!check_update(self)) {
         return NULL;
-    }
-    if (!wsync_update_has_manifest(self->update)) {
-        return Py_NewRef(Py_None);
     }
     size_t count = wsync_update_tensor_count(self->update);
     PyObject *list = PyList_New((Py_ssize_t)count);
@@ -311,6 +321,65 @@ static PyObject *update_begin(PyObject *object, PyObject *Py_UNUSED(arguments)) 
     return call_on_update(object, wsync_update_begin);
 }
 
+static PyObject *update_hold(PyObject *object, PyObject *arguments) {
+    consumer *self = (consumer *)object;
+    double seconds = 0;
+    if (!PyArg_ParseTuple(arguments, "d", &seconds) || !check_update(self)) {
+        return NULL;
+    }
+    wsync_error error = WSYNC_ERROR_INIT;
+    handle_begin_call(&self->base);
+    wsync_status status = wsync_update_hold(self->update, seconds, &error);
+    return handle_end_call(&self->base, status, &error);
+}
+
+static PyObject *list_indices(const size_t *indices, size_t count) {
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *item = PyLong_FromSize_t(indices[i]);
+        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0) {
+            Py_CLEAR(list);
+        }
+    }
+    return list;
+}
+
+static PyObject *update_find_unused(PyObject *object, PyObject *arguments) {
+    consumer *self = (consumer *)object;
+    PyObject *tuple = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &tuple) || !check_update(self)) {
+        return NULL;
+    }
+    size_t count = 0;
+    size_t *indices = module_numbers(tuple, &count);
+    if (!indices) {
+        return NULL;
+    }
+    wsync_error error = WSYNC_ERROR_INIT;
+    handle_begin_call(&self->base);
+    wsync_status status = wsync_update_find_unused(self->update, indices, &count, &error);
+    PyObject *result = handle_end_call(&self->base, status, &error);
+    if (result) {
+        Py_DECREF(result);
+        result = list_indices(indices, count);
+    }
+    free(indices);
+    return result;
+}
+
+static PyObject *update_report_loader(PyObject *object, PyObject *arguments) {
+    consumer *self = (consumer *)object;
+    unsigned long long count = 0;
+    const char *why = NULL;
+    if (!PyArg_ParseTuple(arguments, "Ky", &count, &why) || !check_update(self)) {
+        return NULL;
+    }
+    wsync_error error = WSYNC_ERROR_INIT;
+    handle_begin_call(&self->base);
+    wsync_status status = wsync_update_report_loader(self->update, count, why, &error);
+    return handle_end_call(&self->base, status, &error);
+}
+
 static PyObject *update_commit(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     return call_on_update(object, wsync_update_commit);
 }
@@ -338,7 +407,12 @@ bool consumer_install(PyObject *module) {
         {"poll", consumer_poll, METH_VARARGS, NULL},
         {"verify", consumer_verify, METH_VARARGS, NULL},
         {"release", consumer_release, METH_NOARGS, NULL},
-        {"manifest", update_manifest, METH_NOARGS, NULL},
+        {"has_manifest", update_has_manifest, METH_NOARGS, NULL},
+        {"listing", update_listing, METH_NOARGS, NULL},
+        {"tensors", update_tensors, METH_NOARGS, NULL},
+        {"hold", update_hold, METH_VARARGS, NULL},
+        {"find_unused", update_find_unused, METH_VARARGS, NULL},
+        {"report_loader", update_report_loader, METH_VARARGS, NULL},
         {"apply", update_apply, METH_VARARGS, NULL},
         {"next_owned", update_next_batch, METH_VARARGS, NULL},
         {"next_borrowed", update_next_batch, METH_VARARGS, NULL},

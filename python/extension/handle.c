@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "python/extension/settings.h"
+
 static PyTypeObject *base_type;
 static unsigned fork_count;
 
@@ -69,36 +71,10 @@ bool handle_observe(void *context, const wsync_progress *progress) {
     return go_on;
 }
 
-static bool read_settings(handle *self, const char *path, PyObject *values) {
-    wsync_error error = WSYNC_ERROR_INIT;
-    wsync_status status = wsync_settings_create(self->kind->role, &self->settings, &error);
-    if (status == WSYNC_OK && path) {
-        status = wsync_settings_load(self->settings, path, &error);
-    }
-    PyObject *key = NULL;
-    PyObject *value = NULL;
-    for (Py_ssize_t at = 0; status == WSYNC_OK && PyDict_Next(values, &at, &key, &value);) {
-        const char *key_text = module_utf8(key, "a setting's name");
-        const char *value_text = key_text ? module_utf8(value, key_text) : NULL;
-        if (!value_text) {
-            return false;
-        }
-        status = wsync_settings_set(self->settings, key_text, value_text, &error);
-    }
-    if (status != WSYNC_OK) {
-        module_raise(status, "%s", error.message);
-        return false;
-    }
-    wsync_settings_set_observer(self->settings, handle_observe, self);
-    return true;
-}
-
 PyObject *handle_open(PyTypeObject *type, const handle_kind *kind, PyObject *arguments) {
-    const char *path = NULL;
     PyObject *file = NULL;
     PyObject *values = NULL;
-    if (!PyArg_ParseTuple(arguments, "OO!", &file, &PyDict_Type, &values) ||
-        (file != Py_None && !PyArg_Parse(file, "y", &path)) || !log_follow_level()) {
+    if (!PyArg_ParseTuple(arguments, "OO!", &file, &PyDict_Type, &values) || !log_follow_level()) {
         return NULL;
     }
     handle *self = (handle *)PyType_GenericAlloc(type, 0);
@@ -107,7 +83,8 @@ PyObject *handle_open(PyTypeObject *type, const handle_kind *kind, PyObject *arg
     }
     self->kind = kind;
     self->forks = fork_count;
-    if (read_settings(self, path, values)) {
+    if (settings_read(kind->role, file, values, &self->settings)) {
+        wsync_settings_set_observer(self->settings, handle_observe, self);
         wsync_error error = WSYNC_ERROR_INIT;
         handle_begin_call(self);
         wsync_status status = kind->open(self->settings, &self->pointer, &error);

@@ -19,6 +19,7 @@ bool group_install(PyObject *module);
 bool handle_install(PyObject *module);
 bool log_install(PyObject *module);
 bool producer_install(PyObject *module);
+bool settings_install(PyObject *module);
 bool stream_install(PyObject *module);
 bool table_install(PyObject *module);
 bool tensor_install(PyObject *module);
@@ -32,10 +33,15 @@ void module_free_object(PyObject *object);
 /* Raises the subclass of weightsync.Error for `status`. Always gives NULL. */
 PyObject *module_raise(wsync_status status, const char *format, ...);
 
+/* Puts the text of the exception, which stays set, in `error`, as a peer should see it. */
+wsync_status module_describe_exception(wsync_error *error);
+
 /* Text from the library, with any bytes that are not UTF-8 escaped. */
 PyObject *module_text(const char *text);
 /* The UTF-8 of a str that has no NUL in it, valid as long as the str. `what` is for the error. */
 const char *module_utf8(PyObject *text, const char *what);
+/* The ints of a tuple, for the caller to free. */
+uint64_t *module_numbers(PyObject *tuple, size_t *count);
 /* A str that lasts as long as the process. */
 bool module_intern(PyObject **result, const char *text);
 

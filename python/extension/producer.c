@@ -1,8 +1,13 @@
-/* The producer's calls, one for one. All but `endpoint` need the handle held. */
+/* The producer's calls, one for one. All here but `endpoint` need the handle held. */
 #include "python/extension/producer.h"
 
 #include "python/extension/handle.h"
 #include "python/extension/table.h"
+
+typedef struct producer {
+    handle base;
+    PyObject *before_offer; /* of the open update; its caller keeps it alive */
+} producer;
 
 static wsync_status open_producer(const wsync_settings *settings, void **pointer,
                                   wsync_error *error) {
@@ -68,10 +73,12 @@ static PyObject *producer_unregister(PyObject *object, PyObject *Py_UNUSED(argum
 }
 
 static PyObject *describe_consumer(const wsync_consumer_report *consumer) {
-    return Py_BuildValue("NiNNNKN", module_text(consumer->name), (int)consumer->outcome,
+    return Py_BuildValue("NiNNNKNKN", module_text(consumer->name), (int)consumer->outcome,
                          module_text(consumer->reason), module_text(consumer->transport),
                          module_text(consumer->passed_over), (unsigned long long)consumer->bytes,
-                         module_text(consumer->why_full));
+                         module_text(consumer->why_full),
+                         (unsigned long long)consumer->loader_tensors,
+                         module_text(consumer->why_loader));
 }
 
 PyObject *producer_describe_report(const wsync_report *report) {
@@ -119,6 +126,25 @@ static int read_options(PyObject *tuple, void *result) {
     return 1;
 }
 
+/* Its exception stays set until the library's call returns. */
+static wsync_status call_before_offer(void *context, uint64_t listing, wsync_error *error) {
+    producer *self = context;
+    handle_begin_callback(&self->base);
+    PyObject *result = PyErr_Occurred() ? NULL
+                                        : PyObject_CallFunction(self->before_offer, "K",
+                                                                (unsigned long long)listing);
+    wsync_status status = result ? WSYNC_OK : module_describe_exception(error);
+    Py_XDECREF(result);
+    handle_end_callback(&self->base);
+    return status;
+}
+
+static void set_before_offer(PyObject *object, PyObject *hook, wsync_publish_options *options) {
+    ((producer *)object)->before_offer = hook;
+    options->before_offer = hook != Py_None ? call_before_offer : NULL;
+    options->context = object;
+}
+
 static PyObject *producer_alert(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     handle *self = (handle *)object;
     if (!handle_check(self)) {
@@ -133,10 +159,12 @@ static PyObject *producer_publish(PyObject *object, PyObject *arguments) {
     handle *self = (handle *)object;
     wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
     PyObject *given = NULL;
-    if (!PyArg_ParseTuple(arguments, "O&O", read_options, &options, &given) ||
+    PyObject *hook = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&OO", read_options, &options, &given, &hook) ||
         !handle_check(self)) {
         return NULL;
     }
+    set_before_offer(object, hook, &options);
     const table *tensors = PyObject_TypeCheck(given, table_type()) ? (table *)given : NULL;
     wsync_error error = WSYNC_ERROR_INIT;
     wsync_report *report = NULL;
@@ -159,7 +187,7 @@ static PyObject *end_snapshot(handle *self, wsync_status status, const wsync_err
     return delivery_wrap(made);
 }
 
-/* Takes what publish does. */
+/* With None for the table it copies the registered tensors. */
 static PyObject *producer_snapshot(PyObject *object, PyObject *arguments) {
     handle *self = (handle *)object;
     wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
@@ -191,9 +219,7 @@ static PyObject *producer_finish_snapshot(PyObject *object, PyObject *Py_UNUSED(
     return end_snapshot(self, status, &error, made);
 }
 
-static PyObject *begin(PyObject *object, PyObject *arguments,
-                       wsync_status (*function)(wsync_producer *, const wsync_publish_options *,
-                                                wsync_error *)) {
+static PyObject *producer_begin_snapshot(PyObject *object, PyObject *arguments) {
     handle *self = (handle *)object;
     wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
     if (!PyArg_ParseTuple(arguments, "O&", read_options, &options) || !handle_check(self)) {
@@ -201,16 +227,28 @@ static PyObject *begin(PyObject *object, PyObject *arguments,
     }
     wsync_error error = WSYNC_ERROR_INIT;
     handle_begin_call(self);
-    wsync_status status = function(self->pointer, &options, &error);
+    wsync_status status = wsync_producer_begin_snapshot(self->pointer, &options, &error);
     return handle_end_call(self, status, &error);
 }
 
+/* The table lists what will be added, and is None if that is not known. */
 static PyObject *producer_begin(PyObject *object, PyObject *arguments) {
-    return begin(object, arguments, wsync_producer_begin);
-}
-
-static PyObject *producer_begin_snapshot(PyObject *object, PyObject *arguments) {
-    return begin(object, arguments, wsync_producer_begin_snapshot);
+    handle *self = (handle *)object;
+    wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
+    PyObject *given = NULL;
+    PyObject *hook = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&OO", read_options, &options, &given, &hook) ||
+        !handle_check(self)) {
+        return NULL;
+    }
+    set_before_offer(object, hook, &options);
+    const table *tensors = PyObject_TypeCheck(given, table_type()) ? (table *)given : NULL;
+    wsync_error error = WSYNC_ERROR_INIT;
+    handle_begin_call(self);
+    wsync_status status = tensors ? wsync_producer_begin_listed(self->pointer, tensors->views,
+                                                                tensors->count, &options, &error)
+                                  : wsync_producer_begin(self->pointer, &options, &error);
+    return handle_end_call(self, status, &error);
 }
 
 /* Gives whether the update goes on. If it does not, finish tells why. */
@@ -321,10 +359,13 @@ bool producer_install(PyObject *module) {
         {"finish", producer_finish, METH_NOARGS, NULL},
         {"abort", producer_abort, METH_VARARGS, NULL},
         {"release", producer_release, METH_NOARGS, NULL},
+        {"survey", producer_survey, METH_NOARGS, NULL},
+        {"invite", producer_invite, METH_VARARGS, NULL},
+        {"drop", producer_drop, METH_VARARGS, NULL},
         {0},
     };
     static PyType_Slot slots[] = {{Py_tp_new, producer_new}, {Py_tp_methods, methods}, {0}};
-    static PyType_Spec spec = {"weightsync._native.Producer", sizeof(handle), 0, Py_TPFLAGS_DEFAULT,
-                               slots};
+    static PyType_Spec spec = {"weightsync._native.Producer", sizeof(producer), 0,
+                               Py_TPFLAGS_DEFAULT, slots};
     return module_add_type(module, &spec, handle_type()) != NULL;
 }

@@ -91,12 +91,19 @@ static void point_at_sizes(table *self) {
     }
 }
 
-static bool fill(table *self, PyObject *names, PyObject *tensors, PyObject *regions) {
-    Py_ssize_t count = PyList_Size(names);
+static bool allocate_rows(table *self, Py_ssize_t count) {
     self->views = calloc((size_t)count + 1, sizeof *self->views);
     self->origins = calloc((size_t)count + 1, sizeof *self->origins);
     if (!self->views || !self->origins) {
         PyErr_NoMemory();
+        return false;
+    }
+    return true;
+}
+
+static bool fill(table *self, PyObject *names, PyObject *tensors, PyObject *regions) {
+    Py_ssize_t count = PyList_Size(names);
+    if (!allocate_rows(self, count)) {
         return false;
     }
     size_list list = {0};
@@ -135,6 +142,48 @@ static PyObject *table_new(PyTypeObject *type, PyObject *arguments, PyObject *Py
         if (!fill(self, names, tensors, regions)) {
             Py_CLEAR(self);
         }
+    }
+    return (PyObject *)self;
+}
+
+/* `row` is a name, a dtype's number and a shape. */
+static bool append_described(table *self, size_list *list, PyObject *row) {
+    PyObject *name = NULL;
+    int dtype = 0;
+    PyObject *shape_tuple = NULL;
+    int64_t shape[WSYNC_MAX_DIMS] = {0};
+    wsync_view view = WSYNC_VIEW_INIT;
+    if (!PyArg_ParseTuple(row, "OiO!", &name, &dtype, &PyTuple_Type, &shape_tuple)) {
+        return false;
+    }
+    view.name = module_utf8(name, "a tensor's name");
+    view.dtype = (wsync_dtype)dtype;
+    if (!view.name || !tensor_read_sizes(shape_tuple, shape, &view.ndim) ||
+        !append_sizes(self, list, shape, shape, view.ndim)) {
+        return false;
+    }
+    Py_INCREF((PyObject *)Py_TYPE(row));
+    self->views[self->count] = view;
+    self->origins[self->count++] = (table_origin){.name = Py_NewRef(name), .type = Py_TYPE(row)};
+    return true;
+}
+
+/* A table of row-major views with no data, from a list of rows. */
+static PyObject *table_without_data(PyObject *Py_UNUSED(module), PyObject *rows) {
+    Py_ssize_t count = PyList_Size(rows);
+    table *self = count >= 0 ? (table *)PyType_GenericAlloc(the_type, 0) : NULL;
+    bool ok = self && allocate_rows(self, count);
+    size_list list = {0};
+    for (Py_ssize_t i = 0; ok && i < count; i++) {
+        ok = append_described(self, &list, PyList_GetItem(rows, i));
+    }
+    if (!ok) {
+        Py_XDECREF((PyObject *)self);
+        return NULL;
+    }
+    point_at_sizes(self);
+    for (size_t i = 0; i < self->count; i++) {
+        self->views[i].strides = NULL;
     }
     return (PyObject *)self;
 }
@@ -207,6 +256,8 @@ bool table_install(PyObject *module) {
         {Py_tp_new, table_new}, {Py_tp_dealloc, table_dealloc}, {Py_tp_methods, methods}, {0}};
     static PyType_Spec spec = {"weightsync._native.Table", sizeof(table), 0, Py_TPFLAGS_DEFAULT,
                                slots};
+    static PyMethodDef functions[] = {{"table_without_data", table_without_data, METH_O, NULL},
+                                      {0}};
     the_type = module_add_type(module, &spec, NULL);
-    return the_type != NULL;
+    return the_type && PyModule_AddFunctions(module, functions) == 0;
 }

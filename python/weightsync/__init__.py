@@ -28,6 +28,7 @@ from weightsync._group import Group, SharedBuffer
 from weightsync._producer import Producer
 from weightsync._report import ConsumerReport, Report
 from weightsync._shards import Shard
+from weightsync._status import ConsumerStatus
 from weightsync._update import TensorInfo, Update
 
 __version__: str = _native.VERSION
@@ -38,6 +39,7 @@ __all__ = [
     "CancelledError",
     "Consumer",
     "ConsumerReport",
+    "ConsumerStatus",
     "CorruptError",
     "Delivery",
     "DeviceError",

@@ -33,6 +33,19 @@ def checked_sizes(what: str, sizes: Iterable[int]) -> Sizes:
     return numbers
 
 
+def checked_numbers(what: str, numbers: Iterable[int]) -> tuple[int, ...]:
+    """For ids and indices, which the library takes as unsigned 64-bit integers."""
+    try:
+        checked = tuple(map(operator.index, numbers))
+    except TypeError:
+        raise InvalidError(
+            f"{what} must be an iterable of integers, not {numbers!r:.200}"
+        ) from None
+    if checked and not 0 <= min(checked) <= max(checked) < 2**64:
+        raise InvalidError(f"{what} has a number that is negative or too large")
+    return checked
+
+
 def checked_timeout(timeout: float | None, otherwise: float) -> float:
     if timeout is None:
         return otherwise

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Literal
 
 from weightsync import _frameworks, _native
 from weightsync._checks import checked_timeout
@@ -11,13 +10,10 @@ from weightsync._errors import CorruptError, InvalidError
 from weightsync._frameworks import FrameworkName
 from weightsync._handle import Handle, Path
 from weightsync._receiver import Names, Receiver
+from weightsync._status import STATES, State
 from weightsync._update import Update
 from weightsync._weights import Weights
 
-State = Literal["empty", "ready", "updating", "dirty"]
-
-# In the order of wsync_state.
-_STATES: tuple[State, ...] = ("empty", "ready", "updating", "dirty")
 _ACCEPT_TIMEOUT = -1.0
 
 
@@ -46,7 +42,7 @@ class Consumer(Handle[_native.Consumer]):
         if self._at_close is not None:
             return self._at_close
         state, version = self._native.state()
-        return _STATES[state], version
+        return STATES[state], version
 
     @property
     def state(self) -> State:
@@ -76,6 +72,7 @@ class Consumer(Handle[_native.Consumer]):
         strict: bool = True,
         allow_missing: bool = False,
         allow_unexpected: bool = False,
+        cast: bool = False,
     ) -> None:
         """Says ahead of time what `Update.apply` will be given; the arguments are the same.
 
@@ -83,7 +80,7 @@ class Consumer(Handle[_native.Consumer]):
         instead of holding whole tensors. An empty mapping goes back to those.
         """
         with self._native:
-            self._receiver.aim(target, only, strict, allow_missing, allow_unexpected)
+            self._receiver.aim(target, only, strict, allow_missing, allow_unexpected, cast)
 
     def poll(self, timeout: float | None = None) -> Update | None:
         """The update on offer, or None if there is none within `timeout` seconds.

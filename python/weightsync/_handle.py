@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 from weightsync import _native
 from weightsync._errors import InvalidError, SettingsError
@@ -47,14 +47,31 @@ def _path_of(config: Path | None) -> bytes | None:
     return os.fsencode(config)
 
 
+def _texts_of(settings: Mapping[str, object]) -> dict[str, str]:
+    return {key: _text_of(key, value) for key, value in settings.items() if value is not None}
+
+
+def settings_in_effect(
+    role: Literal["producer", "consumer"], config: Path | None, given: Mapping[str, object]
+) -> dict[str, str]:
+    """What `Handle.setting` would give for every key, without opening a handle."""
+    if role not in ("producer", "consumer"):
+        raise InvalidError(f"role must be 'producer' or 'consumer', not {role!r}")
+    return _native.settings_in_effect(role == "producer", _path_of(config), _texts_of(given))
+
+
+def seconds_of(duration: str) -> float:
+    """The text of a setting that is a duration, in seconds."""
+    return _native.seconds_of(duration)
+
+
 class Handle(Generic[Native_co]):
     """Owns one handle of the C library, and closes it at the latest when Python exits."""
 
     def __init__(
         self, kind: type[Native_co], config: Path | None, settings: Mapping[str, object]
     ) -> None:
-        texts = {key: _text_of(key, value) for key, value in settings.items() if value is not None}
-        self._native = kind(_path_of(config), texts)
+        self._native = kind(_path_of(config), _texts_of(settings))
         self._streams = Streams(self._native)
         self._finalizer = weakref.finalize(self, self._native.close)
 

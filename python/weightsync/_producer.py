@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NoReturn, overload
 
 from weightsync import _native
-from weightsync._checks import checked_integer
+from weightsync._checks import checked_integer, checked_numbers
 from weightsync._delivery import Delivery
 from weightsync._errors import (
     CancelledError,
@@ -18,9 +19,13 @@ from weightsync._errors import (
 )
 from weightsync._handle import Handle, Path
 from weightsync._report import Report, conclude
+from weightsync._status import ConsumerStatus, make_status
 from weightsync._stream_sender import StreamSender, Transform, drain
+from weightsync._tensor_list import TensorList, TensorListReader
 from weightsync._tensors import Tensor, owner_of
 from weightsync._weights import Snapshot, Weights, WeightsReader, is_listable, is_module
+
+BeforeOffer = Callable[[int], object]
 
 _MOST_CONSUMERS = 65536
 
@@ -42,11 +47,23 @@ def _is_streamed(weights: object, transform: object) -> bool:
     return transform is not None or not is_listable(weights)
 
 
+def _check_before_offer(before_offer: object, wait: bool) -> None:
+    if before_offer is None:
+        return
+    if not callable(before_offer) or inspect.iscoroutinefunction(before_offer):
+        raise InvalidError(f"before_offer must be a plain function, not {before_offer!r}")
+    if not wait:
+        raise UnsupportedError(
+            "before_offer needs wait=True: a snapshot is offered in the background, and to every "
+            "consumer"
+        )
+
+
 class Producer(Handle[_native.Producer]):
     """Binds an endpoint, and publishes versions of some weights to the consumers there.
 
     Every setting is a keyword argument, and `config` names a YAML or INI file of them. One thread
-    at a time may use a producer.
+    at a time may use a producer; any may call `status`, `invite` and `drop`.
     """
 
     def __init__(
@@ -57,6 +74,7 @@ class Producer(Handle[_native.Producer]):
         self._is_alone = self.setting("world_size") in ("1", "auto")
         self._passed = WeightsReader(writable=False, alone=self._is_alone)
         self._kept = WeightsReader(writable=False, alone=self._is_alone)
+        self._declared = TensorListReader()
         self._registered: Weights | None = None
         self._registered_table: _native.Table | None = None
 
@@ -74,6 +92,8 @@ class Producer(Handle[_native.Producer]):
         partial: bool = False,
         consumers: int | None = None,
         transform: Transform | None = None,
+        tensors: TensorList | None = None,
+        before_offer: BeforeOffer | None = None,
         wait: Literal[True] = True,
     ) -> Report: ...
 
@@ -86,6 +106,8 @@ class Producer(Handle[_native.Producer]):
         partial: bool = False,
         consumers: int | None = None,
         transform: Transform | None = None,
+        tensors: TensorList | None = None,
+        before_offer: BeforeOffer | None = None,
         wait: Literal[False],
     ) -> Delivery: ...
 
@@ -98,6 +120,8 @@ class Producer(Handle[_native.Producer]):
         partial: bool = False,
         consumers: int | None = None,
         transform: Transform | None = None,
+        tensors: TensorList | None = None,
+        before_offer: BeforeOffer | None = None,
         wait: bool,
     ) -> Report | Delivery: ...
 
@@ -109,6 +133,8 @@ class Producer(Handle[_native.Producer]):
         partial: bool = False,
         consumers: int | None = None,
         transform: Transform | None = None,
+        tensors: TensorList | None = None,
+        before_offer: BeforeOffer | None = None,
         wait: bool = True,
     ) -> Report | Delivery:
         """Sends one version, and returns once enough consumers have committed it.
@@ -122,6 +148,13 @@ class Producer(Handle[_native.Producer]):
         `consumers` replaces the setting of that name for this version.
         `transform(name, tensor)` gives what to send in each one's place: a tensor, a (name, tensor)
         pair, several pairs, or None for nothing.
+        `tensors` lists what an iterator or a transform will give, in order, so that consumers know
+        it in advance: rows of (name, dtype, shape), or a module or a mapping with such tensors.
+
+        `before_offer(listing)` makes the update one by invitation; see `invite`. It is called once,
+        on rank 0, when the weights have been checked and nobody has been offered them. `listing`
+        stays the same for as long as the names, dtypes and shapes do, and is 0 for an iterator with
+        no list. It may take as long as it needs, and an exception in it aborts the update.
 
         With `wait=False` it returns a `Delivery` as soon as it has copied the weights. That
         snapshot is sent in the background, and then to every consumer that joins late.
@@ -130,11 +163,19 @@ class Producer(Handle[_native.Producer]):
         source = self._registered if weights is None else weights
         terms = version, partial, consumers
         if self._is_alone and _is_streamed(source, transform):
-            return self._publish_stream(self._iterate(source), terms, transform, wait)
+            return self._publish_stream(
+                self._iterate(source), terms, transform, tensors, before_offer, wait
+            )
         with self._native as native:
             try:
                 if not self._is_alone and _is_streamed(source, transform):
                     self._refuse_stream(source, transform)
+                _check_before_offer(before_offer, wait)
+                if tensors is not None:
+                    raise InvalidError(
+                        "tensors= lists what an iterator or a transform will give; a module or a "
+                        "mapping is its own list"
+                    )
                 if wait:
                     native.alert()
                 snapshot = self._register(source) if weights is None else self._passed.read(source)
@@ -148,7 +189,7 @@ class Producer(Handle[_native.Producer]):
             if not wait:
                 return Delivery(native.snapshot(options, table), options[0])
             checking = time.perf_counter() - started
-            outcome = native.publish(options, table)
+            outcome = native.publish(options, table, before_offer)
         return conclude(outcome, checking)
 
     def _decline(self, reason: bytes, version: int, wait: bool) -> None:
@@ -184,6 +225,8 @@ class Producer(Handle[_native.Producer]):
         items: Iterator[Any],
         terms: tuple[int, bool, int | None],
         transform: Transform | None,
+        tensors: TensorList | None,
+        before_offer: BeforeOffer | None,
         wait: bool,
     ) -> Report | Delivery:
         sender = None
@@ -192,7 +235,16 @@ class Producer(Handle[_native.Producer]):
             with self._native as native:
                 try:
                     options = *_checked_terms(*terms), 0
-                    (native.begin if wait else native.begin_snapshot)(options)
+                    _check_before_offer(before_offer, wait)
+                    if wait:
+                        listed = None if tensors is None else self._declared.read(tensors)
+                        native.begin(options, listed, before_offer)
+                    elif tensors is None:
+                        native.begin_snapshot(options)
+                    else:
+                        raise InvalidError(
+                            "tensors= needs wait=True: a snapshot is offered with its list anyway"
+                        )
                     sender = StreamSender((native, self._streams))
                     sender.send(items, transform)
                     if not wait:
@@ -206,6 +258,25 @@ class Producer(Handle[_native.Producer]):
                 drain(items, transform)
             raise
         return conclude(outcome, 0.0)
+
+    def status(self) -> list[ConsumerStatus]:
+        """What the producer knows of each consumer. It asks none of them, and never waits."""
+        return [make_status(raw) for raw in self._native.survey()]
+
+    def invite(self, ids: Iterable[int], *, awaited: bool = True) -> None:
+        """Offers the open update, which must have a `before_offer`, to these consumers.
+
+        Once that has returned, sending starts when all that are `awaited` have accepted or failed,
+        and `accept_grace` later if others are undecided. From then on this does nothing.
+        """
+        self._native.invite(checked_numbers("ids", ids), awaited)
+
+    def drop(self, ids: Iterable[int], reason: str) -> None:
+        """Fails these consumers and their replicas in the open update, short of their commit.
+
+        If one is waiting in `poll`, that call raises `AbortedError` with the reason.
+        """
+        self._native.drop(checked_numbers("ids", ids), reason_for_peer(reason))
 
     def register(self, weights: Weights) -> None:
         """Names the module or mapping that `publish` sends when it is given none.

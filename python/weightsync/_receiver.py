@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from weightsync import _frameworks, _native
 from weightsync._errors import InvalidError
-from weightsync._frameworks import FrameworkName
+from weightsync._frameworks import DTYPE_NAMES, FrameworkName
 from weightsync._streams import PINNED, Streams
 from weightsync._tensors import Tensor
 from weightsync._weights import Snapshot, Weights, WeightsReader
@@ -17,6 +17,18 @@ if TYPE_CHECKING:
 
 Batch = list[tuple[str, Tensor]]
 Names = str | Iterable[str] | None
+
+
+Allowed = tuple[bool, bool, bool]
+"""Whether names may be missing, names may be unexpected, and floats may be converted."""
+
+
+class TensorInfo(NamedTuple):
+    """A tensor of an update, as the producer sends it."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
 
 
 class Receiver:
@@ -35,8 +47,10 @@ class Receiver:
         self.is_begun = False
         """Whether it awaits a commit or an abort."""
         self._targets = WeightsReader(writable=True)
-        self._allowed = (False, False)
-        self._bound: tuple[_native.Table, tuple[bool, bool]] | None = None
+        self._allowed = (False, False, False)
+        self._bound: tuple[_native.Table, Allowed] | None = None
+        self._listing = 0
+        self._tensors: tuple[TensorInfo, ...] = ()
 
     def note_offer(self, offer: tuple[int, bool] | None) -> None:
         if offer is None or offer != self.untouched:
@@ -44,8 +58,23 @@ class Receiver:
         self.untouched = offer
         self.is_begun = False
 
-    def bind(self, target: Weights, allowed: tuple[bool, bool] | None = None) -> Snapshot:
-        """`allowed` is whether names may be missing, and unexpected; by default, as before."""
+    def list_tensors(self) -> tuple[TensorInfo, ...] | None:
+        """Those of the current update, as the same object for as long as they are the same."""
+        listing = self.native.listing()
+        if not listing:
+            return None
+        if listing != self._listing:
+            tensors = tuple(
+                TensorInfo(name, DTYPE_NAMES[dtype], shape)
+                for name, dtype, _, shape, *_ in self.native.tensors()
+            )
+            if tensors != self._tensors:
+                self._tensors = tensors
+            self._listing = listing
+        return self._tensors
+
+    def bind(self, target: Weights, allowed: Allowed | None = None) -> Snapshot:
+        """By default, what was allowed before still is."""
         views = self._targets.read(target)
         self._allowed = allowed or self._allowed
         if self._bound != (views.table, self._allowed):
@@ -66,11 +95,17 @@ class Receiver:
         self.native.select(patterns)
 
     def aim(
-        self, target: Weights, only: Names, strict: bool, missing: bool, unexpected: bool
+        self,
+        target: Weights,
+        only: Names,
+        strict: bool,
+        missing: bool,
+        unexpected: bool,
+        cast: bool,
     ) -> Snapshot:
         """Selects and binds, by the arguments of `Update.apply`."""
         self.select(only)
-        return self.bind(target, (missing or not strict, unexpected or not strict))
+        return self.bind(target, (missing or not strict, unexpected or not strict, cast))
 
 
 class BatchReader:

@@ -29,6 +29,9 @@ class ConsumerReport:
     """What it received, from all the producer's ranks."""
     why_full: str
     """With `delta`, why it got full data instead; otherwise empty."""
+    loader_tensors: int = 0
+    """How many tensors went through the engine's own loader instead of being copied into place."""
+    why_loader: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,10 +65,8 @@ def make_report(raw: RawReport, checking_seconds: float) -> Report:
     version, tensors, size, wire_bytes, waiting, planning, copying, consumers = raw
     planning += checking_seconds
     by_outcome: dict[int, list[ConsumerReport]] = {outcome: [] for outcome in _OUTCOMES}
-    for name, outcome, reason, transport, passed_over, received, why_full in consumers:
-        by_outcome[outcome].append(
-            ConsumerReport(name, reason, transport, passed_over, received, why_full)
-        )
+    for row in consumers:
+        by_outcome[row[1]].append(ConsumerReport(row[0], *row[2:]))
     return Report(
         version=version,
         tensors=tensors,

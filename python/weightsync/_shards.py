@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from weightsync import _dtensor
@@ -59,6 +59,31 @@ class ShardMapping(Mapping[str, list[Shard]]):
 
     @abstractmethod
     def _current_rows(self, writable: bool) -> Rows: ...
+
+
+class FixedShards(ShardMapping):
+    """A target whose owner promises that its tensors keep their memory, shapes and strides.
+
+    They are looked at only once, so after any such change the owner must make a new one.
+    """
+
+    def __init__(self, mapping: Mapping[str, list[Shard]]) -> None:
+        self._mapping = dict(mapping)
+        self._rows = unwrap(list(self._mapping), list(self._mapping.values()))
+        self._views: Any = None
+        """What a `WeightsReader` made of it. It is kept here, since it keeps the tensors alive."""
+
+    def _current_rows(self, writable: bool) -> Rows:
+        return self._rows
+
+    def __getitem__(self, name: str) -> list[Shard]:
+        return self._mapping[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._mapping)
+
+    def __len__(self) -> int:
+        return len(self._mapping)
 
 
 def _check_list(name: str, values: list[Any] | tuple[Any, ...]) -> None:

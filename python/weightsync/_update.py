@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from numbers import Real
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from weightsync import _native
+from weightsync._checks import checked_integer, checked_numbers
 from weightsync._errors import CancelledError, InvalidError, reason_for_peer
-from weightsync._frameworks import DTYPE_NAMES, FrameworkName
-from weightsync._receiver import Batch, BatchReader, Names, Receiver
+from weightsync._frameworks import FrameworkName
+from weightsync._receiver import Batch, BatchReader, Names, Receiver, TensorInfo
 from weightsync._weights import Weights
 
 __all__ = ["Batch", "TensorInfo", "Update"]
 
 Result = TypeVar("Result")
-
-
-class TensorInfo(NamedTuple):
-    """A tensor of an update, as the producer sends it."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
 
 
 def _check_has_run(result: object) -> None:
@@ -40,8 +34,9 @@ def _check_has_run(result: object) -> None:
 class Update:
     """A version on offer. Read it once, by `apply`, `load` or `batches`, before the next poll.
 
-    Reading commits it, except after `begin` or inside `with update:`. Any failure ends it, tells
-    the producer why, and leaves the consumer dirty if anything was written or handed over.
+    Reading commits it, except after `begin` or `hold`, or inside `with update:`. Any failure ends
+    it, tells the producer why, and leaves the consumer dirty if anything was written or handed
+    over.
     """
 
     def __init__(self, consumer: object, receiver: Receiver, version: int, partial: bool) -> None:
@@ -62,31 +57,39 @@ class Update:
 
     @property
     def tensors(self) -> list[TensorInfo] | None:
-        """What it holds; None if the producer sends from an iterator, which has no list."""
+        """What it holds; None if the producer sends from an iterator with no list."""
         with self._receiver.native as native:
             self._check_current()
-            manifest = native.manifest()
-        if manifest is None:
-            return None
-        return [
-            TensorInfo(name, DTYPE_NAMES[dtype], shape) for name, dtype, _, shape, *_ in manifest
-        ]
+            listed = self._receiver.list_tensors() if native.has_manifest() else None
+        return None if listed is None else list(listed)
+
+    def _listing(self) -> tuple[TensorInfo, ...] | None:
+        """`tensors` as one object for as long as updates have the same.
+
+        With no list it gives what arrived, once the update has been read and awaits its commit.
+        """
+        with self._receiver.native:
+            self._check_current()
+            return self._receiver.list_tensors()
 
     def _check_current(self) -> None:
         if self._turn != self._receiver.turn:
             raise InvalidError(f"the update to version {self._version} ended at a later poll")
 
-    def _step(self, work: Callable[[_native.Consumer], Result]) -> Result:
+    def _step(self, work: Callable[[_native.Consumer], Result], touches: bool = True) -> Result:
         """Holds the consumer, and aborts the update if `work` raises.
 
+        Unless the work `touches` the update, a poll may give it again afterwards.
         Not a context manager: Ctrl-C can strike inside one, and would leave the consumer held.
         """
         with self._receiver.native as native:
             self._check_current()
-            self._receiver.untouched = None
+            if touches:
+                self._receiver.untouched = None
             try:
                 return work(native)
             except BaseException as error:
+                self._receiver.untouched = None
                 native.abort(reason_for_peer(error))
                 raise
 
@@ -98,16 +101,18 @@ class Update:
         strict: bool = True,
         allow_missing: bool = False,
         allow_unexpected: bool = False,
+        cast: bool = False,
     ) -> None:
         """Writes a module's or a mapping's tensors in place, after the work on the current stream.
 
         When it returns, every stream sees the new values. `only` takes a subset, by names or shell
         patterns. A tensor of the target that is not sent is an error unless `allow_missing`, and
         one that is sent but not in the target unless `allow_unexpected`; `strict=False` is both.
+        `cast` converts floats, whatever the setting of that name is.
         """
 
         def write(native: _native.Consumer) -> None:
-            views = self._receiver.aim(target, only, strict, allow_missing, allow_unexpected)
+            views = self._receiver.aim(target, only, strict, allow_missing, allow_unexpected, cast)
             native.apply(self._receiver.streams.after(views.place))
 
         self._step(write)
@@ -171,8 +176,41 @@ class Update:
 
         self._step(start)
 
+    def hold(self, seconds: float) -> None:
+        """After this, reading does not commit, and `commit` or `abort` must follow.
+
+        For `seconds` from now the producer is told that this consumer is at work, so `timeout`
+        does not run. Unlike `begin`, it does not make the consumer dirty. It may be repeated.
+        """
+
+        def keep(native: _native.Consumer) -> None:
+            if not isinstance(seconds, Real):
+                raise InvalidError(f"seconds must be a number, not {seconds!r}")
+            native.hold(float(seconds))
+            self._receiver.is_begun = True
+
+        self._step(keep, touches=False)
+
+    def find_unused(self, unused: Iterable[int]) -> list[int]:
+        """Takes the indices of the tensors that this rank does not use; gives those that none does.
+
+        Every rank of a replica calls it, and it waits for them all. Call it before the update is
+        read, or after that and before its commit. It writes nothing.
+        """
+        return self._step(
+            lambda native: native.find_unused(checked_numbers("unused", unused)), touches=False
+        )
+
+    def report_loader(self, count: int, why: str) -> None:
+        """Before the commit: tells the producer how many tensors the engine's own loader took."""
+
+        def note(native: _native.Consumer) -> None:
+            native.report_loader(checked_integer("count", count, 0), reason_for_peer(why))
+
+        self._step(note, touches=False)
+
     def commit(self) -> None:
-        """Ends an update that was begun and read to its end."""
+        """Ends an update that was begun or held, and read to its end."""
 
         def finish(native: _native.Consumer) -> None:
             self._receiver.is_begun = False

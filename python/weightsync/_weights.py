@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from weightsync import _dtensor, _native
 from weightsync._errors import InvalidError
-from weightsync._shards import Rows, ShardMapping, resolve, unwrap
+from weightsync._shards import FixedShards, Rows, ShardMapping, resolve, unwrap
 from weightsync._streams import PAGEABLE
 from weightsync._tensors import Tensor, admit
 
@@ -175,6 +175,10 @@ class WeightsReader:
 
     def read(self, weights: Weights) -> Snapshot:
         """Gives the same table as last time if no tensor has moved."""
+        if isinstance(weights, FixedShards) and self._writable:
+            views: Snapshot = weights._views or self._read_rows(weights._current_rows(True))
+            weights._views = views
+            return views
         if isinstance(weights, ShardMapping):
             return self._read_rows(weights._current_rows(self._writable))
         names, values = self.listing(weights)

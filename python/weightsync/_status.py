@@ -1,0 +1,42 @@
+"""What a producer knows of its consumers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+
+if TYPE_CHECKING:
+    from weightsync._native import RawStatus
+
+# Each in the order of its enum in the library.
+Connection = Literal["connected", "silent", "lost"]
+State = Literal["empty", "ready", "updating", "dirty"]
+Step = Literal["none", "offered", "checked", "reading", "committed", "failed"]
+
+STATES: tuple[State, ...] = get_args(State)
+_CONNECTIONS: tuple[Connection, ...] = get_args(Connection)
+_STEPS: tuple[Step, ...] = get_args(Step)
+
+
+class ConsumerStatus(NamedTuple):
+    """One consumer, as the producer last heard from it."""
+
+    id: int
+    """Random, and the same for as long as the consumer is open."""
+    name: str
+    connection: Connection
+    state: State
+    """It is also "updating" from an abort until the consumer's answer to that."""
+    version: int | None
+    """None in any state but "ready"."""
+    step: Step
+    """Its part in the open update; "none" between updates."""
+    error: str
+    """Why it last missed an update; empty if it never did."""
+
+
+def make_status(raw: RawStatus) -> ConsumerStatus:
+    identity, name, connection, state, version, step, error = raw
+    held = version if STATES[state] == "ready" else None
+    return ConsumerStatus(
+        identity, name, _CONNECTIONS[connection], STATES[state], held, _STEPS[step], error
+    )
