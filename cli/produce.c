@@ -34,11 +34,13 @@ static json_t *consumers_json(const wsync_report *report, wsync_outcome outcome)
         const wsync_consumer_report *each = report->consumers[i];
         if (each->outcome == outcome) {
             json_array_append_new(
-                list,
-                json_pack("{so ss so so sI so}", "name", output_json_text(each->name), "transport",
-                          each->transport, "passed_over", output_json_text(each->passed_over),
-                          "reason", output_json_text(each->reason), "bytes",
-                          (json_int_t)each->bytes, "why_full", output_json_text(each->why_full)));
+                list, json_pack("{so ss so so sI so sI so}", "name", output_json_text(each->name),
+                                "transport", each->transport, "passed_over",
+                                output_json_text(each->passed_over), "reason",
+                                output_json_text(each->reason), "bytes", (json_int_t)each->bytes,
+                                "why_full", output_json_text(each->why_full), "loader_tensors",
+                                (json_int_t)each->loader_tensors, "why_loader",
+                                output_json_text(each->why_loader)));
         }
     }
     return list;

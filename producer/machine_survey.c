@@ -64,8 +64,9 @@ static survey_row describe(const producer_machine *self, const peer *asked, int6
         .replica = span_of_text(asked->replica),
         .rank = asked->rank,
         .connection = span_of_text(connections[status.connection]),
-        .state = span_of_text(message_state_name(status.state)),
-        .version = status.version,
+        /* Its last word even after an abort, so that a silent one's version goes with its lag. */
+        .state = span_of_text(message_state_name(asked->state)),
+        .version = asked->state == WSYNC_READY ? asked->version : 0,
         .transport = span_of_text(asked->last != TRANSPORT_AUTO ? transport_name(asked->last) : ""),
         .lag = lag,
         .lag_time = lag > 0 ? now - publication_at(self, lacked)->offered_at : 0,

@@ -32,7 +32,7 @@ END = "device gpu dtype transposed"
 KEYS = {
     "produce": {
         "": f"version model ok late tensors bytes wire_bytes {TIMES} staged busy failed",
-        "committed": "name transport passed_over reason bytes why_full",
+        "committed": "name transport passed_over reason bytes why_full loader_tensors why_loader",
     },
     "consume": {"": "version output tensors bytes transport seconds"},
     "status": {

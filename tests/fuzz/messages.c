@@ -109,7 +109,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         if (message_decode(&received, bytes, NULL) == WSYNC_OK) {
             read_contents(&received, &tensors);
             received.epoch = received.epoch != 0 ? EPOCH : 0;
-            producer_machine_receive(&producer, 1 + received.protocol % 3, &received, now);
+            channel_peer from = 1 + received.protocol % 3;
+            received.protocol = received.protocol != 0 ? PROTOCOL_VERSION : 0;
+            producer_machine_receive(&producer, from, &received, now);
             consumer_machine_receive(&consumer, &received, now);
         }
     }

@@ -20,7 +20,7 @@ def ready_command(socket_type):
 
 
 def pack(kind, **fields):
-    return msgpack.packb({"type": kind, "protocol": 1, **fields})
+    return msgpack.packb({"type": kind, "protocol": 2, **fields})
 
 
 def keypair(key_file):

@@ -1,7 +1,7 @@
 """Records conversations between a real producer and consumer: python record.py NAME... >> new.json
 
-Add a new conversation to vectors.json. Never record again one that is there: it stands for the
-programs that were written against it.
+Add a new conversation to vectors.json. Unless the protocol's version rises, never record again one
+that is there: it stands for the programs that were written against it.
 """
 
 import contextlib
@@ -146,6 +146,39 @@ def gather_ranks():
     return heard
 
 
+def check_in_replica(drops):
+    """Rank 0 of a replica is heard. Both look for unused tensors, and apply or are dropped."""
+    ranks = {"replica": "gen", "world_size": 2, "transport": "tcp", "stripes": 1}
+    with (
+        relayed() as (front, back, heard, _),
+        ThreadPoolExecutor() as pool,
+        weightsync.Producer(back, chunk_size=64, slots=2) as producer,
+        weightsync.Consumer(front, name="gen-0", rank=0, **ranks) as first,
+        weightsync.Consumer(back, name="gen-1", rank=1, **ranks) as second,
+    ):
+
+        def check(consumer, unused):
+            update = consumer.poll(timeout=60)
+            update.find_unused(unused)
+            update.report_loader(1, "it is repacked")
+            return update
+
+        def invite(_):
+            ids = [each.id for each in producer.status()]
+            producer.invite(ids)
+            for update in list(pool.map(check, [first, second], [[1, 2], [1]])):
+                if not drops:
+                    pool.submit(update.apply, blank())
+            if drops:
+                producer.drop(ids, "no rank uses scale")
+
+        time.sleep(0.5)
+        with contextlib.suppress(weightsync.Error):
+            producer.publish(TENSORS, version=7, before_offer=invite)
+        time.sleep(0.1)
+        return without(wire.CHATTER, heard)
+
+
 def blank():
     return {name: np.zeros_like(array) for name, array in TENSORS.items()}
 
@@ -176,6 +209,8 @@ CONVERSATIONS = {
     "unwelcome": unwelcome,
     "recalled": supersede,
     "located": gather_ranks,
+    "checked": lambda: check_in_replica(drops=False),
+    "dropped": lambda: check_in_replica(drops=True),
 }
 
 if __name__ == "__main__":

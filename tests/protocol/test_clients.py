@@ -60,6 +60,34 @@ def test_the_library_reads_a_producer_from_the_page(key_file, meanwhile):
     assert_same(destinations, model())
 
 
+OTHER_PROTOCOLS = [wire.PROTOCOL - 1, wire.PROTOCOL + 1]
+REMEDY = "install the same release of weightsync on both sides"
+
+
+@pytest.mark.parametrize("other", OTHER_PROTOCOLS)
+def test_a_producer_refuses_a_consumer_of_another_protocol(other, endpoint):
+    reason = f"protocol version {wire.PROTOCOL} and the consumer version {other}; {REMEDY}"
+    with weightsync.Producer(endpoint, accept_timeout=0) as producer, wire.End(zmq.DEALER) as end:
+        end.socket.connect(endpoint)
+        end.send("hello", protocol=other, consumer=7, session=1, name="gen-0")
+        assert reason in end.receive("reset")["reason"]
+        assert producer.status() == []
+        with pytest.raises(weightsync.Error, match=f"consumer gen-0 was refused: .*{reason}"):
+            producer.publish(model(), version=1)
+
+
+@pytest.mark.parametrize("other", OTHER_PROTOCOLS)
+def test_a_consumer_refuses_a_producer_of_another_protocol(other, endpoint):
+    reason = f"protocol version {other} and the consumer version {wire.PROTOCOL}; {REMEDY}"
+    with wire.End(zmq.ROUTER) as end, weightsync.Consumer(endpoint) as consumer:
+        end.socket.bind(endpoint)
+        end.common["protocol"] = other
+        wire.offer(end, 1, wire.pack(name="x", dtype="int8"))
+        assert reason in end.receive("fail")["reason"]
+        with pytest.raises(weightsync.ProtocolError, match=reason):
+            consumer.poll(timeout=wire.PATIENCE)
+
+
 @pytest.mark.parametrize(
     ("entry", "reason"),
     [

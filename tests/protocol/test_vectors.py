@@ -96,6 +96,27 @@ def test_a_recorded_consumer_is_served(conversation, endpoint, meanwhile):
         assert [each.name for each in report.result().committed] == ["gen-0"]
 
 
+@pytest.mark.parametrize(("conversation", "state"), [("checked", "ready"), ("dropped", "empty")])
+def test_a_rank_that_checks_understands_a_recorded_producer(
+    conversation, state, endpoint, meanwhile
+):
+    rank = {"name": "gen-0", "replica": "gen", "rank": 0, "world_size": 2, "transport": "tcp"}
+    with wire.End(zmq.ROUTER) as end, weightsync.Consumer(endpoint, **rank) as consumer:
+
+        def take():
+            update = consumer.poll(timeout=wire.PATIENCE)
+            unused = update.find_unused([1, 2])
+            if conversation == "checked":
+                update.report_loader(1, "it is repacked")
+                update.apply(blank())
+            return unused
+
+        end.socket.bind(endpoint)
+        taken = meanwhile(take)
+        play(end, conversation, "producer")
+        assert (taken.result(), consumer.state) == ([1], state)
+
+
 @pytest.mark.parametrize("conversation", ["reset", "recalled"])
 def test_an_idle_consumer_answers_a_recorded_producer(conversation, endpoint):
     with wire.End(zmq.ROUTER) as end, weightsync.Consumer(endpoint, name="gen-0"):

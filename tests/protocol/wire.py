@@ -12,6 +12,7 @@ import numpy as np
 import zmq
 from zmq.utils import z85
 
+PROTOCOL = 2
 PATIENCE = 60
 CHATTER = {"ping", "nudge", "alert"}
 
@@ -52,7 +53,7 @@ class End:
         self.socket = zmq.Context.instance().socket(kind)
         self.socket.linger = 1000
         self.peer = []
-        self.common = {"protocol": 1}
+        self.common = {"protocol": PROTOCOL}
         if key_file:
             secret = z85.encode(bytes.fromhex(key_file.read_text().split()[1]))
             self.socket.curve_secretkey = secret

@@ -13,7 +13,9 @@ from safetensors.numpy import save_file
 import weightsync
 from support import PROGRAM, consumer_on
 
-TARGET = "target, *, only=None, strict=True, allow_missing=False, allow_unexpected=False"
+TARGET = (
+    "target, *, only=None, strict=True, allow_missing=False, allow_unexpected=False, cast=False"
+)
 BATCHES = "*, only=None, borrow=False, framework=None"
 HANDLE = {"setting": "key", "cancel": "", "close": "", "__enter__": ""}
 
@@ -23,7 +25,10 @@ CALLS = {
     | {
         "": "endpoint=None, *, config=None, **settings",
         "publish": "weights=None, *, version, partial=False, consumers=None, transform=None,"
-        " wait=True",
+        " tensors=None, before_offer=None, wait=True",
+        "status": "",
+        "invite": "ids, *, awaited=True",
+        "drop": "ids, reason",
         "register": "weights",
         "unregister": "",
         "release": "",
@@ -42,6 +47,9 @@ CALLS = {
         "load": f"callback, {BATCHES}",
         "batches": BATCHES,
         "begin": "",
+        "hold": "seconds",
+        "find_unused": "unused",
+        "report_loader": "count, why",
         "commit": "",
         "abort": "reason='the consumer aborted the update'",
         "__enter__": "",
@@ -89,7 +97,8 @@ ATTRIBUTES = {
     "Delivery": "version done",
     "Report": """version tensors bytes wire_bytes seconds waiting_seconds planning_seconds
         copying_seconds committed staged busy failed""",
-    "ConsumerReport": "name reason transport passed_over bytes why_full",
+    "ConsumerReport": "name reason transport passed_over bytes why_full loader_tensors why_loader",
+    "ConsumerStatus": "id name connection state version step error",
     "Consumer": "state version dirty transport",
     "Update": "version partial tensors",
     "Shard": "tensor global_shape offset",

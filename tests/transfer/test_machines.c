@@ -18,6 +18,7 @@ typedef struct queue {
 } queue;
 
 typedef struct member {
+    settings values;
     consumer_machine machine;
     queue inward;
     queue outward;
@@ -100,13 +101,21 @@ static void offer_to_both(int64_t version) {
     deliver();
 }
 
-static void start_update(void) {
+/* With `ranks` above 1, the consumers form a replica. */
+static void connect_both(int32_t ranks) {
     values.consumers = 1;
     producer_machine_init(&producer, &values, 1234, (outbox){send_down, NULL});
     for (size_t i = 0; i < CONSUMERS; i++) {
-        consumer_machine_init(&members[i].machine, &values, i + 1, (outbox){send_up, &members[i]});
+        member *each = &members[i];
+        each->values = (settings){
+            .timeout = TIMEOUT, .replica = "gen", .rank = (int32_t)i % ranks, .world_size = ranks};
+        consumer_machine_init(&each->machine, &each->values, i + 1, (outbox){send_up, each});
     }
     pass_time(SECOND, NULL);
+}
+
+static void start_update(void) {
+    connect_both(1);
     offer_to_both(7);
 }
 
@@ -261,7 +270,7 @@ START_TEST(what_is_left_over_from_a_replaced_producer_is_dropped_on_both_sides) 
     offer_to_both(3);
     ck_assert_uint_eq(producer.offer.update, old_update);
 
-    for (message_type type = MESSAGE_PING; type <= MESSAGE_RECALL; type++) {
+    for (message_type type = MESSAGE_PING; type <= MESSAGE_CHECKED; type++) {
         message stale = {.type = type, .epoch = old_epoch, .update = old_update, .version = 7};
         bool is_for_both = type < MESSAGE_HELLO;
         if (is_for_both || (type >= MESSAGE_WELCOME && type != MESSAGE_RESET)) {
@@ -312,7 +321,195 @@ START_TEST(a_reader_that_wakes_after_it_was_dropped_is_not_waited_for) {
 }
 END_TEST
 
+static const uint64_t ids[CONSUMERS] = {1, 2};
+
+static void open_by_invitation(int32_t ranks) {
+    connect_both(ranks);
+    producer.by_invitation = true;
+    producer_machine_set_lane(&producer, TRANSPORT_SHM, TRANSPORT_SHM, GENERATION);
+    assert_ok(producer_machine_offer(&producer, &(message){.version = 7}, now, &error));
+}
+
+static consumer_machine *invite_and_take(size_t index, bool awaited) {
+    producer_machine_invite(&producer, &ids[index], 1, awaited, now);
+    deliver();
+    ck_assert(consumer_machine_take(&members[index].machine));
+    return &members[index].machine;
+}
+
+static void accept_offer(consumer_machine *taker) {
+    consumer_machine_accept(taker, &terms, now);
+    deliver();
+}
+
+static wsync_step step_of(size_t index) {
+    return peer_status(&producer.peers[index]).step;
+}
+
+START_TEST(gathering_lasts_while_the_caller_invites_and_ends_with_the_last_invitee) {
+    open_by_invitation(1);
+    accept_offer(invite_and_take(0, true));
+    pass_time(2 * values.accept_timeout, NULL);
+    ck_assert_int_eq(producer.phase, PRODUCER_GATHERING);
+    producer_machine_end_inviting(&producer, now);
+    ck_assert_int_eq(producer.phase, PRODUCER_SENDING);
+    ck_assert_int_eq(step_of(0), WSYNC_STEP_READING);
+    ck_assert_int_eq(step_of(1), WSYNC_STEP_NONE);
+    ck_assert(!consumer_machine_take(&members[1].machine));
+}
+END_TEST
+
+/* The second invitee is at work on its offer all along, and is awaited or not. */
+START_TEST(an_undecided_invitee_gets_the_grace_or_the_accept_timeout) {
+    open_by_invitation(1);
+    accept_offer(invite_and_take(0, true));
+    (void)invite_and_take(1, _i == 1);
+    pass_time(values.accept_timeout, &members[1]);
+    producer_machine_end_inviting(&producer, now);
+    pass_time((_i == 1 ? values.accept_timeout : values.accept_grace) - TICK, &members[1]);
+    ck_assert_int_eq(producer.phase, PRODUCER_GATHERING);
+    pass_time(2 * TICK, &members[1]);
+    ck_assert_int_eq(producer.phase, PRODUCER_SENDING);
+    ck_assert_int_eq(producer.peers[1].phase, PEER_BUSY);
+}
+END_TEST
+
+START_TEST(a_replica_is_not_waited_for_once_a_rank_is_silent) {
+    open_by_invitation(CONSUMERS);
+    accept_offer(invite_and_take(0, true));
+    (void)invite_and_take(1, true);
+    producer_machine_end_inviting(&producer, now);
+    members[1].is_stopped = true;
+    pass_time(TIMEOUT + SECOND, NULL);
+    ck_assert(producer_machine_settled(&producer));
+    assert_contains(members[0].machine.outcome.message, "rank 1 of replica gen");
+    ck_assert_int_eq(members[0].machine.state, WSYNC_EMPTY);
+}
+END_TEST
+
+/* It has begun the update, or has only been offered it. */
+START_TEST(a_dropped_consumer_counts_as_updating_until_it_has_answered) {
+    open_by_invitation(1);
+    producer_machine_invite(&producer, ids, 1, true, now);
+    deliver();
+    if (_i == 1) {
+        ck_assert(consumer_machine_take(&members[0].machine));
+        consumer_machine_touch(&members[0].machine, now);
+    }
+    producer_machine_drop(&producer, ids, 1, "too late", now);
+    message crossing = {.type = MESSAGE_PING, .epoch = producer.epoch, .state = WSYNC_EMPTY};
+    producer_machine_receive(&producer, 1, &crossing, now);
+    ck_assert_int_eq(peer_status(&producer.peers[0]).state, WSYNC_UPDATING);
+    deliver();
+    ck_assert_int_eq(peer_status(&producer.peers[0]).state, _i == 1 ? WSYNC_DIRTY : WSYNC_EMPTY);
+    ck_assert_str_eq(peer_status(&producer.peers[0]).error, "too late");
+}
+END_TEST
+
+START_TEST(a_drop_does_not_take_back_a_grant) {
+    start_update();
+    members[0].is_stopped = true;
+    finish_reading(&members[0]);
+    producer_machine_drop(&producer, ids, CONSUMERS, "too late", now);
+    members[0].is_stopped = false;
+    deliver();
+    ck_assert_int_eq(step_of(0), WSYNC_STEP_COMMITTED);
+    ck_assert_int_eq(step_of(1), WSYNC_STEP_FAILED);
+    ck_assert_int_eq(members[1].machine.state, WSYNC_DIRTY);
+}
+END_TEST
+
+static void name_unused(consumer_machine *rank, const char *bits) {
+    consumer_machine_name_unused(rank, span_of_text(bits), now);
+    deliver();
+}
+
+START_TEST(ranks_learn_what_none_uses_once_all_have_asked) {
+    open_by_invitation(CONSUMERS);
+    consumer_machine *first = invite_and_take(0, true);
+    consumer_machine *second = invite_and_take(1, true);
+    name_unused(first, "\x06\x01");
+    pass_time(2 * values.accept_timeout, &members[1]);
+    ck_assert(first->awaits_unused && first->phase == CONSUMER_TAKEN);
+    name_unused(second, "\x03\x02\x01");
+    ck_assert(!first->awaits_unused &&
+              span_equals(blob_span(&first->unused), span_of_text("\x02")));
+    ck_assert(span_equals(blob_span(&second->unused), span_of_text("\x02")));
+    ck_assert_int_eq(step_of(0), WSYNC_STEP_OFFERED);
+
+    name_unused(first, "\x01");
+    name_unused(second, "\x02");
+    ck_assert_uint_eq(first->unused.size, 0);
+    ck_assert(step_of(0) == WSYNC_STEP_CHECKED && step_of(1) == WSYNC_STEP_CHECKED);
+}
+END_TEST
+
+static void refuse(consumer_machine *rank) {
+    consumer_machine_fail(rank, &(wsync_error){sizeof(wsync_error), WSYNC_ERR_MISMATCH, "no room"});
+}
+
+static void idle(consumer_machine *rank) {
+    (void)rank;
+    pass_time(values.accept_timeout + SECOND, NULL);
+}
+
+static void be_dropped(consumer_machine *rank) {
+    producer_machine_drop(&producer, &rank->id, 1, "too late", now);
+}
+
+static const struct {
+    void (*act)(consumer_machine *rank);
+    const char *reason;
+} desertions[] = {
+    {refuse, "rank 1 of replica gen () failed: no room"},
+    {be_dropped, "rank 1 of replica gen () failed: too late"},
+    {accept_offer, "rank 1 of replica gen went on without looking for unused tensors"},
+    {idle, "for rank 1 of replica gen to name its unused tensors"},
+};
+
+START_TEST(a_rank_does_not_wait_for_one_that_will_not_ask) {
+    open_by_invitation(CONSUMERS);
+    consumer_machine *first = invite_and_take(0, true);
+    consumer_machine *second = invite_and_take(1, true);
+    name_unused(first, "");
+    desertions[_i].act(second);
+    deliver();
+    ck_assert_int_eq(consumer_machine_check(first, &error), WSYNC_ERR_ABORTED);
+    assert_contains(error.message, desertions[_i].reason);
+    ck_assert_int_eq(first->state, WSYNC_EMPTY);
+}
+END_TEST
+
+START_TEST(a_rank_that_has_read_waits_for_a_slow_one_to_ask) {
+    connect_both(CONSUMERS);
+    offer_to_both(7);
+    consumer_machine_ack(&members[0].machine, now);
+    name_unused(&members[0].machine, "");
+    pass_time(2 * values.accept_timeout, &members[1]);
+    consumer_machine_ack(&members[1].machine, now);
+    name_unused(&members[1].machine, "");
+    for (member *each = members; each < members + CONSUMERS; each++) {
+        consumer_machine_prepare(&each->machine, false, now);
+    }
+    deliver();
+    ck_assert(step_of(0) == WSYNC_STEP_COMMITTED && step_of(1) == WSYNC_STEP_COMMITTED);
+}
+END_TEST
+
 void add_tests(Suite *suite) {
+    TCase *steering = suite_case(suite, "steering");
+    tcase_add_test(steering,
+                   gathering_lasts_while_the_caller_invites_and_ends_with_the_last_invitee);
+    tcase_add_loop_test(steering, an_undecided_invitee_gets_the_grace_or_the_accept_timeout, 0, 2);
+    tcase_add_test(steering, a_replica_is_not_waited_for_once_a_rank_is_silent);
+    tcase_add_loop_test(steering, a_dropped_consumer_counts_as_updating_until_it_has_answered, 0,
+                        2);
+    tcase_add_test(steering, a_drop_does_not_take_back_a_grant);
+    tcase_add_test(steering, ranks_learn_what_none_uses_once_all_have_asked);
+    tcase_add_loop_test(steering, a_rank_does_not_wait_for_one_that_will_not_ask, 0,
+                        COUNT_OF(desertions));
+    tcase_add_test(steering, a_rank_that_has_read_waits_for_a_slow_one_to_ask);
+
     TCase *tests = suite_case(suite, "machines");
     tcase_add_checked_fixture(tests, start_update, NULL);
     tcase_add_test(tests, a_slot_is_free_only_when_the_last_reader_has_acked);

@@ -99,7 +99,7 @@ START_TEST(a_message_is_a_map_with_the_documented_keys) {
     blob encoded = {0};
     assert_ok(message_encode(&(message){.type = MESSAGE_ACK, .index = 3}, &encoded, &error));
     ck_assert(span_equals(blob_span(&encoded), BYTES("\x83\xa4type\xa3"
-                                                     "ack\xa8protocol\x01\xa5index\x03")));
+                                                     "ack\xa8protocol\x02\xa5index\x03")));
     message found;
     assert_ok(message_decode(&found, BYTES("\x81\xa4type\xa5later"), &error));
     ck_assert_int_eq(found.type, MESSAGE_UNKNOWN);
