@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy
@@ -30,6 +31,9 @@ class Client(Engine):
     def finish(self, deadline):
         self.request("/finish", deadline)
 
+    def cancel(self, deadline):
+        self.request("/cancel", deadline)
+
     def reset_cache(self, deadline):
         self.request("/reset_cache", deadline)
 
@@ -38,6 +42,11 @@ class Client(Engine):
 
     def resume(self, deadline):
         self.request("/resume", deadline)
+
+
+class CheckingClient(Client):
+    def check(self, version, deadline):
+        self.request("/check", deadline)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -58,9 +67,9 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     """`before[step]` runs first in that step, with the handler, and may raise or block."""
 
-    def __init__(self, name, workers=1):
+    def __init__(self, name, workers=1, client=Client):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.engine = Client(f"http://127.0.0.1:{self.server_port}", name=name)
+        self.engine = client(f"http://127.0.0.1:{self.server_port}", name=name)
         self.weights = [weights_for(0) for _ in range(workers)]
         self.consumers = []
         self.steps = []
@@ -84,10 +93,11 @@ class Server(ThreadingHTTPServer):
         self.before.get(step, lambda _: None)(handler)
         if step == "connect":
             return self.connect(body)
-        if step == "transfer":
+        if step in ("check", "transfer"):
+            work = self.receive if step == "transfer" else self.check
             with ThreadPoolExecutor(len(self.weights)) as workers:
                 # `map` would cancel the other ranks when one raises.
-                for call in [workers.submit(self.receive, n) for n in range(len(self.weights))]:
+                for call in [workers.submit(work, n) for n in range(len(self.weights))]:
                     call.result()
         elif step == "set_version":
             self.version = body
@@ -105,6 +115,15 @@ class Server(ThreadingHTTPServer):
             for rank in range(size)
         ]
         return size
+
+    def check(self, rank):
+        update = self.consumers[rank].poll()
+        update.hold(PATIENCE)
+        if missing := self.weights[rank].keys() - {each.name for each in update.tensors}:
+            update.abort(f"it lacks {min(missing)}")
+        else:
+            with suppress(weightsync.Error):
+                update.find_unused([])
 
     def receive(self, rank):
         if rank in self.idle_ranks:

@@ -12,9 +12,8 @@ import pytest
 
 import weightsync
 from engine_server import PATIENCE, Client, Server, weights_for
-from weightsync.integrations import Deadline, Deadlines, Driver, EngineError
-from weightsync.integrations._program import status_of
-from weightsync.integrations._workers import await_workers, count_connected
+from weightsync.integrations import Deadlines, Driver, EngineError
+from weightsync.integrations._workers import connected, watch
 from weightsync.integrations.vllm import Vllm
 
 STEPS = ["connect", "pause", "transfer", "finish", "reset_cache", "set_version", "resume"]
@@ -139,7 +138,7 @@ def test_an_engine_that_has_failed_is_not_waited_for(servers, endpoint, how):
         bad.released.set()
         bad.before.clear()
         report = update(driver, 2)
-    assert not any(each.name == "driver" for each in report.transfer.busy + report.transfer.failed)
+    assert report.transfer.busy + report.transfer.failed == []
     assert_serves(bad, 2)
 
 
@@ -212,9 +211,7 @@ def test_an_engine_that_was_restarted_is_connected_again_and_misses_nothing(serv
     good, restarted = servers
     update(driver, 1)
     restarted.disconnect()
-    deadline = Deadline(PATIENCE)
-    while count_connected(status_of(driver.producer))["other"]:
-        deadline.left()
+    watch(driver.producer, PATIENCE, lambda status: not connected(status, "other"))
     update(driver, 2)
     assert (good.steps.count("connect"), restarted.steps.count("connect")) == (1, 2)
     assert_serves(restarted, 2)
@@ -269,7 +266,7 @@ def test_an_engine_that_connects_by_itself_stays_paused_if_any_worker_fails(serv
     options = {"deadlines": Deadlines(connect=None), "accept_grace": PATIENCE}
     with Driver([server.engine], endpoint, **options) as driver:
         driver.pause()
-        await_workers(driver.producer, "good", 2, endpoint, Deadline(PATIENCE))
+        watch(driver.producer, PATIENCE, lambda status: len(connected(status, "good")) == 2)
         driver.transfer(weights_for(1), version=1)
         with pytest.raises(EngineError, match="good/1: "):
             driver.resume()
@@ -320,18 +317,6 @@ def test_an_update_that_no_engine_takes_ends_and_still_runs_its_iterator(servers
     for server in servers:
         server.before.clear()
     assert len(update(driver, 2).updated) == 2
-
-
-def test_a_failure_of_the_trainer_is_raised_and_leaves_engines_paused(servers, endpoint, caplog):
-    # The workers' wait for the failed update outlasts the deadline for connecting them again.
-    options = {"accept_timeout": 10, "deadlines": Deadlines(connect=8)}
-    with Driver([server.engine for server in servers], endpoint, **options) as driver:
-        with pytest.raises(weightsync.InvalidError, match="nothing to publish"):
-            driver.update(version=1)
-        assert "engines good, other stay paused" in caplog.text
-        assert all(server.is_paused for server in servers)
-        update(driver, 2)
-    assert_serves(servers[0], 2)
 
 
 def test_a_cancelled_update_is_raised_even_if_no_engine_is_required(servers, endpoint):
@@ -487,7 +472,7 @@ def test_bad_arguments_are_refused(make, message):
     ("settings", "message"),
     [
         ({"stripes": "many"}, "stripes must be"),
-        ({"strpes": 2}, "did you mean --stripes"),
+        ({"strpes": 2}, "did you mean stripes"),
         ({"replica": "r"}, "each worker gets its own replica"),
     ],
 )

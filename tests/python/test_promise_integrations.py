@@ -22,6 +22,8 @@ CALLS = {
             "": "engines, endpoint=None, *, deadlines=None, required=None, engine_settings=None, "
             "config=None, **settings",
             "update": "weights=None, *, version, **options",
+            "register": "weights",
+            "unregister": "",
             "connect": "",
             "pause": "",
             "transfer": "weights=None, *, version, **options",
@@ -38,6 +40,8 @@ CALLS = {
             "": ENGINE,
             "request": "path, deadline, body=None, method='POST'",
             "connect": "settings, deadline",
+            "check": "version, deadline",
+            "cancel": "deadline",
             "pause": "deadline",
             "transfer": "version, deadline",
             "finish": "deadline",

@@ -22,6 +22,7 @@ class Deadlines:
     reset_cache: float | None = 30
     set_version: float | None = 30
     resume: float | None = 30
+    check: float | None = 300
 
     def __post_init__(self) -> None:
         for step, seconds in asdict(self).items():

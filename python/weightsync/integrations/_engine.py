@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from weightsync._errors import InvalidError
-from weightsync.integrations._deadlines import Deadline
+from weightsync.integrations._deadlines import Deadline, Deadlines
 from weightsync.integrations._report import EngineError
 
 _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
@@ -67,6 +67,12 @@ class Engine(ABC):
     call the engine, by default its URL without the scheme. `headers` go with every request.
     """
 
+    deadlines = Deadlines()
+    """Those of the driver, from when it begins an update."""
+    guards_weights = False
+    """Whether `cancel` itself raises for weights that any update, even of another trainer, has left
+    partly overwritten. Otherwise a driver cancels only while every worker says that it is ready."""
+
     def __init__(
         self, url: str, *, name: str | None = None, headers: Mapping[str, str] | None = None
     ) -> None:
@@ -113,6 +119,12 @@ class Engine(ABC):
         engine's first update, and again after any failure or a restart.
         """
 
+    def check(self, version: int, deadline: Deadline) -> None:  # noqa: B027
+        """Makes every worker poll for `version` and call `Recorder.check`, while the engine serves.
+
+        It runs before the pause, whenever the list of tensors is new to the engine.
+        """
+
     @abstractmethod
     def pause(self, deadline: Deadline) -> None:
         """Returns once no forward pass runs. The engine may be paused already."""
@@ -127,6 +139,11 @@ class Engine(ABC):
 
     def finish(self, deadline: Deadline) -> None:  # noqa: B027
         """Ends what `transfer` began."""
+
+    def cancel(self, deadline: Deadline) -> None:
+        """In place of `finish`, if nothing was written. Raises unless the engine may resume."""
+        if type(self).finish is not Engine.finish:
+            raise EngineError(f"{type(self).__name__} has a finish step, but no cancel step")
 
     @abstractmethod
     def reset_cache(self, deadline: Deadline) -> None:

@@ -20,6 +20,11 @@ class EngineReport:
     """From the request to pause until it resumed, or else until the update ended."""
     seconds: dict[str, float]
     """For each step that it began."""
+    is_paused: bool = False
+    """Whether the driver has left it paused."""
+    loader_tensors: int = 0
+    """How many tensors went through the engine's own loader, on the worker that had the most."""
+    why_loader: str = ""
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class DriverReport:
     """The producer's report, if the update was offered at all."""
     updated: list[EngineReport]
     failed: list[EngineReport]
-    """They were not resumed."""
+    """Those that wrote nothing serve their old version, and the others stay paused."""
 
 
 class EngineError(PeerError):

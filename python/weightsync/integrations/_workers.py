@@ -3,60 +3,63 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
+from weightsync import ConsumerStatus
 from weightsync._producer import Producer
 from weightsync._report import Report
-from weightsync.integrations._deadlines import Deadline
-from weightsync.integrations._program import status_of
-from weightsync.integrations._report import EngineError
 
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS = 0.002
 
 
-def _engine_of(consumer: str) -> str:
+def engine_of(consumer: str) -> str:
+    """Empty for a consumer that is no engine's worker."""
     return consumer.rpartition("/")[0]
 
 
-def count_connected(status: Mapping[str, Any]) -> Counter[str]:
-    """By engine. A worker that has opened a new consumer counts once."""
-    rows = status["consumers"]
-    names = {row["name"] for row in rows if row["connection"] == "connected"}
-    return Counter(map(_engine_of, names))
+def connected(status: Iterable[ConsumerStatus], engine: str) -> list[ConsumerStatus]:
+    """Of a worker that has opened a new consumer, only that one."""
+    rows = (
+        row for row in status if row.connection == "connected" and engine_of(row.name) == engine
+    )
+    return list({row.name: row for row in rows}.values())
 
 
-def count_answered(status: Mapping[str, Any]) -> Counter[str]:
-    """By engine: the workers that have accepted or refused the update under way."""
-    names = {row["name"] for row in status["consumers"] if row["answered"]}
-    return Counter(map(_engine_of, names))
-
-
-def await_workers(
-    producer: Producer, engine: str, workers: int, endpoint: str, deadline: Deadline
-) -> None:
-    """So that an engine which cannot be updated is not paused."""
-    # Ending a little early gives this reason in place of a bare timeout.
-    end = time.monotonic() + 0.8 * deadline.left()
-    while (connected := count_connected(status_of(producer))[engine]) < workers:
-        if time.monotonic() >= end:
-            raise EngineError(
-                f"{connected} of its {workers} workers reached endpoint {endpoint}; "
-                "check that they can, that they have the trainer's key, and the engine's log"
-            )
+def watch(
+    producer: Producer, seconds: float, is_over: Callable[[list[ConsumerStatus]], bool]
+) -> list[ConsumerStatus]:
+    """Gives the producer's status once `is_over` is true of it, or else after `seconds`."""
+    end = time.monotonic() + seconds
+    while not is_over(status := producer.status()) and time.monotonic() < end:
         time.sleep(_RETRY_SECONDS)
+    return status
+
+
+def explain(reasons: Iterable[tuple[str, str]]) -> list[str]:
+    """From each worker's name and reason. Most only repeat why another rank of theirs failed."""
+    listed = sorted(reasons, key=lambda pair: (len(pair[1]), pair[0]))
+    told: list[tuple[str, str]] = []
+    for name, reason in listed:
+        if not any(earlier[-80:] in reason for _, earlier in told):
+            told.append((name, reason))
+    return [f"{name}: {reason}" for name, reason in sorted(told)]
 
 
 def shortfall(report: Report, engine: str, workers: int) -> str | None:
     """Why the engine does not hold the version, or None if all its workers committed."""
-    committed = {each.name for each in report.committed if _engine_of(each.name) == engine}
-    # The report may also name a worker's earlier consumer, which is gone.
-    reasons = [
-        f"{each.name}: {each.reason}"
+    committed = {each.name for each in report.committed if engine_of(each.name) == engine}
+    reasons = explain(
+        (each.name, each.reason)
         for each in report.failed + report.busy
-        if _engine_of(each.name) == engine and each.name not in committed
-    ]
+        if engine_of(each.name) == engine and each.name not in committed
+    )
     if len(committed) >= workers and not reasons:
         return None
     return "; ".join([f"{len(committed)} of its {workers} workers committed", *reasons])
+
+
+def use_of_loader(report: Report | None, engine: str) -> tuple[int, str]:
+    workers = (
+        each for each in (report.committed if report else []) if engine_of(each.name) == engine
+    )
+    return max(((each.loader_tensors, each.why_loader) for each in workers), default=(0, ""))

@@ -6,18 +6,21 @@ Importing this does not import vLLM.
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NoReturn, get_args
 
 from weightsync._checks import checked_integer
-from weightsync._errors import InvalidError
+from weightsync._errors import InvalidError, UnsupportedError
+from weightsync.integrations import _models
 from weightsync.integrations._deadlines import Deadline
 from weightsync.integrations._engine import Engine
 from weightsync.integrations._report import EngineError
+from weightsync.integrations._vllm_core import CANCEL, CHECK, install
 
 __all__ = ["Vllm", "register"]
 
 _BACKEND = "weightsync"
+_RELEASES = ("0.35", "0.36")
 _PauseMode = Literal["abort", "wait", "keep"]
 _NOT_FOUND = 404
 _RETRY_SECONDS = 0.2
@@ -25,13 +28,24 @@ _RETRY_SECONDS = 0.2
 
 def register() -> None:
     """The `vllm.general_plugins` entry point, which vLLM calls in each of its processes."""
-    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+    import vllm
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory as Factory
 
     # vLLM may load its plugins more than once, and refuses a name that it has.
-    if _BACKEND not in WeightTransferEngineFactory._registry:
-        WeightTransferEngineFactory.register_engine(
-            _BACKEND, "weightsync.integrations._vllm_worker", "WeightsyncTransferEngine"
-        )
+    if _BACKEND in Factory._registry:
+        return
+    if refusal := _models.release_refusal("vLLM", vllm.__version__, _RELEASES):
+        # Only an engine that asks for this backend is refused.
+        def refuse() -> NoReturn:
+            raise UnsupportedError(refusal)
+
+        Factory._registry[_BACKEND] = refuse
+        return
+    from vllm.v1.engine.core import EngineCore
+
+    install(EngineCore, _BACKEND)
+    worker = "weightsync.integrations._vllm_worker"
+    Factory.register_engine(_BACKEND, worker, "WeightsyncTransferEngine")
 
 
 class Vllm(Engine):
@@ -39,11 +53,11 @@ class Vllm(Engine):
 
     `pause_mode` is what becomes of the requests in flight: they are aborted, waited for, or kept
     and continued with the new weights. `workers` is how many this server has, where that is not all
-    of its data-parallel group's, as behind an external load balancer.
+    of its data-parallel group's, as behind an external load balancer. `ignore` and `spare` are as
+    for `layouts.Recorder`.
     """
 
-    # After a worker raises, vLLM pairs the other workers' replies with the wrong calls for good. So
-    # no request may make one raise, and they tell their failures only to the producer.
+    guards_weights = True
 
     def __init__(
         self,
@@ -53,13 +67,19 @@ class Vllm(Engine):
         headers: Mapping[str, str] | None = None,
         pause_mode: _PauseMode = "abort",
         workers: int | None = None,
+        ignore: str | Iterable[str] = (),
+        spare: str | Iterable[str] = (),
     ) -> None:
         super().__init__(url, name=name, headers=headers)
         if pause_mode not in get_args(_PauseMode):
             raise InvalidError(f"pause_mode must be abort, wait or keep, not {pause_mode!r}")
         self._pause_mode = pause_mode
         self._workers = None if workers is None else checked_integer("workers", workers, 1)
-        self._has_session = False
+        self._patterns = {
+            "ignore": _models.checked_patterns("ignore", ignore),
+            "spare": _models.checked_patterns("spare", spare),
+        }
+        self._is_cleared = False
 
     def connect(self, settings: Mapping[str, Any], deadline: Deadline) -> int:
         try:
@@ -68,54 +88,43 @@ class Vllm(Engine):
             if error.status == _NOT_FOUND:
                 raise EngineError(f"{error}; start vLLM with VLLM_SERVER_DEV_MODE=1") from None
             raise
-        self._has_session = self._is_in_session(deadline)
-        # A lone worker has no others to put out of step, and its error says the most.
-        init_info = {**settings, "raise_errors": workers == 1}
+        init_info = {**settings, **self._patterns}
         self.request("/init_weight_transfer_engine", deadline, {"init_info": init_info})
         return self._workers or int(workers)
 
-    def _is_in_session(self, deadline: Deadline) -> bool:
-        """A failed update leaves one open, this trainer's or a dead one's, and the engine paused.
-
-        No route tells, and to start another would make the workers raise.
-        """
-        if not (
-            self._has_session or self.request("/is_paused", deadline, method="GET")["is_paused"]
-        ):
-            return False
-        question = {"method": "__getattr__", "args": ["_weight_update_active"]}
-        return "True" in self.request("/collective_rpc", deadline, question)["results"]
+    def check(self, version: int, deadline: Deadline) -> None:
+        update_info = {"version": version, "seconds": deadline.left()}
+        self.request("/collective_rpc", deadline, {"method": CHECK, "args": [update_info]})
 
     def pause(self, deadline: Deadline) -> None:
-        # Clearing the cache is a step of its own, which can be turned off.
-        self.request(f"/pause?mode={self._pause_mode}&clear_cache=false", deadline)
+        # vLLM lends an update its cache's memory only after a pause that has cleared the cache.
+        self._is_cleared = self.deadlines.reset_cache is not None
+        path = f"/pause?mode={self._pause_mode}&clear_cache="
+        try:
+            self.request(path + str(self._is_cleared).lower(), deadline)
+        except EngineError as error:
+            # A KV connector refuses while it is moving blocks.
+            if "Failed to reset" not in str(error):
+                raise
+            self._is_cleared = False
+            self.request(path + "false", deadline)
 
     def transfer(self, version: int, deadline: Deadline) -> None:
-        self._start_session(deadline)
-        # The session stays open after a failure, for the next update.
-        update = {"version": version, "raise_errors": False}
-        try:
-            self.request("/update_weights", deadline, {"update_info": update})
-        except EngineError as error:
-            self._has_session = error.status is None
-            raise
-
-    def _start_session(self, deadline: Deadline) -> None:
-        try:
-            if not self._has_session:
-                self.request("/start_weight_update", deadline)
-        except EngineError as error:
-            # An earlier trainer died during an update for which it had not paused.
-            if "already active" not in str(error):
-                raise
-        self._has_session = True
+        self.request("/start_weight_update", deadline)
+        # The producer hears of each worker's failure.
+        update_info = {"version": version, "seconds": deadline.left(), "raise_errors": False}
+        self.request("/update_weights", deadline, {"update_info": update_info})
 
     def finish(self, deadline: Deadline) -> None:
-        self._has_session = False
         self.request("/finish_weight_update", deadline)
 
+    def cancel(self, deadline: Deadline) -> None:
+        self.request("/collective_rpc", deadline, {"method": CANCEL})
+
     def reset_cache(self, deadline: Deadline) -> None:
-        # A KV connector would give the old prefixes back, and refuses while it is moving blocks.
+        if self._is_cleared and self.deadlines.pause is not None:
+            return
+        # A KV connector would give the old prefixes back.
         path = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
         while self.request(path, deadline) == {"success": False}:
             time.sleep(_RETRY_SECONDS)
@@ -123,12 +132,7 @@ class Vllm(Engine):
         self.request("/reset_encoder_cache", deadline)
 
     def set_version(self, version: int, deadline: Deadline) -> None:
-        try:
-            self.request("/update_weight_version", deadline, {"new_version": str(version)})
-        except EngineError as error:
-            # Older releases keep no version.
-            if error.status != _NOT_FOUND:
-                raise
+        self.request("/update_weight_version", deadline, {"new_version": str(version)})
 
     def resume(self, deadline: Deadline) -> None:
         self.request("/resume", deadline)

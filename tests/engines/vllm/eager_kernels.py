@@ -4,7 +4,7 @@ A batch's `rows` are its requests' places in the runner's tables, and `starts` c
 """
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention, silu
 
 
 def replace_kernels():
@@ -23,6 +23,14 @@ def replace_kernels():
     ops.cpu_attention_with_kv_cache = attend
     ops.gumbel_sample_cpu = lambda logits, *_: logits.argmax(-1)
     ops.post_update_cpu = advance
+    torch.ops._C.prepack_moe_weight = lambda weight, packed, _: packed.copy_(weight)
+    torch.ops._C.cpu_fused_moe = mix_experts
+
+
+def mix_experts(output, tokens, gate_up, down, _, __, weights, chosen, *___):
+    """For SiLU with no biases."""
+    gates, ups = torch.einsum("tkih,th->tki", gate_up[chosen], tokens).chunk(2, -1)
+    output.copy_(torch.einsum("tkhi,tki,tk->th", down[chosen], silu(gates) * ups, weights))
 
 
 def spans(rows, starts):

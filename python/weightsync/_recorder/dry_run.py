@@ -1,0 +1,119 @@
+"""Runs a model's `load_weights` on tensors that have no data, and leaves the model as it was."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from weightsync._recorder.messages import loader_failure
+from weightsync._recorder.model_state import preserved, weights_of
+from weightsync._recorder.strides import storage_of
+from weightsync._recorder.tracer import Trace, Tracer, tensors_in
+from weightsync._update import TensorInfo
+
+
+def dtype_of(tensor: TensorInfo) -> Any:
+    return getattr(torch, tensor.dtype, None) or getattr(torch, f"{tensor.dtype}_x2")
+
+
+@contextmanager
+def writing_nothing() -> Iterator[None]:
+    """Within it, PyTorch writes only to tensors that were made within it."""
+    with _watching(Tracer(set())):
+        yield
+
+
+@contextmanager
+def _watching(tracer: Tracer) -> Iterator[None]:
+    def skip_launch(kernel: Any, *arguments: Any, **keywords: Any) -> None:
+        tracer.skip_kernel((arguments, keywords))
+
+    with ExitStack() as stack:
+        # Triton would be given null pointers, which is the end of the CUDA context.
+        if triton := sys.modules.get("triton.runtime.jit"):
+            stack.enter_context(patch.object(triton.JITFunction, "run", skip_launch))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(tracer)
+        yield
+
+
+def _storages_under(owner: Any) -> Iterator[int]:
+    tensors = [owner] if isinstance(owner, torch.Tensor) else owner.parameters()
+    return map(storage_of, tensors)
+
+
+@contextmanager
+def _watching_attributes(model: Any, tracer: Tracer, notes: Container[str]) -> Iterator[None]:
+    """A comparison afterwards would miss a cache that is cleared while it is still empty."""
+    modules = set(model.modules())
+    assigned: list[tuple[Any, str]] = []
+    assign = torch.nn.Module.__setattr__
+    data = torch.Tensor.data
+
+    def assign_attribute(module: Any, key: str, value: Any) -> None:
+        if module in modules:
+            assigned.append((module, key))
+            old = module._parameters.get(key, module._buffers.get(key))
+            if old is not None and isinstance(value, torch.Tensor) and value is not old:
+                tracer.replace(old, value)
+            else:
+                tracer.keep([each for each in tensors_in(value) if each.is_meta], "keeps it")
+        assign(module, key, value)
+
+    def assign_data(tensor: Any, value: Any) -> None:
+        if storage_of(tensor) != storage_of(value):
+            tracer.replace(tensor, value)
+        if tensor.is_meta == value.is_meta:
+            data.__set__(tensor, value)
+
+    with (
+        preserved(model) as changed,
+        patch.object(torch.nn.Module, "__setattr__", assign_attribute),
+        patch.object(torch.Tensor, "data", property(data.__get__, assign_data)),
+    ):
+        yield
+    for owner, key in {
+        (id(owner), key): (owner, key) for owner, key in assigned + changed
+    }.values():
+        if key not in notes:
+            tracer.trace.note((f"sets {key}", id(owner)), list(_storages_under(owner)))
+
+
+def dry_run(model: Any, tensors: Sequence[TensorInfo], notes: Container[str]) -> Trace:
+    """Raises `MismatchError` if the loader fails.
+
+    `notes` are attributes in which the loader only keeps track of itself.
+    """
+    weights = weights_of(model)
+    storages = {storage_of(weight.tensor) for weight in weights}
+    last: TensorInfo | None = None
+
+    def placeholders(tracer: Tracer) -> Iterator[tuple[str, Any]]:
+        nonlocal last
+        for last in tensors:
+            yield last.name, tracer.placeholder(last.name, dtype_of(last), last.shape)
+        last = None
+
+    # A loader may assert that something is true of the values, or raise if it is.
+    for guess in (False, True):
+        tracer = Tracer(storages, guess)
+        try:
+            with _watching_attributes(model, tracer, notes), _watching(tracer):
+                run_loader(model, placeholders(tracer))
+            break
+        except Exception as error:
+            if guess or not tracer.has_guessed:
+                raise loader_failure(last, error, [each.name for each in weights]) from error
+    return tracer.trace
+
+
+def run_loader(model: Any, tensors: Iterator[tuple[str, Any]]) -> None:
+    """In one call, as from a checkpoint: a loader may fuse tensors only within a call."""
+    loaded = model.load_weights(tensors)
+    if isinstance(loaded, Iterator):
+        list(loaded)

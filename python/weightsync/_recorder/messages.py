@@ -1,0 +1,102 @@
+"""The words in which an update is refused."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Sequence
+
+from weightsync._errors import MismatchError, reason_for_peer
+from weightsync._update import TensorInfo
+
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|^module|^base_model)\."
+)
+_ADAPTERS = re.compile(r"\.(base_layer|lora_\w+)\.")
+_PACKED_EXPERTS = re.compile(r"\.experts\.(gate_up_proj|down_proj)$")
+_LONGEST_QUOTE = 200
+_MOST_NAMES = 3
+
+
+def some(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _nearest(name: str, others: Sequence[str]) -> str | None:
+    # Comparing is slow, and those with the same numbers are of the same layer and expert.
+    numbers = re.findall(r"\.\d+\.", name)
+    related = [other for other in others if re.findall(r"\.\d+\.", other) == numbers]
+    return next(iter(difflib.get_close_matches(name, related or others[:500], 1, 0.5)), None)
+
+
+def _remedy_for_name(name: str) -> str | None:
+    if _ADAPTERS.search(name):
+        return "merge the LoRA adapter into the weights, and send them under the checkpoint's names"
+    if wrapper := _WRAPPERS.search(name):
+        return f'"{wrapper[1]}" comes from a wrapper, so send the names without it'
+    if _PACKED_EXPERTS.search(name):
+        return "send each expert as its checkpoints have it, or for SGLang set unpack_experts=True"
+    return None
+
+
+def _advice_on(name: str, weights: Sequence[str], otherwise: str) -> str:
+    nearest = _nearest(name, weights)
+    hint = f"the engine's nearest name is {nearest}; " if nearest and nearest != name else ""
+    return hint + (_remedy_for_name(name) or otherwise)
+
+
+def loader_failure(
+    last: TensorInfo | None, error: Exception, weights: Sequence[str]
+) -> MismatchError:
+    """Loaders mostly fail by a bare assertion that names no tensor, or list every name."""
+    reason = reason_for_peer(error).decode()
+    if len(reason) > _LONGEST_QUOTE:
+        reason = reason[:_LONGEST_QUOTE] + "..."
+    remedy = "send the names, shapes and dtypes of the engine's checkpoint"
+    if last is None:
+        return MismatchError(
+            f"the engine's loader fails after the last tensor ({reason}); {remedy}"
+        )
+    return MismatchError(
+        f"the engine's loader fails at {last.name} {list(last.shape)} ({reason}); "
+        + _advice_on(last.name, weights, remedy)
+    )
+
+
+def gaps(unwritten: Sequence[str], missing: Sequence[str], unused: Sequence[str]) -> str:
+    """`unwritten` are the engine's names, and `missing` the checkpoint's, if they are known."""
+    if not missing:
+        return (
+            f"the update fills only a part of the engine's {some(unwritten)}; "
+            "check that the trainer and the engine have the same configuration"
+        )
+    nearest = _nearest(missing[0], unused)
+    remedy = "send every tensor of the checkpoint, as state_dict() has them, buffers too"
+    if nearest and nearest != missing[0]:
+        remedy = f"the nearest name that this worker does not use is {nearest}; " + (
+            _remedy_for_name(nearest) or remedy
+        )
+    return (
+        f"the update lacks {some(missing)}, so the engine's {some(unwritten)} would not be "
+        f"written whole; {remedy}"
+    )
+
+
+def unused(names: Sequence[str], is_cut: bool, weights: Sequence[str]) -> MismatchError:
+    if is_cut:
+        return MismatchError(
+            f"the engine reads only a part of {some(names)}; "
+            "check that the trainer and the engine have the same configuration"
+        )
+    remedy = "leave it out, or list it in spare= if the engine computes the same without it"
+    return MismatchError(
+        f"the engine has no use for {some(names)}; {_advice_on(names[0], weights, remedy)}"
+    )
+
+
+def untied(name: str, other: str) -> MismatchError:
+    return MismatchError(
+        f"the engine ties {name} to {other}, but the update has different values for them; "
+        "tie them in the trainer, or set tie_word_embeddings to false in the engine's config.json"
+    )

@@ -1,0 +1,99 @@
+"""A model's parameters and buffers, and putting back whatever a dry run changes around them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from weightsync._recorder.strides import view_of
+
+
+class Weight(NamedTuple):
+    """A parameter or a persistent buffer. A tied one is several of these."""
+
+    name: str
+    module: Any
+    attribute: str
+
+    @property
+    def tensor(self) -> Any:
+        found = self.module._parameters.get(self.attribute)
+        return self.module._buffers.get(self.attribute) if found is None else found
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.attribute in self.module._buffers
+
+
+def weights_of(model: Any) -> list[Weight]:
+    return [
+        Weight(f"{prefix}.{attribute}".removeprefix("."), module, attribute)
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None and attribute not in module._non_persistent_buffers_set
+    ]
+
+
+class Outline:
+    """Tells, quickly enough for every update, whether a model still has the same weights."""
+
+    def __init__(self, model: Any) -> None:
+        self._modules = list(model.modules())
+        self._weights = weights_of(model)
+        self._form = self._read_form()
+
+    def _read_form(self) -> list[Any]:
+        tree = [(*m._modules.values(), len(m._parameters), len(m._buffers)) for m in self._modules]
+        tensors = (weight.tensor for weight in self._weights)
+        return [tree, [t if t is None else (t.shape, t.stride(), t.dtype) for t in tensors]]
+
+    def is_current(self) -> bool:
+        """Their memory may have moved."""
+        return self._read_form() == self._form
+
+    def addresses(self) -> list[int]:
+        tensors = (weight.tensor for weight in self._weights)
+        return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def _is_unchanged(container: Any, saved: Any) -> bool:
+    if isinstance(container, dict):
+        return container.keys() == saved.keys() and all(container[k] is saved[k] for k in saved)
+    if isinstance(container, list):
+        return list(map(id, container)) == list(map(id, saved))
+    return bool(container == saved)
+
+
+def _put_back(container: Any, saved: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(saved)
+
+
+@contextmanager
+def preserved(model: Any) -> Iterator[list[tuple[Any, str]]]:
+    """Afterwards the modules' and the weights' attributes are as before, but not their values.
+
+    The list is then filled with each module or tensor that had been changed, and the attribute.
+    """
+    modules = list(model.modules())
+    tensors = {id(weight.tensor): weight.tensor for weight in weights_of(model)}.values()
+    memories = [(tensor, tensor.data, view_of(tensor)) for tensor in tensors]
+    containers = [
+        (owner, key, value, value.copy())
+        for owner in (*modules, *tensors)
+        for key, value in (("__dict__", vars(owner)), *vars(owner).items())
+        if isinstance(value, dict | list | set)
+    ]
+    changes: list[tuple[Any, str]] = []
+    try:
+        yield changes
+    finally:
+        for owner, key, container, saved in containers:
+            if not _is_unchanged(container, saved):
+                changes.append((owner, key))
+                _put_back(container, saved)
+        for tensor, data, view in memories:
+            if view_of(tensor) != view:
+                changes.append((tensor, "data"))
+                tensor.data = data

@@ -1,0 +1,295 @@
+"""Takes updates into a model that has a `load_weights`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from weightsync._errors import InvalidError, MismatchError
+from weightsync._layout import Patterns, _matcher
+from weightsync._recorder import messages
+from weightsync._recorder.coverage import Need
+from weightsync._recorder.destinations import MOST_STAGED, Destinations, places_of, staged_bytes
+from weightsync._recorder.loading import Loading
+from weightsync._recorder.model_state import Outline, Weight, preserved, weights_of
+from weightsync._recorder.recording import Recording, record
+from weightsync._update import TensorInfo, Update
+
+if TYPE_CHECKING:
+    from weightsync._update import Batch
+
+# Checkpoints have these tables, which every engine computes for itself.
+_COMPUTED = _matcher(
+    "*.inv_freq,*.cos_cached,*.sin_cached,*.position_ids,*.num_batches_tracked,"
+    "*.attn.bias,*.attention.bias,*.masked_bias"
+)
+_LONGEST_UPDATE = 600.0
+
+
+class Recorder:
+    """Records what `model.load_weights` does with an update's tensors, and replays that.
+
+    The loader takes an iterable of (name, tensor). It is recorded on tensors without data, which
+    leaves the model as it is, and again whenever the tensors or the model change. `ignore` matches
+    the model's weights that no checkpoint fills, and `spare` the tensors that it may do without.
+    """
+
+    def __init__(self, model: Any, *, ignore: Patterns = (), spare: Patterns = ()) -> None:
+        if not (hasattr(model, "named_modules") and hasattr(model, "load_weights")):
+            kind = type(model).__name__
+            raise InvalidError(f"expected a torch.nn.Module with a load_weights, not a {kind}")
+        self.model = model
+        self._is_ignored = _matcher(ignore)
+        self._is_listed_spare = _matcher(spare)
+        self._recording: Recording | None = None
+        self._outline: Outline | None = None
+        self._unused: list[int] = []
+        self._why_no_replay = ""
+        self._iterator_source: object = None
+        """The consumer whose last update came from an iterator, and was the recorded one."""
+        self._destinations: Destinations | None = None
+        self._addresses: list[int] = []
+
+    # ---- What an engine's adapter may override ----
+
+    _writes_before_start = True
+    """Whether `_start` only changes how the model views its memory. It then follows the copies, so
+    an update that fails before its first write leaves the model able to serve."""
+
+    _notes: tuple[str, ...] = ()
+    """Attributes in which the loader only keeps track of itself, so a replay need not set them."""
+
+    def _start(self, recording: Recording | None) -> None:
+        """Makes the model ready for its loader. There is no recording of an unknown iterator."""
+
+    def _finish(self, recording: Recording | None) -> None:
+        """Makes it ready to serve."""
+
+    def _unwind(self) -> None:
+        """After a failure between those two, makes it ready for the next `_start`."""
+
+    @contextmanager
+    def _seeming_started(self) -> Iterator[None]:
+        """`_start` for a dry run. Writes are left out, and the model's attributes are put back."""
+        yield
+
+    def _need(self, weight: Weight) -> Need:
+        return Need(0 if self._is_ignored(weight.name) or _COMPUTED(weight.name) else None)
+
+    def _is_spare(self, name: str) -> bool:
+        return self._is_listed_spare(name) or _COMPUTED(name)
+
+    def _tied_embedding(self) -> Any:
+        """The weight that the model also uses as its head, if that has no name of its own."""
+
+    def _why_only_loader(self) -> str:
+        """Why no copy may be replayed, if that is so."""
+        return ""
+
+    def _check_partial(self, recording: Recording | None) -> None:
+        """Raises unless the weights that it leaves out will keep their values."""
+
+    # ---- Recording ----
+
+    @contextmanager
+    def _as_for_loading(self) -> Iterator[None]:
+        with preserved(self.model), self._seeming_started():
+            yield
+
+    def _record(self, tensors: Sequence[TensorInfo]) -> Recording:
+        last = self._recording
+        is_known = last and (last.tensors is tensors or last.tensors == tensors)
+        if last and is_known and self._outline and self._outline.is_current():
+            # The next comparison is then one of identity.
+            last.tensors = tensors
+            return last
+        self._recording = self._destinations = self._iterator_source = None
+        with self._as_for_loading():
+            made = record(self.model, tensors, self._need, self._tied_embedding(), self._notes)
+        self._recording, self._outline = made, Outline(self.model)
+        self._unused = [i for i in made.unused if not self._is_spare(tensors[i].name)]
+        self._why_no_replay = self._why_only_loader()
+        if not self._why_no_replay and staged_bytes(made) > MOST_STAGED:
+            self._why_no_replay = f"too many to set aside: {_why_loaded(made)}"
+        return made
+
+    def _approve(self, update: Update, tensors: Sequence[TensorInfo]) -> Recording:
+        if not tensors:
+            raise MismatchError(f"version {update.version} has no tensors")
+        recording = self._record(tensors)
+        if update.partial:
+            self._check_partial(recording)
+        elif recording.refusal:
+            raise MismatchError(recording.refusal)
+        if names := [tensors[index].name for index in update.find_unused(self._unused)]:
+            weights = [weight.name for weight in weights_of(self.model)]
+            raise messages.unused(names, names[0] in recording.read_in_part, weights)
+        return recording
+
+    def check(self, update: Update, *, seconds: float = _LONGEST_UPDATE) -> None:
+        """Refuses the update, and raises, if `apply` would for its names or shapes.
+
+        It writes nothing, so the model may go on serving, and the next `poll` gives the update
+        again. Every rank of a replica must call it, or none.
+        """
+        with _aborting(update, seconds):
+            if (tensors := update._listing()) is not None:
+                self._approve(update, tensors)
+
+    # ---- Writing ----
+
+    def apply(self, update: Update, *, seconds: float = _LONGEST_UPDATE) -> None:
+        """Writes the update into the model and commits it, within `seconds`.
+
+        It raises `MismatchError` unless every weight is written whole, and every tensor is used by
+        some rank of the replica. With an iterator that has no list, that shows only afterwards.
+        """
+        is_expected = self._iterator_source is update._consumer and not update.partial
+        self._iterator_source = None
+        with _aborting(update, seconds):
+            tensors = update._listing()
+            if tensors is not None:
+                recording = self._approve(update, tensors)
+            elif is_expected and self._recording:
+                recording = self._record(self._recording.tensors)
+            else:
+                recording = None
+                if update.partial:
+                    self._check_partial(None)
+            if recording and not self._why_no_replay:
+                self._replay(update, recording)
+            else:
+                self._load(update, recording if tensors else None)
+            update.commit()
+        if tensors is None and not update.partial:
+            self._iterator_source = update._consumer
+
+    @contextmanager
+    def _started(self, update: Update, recording: Recording | None) -> Iterator[None]:
+        try:
+            self._start(recording)
+            yield
+        except BaseException as error:
+            # The trainer need not wait for the unwinding.
+            update.abort(error)
+            self._destinations = None
+            self._unwind()
+            raise
+
+    def _replay(self, update: Update, recording: Recording) -> None:
+        is_listed = update._listing() is not None
+        if self._writes_before_start:
+            destinations = self._bind_before_start(recording)
+            self._write(update, recording, destinations)
+        else:
+            update.begin()
+        with self._started(update, recording):
+            if not self._writes_before_start:
+                destinations = self._bind(recording)
+                self._write(update, recording, destinations)
+            elif places_of(recording) != destinations.places:
+                raise MismatchError("the engine moved its weights while they were written")
+            destinations.fill_padding()
+            if recording.calls_loader:
+                loading = Loading(self.model, _in_ties(recording))
+                loading.run([list(destinations.staged.items())])
+                loading.check_ties(recording.tied)
+            self._finish(recording)
+        if not is_listed:
+            self._confirm_iterator(update, recording)
+        update.report_loader(len(recording.loaded), _why_loaded(recording))
+        self._let_go_of_moved()
+
+    def _bind(self, recording: Recording) -> Destinations:
+        if self._destinations is None or self._destinations.places != places_of(recording):
+            self._destinations = Destinations(recording)
+        return self._destinations
+
+    def _bind_before_start(self, recording: Recording) -> Destinations:
+        self._let_go_of_moved()
+        if self._destinations is None:
+            with self._as_for_loading():
+                self._destinations = Destinations(recording)
+        return self._destinations
+
+    def _let_go_of_moved(self) -> None:
+        """Views of memory that the model has given up would keep it allocated."""
+        addresses = self._outline.addresses() if self._outline else []
+        if addresses != self._addresses:
+            self._destinations, self._addresses = None, addresses
+
+    def _write(self, update: Update, recording: Recording, destinations: Destinations) -> None:
+        try:
+            # The names are checked against the recording, which knows more than the library.
+            update.apply(destinations.shards, strict=False, cast=True)
+        except MismatchError as error:
+            for name, other in recording.tied.items():
+                if name in str(error) and "different values" in str(error):
+                    raise messages.untied(name, other) from error
+            raise
+
+    def _confirm_iterator(self, update: Update, replayed: Recording) -> None:
+        arrived = update._listing() or ()
+        recording = self._approve(update, arrived)
+        if recording is not replayed and _writes_of(recording) != _writes_of(replayed):
+            changed = sorted({each.name for each in {*arrived} ^ {*replayed.tensors}})
+            raise MismatchError(
+                f"the iterator was taken to give the same tensors as last time, but "
+                f"{messages.some(changed)} changed; send the update again"
+            )
+
+    def _load(self, update: Update, recording: Recording | None) -> None:
+        """With no recording, one is made afterwards, to find what the loader left out."""
+        self._destinations = None
+        why = self._why_only_loader() or (
+            self._why_no_replay if recording else "the iterator's tensors were not known ahead"
+        )
+        # Not borrowed: a loader may hold a tensor until its partner comes.
+        batches: Iterator[Batch] = update.batches(framework="torch")
+        first = next(batches, None)
+        if first is None:
+            raise MismatchError(f"version {update.version} has no tensors")
+        with self._started(update, recording):
+            loading = Loading(self.model, _in_ties(recording) if recording else _is_outside_layers)
+            loading.run(chain([first], batches))
+            self._finish(recording)
+        recording = recording or self._approve(update, update._listing() or ())
+        loading.check_ties(recording.tied)
+        update.report_loader(len(recording.tensors), why)
+
+
+@contextmanager
+def _aborting(update: Update, seconds: float) -> Iterator[None]:
+    try:
+        update.hold(seconds)
+        yield
+    except BaseException as error:
+        update.abort(error)
+        raise
+
+
+def _is_outside_layers(name: str) -> bool:
+    return not any(map(str.isdigit, name.split(".")))
+
+
+def _in_ties(recording: Recording) -> Any:
+    return {*recording.tied, *recording.tied.values()}.__contains__
+
+
+def _why_loaded(recording: Recording) -> str:
+    """For the commonest reasons."""
+    examples = {why: name for name, why in reversed(recording.loaded.items())}
+    counts = Counter(recording.loaded.values()).most_common(3)
+    return "; ".join(f"the loader {why} ({count} like {examples[why]})" for why, count in counts)
+
+
+def _writes_of(recording: Recording) -> tuple[set[Any], set[TensorInfo]]:
+    """In terms that do not depend on the dry run."""
+    names = {view.storage: weight.name for weight, view in recording.layouts}
+    copies = {
+        (*copy[:2], names[copy.target.storage], *copy.target[1:]) for copy in recording.copies
+    }
+    return copies, {each for each in recording.tensors if each.name in recording.loaded}

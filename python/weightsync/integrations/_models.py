@@ -1,0 +1,39 @@
+"""What the adapters know of checkpoints and of engines' releases, whichever the engine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from weightsync._errors import InvalidError
+
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+_CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_scale$")
+
+
+def release_refusal(engine: str, version: str, tested: Iterable[str]) -> str | None:
+    """`tested` are whole versions, or their starts. An adapter relies on its engine's insides."""
+    if any(re.match(rf"{re.escape(each)}(?!\d)", version) for each in tested):
+        return None
+    return (
+        f"this weightsync works with {engine} {' and '.join(tested)}, not {version}; "
+        f"install one of those, or a release of weightsync that names this {engine}"
+    )
+
+
+def checked_patterns(what: str, patterns: str | Iterable[str]) -> list[str]:
+    listed = patterns.split(",") if isinstance(patterns, str) else patterns
+    found = list(listed) if isinstance(listed, Iterable) else [listed]
+    if not all(isinstance(each, str) for each in found):
+        raise InvalidError(f"{what} must be names or shell patterns, not {patterns!r}")
+    return found
+
+
+def is_spare(name: str, text_config: Any) -> bool:
+    """Layers that predict further tokens serve only a draft model, and scales only an FP8 cache."""
+    predictors = getattr(text_config, "num_nextn_predict_layers", None) or 0
+    layer = _LAYER.search(name) if predictors else None
+    if layer and 0 <= int(layer[1]) - text_config.num_hidden_layers < predictors:
+        return True
+    return "mtp" in name.split(".") or _CACHE_SCALE.search(name) is not None

@@ -1,0 +1,175 @@
+"""What vLLM's engine core must do for the backend, and has no hook for.
+
+The core owns the version that the engine names, and decides whether it serves. It is also the one
+place where a request can fail safely: after a worker raises, vLLM pairs the other workers' replies
+with the wrong calls for good. So workers only note their errors, and the core raises them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple
+
+from weightsync._errors import AbortedError
+
+NO_VERSION = "none"
+CHECK = "weightsync_check"
+CANCEL = "weightsync_cancel"
+
+_DAMAGED = (
+    "an update of the weights failed part-way, so the engine cannot serve until a full one succeeds"
+)
+
+
+class WorkerState(NamedTuple):
+    error: str
+    """Of the last request, if it failed."""
+    has_written: bool
+    """To the served model, in that request."""
+    is_damaged: bool
+    needs_memory: bool
+
+
+def _state_of(worker: Any) -> WorkerState:
+    state: WorkerState = worker.weight_transfer_engine.take_state()
+    return state
+
+
+def _check(worker: Any, update_info: dict[str, Any]) -> None:
+    worker.weight_transfer_engine.check(update_info)
+
+
+class _Guard:
+    """Of one engine core."""
+
+    def __init__(self, core: Any) -> None:
+        self._core = core
+        self._call = core.model_executor.collective_rpc
+        self._session: str | None = None
+        self._is_damaged = False
+        self._needs_memory = True
+        self._is_discarded = False
+
+    def discard(self) -> None:
+        """A sleep of level 2 frees the weights, and keeps no copy."""
+        self._is_discarded = True
+        self._core.set_weight_version(NO_VERSION)
+
+    def call(self, method: Any, timeout: Any, args: Any, kwargs: Any) -> Any:
+        if method in ("start_weight_update", "start_draft_weight_update"):
+            return self._start(method, timeout)
+        if method == "finish_weight_update":
+            return self._finish(timeout)
+        if method in ("init_weight_transfer_engine", "update_weights"):
+            info = args[0] if args else next(iter(kwargs.values()))
+            if isinstance(info, dict):
+                return self._request(method, timeout, info)
+        if method == CHECK:
+            self._call(_check, timeout, args, kwargs)
+            self._hear()
+            return []
+        if method == CANCEL:
+            if self._is_discarded or self._core.model_executor.is_sleeping:
+                raise AbortedError("the engine was asleep, so it has no version to go back to")
+            return self._finish(timeout)
+        results = self._call(method, timeout, args, kwargs)
+        if method == "reload_weights":
+            self._is_damaged = self._is_discarded = False
+        elif method == "update_weights":
+            self._hear()
+        return results
+
+    def _start(self, method: str, timeout: Any) -> Any:
+        """A trainer that failed or died has left its session open, and no route tells of that."""
+        if self._session == method:
+            return []
+        if self._session is not None:
+            self._finish(timeout)
+        if not self._needs_memory and method == "start_weight_update":
+            # Lending the cache's memory, and taking it back, would cost several times the copy.
+            self._core._set_kv_cache_reclaimable(False)
+        results = self._call(method, timeout)
+        self._session = method
+        return results
+
+    def _request(self, method: str, timeout: Any, info: dict[str, Any]) -> Any:
+        if method == "update_weights":
+            _check_fields(info, self._session)
+        results = self._call(method, timeout, ({**info, "raise_errors": False},))
+        errors = self._hear()
+        if errors and info.get("raise_errors", True):
+            raise AbortedError(min(errors, key=len))
+        return results
+
+    def _hear(self) -> list[str]:
+        states: list[WorkerState] = self._call(_state_of)
+        self._needs_memory = any(state.needs_memory for state in states)
+        if any(state.has_written for state in states):
+            self._is_damaged = any(state.is_damaged for state in states)
+            self._is_discarded = False
+            self._core.set_weight_version(NO_VERSION)
+        elif self._session == "start_draft_weight_update":
+            self._is_damaged = any(state.is_damaged for state in states)
+        return [state.error for state in states if state.error]
+
+    def _finish(self, timeout: Any) -> Any:
+        if self._is_damaged:
+            raise AbortedError(_DAMAGED)
+        was_open, self._session = self._session, None
+        return self._call("finish_weight_update", timeout) if was_open else []
+
+    def allow_resume(self) -> None:
+        """An open session may still have the cache's memory."""
+        self._finish(None)
+
+
+def _check_fields(info: dict[str, Any], session: str | None) -> None:
+    """The workers would raise for these before the backend is called."""
+    if session is None:
+        raise AbortedError("call start_weight_update before update_weights")
+    if unknown := info.keys() - {"version", "timeout", "seconds", "raise_errors"}:
+        raise AbortedError(f"update_info has no field called {min(unknown)}")
+
+
+def _guard_of(core: Any, backend: str) -> _Guard | None:
+    if "_weightsync" not in vars(core):
+        chosen = getattr(core.vllm_config.weight_transfer_config, "backend", None)
+        core._weightsync = _Guard(core) if chosen == backend else None
+    guard: _Guard | None = core._weightsync
+    return guard
+
+
+def install(core_type: Any, backend: str) -> None:
+    """Wraps three methods of `EngineCore`. An engine with another backend is left as it is."""
+
+    def wrap(wrapper: Callable[..., Any]) -> None:
+        original = getattr(core_type, wrapper.__name__)
+
+        @wraps(original)
+        def either(core: Any, *args: Any, **kwargs: Any) -> Any:
+            if guard := _guard_of(core, backend):
+                return wrapper(guard, lambda: original(core, *args, **kwargs), *args, **kwargs)
+            return original(core, *args, **kwargs)
+
+        setattr(core_type, wrapper.__name__, either)
+
+    @wrap
+    def collective_rpc(
+        guard: _Guard, _: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return guard.call(method, timeout, args, kwargs)
+
+    @wrap
+    def resume_scheduler(guard: _Guard, original: Callable[[], Any]) -> Any:
+        guard.allow_resume()
+        return original()
+
+    @wrap
+    def sleep(
+        guard: _Guard, original: Callable[[], Any], level: int = 1, *_: Any, **__: Any
+    ) -> Any:
+        result = original()
+        if level >= 2:
+            guard.discard()
+        return result
