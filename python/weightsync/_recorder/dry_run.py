@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Container, Iterator, Sequence
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -15,6 +17,9 @@ from weightsync._recorder.model_state import preserved, weights_of
 from weightsync._recorder.strides import storage_of
 from weightsync._recorder.tracer import Trace, Tracer, tensors_in
 from weightsync._update import TensorInfo
+
+Tensors = Iterator[tuple[str, Any]]
+Loader = Callable[[Tensors], Any]
 
 
 def dtype_of(tensor: TensorInfo) -> Any:
@@ -33,7 +38,18 @@ def _watching(tracer: Tracer) -> Iterator[None]:
     def skip_launch(kernel: Any, *arguments: Any, **keywords: Any) -> None:
         tracer.skip_kernel((arguments, keywords))
 
+    submit, thread = ThreadPoolExecutor.submit, threading.current_thread()
+
+    def run_now(executor: Any, work: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if threading.current_thread() is not thread:
+            return submit(executor, work, *arguments, **keywords)
+        done: Future[Any] = Future()
+        done.set_result(work(*arguments, **keywords))
+        return done
+
     with ExitStack() as stack:
+        # The tracer sees only its own thread.
+        stack.enter_context(patch.object(ThreadPoolExecutor, "submit", run_now))
         # Triton would be given null pointers, which is the end of the CUDA context.
         if triton := sys.modules.get("triton.runtime.jit"):
             stack.enter_context(patch.object(triton.JITFunction, "run", skip_launch))
@@ -84,7 +100,9 @@ def _watching_attributes(model: Any, tracer: Tracer, notes: Container[str]) -> I
             tracer.trace.note((f"sets {key}", id(owner)), list(_storages_under(owner)))
 
 
-def dry_run(model: Any, tensors: Sequence[TensorInfo], notes: Container[str]) -> Trace:
+def dry_run(
+    model: Any, load: Loader, tensors: Sequence[TensorInfo], notes: Container[str]
+) -> Trace:
     """Raises `MismatchError` if the loader fails.
 
     `notes` are attributes in which the loader only keeps track of itself.
@@ -93,7 +111,7 @@ def dry_run(model: Any, tensors: Sequence[TensorInfo], notes: Container[str]) ->
     storages = {storage_of(weight.tensor) for weight in weights}
     last: TensorInfo | None = None
 
-    def placeholders(tracer: Tracer) -> Iterator[tuple[str, Any]]:
+    def placeholders(tracer: Tracer) -> Tensors:
         nonlocal last
         for last in tensors:
             yield last.name, tracer.placeholder(last.name, dtype_of(last), last.shape)
@@ -104,7 +122,7 @@ def dry_run(model: Any, tensors: Sequence[TensorInfo], notes: Container[str]) ->
         tracer = Tracer(storages, guess)
         try:
             with _watching_attributes(model, tracer, notes), _watching(tracer):
-                run_loader(model, placeholders(tracer))
+                run_loader(load, placeholders(tracer))
             break
         except Exception as error:
             if guess or not tracer.has_guessed:
@@ -112,8 +130,8 @@ def dry_run(model: Any, tensors: Sequence[TensorInfo], notes: Container[str]) ->
     return tracer.trace
 
 
-def run_loader(model: Any, tensors: Iterator[tuple[str, Any]]) -> None:
+def run_loader(load: Loader, tensors: Tensors) -> None:
     """In one call, as from a checkpoint: a loader may fuse tensors only within a call."""
-    loaded = model.load_weights(tensors)
+    loaded = load(tensors)
     if isinstance(loaded, Iterator):
         list(loaded)

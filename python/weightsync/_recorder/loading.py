@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from weightsync._errors import Error
 from weightsync._recorder import messages
-from weightsync._recorder.dry_run import run_loader
+from weightsync._recorder.dry_run import Loader, Tensors, run_loader
 from weightsync._recorder.model_state import weights_of
 from weightsync._update import Batch, TensorInfo
 
@@ -57,13 +57,14 @@ class _Held:
 class Loading:
     """One call of the loader. `may_be_tied` is true of the names that `check_ties` may need."""
 
-    def __init__(self, model: Any, may_be_tied: Any) -> None:
+    def __init__(self, model: Any, load: Loader, may_be_tied: Any) -> None:
         self._model = model
+        self._load = load
         self._may_be_tied = may_be_tied
         self._fingerprints: dict[str, Any] = {}
         self._last: TensorInfo | None = None
 
-    def _tensors(self, batches: Iterable[Batch]) -> Iterator[tuple[str, Any]]:
+    def _tensors(self, batches: Iterable[Batch]) -> Tensors:
         held = _Held()
         for batch in batches:
             # What the loader has finished with can then be freed.
@@ -82,7 +83,7 @@ class Loading:
         tensors = self._tensors(batches)
         try:
             with torch.no_grad():
-                run_loader(self._model, tensors)
+                run_loader(self._load, tensors)
         except (Error, torch.OutOfMemoryError):
             raise
         except Exception as error:

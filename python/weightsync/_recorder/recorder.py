@@ -13,6 +13,7 @@ from weightsync._layout import Patterns, _matcher
 from weightsync._recorder import messages
 from weightsync._recorder.coverage import Need
 from weightsync._recorder.destinations import MOST_STAGED, Destinations, places_of, staged_bytes
+from weightsync._recorder.dry_run import Tensors
 from weightsync._recorder.loading import Loading
 from weightsync._recorder.model_state import Outline, Weight, preserved, weights_of
 from weightsync._recorder.recording import Recording, record
@@ -62,6 +63,9 @@ class Recorder:
     _notes: tuple[str, ...] = ()
     """Attributes in which the loader only keeps track of itself, so a replay need not set them."""
 
+    def _load_weights(self, tensors: Tensors) -> Any:
+        return self.model.load_weights(tensors)
+
     def _start(self, recording: Recording | None) -> None:
         """Makes the model ready for its loader. There is no recording of an unknown iterator."""
 
@@ -108,7 +112,8 @@ class Recorder:
             return last
         self._recording = self._destinations = self._iterator_source = None
         with self._as_for_loading():
-            made = record(self.model, tensors, self._need, self._tied_embedding(), self._notes)
+            head = self._tied_embedding()
+            made = record(self.model, self._load_weights, tensors, self._need, head, self._notes)
         self._recording, self._outline = made, Outline(self.model)
         self._unused = [i for i in made.unused if not self._is_spare(tensors[i].name)]
         self._why_no_replay = self._why_only_loader()
@@ -194,7 +199,7 @@ class Recorder:
                 raise MismatchError("the engine moved its weights while they were written")
             destinations.fill_padding()
             if recording.calls_loader:
-                loading = Loading(self.model, _in_ties(recording))
+                loading = Loading(self.model, self._load_weights, _in_ties(recording))
                 loading.run([list(destinations.staged.items())])
                 loading.check_ties(recording.tied)
             self._finish(recording)
@@ -253,7 +258,8 @@ class Recorder:
         if first is None:
             raise MismatchError(f"version {update.version} has no tensors")
         with self._started(update, recording):
-            loading = Loading(self.model, _in_ties(recording) if recording else _is_outside_layers)
+            may_be_tied = _in_ties(recording) if recording else _is_outside_layers
+            loading = Loading(self.model, self._load_weights, may_be_tied)
             loading.run(chain([first], batches))
             self._finish(recording)
         recording = recording or self._approve(update, update._listing() or ())

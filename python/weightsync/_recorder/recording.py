@@ -11,7 +11,7 @@ from typing import Any
 from weightsync._errors import MismatchError
 from weightsync._recorder import messages
 from weightsync._recorder.coverage import Gap, Need, find_gaps
-from weightsync._recorder.dry_run import dry_run
+from weightsync._recorder.dry_run import Loader, dry_run
 from weightsync._recorder.missing_names import missing_names
 from weightsync._recorder.model_state import Weight, weights_of
 from weightsync._recorder.origins import Copy
@@ -149,13 +149,14 @@ def _refusal(model: Any, gaps: list[Gap], writers: dict[str, set[str]], sent: se
 
 def record(
     model: Any,
+    load: Loader,
     tensors: Sequence[TensorInfo],
     need: Callable[[Weight], Need],
     embedding: Any,
     notes: Container[str],
 ) -> Recording:
     """`embedding` is the weight that the model also uses as its head, or None."""
-    run = partial(dry_run, model, notes=notes)
+    run = partial(dry_run, model, load, notes=notes)
     trace = run(tensors)
     weights = weights_of(model)
     tied = _find_ties(trace, tensors, weights, embedding)

@@ -8,6 +8,12 @@ from typing import Any
 
 from weightsync._errors import InvalidError
 
+NO_VERSION = "none"
+"""What an engine names between a write and the end of its update."""
+DAMAGED = (
+    "an update of the weights failed part-way, so the engine cannot serve until a full one succeeds"
+)
+
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_scale$")
 
@@ -28,6 +34,14 @@ def checked_patterns(what: str, patterns: str | Iterable[str]) -> list[str]:
     if not all(isinstance(each, str) for each in found):
         raise InvalidError(f"{what} must be names or shell patterns, not {patterns!r}")
     return found
+
+
+def tied_embedding(model: Any, configs: Iterable[Any], kind: type) -> Any:
+    """The weight of the first module of that kind, if a configuration ties the head to it."""
+    if not any(getattr(config, "tie_word_embeddings", False) for config in configs):
+        return None
+    embeddings = (each for each in model.modules() if isinstance(each, kind))
+    return getattr(next(embeddings, None), "weight", None)
 
 
 def is_spare(name: str, text_config: Any) -> bool:

@@ -12,14 +12,10 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 from weightsync._errors import AbortedError
+from weightsync.integrations._models import DAMAGED, NO_VERSION
 
-NO_VERSION = "none"
 CHECK = "weightsync_check"
 CANCEL = "weightsync_cancel"
-
-_DAMAGED = (
-    "an update of the weights failed part-way, so the engine cannot serve until a full one succeeds"
-)
 
 
 class WorkerState(NamedTuple):
@@ -115,7 +111,7 @@ class _Guard:
 
     def _finish(self, timeout: Any) -> Any:
         if self._is_damaged:
-            raise AbortedError(_DAMAGED)
+            raise AbortedError(DAMAGED)
         was_open, self._session = self._session, None
         return self._call("finish_weight_update", timeout) if was_open else []
 

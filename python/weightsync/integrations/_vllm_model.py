@@ -188,12 +188,7 @@ class VllmRecorder(Recorder):
 
     def _tied_embedding(self) -> Any:
         configs = self._model_config.hf_config, self._model_config.hf_text_config
-        if not any(getattr(config, "tie_word_embeddings", False) for config in configs):
-            return None
-        embeddings = (
-            each for each in self.model.modules() if isinstance(each, VocabParallelEmbedding)
-        )
-        return getattr(next(embeddings, None), "weight", None)
+        return _models.tied_embedding(self.model, configs, VocabParallelEmbedding)
 
     def _why_only_loader(self) -> str:
         if self._config.parallel_config.enable_eplb:

@@ -22,10 +22,10 @@ from weightsync._errors import (
     InvalidError,
     MismatchError,
     SettingsError,
-    TimeoutError,
     reason_for_peer,
 )
-from weightsync._update import Update
+from weightsync.integrations._models import DAMAGED
+from weightsync.integrations._polling import polled
 from weightsync.integrations._vllm_core import WorkerState
 from weightsync.integrations._vllm_model import VllmRecorder
 
@@ -169,20 +169,11 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         consumer = self.consumer
         if consumer is None:
             raise InvalidError("call init_weight_transfer_engine first, with the endpoint")
-        update = consumer.poll(wanted.timeout)
-        if update is None:
-            endpoint = consumer.setting("endpoint")
-            raise TimeoutError(f"nothing was offered on {endpoint} within {wanted.timeout:g} s")
-        try:
-            how(self._recorder_for(update, wanted), update, seconds=wanted.seconds)
-        except Exception as error:
-            update.abort(error)
-            raise
+        with polled(consumer, wanted.version, wanted.timeout) as update:
+            how(self._recorder(), update, seconds=wanted.seconds)
         return consumer
 
-    def _recorder_for(self, update: Update, wanted: UpdateInfo) -> VllmRecorder:
-        if wanted.version not in (None, update.version):
-            raise MismatchError(f"it expected version {wanted.version!r}, not {update.version}")
+    def _recorder(self) -> VllmRecorder:
         if _weights_are_asleep():
             raise InvalidError("vLLM's weights are asleep; call /wake_up?tags=weights first")
         # During a draft model's update, `model` and `model_config` are the draft's.
@@ -200,7 +191,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def finish_weight_update(self) -> None:
         if self.model in self._damaged:
-            raise AbortedError("an update failed part-way; do not serve until a full one succeeds")
+            raise AbortedError(DAMAGED)
 
     def shutdown(self) -> None:
         if self.consumer is not None:

@@ -1,86 +1,56 @@
-"""SGLang: its server's steps for a driver, and the custom weight loader that its workers run.
+"""SGLang: its server's steps for a driver, its plugin, and the loader that its workers run.
 
-SGLang hands the loader whatever (name, tensor) pairs a request holds. Ours is a single pair, whose
-name is a ticket in JSON, and the loader then fetches the weights. This does not import SGLang.
+A request carries only a ticket in JSON, and each worker then fetches the weights. Importing this
+does not import SGLang.
 """
 
 from __future__ import annotations
 
-import base64
 import json
-import logging
-import pickle
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
-from weightsync._consumer import Consumer
-from weightsync._errors import InvalidError, MismatchError
+from weightsync._errors import InvalidError
 from weightsync._tensors import Tensor
+from weightsync.integrations import _models, _sglang_hooks
 from weightsync.integrations._deadlines import Deadline
 from weightsync.integrations._engine import Engine
 from weightsync.integrations._report import EngineError
-from weightsync.integrations._sglang_loading import load_update
+from weightsync.integrations._sglang_hooks import LOADER
+from weightsync.integrations._sglang_worker import worker
 
-__all__ = ["Sglang", "load"]
+__all__ = ["Sglang", "load", "register"]
 
-_LOADER = "weightsync.integrations.sglang.load"
+_RELEASES = ("1.0.1",)
 _PauseMode = Literal["abort", "retract", "in_place"]
-
-_log = logging.getLogger("weightsync")
 
 _BAD_REQUEST = 400
 _UNAUTHORIZED = (401, 403)
-_NOT_FOUND = 404
 _RETRY_SECONDS = 0.2
 _KEY_ADVICE = (
     'start SGLang with --admin-api-key KEY, and pass headers={"Authorization": "Bearer KEY"}'
 )
+_NO_PLUGIN = (
+    "SGLang has not loaded weightsync's plugin; install the trainer's release of weightsync "
+    "beside it, and add weightsync to SGLANG_PLUGINS if that is set"
+)
 
-# SGLang gives a loader no place for state, and each worker is a process.
-_consumer: Consumer | None = None
+
+def register() -> None:
+    """The `sglang.srt.plugins` entry point, which SGLang calls in each of its processes."""
+    from sglang.version import __version__
+
+    # A driver refuses any other release, which is then left as it is.
+    if not _models.release_refusal("SGLang", __version__, _RELEASES):
+        _sglang_hooks.install()
 
 
 def load(model: Any, named_tensors: Sequence[tuple[str, Tensor]]) -> None:
-    """The `--custom-weight-loader`. It never raises, since that would end SGLang's scheduler."""
-    try:
-        ((text, carrier),) = named_tensors
-        ticket = json.loads(text)
-        if "settings" in ticket:
-            # SGLang has moved the carrier to this worker's device.
-            _connect({"device": carrier.device, **ticket["settings"]})
-        else:
-            _receive(model, ticket["version"], ticket["unpack_experts"])
-    except Exception:
-        _log.exception("weightsync: the request failed")
-
-
-def _connect(settings: dict[str, Any]) -> None:
-    global _consumer
-    if _consumer is not None:
-        _consumer.close()
-        _consumer = None
-    _consumer = Consumer(framework="torch", **settings)
-
-
-def _receive(model: Any, version: int, unpack_experts: bool) -> None:
-    if _consumer is None:
-        raise InvalidError("this worker has not been connected to a trainer")
-    update = _consumer.poll()
-    assert update is not None
-    if update.version != version:
-        error = MismatchError(f"it expected version {version}, not {update.version}")
-        update.abort(error)
-        raise error
-    with update:
-        load_update(model, update, unpack_experts)
-
-
-def _serialized(ticket: Mapping[str, Any]) -> str:
-    import torch
-
-    return base64.b64encode(pickle.dumps([(json.dumps(ticket), torch.empty(0))])).decode()
+    """The `--custom-weight-loader`. Its one tensor is empty, and is named with the ticket."""
+    ((ticket, carrier),) = named_tensors
+    # SGLang has moved the carrier to this worker's device.
+    worker.run(model, carrier.device, **json.loads(ticket))
 
 
 class Sglang(Engine):
@@ -90,8 +60,11 @@ class Sglang(Engine):
     `pause_mode` is what becomes of the requests in flight: they are aborted, retracted and computed
     again with the new weights, or continued in place, which needs `reset_cache` turned off.
     `unpack_experts` is for a trainer that holds each layer's experts in two tensors, as
-    transformers 5 does, and a model whose checkpoints have three for each expert.
+    transformers 5 does, and a model whose checkpoints have three for each expert. `ignore` and
+    `spare` are as for `layouts.Recorder`.
     """
+
+    guards_weights = True
 
     def __init__(
         self,
@@ -101,18 +74,25 @@ class Sglang(Engine):
         headers: Mapping[str, str] | None = None,
         pause_mode: _PauseMode = "abort",
         unpack_experts: bool = False,
+        ignore: str | Iterable[str] = (),
+        spare: str | Iterable[str] = (),
     ) -> None:
         super().__init__(url, name=name, headers=headers)
         if pause_mode not in get_args(_PauseMode):
             raise InvalidError(f"pause_mode must be abort, retract or in_place, not {pause_mode!r}")
         self._pause_mode = pause_mode
-        self._unpack_experts = bool(unpack_experts)
+        self._options = {
+            "unpack_experts": bool(unpack_experts),
+            "ignore": _models.checked_patterns("ignore", ignore),
+            "spare": _models.checked_patterns("spare", spare),
+        }
 
     def _count_workers(self, deadline: Deadline) -> int:
         info = self.request("/server_info", deadline, method="GET")
-        # Asking for a loader that it does not have would end its scheduler.
-        if _LOADER not in (info.get("custom_weight_loader") or ()):
-            raise EngineError(f"start SGLang with --custom-weight-loader {_LOADER}")
+        if refusal := _models.release_refusal("SGLang", str(info.get("version")), _RELEASES):
+            raise EngineError(refusal)
+        if LOADER not in (info.get("custom_weight_loader") or ()):
+            raise EngineError(f"start SGLang with --custom-weight-loader {LOADER}")
         if info["dp_size"] != 1:
             raise EngineError("SGLang takes no weights with --dp-size; start a server per replica")
         # A stage passes a request on only after its loader returns, and ours waits for them all.
@@ -120,56 +100,33 @@ class Sglang(Engine):
             raise EngineError("SGLang's pipeline stages cannot load together; drop --pp-size")
         return int(info["tp_size"])
 
-    def _begin_session(self, selector: str, deadline: Deadline) -> None:
+    def _send(self, deadline: Deadline, **ticket: Any) -> None:
         try:
-            self.request("/begin_weight_update", deadline, {"selector": selector})
+            body = _sglang_hooks.request_for(**ticket)
+            self.request("/update_weights_from_tensor", deadline, body)
         except EngineError as error:
             if error.status in _UNAUTHORIZED:
                 raise EngineError(f"{error}; {_KEY_ADVICE}") from None
-            if error.status == _NOT_FOUND:
-                raise EngineError(f"{error}; this release of SGLang is too old") from None
-            if "already open" not in str(error):
-                raise
-            # A failed update left it open. Ending it may complain of that update's gaps.
-            with suppress(EngineError):
-                self.finish(deadline)
-            self.request("/begin_weight_update", deadline, {"selector": selector})
-
-    def _send(self, tickets: Sequence[Mapping[str, Any]], deadline: Deadline) -> None:
-        body = {
-            "serialized_named_tensors": [_serialized(ticket) for ticket in tickets],
-            "load_format": _LOADER,
-            "selector": "target",
-            "flush_cache": False,
-        }
-        self.request("/update_weights_from_tensor", deadline, body)
+            if "one payload per engine rank" in str(error):
+                raise EngineError(_NO_PLUGIN) from None
+            raise
 
     def connect(self, settings: Mapping[str, Any], deadline: Deadline) -> int:
         workers = self._count_workers(deadline)
-        replica = {**settings, "replica": settings["name"], "world_size": workers}
-        tickets = [
-            {"settings": {**replica, "name": f"{settings['name']}/{rank}", "rank": rank}}
-            for rank in range(workers)
-        ]
-        # A loader runs only in a session, and the engine may be serving. One that selects the draft
-        # model does not unpack the served model's quantised weights.
-        self._begin_session("draft", deadline)
-        self._send(tickets, deadline)
-        self.finish(deadline)
+        self._send(deadline, step="connect", settings=dict(settings), options=self._options)
         return workers
+
+    def check(self, version: int, deadline: Deadline) -> None:
+        self._send(deadline, step="check", version=version, seconds=deadline.left())
 
     def pause(self, deadline: Deadline) -> None:
         self.request("/pause_generation", deadline, {"mode": self._pause_mode})
 
     def transfer(self, version: int, deadline: Deadline) -> None:
-        # It may have been restarted, with other flags.
-        workers = self._count_workers(deadline)
-        self._begin_session("target", deadline)
-        ticket = {"version": version, "unpack_experts": self._unpack_experts}
-        self._send([ticket] * workers, deadline)
+        self._send(deadline, step="transfer", version=version, seconds=deadline.left())
 
-    def finish(self, deadline: Deadline) -> None:
-        self.request("/end_weight_update", deadline, {})
+    def cancel(self, deadline: Deadline) -> None:
+        self._send(deadline, step="cancel")
 
     def reset_cache(self, deadline: Deadline) -> None:
         # Aborted requests may still be leaving. SGLang's own `timeout` would wait for retracted
