@@ -20,7 +20,7 @@ METHODS = {
     "unregistered": "weightsync, not registered",
     "iterator": "weightsync, from an iterator",
 }
-PAUSE = "/pause?mode=abort&clear_cache=false"
+PAUSE = "/pause?mode=abort&clear_cache=true"
 
 Send = Callable[[int], dict[str, Any]]
 """Sends a version, and gives what the sender knows of how it went."""

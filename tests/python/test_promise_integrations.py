@@ -57,6 +57,7 @@ CALLS = {
     ".sglang": {
         "Sglang": {"": f"{ENGINE}, pause_mode='abort', unpack_experts=False"},
         "load": {"": "model, named_tensors"},
+        "register": {"": ""},
     },
     ".trl": {
         "attach": {"": "trainer, endpoint=None, **options"},

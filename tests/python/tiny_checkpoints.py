@@ -1,11 +1,15 @@
 """Checkpoints of transformers' text architectures, with every size made small."""
 
 import copy
+import random
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import weightsync
 
 MODEL_TYPES = {name: kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
 MOST_ELEMENTS = 30_000_000
@@ -85,3 +89,17 @@ def differences(first, second):
     return sorted(
         first.keys() ^ second.keys() | {n for n in shared if not is_same(first[n], second[n])}
     )
+
+
+def assert_follows_checkpoint(model, sync, tensors, expected, seed):
+    """It must refuse a gap by name, and end as `expected`. Says what went through its loader."""
+    before, left_out = tensors_of(model), random.Random(seed).choice(sorted(tensors))
+    with pytest.raises(weightsync.MismatchError) as refusal:
+        sync({name: each for name, each in tensors.items() if name != left_out})
+    assert left_out in str(refusal.value)
+    assert differences(tensors_of(model), before) == []
+
+    sync({name: each.flip(-1) for name, each in tensors.items()}, 1)
+    report = sync(tensors, 2)
+    assert differences(tensors_of(model), expected) == []
+    return f"{report.loader_tensors} of {len(tensors)}: {report.why_loader}"

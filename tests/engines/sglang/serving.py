@@ -5,9 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-import uuid
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from small_llama import PROMPT
 from weightsync.integrations import Deadline, Driver, EngineError
@@ -28,27 +26,36 @@ FLAGS = [
 ]
 
 
-def call(path, body=None, method="POST"):
-    return Sglang(URL, headers=HEADERS).request(path, Deadline(PATIENCE), body, method)
+class Client:
+    def call(self, path, body=None, method="POST"):
+        return Sglang(URL, headers=HEADERS).request(path, Deadline(PATIENCE), body, method)
+
+    def drive(self, *endpoint, pause_mode="abort", unpack_experts=False, **options):
+        choices = {"pause_mode": pause_mode, "unpack_experts": unpack_experts}
+        engine = Sglang(URL, name="engine", headers=HEADERS, **choices)
+        return Driver([engine], *endpoint, **{"chunk_size": "64KiB"} | options)
+
+    def answer(self):
+        """The greedy tokens, and the version that comes with them."""
+        sampling = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
+        answer = self.call("/generate", {"input_ids": PROMPT, "sampling_params": sampling})
+        return answer["output_ids"], answer["meta_info"]["weight_version"]
+
+    def generate(self):
+        return self.answer()[0]
+
+    def version(self):
+        return self.call("/model_info", method="GET")["weight_version"]
+
+    def resume(self):
+        self.call("/continue_generation", {})
 
 
 @contextmanager
-def serving(config, folder):
+def serving(config, folder, *flags):
     config.save_pretrained(folder)
-    paths = [str(Path(__file__).parent / "no_kernels"), os.getenv("PYTHONPATH")]
-    variables = {
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "SGLANG_USE_CPU_ENGINE": "1",
-        "SGLANG_HOST_IP": "127.0.0.1",
-        "CUDA_VISIBLE_DEVICES": "-1",
-        # It would otherwise use the NCCL that comes with PyTorch.
-        "SGLANG_NCCL_SO_PATH": str(folder / "absent.so"),
-        "TORCHDYNAMO_DISABLE": "1",
-        "OMP_NUM_THREADS": "1",
-        "SGLANG_CPU_OMP_THREADS_BIND": "0|0",
-    }
-    command = [sys.executable, "-m", "sglang.launch_server", f"--model-path={folder}", *FLAGS]
-    with subprocess.Popen(command, env=os.environ | variables, start_new_session=True) as process:
+    command = [sys.executable, "-m", "sglang.launch_server", f"--model-path={folder}"]
+    with subprocess.Popen([*command, *FLAGS, *flags], start_new_session=True) as process:
         try:
             deadline = Deadline(PATIENCE)
             while True:
@@ -57,20 +64,7 @@ def serving(config, folder):
                     Sglang(URL, headers=HEADERS).request("/server_info", deadline, method="GET")
                     break
                 time.sleep(0.5)
-            yield
+            yield Client()
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-
-
-def drive(pause_mode="abort", unpack_experts=False, **options):
-    engine = Sglang(
-        URL, name="engine", headers=HEADERS, pause_mode=pause_mode, unpack_experts=unpack_experts
-    )
-    return Driver([engine], f"test-{uuid.uuid4().hex[:16]}", chunk_size="64KiB", **options)
-
-
-def generate():
-    sampling = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
-    answer = call("/generate", {"input_ids": PROMPT, "sampling_params": sampling})
-    return answer["output_ids"], answer["meta_info"]["weight_version"]

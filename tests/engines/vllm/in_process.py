@@ -54,10 +54,10 @@ def connected(model, config, endpoint, **settings):
     )
     backend.init_transfer_engine(backend.parse_init_info({"endpoint": endpoint}))
 
-    def sync(weights, version=1, **options):
+    def sync(weights, version=1, expected=None, **options):
         with ThreadPoolExecutor(1) as thread:
             sent = thread.submit(producer.publish, weights, version=version, **options)
-            backend.receive_weights(backend.parse_update_info({}))
+            backend.receive_weights(backend.parse_update_info({"version": expected}))
             return sent.result().committed[0]
 
     try:

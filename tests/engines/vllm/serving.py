@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 import vllm.entrypoints.cli.main
 import vllm.entrypoints.cli.serve
 
-from weightsync.integrations import Deadline, EngineError
+from small_llama import PROMPT
+from weightsync.integrations import Deadline, Driver, EngineError
 from weightsync.integrations.vllm import Vllm
 
 PATIENCE = 900
@@ -48,6 +49,27 @@ class Server(Vllm):
 
     def answers(self):
         return [self.generate(prompt) for prompt in PROMPTS]
+
+
+class Client:
+    """As `engine_faults` needs it."""
+
+    def __init__(self, url):
+        self.server = Server(url)
+
+    def drive(self, *endpoint, **options):
+        return Driver([Vllm(self.server.url)], *endpoint, **options)
+
+    def generate(self):
+        body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "ignore_eos": True}
+        answer = self.server.call("/v1/completions", body | {"return_token_ids": True})
+        return answer["choices"][0]["token_ids"]
+
+    def version(self):
+        return self.server.get("/weight_info")["weight_version"]
+
+    def resume(self):
+        self.server.call("/resume")
 
 
 @contextmanager

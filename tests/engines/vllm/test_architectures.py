@@ -1,13 +1,10 @@
 """Every text architecture that vLLM builds on a CPU from a small checkpoint of transformers."""
 
-import random
-
 import pytest
 from in_process import connected, load
 from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS
 
-import weightsync
-from tiny_checkpoints import MODEL_TYPES, differences, tensors_of, write_checkpoint
+from tiny_checkpoints import MODEL_TYPES, assert_follows_checkpoint, tensors_of, write_checkpoint
 
 ARCHITECTURES = sorted(_TEXT_GENERATION_MODELS.keys() & MODEL_TYPES.keys())
 built = set()
@@ -23,22 +20,12 @@ def test_an_update_equals_a_cold_load_and_a_gap_is_refused(
     except Exception as error:
         pytest.skip(f"it does not build: {type(error).__name__}: {error}"[:150])
     built.add(architecture)
-    draw = random.Random(architecture)
     for mode in ("auto", "layerwise"):
         monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
         model, config = load(tmp_path, load_format="dummy")
-        with connected(model, config, endpoint) as (sync, backend):
-            dummy = tensors_of(model)
-            left_out = draw.choice(sorted(tensors))
-            with pytest.raises(weightsync.MismatchError) as refusal:
-                sync({name: each for name, each in tensors.items() if name != left_out})
-            assert left_out in str(refusal.value)
-            assert (backend.consumer.state, differences(tensors_of(model), dummy)) == ("empty", [])
-
-            sync({name: each.flip(-1) for name, each in tensors.items()}, 1)
-            report = sync(tensors, 2)
-            assert differences(tensors_of(model), expected) == []
-            record_property(mode, f"{report.loader_tensors} of {len(tensors)}: {report.why_loader}")
+        with connected(model, config, endpoint) as (sync, _):
+            seed = architecture + mode
+            record_property(mode, assert_follows_checkpoint(model, sync, tensors, expected, seed))
 
 
 def test_enough_architectures_were_built():

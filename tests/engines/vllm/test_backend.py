@@ -1,165 +1,108 @@
-"""The backend, as vLLM's plugin loader and factory make it, inside vLLM's layerwise reload."""
+"""The backend, as vLLM's plugin loader and factory make it, around vLLM's own Llama."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
 from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.config import VllmConfig, WeightTransferConfig
+import vllm
+from in_process import connected, load
 from vllm.device_allocator import AllocationData
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
-from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
-from vllm.model_executor.models.utils import AutoWeightsLoader
-from vllm.plugins import load_general_plugins
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 import weightsync
+from tiny_checkpoints import differences, tensors_of, write_checkpoint
 from weightsync.integrations.vllm import register
 
 
-class Model(torch.nn.Sequential):
-    """A layer is loaded only once its weight and its bias have both come."""
-
-    def __init__(self):
-        super().__init__(*(torch.nn.Linear(64, 64) for _ in range(3)))
-        self.requires_grad_(False)
-
-    def load_weights(self, weights):
-        return AutoWeightsLoader(self).load_weights(weights)
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    tensors = write_checkpoint("LlamaForCausalLM", folder)
+    others = {name: each + 1 for name, each in tensors.items()}
+    loaded = tensors_of(load(folder)[0])
+    return SimpleNamespace(folder=folder, tensors=tensors, others=others, loaded=loaded)
 
 
-def new_weights():
-    """With the biases last, so that the ring is reused many times while weights are held."""
-    return dict(sorted(Model().state_dict().items(), key=lambda item: "bias" in item[0]))
-
-
-def holds(backend, weights):
-    held = backend.model.state_dict()
-    return all(torch.equal(held[name], tensor) for name, tensor in weights.items())
+@pytest.fixture(params=["direct", "layerwise"])
+def dummy(request, checkpoint, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", request.param)
+    return load(checkpoint.folder, load_format="dummy")
 
 
 @pytest.fixture
-def make_backend(endpoint, monkeypatch):
-    # vLLM's CPU worker does the same.
-    monkeypatch.setattr(torch.accelerator, "synchronize", lambda: None)
-    load_general_plugins()
-    made = []
-
-    def make(rank=0, world_size=1, replica=0):
-        config = VllmConfig(weight_transfer_config=WeightTransferConfig(backend="weightsync"))
-        parallel = config.parallel_config
-        parallel.rank, parallel.world_size, parallel.data_parallel_index = rank, world_size, replica
-        model = Model()
-        record_metadata_for_reloading(model)
-        backend = WeightTransferEngineFactory.create_engine(
-            config.weight_transfer_config, config, torch.device("cpu"), model
-        )
-        backend.model_config = SimpleNamespace(enable_sleep_mode=True, dtype=torch.float32)
-        made.append(backend)
-        backend.init_transfer_engine(backend.parse_init_info({"endpoint": endpoint, "name": "e"}))
-        return backend
-
-    yield make
-    for backend in made:
-        backend.shutdown()
+def link(dummy, endpoint):
+    with connected(*dummy, endpoint, chunk_size="64KiB") as pair:
+        yield pair
 
 
-@pytest.fixture
-def backend(make_backend):
-    return make_backend()
-
-
-@pytest.fixture
-def producer(endpoint):
-    with weightsync.Producer(endpoint, chunk_size=4096, accept_timeout=60) as opened:
-        yield opened
-
-
-def take(backend, **update_info):
-    backend.start_weight_update()
-    backend.update_weights(update_info)
-    backend.finish_weight_update()
-
-
-def sync(producer, backend, weights, version=1, partial=False, **update_info):
-    with ThreadPoolExecutor(1) as thread:
-        sent = thread.submit(producer.publish, weights, version=version, partial=partial)
-        take(backend, **update_info)
-        return sent.result()
-
-
-def test_registering_again_is_harmless(make_backend):
-    register()
-    assert type(make_backend()).__name__ == "WeightsyncTransferEngine"
+def assert_holds(model, checkpoint):
+    assert differences(tensors_of(model), checkpoint.loaded) == []
 
 
 @pytest.mark.parametrize("source", [dict, lambda weights: iter(weights.items())])
-def test_the_loader_may_keep_tensors_and_addresses_stay(producer, backend, source):
+def test_addresses_stay(link, checkpoint, source):
+    sync, backend = link
     addresses = [parameter.data_ptr() for parameter in backend.model.parameters()]
-    for version in (1, 2):
-        weights = new_weights()
-        sync(producer, backend, source(weights), version)
-        assert holds(backend, weights)
-        assert backend.consumer.version == version
+    sync(source(checkpoint.others), 1)
+    sync(source(checkpoint.tensors), 2)
+    assert_holds(backend.model, checkpoint)
     assert addresses == [parameter.data_ptr() for parameter in backend.model.parameters()]
 
 
-@pytest.mark.parametrize("name", ["0.bias", "1.weight", "unknown.weight"])
-def test_a_failure_part_way_is_told_and_a_full_update_repairs_it(producer, backend, name):
-    with ThreadPoolExecutor(1) as thread:
-        sent = thread.submit(producer.publish, new_weights() | {name: torch.ones(5)}, version=1)
-        backend.update_weights({"raise_errors": False})
-        assert "vLLM's loader failed after reading " in sent.exception().report.failed[0].reason
+@pytest.mark.parametrize("name", ["model.layers.2.self_attn.v_proj.weight", "unknown.weight"])
+def test_a_failure_part_way_is_told_and_a_full_update_repairs_it(link, checkpoint, name):
+    sync, backend = link
+    with pytest.raises(weightsync.MismatchError, match=f"loader fails at {name}"):
+        sync(iter((checkpoint.others | {name: torch.ones(5)}).items()))
     assert backend.consumer.dirty
-    with pytest.raises(weightsync.AbortedError, match="do not serve"):
+    with pytest.raises(weightsync.AbortedError, match="cannot serve"):
         backend.finish_weight_update()
-    weights = new_weights()
-    sync(producer, backend, weights, 2)
-    assert holds(backend, weights)
+    sync(checkpoint.tensors, 2)
+    backend.finish_weight_update()
+    assert_holds(backend.model, checkpoint)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"partial": True}, "cannot take a partial update"), ({"version": 3}, "expected version 2")],
+    [({"partial": True}, "only whole models"), ({"expected": 3}, "expected version 3")],
 )
-def test_a_refused_update_leaves_the_last_version(producer, backend, options, message):
-    weights = new_weights()
-    sync(producer, backend, weights)
-    with ThreadPoolExecutor(1) as thread:
-        sent = thread.submit(producer.publish, new_weights(), **{"version": 2} | options)
-        with pytest.raises(weightsync.Error, match=message):
-            take(backend, version=2)
-        assert message in str(sent.exception())
+def test_a_refused_update_leaves_the_last_version(link, checkpoint, options, message):
+    sync, backend = link
+    sync(checkpoint.tensors)
+    with pytest.raises(weightsync.Error, match=message):
+        sync(checkpoint.others, 2, **options)
     assert backend.consumer.version == 1
-    assert holds(backend, weights)
+    assert_holds(backend.model, checkpoint)
 
 
-def test_a_wait_for_nothing_ends_and_leaves_the_model_whole(backend):
-    weights = {name: tensor.clone() for name, tensor in backend.model.state_dict().items()}
+def test_repacking_may_take_longer_than_the_timeout(dummy, checkpoint, endpoint, monkeypatch):
+    repack, delays = UnquantizedLinearMethod.process_weights_after_loading, [5]
+
+    def repack_slowly(*arguments):
+        time.sleep(delays.pop() if delays else 0)
+        repack(*arguments)
+
+    monkeypatch.setattr(UnquantizedLinearMethod, "process_weights_after_loading", repack_slowly)
+    with connected(*dummy, endpoint, timeout=2) as (sync, backend):
+        sync(checkpoint.tensors)
+        assert (backend.consumer.version, delays) == (1, [])
+    assert_holds(backend.model, checkpoint)
+
+
+def test_a_wait_for_nothing_ends_and_leaves_the_model_whole(link):
+    _, backend = link
+    before = tensors_of(backend.model)
     with pytest.raises(weightsync.TimeoutError, match="nothing was offered"):
-        take(backend, timeout=0.1)
-    assert holds(backend, weights)
+        backend.update_weights({"timeout": 0.1})
+    assert differences(tensors_of(backend.model), before) == []
 
 
-def test_a_rank_that_never_polls_holds_back_only_its_own_replica(make_backend, endpoint):
-    ranks = [make_backend(rank, 2, replica) for replica in range(2) for rank in range(2)]
-    first, second = new_weights(), new_weights()
-    options = {"consumers": 4, "accept_timeout": 10}
-    with weightsync.Producer(endpoint, **options) as producer, ThreadPoolExecutor(4) as threads:
-        taken = [threads.submit(take, rank) for rank in ranks]
-        report = producer.publish(first, version=1)
-        assert [call.exception() for call in taken] == [None] * 4
-        taken = [threads.submit(take, rank) for rank in ranks[:3]]
-        with pytest.raises(weightsync.Error, match="2 of 4 consumers committed"):
-            producer.publish(second, version=2)
-        assert "rank 1 of replica e/1 did not accept" in str(taken[2].exception())
-    assert sorted(each.name for each in report.committed) == ["e/0.0", "e/0.1", "e/1.0", "e/1.1"]
-    assert [ranks[index].consumer.version for index in (0, 1, 3)] == [2, 2, 1]
-    ranks[2].finish_weight_update()
-    assert all(map(holds, ranks, [second, second, first, first]))
-
-
-def test_sleeping_weights_are_not_written_and_woken_ones_are(producer, backend, monkeypatch):
+def test_sleeping_weights_are_not_written_and_woken_ones_are(link, checkpoint, monkeypatch):
+    sync, backend = link
+    sync(checkpoint.others)
     weights = AllocationData(handle=(0, 0, 0, 0), tag="weights", is_asleep=True)
     cache = AllocationData(handle=(0, 0, 0, 0), tag="kv_cache", is_asleep=True)
     # The allocator's native half needs a GPU.
@@ -169,38 +112,55 @@ def test_sleeping_weights_are_not_written_and_woken_ones_are(producer, backend, 
     allocator = SimpleNamespace(pointer_to_data={1: weights, 2: cache})
     monkeypatch.setattr(cumem.CuMemAllocator, "instance", allocator)
     with pytest.raises(weightsync.InvalidError, match="weights are asleep"):
-        sync(producer, backend, new_weights())
+        sync(checkpoint.tensors, 2)
     weights.is_asleep = False
-    for parameter in backend.model.parameters():
-        parameter.data = torch.zeros_like(parameter)
-    sent = new_weights()
-    sync(producer, backend, sent, 2)
-    assert holds(backend, sent)
+    sync(checkpoint.tensors, 3)
+    assert_holds(backend.model, checkpoint)
 
 
-def test_an_update_goes_to_the_draft_model_while_that_is_the_target(producer, backend):
-    if not hasattr(backend, "set_weight_update_target"):
-        pytest.skip("this release cannot update a draft model")
-    draft, weights = Model(), new_weights()
-    record_metadata_for_reloading(draft)
-    backend.set_weight_update_target(draft, backend.model_config)
-    sync(producer, backend, weights)
-    assert holds(backend, weights)
+def test_an_update_goes_to_the_draft_model_while_that_is_the_target(link, checkpoint):
+    sync, backend = link
+    draft, config = load(checkpoint.folder, load_format="dummy")
+    before = tensors_of(backend.model)
+    backend.set_weight_update_target(draft, config.model_config)
+    sync(checkpoint.tensors)
     backend.reset_weight_update_target()
-    assert not holds(backend, weights)
+    assert_holds(draft, checkpoint)
+    assert differences(tensors_of(backend.model), before) == []
 
 
 @pytest.mark.parametrize(
     ("init_info", "message"),
     [({"endpont": "x"}, "did you mean endpoint"), ({"rank": 1}, "vLLM's parallel layout")],
 )
-def test_bad_settings_are_refused_and_the_connection_is_kept(producer, backend, init_info, message):
+def test_bad_settings_are_refused_and_the_connection_is_kept(link, checkpoint, init_info, message):
+    sync, backend = link
     with pytest.raises(weightsync.SettingsError, match=message):
         backend.init_transfer_engine(backend.parse_init_info(init_info))
-    assert len(sync(producer, backend, new_weights()).committed) == 1
+    sync(checkpoint.tensors)
+    assert_holds(backend.model, checkpoint)
 
 
-def test_an_update_needs_a_connection(backend):
+def test_an_update_needs_a_connection(link):
+    _, backend = link
     backend.shutdown()
     with pytest.raises(weightsync.InvalidError, match="call init_weight_transfer_engine first"):
-        take(backend)
+        backend.update_weights({})
+
+
+def test_registering_again_is_harmless(dummy, endpoint):
+    register()
+    with connected(*dummy, endpoint) as (_, backend):
+        assert type(backend).__name__ == "WeightsyncTransferEngine"
+
+
+@pytest.mark.parametrize("release", ["0.34.1", "0.37.0", "0.350"])
+def test_a_release_that_is_not_tested_is_refused(dummy, endpoint, monkeypatch, release):
+    monkeypatch.setattr(vllm, "__version__", release)
+    monkeypatch.setattr(WeightTransferEngineFactory, "_registry", {})
+    register()
+    with (
+        pytest.raises(weightsync.UnsupportedError, match=f"0.35 and 0.36, not {release}"),
+        connected(*dummy, endpoint),
+    ):
+        pass

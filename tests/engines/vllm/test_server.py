@@ -99,7 +99,7 @@ def test_an_engine_is_filled_again_between_sleep_and_wake(pretrained, server, en
 
 def test_another_trainer_repairs_an_engine_that_one_left_paused(changed, server, endpoint):
     with Driver([Vllm(server.url)], endpoint) as driver, pytest.raises(EngineError, match="typo"):
-        driver.update(changed.weights | {"typo.weight": torch.ones(3)}, version=1)
+        driver.update(iter((changed.weights | {"typo.weight": torch.ones(3)}).items()), version=1)
     assert server.get("/is_paused") == {"is_paused": True}
     with Driver([Vllm(server.url)], endpoint) as driver:
         driver.update(changed.weights, version=1)
@@ -150,7 +150,7 @@ def test_parallel_workers_take_updates_and_recover_from_a_bad_one(
         Driver([server], endpoint, chunk_size="64KiB") as driver,
     ):
         lower_half = {name: each for name, each in first.state_dict().items() if ".1." not in name}
-        with pytest.raises(EngineError, match=r"dummy values, such as model\.layers\.1\."):
+        with pytest.raises(EngineError, match=r"lacks model\.layers\.1\."):
             driver.update(lower_half, version=0)
 
         report = driver.update(first, version=1)
@@ -158,12 +158,31 @@ def test_parallel_workers_take_updates_and_recover_from_a_bad_one(
         assert_follows(server, first, replicas)
 
         # It comes after its layer's q_proj, and only the last pipeline stage has it.
+        with pytest.raises(EngineError, match=r"k_proj.weight \[64, 3\]"):
+            driver.update(second.state_dict() | misshapen, version=2)
+        assert_follows(server, first, replicas)
+
         with pytest.raises(EngineError, match=r"0 of its 2 workers.*k_proj.weight \[64, 3\]"):
-            driver.update(first.state_dict() | misshapen, version=2)
+            driver.update(iter((second.state_dict() | misshapen).items()), version=2)
         assert server.get("/is_paused") == {"is_paused": True}
 
         driver.update(second, version=3)
         assert_follows(server, second, replicas)
+
+
+def test_an_engine_with_lora_enabled_refuses_a_lone_norm_and_takes_a_model(tmp_path):
+    model = small_model(1)
+    model.config.save_pretrained(tmp_path)
+    with (
+        serve(tmp_path, *SYNCED, "--enable-lora", "--skip-tokenizer-init") as server,
+        Driver([server]) as driver,
+    ):
+        with pytest.raises(EngineError, match="lacks model"):
+            driver.update({"model.norm.weight": model.model.norm.weight}, version=1)
+        assert server.get("/is_paused") == {"is_paused": False}
+        driver.update(small_model(2), version=1)
+        driver.update(model, version=2)
+        assert_follows(server, model)
 
 
 @pytest.fixture(scope="module")
@@ -199,7 +218,7 @@ def test_a_key_that_the_workers_lack_fails_only_the_connection(pair, folder, end
     subprocess.run([sys.executable, "-m", "weightsync", "keygen", folder / "key"], check=True)
     with Driver([Vllm(pair.url)], "tcp://127.0.0.1:0", **options) as driver:
         driver.deadlines = Deadlines(connect=15)
-        with pytest.raises(EngineError, match="failed at connect"):
+        with pytest.raises(EngineError, match=r"failed at connect.*absent"):
             driver.connect()
     with Driver([Vllm(pair.url)], endpoint) as driver:
         driver.update(small_model(2), version=2)
@@ -209,7 +228,7 @@ def test_a_key_that_the_workers_lack_fails_only_the_connection(pair, folder, end
 def test_another_trainer_takes_over_an_update_that_failed(pair, endpoint):
     model = small_model(3)
     with Driver([Vllm(pair.url)], endpoint) as driver, pytest.raises(EngineError, match="typo"):
-        driver.update(model.state_dict() | {"typo.weight": torch.ones(3)}, version=3)
+        driver.update(iter((model.state_dict() | {"typo.weight": torch.ones(3)}).items()), version=3)
     with Driver([Vllm(pair.url)], endpoint) as driver:
         driver.update(model, version=4)
     assert_follows(pair, model)

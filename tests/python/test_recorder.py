@@ -1,0 +1,301 @@
+"""`layouts.Recorder` must leave a model just as its own loader would, or refuse the update."""
+
+import random
+import re
+import time
+
+import pytest
+import torch
+
+import weightsync
+from support import PATIENCE, Link, assert_same
+from weightsync.layouts import Recorder
+
+
+class Model(torch.nn.Module):
+    """`rules` has, for each name of the checkpoint, a function of the model and the tensor."""
+
+    def __init__(self, shapes, rules, dtype=torch.float32):
+        super().__init__()
+        self.rules = rules
+        for name, shape in shapes.items():
+            weight = torch.full(shape, 7, dtype=dtype)
+            self.register_parameter(name, torch.nn.Parameter(weight, requires_grad=False))
+
+    def load_weights(self, tensors):
+        for name, tensor in tensors:
+            if name in self.rules:
+                self.rules[name](self, tensor)
+
+
+def fused():
+    rules = {
+        "q": lambda model, tensor: model.qk[:4].copy_(tensor),
+        "k": lambda model, tensor: model.qk[4:].copy_(tensor),
+        "o": lambda model, tensor: model.o.copy_(tensor[:, 3:]),
+    }
+    return Model({"qk": (6, 5), "o": (5, 3)}, rules)
+
+
+FUSED = {"q": (4, 5), "k": (2, 5), "o": (5, 6)}
+
+
+def checkpoint(shapes, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+
+
+def copy_of(model):
+    return {name: each.clone() for name, each in model.state_dict().items()}
+
+
+def loaded(model, tensors):
+    model.load_weights(iter({name: each.clone() for name, each in tensors.items()}.items()))
+    return model.state_dict()
+
+
+@pytest.fixture
+def link(endpoint):
+    with Link(endpoint) as opened:
+        yield opened
+
+
+def sync(link, recorder, weights, **options):
+    sent, update = link.offer(weights, **options)
+    try:
+        recorder.apply(update)
+    except weightsync.Error:
+        assert sent.exception(PATIENCE)
+        raise
+    return sent.result(PATIENCE).committed[0]
+
+
+def test_a_replay_equals_the_loader_and_carries_only_what_it_reads(link):
+    recorder = Recorder(fused())
+    for seed in range(3):
+        tensors = checkpoint(FUSED, seed)
+        report = sync(link, recorder, tensors)
+        assert_same(recorder.model.state_dict(), loaded(fused(), tensors))
+        assert (report.loader_tensors, report.bytes) == (0, 4 * (20 + 10 + 15))
+
+
+def test_the_loader_runs_again_only_when_the_tensors_change(link):
+    model, calls = fused(), []
+    rule = model.rules["q"]
+    model.rules["q"] = lambda *arguments: (calls.append(1), rule(*arguments))
+    recorder = Recorder(model)
+    sync(link, recorder, checkpoint(FUSED))
+    recorded = len(calls)
+    sync(link, recorder, checkpoint(FUSED, 1))
+    assert len(calls) == recorded
+    halves = {name: each.bfloat16() for name, each in checkpoint(FUSED, 2).items()}
+    sync(link, recorder, halves)
+    assert len(calls) > recorded
+    assert_same(model.state_dict(), loaded(fused(), halves))
+
+
+def test_a_parameter_that_has_moved_is_followed(link):
+    recorder = Recorder(fused())
+    sync(link, recorder, checkpoint(FUSED))
+    recorder.model.qk.data = torch.zeros(6, 5)
+    recorder.model.o = torch.nn.Parameter(torch.zeros(3, 5).t(), requires_grad=False)
+    tensors = checkpoint(FUSED, 1)
+    sync(link, recorder, tensors)
+    assert_same(recorder.model.state_dict(), loaded(fused(), tensors))
+
+
+def assign(model, tensor):
+    model.w.data = tensor.clone()
+
+
+def pad(model, tensor):
+    model.w[:, :3].copy_(tensor[:, 1:])
+    model.w[:, 3:].fill_(0)
+
+
+def branch(model, tensor):
+    model.w.copy_(tensor if tensor.sum() > 0 else tensor.t())
+
+
+def derive(model, tensor):
+    model.w.copy_(tensor)
+    model.doubled = model.w * 2
+
+
+LOADERS = {
+    "transposes": (lambda model, tensor: model.w.copy_(tensor.t()), ""),
+    "interleaves": (lambda m, t: m.w.copy_(t.view(2, 2, 4).transpose(0, 1).reshape(4, 4)), ""),
+    "joins": (lambda model, tensor: model.w.copy_(torch.cat([tensor[2:], tensor[:2]])), ""),
+    "pads": (pad, ""),
+    "adds": (lambda model, tensor: model.w.copy_(tensor + 1), "applies add"),
+    "rounds": (lambda model, tensor: model.w.copy_(tensor.half()), "by way of torch.float16"),
+    "branches": (branch, "reads its values"),
+    "assigns": (assign, "keeps it"),
+    "derives": (derive, "the loader"),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_only_what_cannot_be_replayed_goes_through_the_loader(link, kind):
+    rule, why = LOADERS[kind]
+
+    def make():
+        return Model({"w": (4, 4), "b": (4,)}, {"w": rule, "b": lambda m, t: m.b.copy_(t)})
+
+    recorder = Recorder(make())
+    for seed in range(4):
+        tensors, expected = checkpoint({"w": (4, 4), "b": (4,)}, seed), make()
+        report = sync(link, recorder, tensors)
+        assert_same(recorder.model.state_dict(), loaded(expected, tensors))
+        assert report.loader_tensors == bool(why)
+        assert why in report.why_loader
+        if kind == "derives":
+            assert torch.equal(recorder.model.doubled, expected.doubled)
+
+
+def test_the_later_of_two_writes_wins(link):
+    def make():
+        rules = {"all": lambda m, t: m.w.copy_(t), "some": lambda m, t: m.w[1:3].copy_(t)}
+        return Model({"w": (4,)}, rules)
+
+    recorder, tensors = Recorder(make()), checkpoint({"all": (4,), "some": (2,)})
+    sync(link, recorder, tensors)
+    assert_same(recorder.model.state_dict(), loaded(make(), tensors))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"q": (4, 5), "o": (5, 6)}, "engine's qk"),
+        (FUSED | {"extra": (2,)}, "no use for extra"),
+        (FUSED | {"k": (3, 5)}, "fails at k [3, 5]"),
+    ],
+)
+@pytest.mark.parametrize("step", ["check", "apply"])
+def test_wrong_tensors_are_refused_before_any_write(link, shapes, message, step):
+    recorder = Recorder(fused())
+    sync(link, recorder, checkpoint(FUSED))
+    before = copy_of(recorder.model)
+    sent, update = link.offer(checkpoint(shapes, 1))
+    with pytest.raises(weightsync.MismatchError, match=re.escape(message)):
+        getattr(recorder, step)(update)
+    assert message in str(sent.exception(PATIENCE))
+    assert (link.consumer.version, link.consumer.dirty) == (1, False)
+    assert_same(recorder.model.state_dict(), before)
+
+
+def test_a_tensor_that_is_read_only_in_part_is_refused(link):
+    model = Model({"w": (4,)}, {"w": lambda model, tensor: model.w.copy_(tensor[:4])})
+    with pytest.raises(weightsync.MismatchError, match="reads only a part of w"):
+        sync(link, Recorder(model), checkpoint({"w": (6,)}))
+
+
+def test_ignored_weights_and_spare_tensors_are_let_through(link):
+    recorder = Recorder(fused(), ignore="o", spare="v_head.*")
+    tensors = checkpoint({"q": (4, 5), "k": (2, 5), "v_head.weight": (3,)})
+    sync(link, recorder, tensors)
+    assert_same(recorder.model.state_dict(), loaded(fused(), tensors))
+
+
+def test_a_check_writes_nothing_and_the_update_can_follow(link):
+    recorder, tensors = Recorder(fused()), checkpoint(FUSED)
+    sent, update = link.offer(tensors)
+    recorder.check(update)
+    assert_same(recorder.model.state_dict(), fused().state_dict())
+    recorder.apply(link.consumer.poll(PATIENCE))
+    assert len(sent.result(PATIENCE).committed) == 1
+    assert_same(recorder.model.state_dict(), loaded(fused(), tensors))
+
+
+def test_a_partial_update_leaves_the_rest(link):
+    recorder, first, second = Recorder(fused()), checkpoint(FUSED), checkpoint({"k": (2, 5)}, 1)
+    sync(link, recorder, first)
+    sync(link, recorder, second, partial=True)
+    assert_same(recorder.model.state_dict(), loaded(fused(), first | second))
+
+
+def test_an_iterator_is_loaded_once_and_then_replayed(link):
+    recorder = Recorder(fused())
+    for seed, through_loader in enumerate([3, 0, 0]):
+        tensors = checkpoint(FUSED, seed)
+        assert sync(link, recorder, iter(tensors.items())).loader_tensors == through_loader
+        assert_same(recorder.model.state_dict(), loaded(fused(), tensors))
+
+
+def test_an_iterator_with_its_list_is_replayed_at_once(link):
+    recorder, tensors = Recorder(fused()), checkpoint(FUSED)
+    listed = [(name, each.dtype, each.shape) for name, each in tensors.items()]
+    assert sync(link, recorder, iter(tensors.items()), tensors=listed).loader_tensors == 0
+    assert_same(recorder.model.state_dict(), loaded(fused(), tensors))
+
+
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_an_iterator_with_a_gap_does_not_commit(link, earlier):
+    recorder, tensors = Recorder(fused()), checkpoint(FUSED, 1)
+    for _ in range(earlier):
+        sync(link, recorder, iter(checkpoint(FUSED).items()))
+    with pytest.raises(weightsync.MismatchError, match="qk"):
+        sync(link, recorder, iter(checkpoint({"q": (4, 5), "o": (5, 6)}).items()))
+    assert link.consumer.dirty
+    sync(link, recorder, iter(tensors.items()))
+    assert_same(recorder.model.state_dict(), loaded(fused(), tensors))
+
+
+def test_a_loader_may_take_longer_than_the_timeout(endpoint):
+    def load_slowly(model, tensor):
+        time.sleep(0 if tensor.is_meta else 3)
+        model.w.copy_(tensor + 1)
+
+    with Link(endpoint, {"timeout": 1}) as link:
+        recorder = Recorder(Model({"w": (4,)}, {"w": load_slowly}))
+        sync(link, recorder, {"w": torch.ones(4)})
+    assert recorder.model.w.tolist() == [2] * 4
+
+
+def test_a_model_needs_a_loader():
+    with pytest.raises(weightsync.InvalidError, match="with a load_weights"):
+        Recorder(torch.nn.Linear(2, 2))
+
+
+def random_step(draw, shape):
+    """A function that moves or selects a tensor's elements."""
+    dim, other = draw.randrange(len(shape)), draw.randrange(len(shape))
+    start = draw.randrange(shape[dim])
+    factor = draw.choice([n for n in range(1, shape[dim] + 1) if shape[dim] % n == 0])
+    dtype = draw.choice([torch.float32, torch.bfloat16])
+    return draw.choice(
+        [
+            lambda t: t.transpose(dim, other),
+            lambda t: t.narrow(dim, start, shape[dim] - start),
+            lambda t: t.unflatten(dim, (factor, -1)) if t.ndim < 5 else t,
+            lambda t: t.flatten(min(dim, other), max(dim, other)),
+            lambda t: t.movedim(dim, 0)[(shape[dim] - 1) % 2 :: 2],
+            lambda t: torch.cat(t.tensor_split([start], dim)[::-1], dim),
+            lambda t: torch.cat([t, t], dim),
+            lambda t: t.contiguous(),
+            lambda t: t.to(dtype),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_loaders_are_replayed_or_loaded_exactly(link, seed):
+    draw, replayed = random.Random(seed), 0
+    for _ in range(40):
+        shape = [draw.choice([1, 2, 3, 4, 6]) for _ in range(draw.randint(1, 3))]
+        tensors, steps = checkpoint({"w": shape}, draw.randrange(1000)), []
+        result = tensors["w"]
+        for _ in range(draw.randint(0, 5)):
+            steps.append(random_step(draw, result.shape))
+            result = steps[-1](result)
+
+        def rule(model, tensor, steps=steps):
+            for step in steps:
+                tensor = step(tensor)
+            model.w.copy_(tensor)
+
+        dtype = draw.choice([torch.float32, torch.bfloat16])
+        model = Model({"w": result.shape}, {"w": rule}, dtype)
+        replayed += sync(link, Recorder(model, spare="w"), tensors).loader_tensors == 0
+        assert_same({"w": model.w}, {"w": result.to(dtype)})
+    assert replayed > 25
