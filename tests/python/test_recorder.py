@@ -130,6 +130,7 @@ LOADERS = {
     "adds": (lambda model, tensor: model.w.copy_(tensor + 1), "applies add"),
     "rounds": (lambda model, tensor: model.w.copy_(tensor.half()), "by way of torch.float16"),
     "branches": (branch, "reads its values"),
+    "repeats": (lambda m, t: (m.w.copy_(t), m.w.t().copy_(t)), "copies it twice"),
     "assigns": (assign, "keeps it"),
     "derives": (derive, "the loader"),
 }
@@ -147,7 +148,8 @@ def test_only_what_cannot_be_replayed_goes_through_the_loader(link, kind):
         tensors, expected = checkpoint({"w": (4, 4), "b": (4,)}, seed), make()
         report = sync(link, recorder, tensors)
         assert_same(recorder.model.state_dict(), loaded(expected, tensors))
-        assert report.loader_tensors == bool(why)
+        # It is not known which of a module's weights a new attribute depends on.
+        assert report.loader_tensors == (2 if kind == "derives" else bool(why))
         assert why in report.why_loader
         if kind == "derives":
             assert torch.equal(recorder.model.doubled, expected.doubled)

@@ -89,6 +89,14 @@ def _overlapping(trace: Trace, copies: list[Copy]) -> set[str]:
     return found
 
 
+def _repeated(tensors: Sequence[TensorInfo], copies: list[Copy]) -> set[str]:
+    """`apply` takes a name's shards in one dtype, and the whole of it only once."""
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
+    wholes = Counter(name for name, _, target in copies if target.shape == shapes[name])
+    dtypes = Counter(name for name, _ in {(copy.name, copy.target.dtype) for copy in copies})
+    return {name for name, count in (wholes | dtypes).items() if count > 1}
+
+
 def _effects(trace: Trace, written: set[int]) -> Counter[Any]:
     """Reading what no checkpoint fills is no effect."""
     return Counter(
@@ -161,7 +169,8 @@ def record(
     weights = weights_of(model)
     tied = _find_ties(trace, tensors, weights, embedding)
     copies = [copy for copy in dict.fromkeys(trace.copies) if copy.name not in tied]
-    loaded = dict.fromkeys(_overlapping(trace, copies), "writes over it") | trace.reasons
+    loaded = dict.fromkeys(_overlapping(trace, copies), "writes over it")
+    loaded |= dict.fromkeys(_repeated(tensors, copies), "copies it twice") | trace.reasons
     loaded = _choose_for_loader(run, tensors, trace, loaded)
     loaded |= {name: loaded[other] for name, other in tied.items() if other in loaded}
     copies += [

@@ -54,6 +54,13 @@ def _is_composite(operation: Any) -> bool:
 
 
 @cache
+def _is_view(operation: Any) -> bool:
+    """A `reshape` that copies ends with `_unsafe_view`, which does not declare what it is."""
+    is_undeclared = operation is _aten._unsafe_view.default
+    return bool(operation.is_view or is_undeclared or torch.Tag.inplace_view in operation.tags)
+
+
+@cache
 def _reads_no_values(operation: Any) -> bool:
     name = operation.overloadpacket.__name__
     return bool(name.endswith("_like") or name.startswith("new_") or name == "lift_fresh")
@@ -154,7 +161,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             made = operation(*arguments, **keywords)
             self._adopt(made, None)
             return made
-        if operation.is_view or torch.Tag.inplace_view in operation.tags:
+        if _is_view(operation):
             return operation(*arguments, **keywords)
         if operation is _aten.copy_.default and self._copy(*arguments[:2]):
             return arguments[0]
@@ -223,7 +230,10 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         inputs = list(tensors_in((arguments, keywords)))
         written = _written_by(operation, arguments, keywords)
         is_copy = operation is _aten.copy_.default
-        how = "pads or rebuilds it" if is_copy else f"applies {operation.overloadpacket.__name__}"
+        how = f"applies {operation.overloadpacket.__name__}"
+        if is_copy:
+            source = self._origins.get(storage_of(inputs[1]))
+            how = (source and source.computed) or "pads or rebuilds it"
         origin = self._read(inputs[1:] if is_copy else inputs, how)
         is_real = (
             not origin.names
