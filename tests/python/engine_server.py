@@ -129,7 +129,10 @@ class Server(ThreadingHTTPServer):
         if rank in self.idle_ranks:
             return
         try:
-            self.consumers[rank].poll().apply(self.weights[rank])
+            update = self.consumers[rank].poll()
+            update.hold(PATIENCE)
+            update.apply(self.weights[rank])
+            update.commit()
         except weightsync.Error:
             if not self.hides_errors:
                 raise

@@ -151,6 +151,7 @@ def test_workers_that_accept_after_their_request_failed_push_out_no_engine(serve
         refuse(handler)
 
     bad.before["transfer"] = lose_the_answer
+    bad.hides_errors = True
     late.before["transfer"] = lambda _: late.released.wait(4)
     with Driver([late.engine, bad.engine], endpoint, required=1) as driver:
         assert [each.name for each in update(driver, 1).failed] == ["other"]

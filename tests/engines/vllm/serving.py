@@ -1,4 +1,4 @@
-"""Runs `vllm serve` on loopback, in a fork of this process, which saves importing vLLM again."""
+"""Runs `vllm serve` on loopback, forked from one process that has imported vLLM."""
 
 import multiprocessing
 import os
@@ -25,9 +25,14 @@ FLAGS = [
 ]
 SYNCED = ["--load-format=dummy", '--weight-transfer-config={"backend": "weightsync"}']
 
+# This process may have built models of its own, whose process group a fork would inherit.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload([__name__])
+
 
 def main(arguments, variables):
     os.setpgrp()
+    multiprocessing.set_start_method("fork", force=True)
     os.environ.update(variables, VLLM_SERVER_DEV_MODE="1")
     sys.argv = ["vllm", "serve", *arguments]
     vllm.entrypoints.cli.main.main()
@@ -77,7 +82,7 @@ def serve(model, *flags, **variables):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [str(model), f"--port={port}", *FLAGS, *flags]
-    process = multiprocessing.get_context("fork").Process(target=main, args=(arguments, variables))
+    process = _context.Process(target=main, args=(arguments, variables))
     process.start()
     server = Server(f"http://127.0.0.1:{port}")
     try:

@@ -20,7 +20,7 @@ def pytest_runtest_setup(item):
         pytest.skip("there is no GPU")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def fleet(request, tmp_path_factory):
     from fleet import Fleet
 
