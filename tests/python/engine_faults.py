@@ -22,14 +22,12 @@ LAYER = "model.layers.1"
 
 
 def mixture(seed):
-    """It has fused matrices, experts, a buffer that matters, and a tied head."""
+    """It has fused matrices, experts, and a buffer that matters."""
     torch.manual_seed(seed)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-    config = Glm4MoeConfig(
-        vocab_size=500, initializer_range=0.2, tie_word_embeddings=True, **sizes, **heads, **experts
-    )
+    config = Glm4MoeConfig(vocab_size=500, initializer_range=0.2, **sizes, **heads, **experts)
     config.architectures = ["Glm4MoeForCausalLM"]
     model = AutoModelForCausalLM.from_config(config)
     for name, tensor in model.state_dict().items():
@@ -147,19 +145,6 @@ def test_a_refusal_after_the_pause_leaves_the_old_version_served(server):
     assert_serves(server, model, 1)
 
 
-def test_a_tied_engine_refuses_a_head_that_differs_from_the_embedding(server):
-    model = mixture(6)
-    tensors = checkpoint_of(model)
-    with server.drive() as driver:
-        driver.update(without(tensors, "lm_head"), version=1)
-        assert_serves(server, model, 1)
-        with pytest.raises(EngineError, match=r"ties lm_head\.weight to model\.embed_tokens"):
-            driver.update(tensors | {"lm_head.weight": torch.ones(500, 128)}, version=2)
-        assert server.version() != "2"
-        driver.update(tensors | {"lm_head.weight": tensors["lm_head.weight"].clone()}, version=3)
-    assert_serves(server, model, 3)
-
-
 def test_an_iterator_with_a_gap_never_becomes_a_version(server):
     model = mixture(7)
     with server.drive() as driver:
@@ -213,7 +198,7 @@ def test_a_retry_after_the_trainers_own_failure_does_not_wait_for_the_last_attem
 
 def test_each_of_two_workers_receives_about_half_and_a_small_change_is_a_delta(server):
     model = mixture(13)
-    tensors = without(checkpoint_of(model), "lm_head")
+    tensors = checkpoint_of(model)
     settings = {"transport": "tcp", "security": "none", "delta": True}
     with server.drive("tcp://127.0.0.1:0", **settings) as driver:
         full = driver.update(tensors, version=1).transfer

@@ -92,12 +92,19 @@ def differences(first, second):
 
 
 def assert_follows_checkpoint(model, sync, tensors, expected, seed):
-    """It must refuse a gap by name, and end as `expected`. Says what went through its loader."""
+    """It must refuse a gap and a head of its own by name, and end as `expected`.
+
+    This says what went through its loader.
+    """
     before, left_out = tensors_of(model), random.Random(seed).choice(sorted(tensors))
     with pytest.raises(weightsync.MismatchError) as refusal:
         sync({name: each for name, each in tensors.items() if name != left_out})
     assert left_out in str(refusal.value)
     assert differences(tensors_of(model), before) == []
+
+    if "lm_head.weight" not in tensors:
+        with pytest.raises(weightsync.MismatchError, match=r"lm_head\.weight"):
+            sync(tensors | {"lm_head.weight": torch.ones(300, 128)})
 
     sync({name: each.flip(-1) for name, each in tensors.items()}, 1)
     report = sync(tensors, 2)

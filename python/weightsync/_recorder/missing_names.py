@@ -72,6 +72,12 @@ def _from_own_name(gap: Gap, fused: Mapping[str, list[str]]) -> list[str]:
     return [name.removeprefix(".") for name in names]
 
 
+def unknown_names(sent: set[str], writers: Mapping[str, set[str]]) -> list[str]:
+    """Those that go nowhere, and are not just another rank's layer or expert."""
+    known = {_form(name) for names in writers.values() for name in names}
+    return sorted(name for name in sent if _form(name) not in known)
+
+
 def missing_names(
     gap: Gap, writers: Mapping[str, set[str]], sent: set[str], fused: Mapping[str, list[str]]
 ) -> list[str]:

@@ -48,6 +48,8 @@ class Recorder:
         self._recording: Recording | None = None
         self._outline: Outline | None = None
         self._unused: list[int] = []
+        self._left_alone: list[Weight] = []
+        """The weights that the recording does not write, and `ignore` excuses."""
         self._why_no_replay = ""
         self._iterator_source: object = None
         """The consumer whose last update came from an iterator, and was the recorded one."""
@@ -96,6 +98,9 @@ class Recorder:
     def _check_partial(self, recording: Recording | None) -> None:
         """Raises unless the weights that it leaves out will keep their values."""
 
+    def _check_left_alone(self, weights: list[Weight], recording: Recording) -> None:
+        """Raises unless these ignored weights have good values, and will keep them."""
+
     # ---- Recording ----
 
     @contextmanager
@@ -116,6 +121,9 @@ class Recorder:
             made = record(self.model, self._load_weights, tensors, self._need, head, self._notes)
         self._recording, self._outline = made, Outline(self.model)
         self._unused = [i for i in made.unused if not self._is_spare(tensors[i].name)]
+        written = {weight.name for weight, _ in made.layouts}
+        unwritten = (each for each in weights_of(self.model) if each.name not in written)
+        self._left_alone = [each for each in unwritten if self._is_ignored(each.name)]
         self._why_no_replay = self._why_only_loader()
         if not self._why_no_replay and staged_bytes(made) > MOST_STAGED:
             self._why_no_replay = f"too many to set aside: {_why_loaded(made)}"
@@ -129,6 +137,8 @@ class Recorder:
             self._check_partial(recording)
         elif recording.refusal:
             raise MismatchError(recording.refusal)
+        elif self._left_alone:
+            self._check_left_alone(self._left_alone, recording)
         if names := [tensors[index].name for index in update.find_unused(self._unused)]:
             weights = [weight.name for weight in weights_of(self.model)]
             raise messages.unused(names, names[0] in recording.read_in_part, weights)

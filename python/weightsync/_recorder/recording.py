@@ -12,7 +12,7 @@ from weightsync._errors import MismatchError
 from weightsync._recorder import messages
 from weightsync._recorder.coverage import Gap, Need, find_gaps
 from weightsync._recorder.dry_run import Loader, dry_run
-from weightsync._recorder.missing_names import missing_names
+from weightsync._recorder.missing_names import missing_names, unknown_names
 from weightsync._recorder.model_state import Weight, weights_of
 from weightsync._recorder.origins import Copy
 from weightsync._recorder.strides import Ranges, View, storage_of, view_of
@@ -151,8 +151,7 @@ def _refusal(model: Any, gaps: list[Gap], writers: dict[str, set[str]], sent: se
     fused = getattr(model, "packed_modules_mapping", None) or {}
     found = (missing_names(gap, writers, sent, fused) for gap in gaps[:_MOST_GAPS_NAMED])
     missing = list(dict.fromkeys(name for names in found for name in names))
-    unused = sorted(sent.difference(*writers.values()))
-    return messages.gaps([gap.weight.name for gap in gaps], missing, unused)
+    return messages.gaps([gap.weight.name for gap in gaps], missing, unknown_names(sent, writers))
 
 
 def record(

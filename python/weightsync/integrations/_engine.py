@@ -60,6 +60,15 @@ def _check_headers(headers: Mapping[str, str]) -> None:
             raise InvalidError(f"header {key} must be a str of ASCII, with no line break")
 
 
+def _quote(answer: bytes) -> str:
+    """Engines wrap their reason in JSON, as its `message`."""
+    text = answer.decode(errors="replace")
+    with suppress(ValueError, LookupError, AttributeError, TypeError):
+        body = json.loads(text)
+        text = str(body.get("error", body)["message"])
+    return " ".join(text.split())[:_LONGEST_QUOTE]
+
+
 class Engine(ABC):
     """One server. A subclass makes each step's requests, and raises if one fails.
 
@@ -101,8 +110,7 @@ class Engine(ABC):
             deadline.left()
             raise EngineError(f"{what} got no answer: {error}") from None
         if response.status // 100 != 2:
-            quote = " ".join(answer.decode(errors="replace").split())[:_LONGEST_QUOTE]
-            refusal = EngineError(f"{what} gave {response.status}: {quote}")
+            refusal = EngineError(f"{what} gave {response.status}: {_quote(answer)}")
             refusal.status = response.status
             raise refusal
         try:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from weightsync._errors import InvalidError
+from weightsync._errors import InvalidError, MismatchError
 
 NO_VERSION = "none"
 """What an engine names between a write and the end of its update."""
@@ -34,6 +34,20 @@ def checked_patterns(what: str, patterns: str | Iterable[str]) -> list[str]:
     if not all(isinstance(each, str) for each in found):
         raise InvalidError(f"{what} must be names or shell patterns, not {patterns!r}")
     return found
+
+
+def check_ignored(names: Sequence[str], rebuilt: Sequence[str], is_from_checkpoint: bool) -> None:
+    """`names` are the weights that `ignore` leaves out, and a reload would spoil those `rebuilt`."""
+    if not is_from_checkpoint:
+        raise MismatchError(
+            f"ignore= leaves out {names[0]}, but the engine started with dummy weights or has "
+            "discarded them; send it too, or let the engine load its checkpoint and keep it"
+        )
+    if rebuilt:
+        raise MismatchError(
+            f"ignore= leaves out {rebuilt[0]}, but the engine rebuilds its layer in every update; "
+            "send it too"
+        )
 
 
 def tied_embedding(model: Any, configs: Iterable[Any], kind: type) -> Any:

@@ -11,7 +11,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from weightsync._errors import MismatchError, reason_for_peer
+from weightsync._errors import Error, reason_for_peer
 from weightsync.integrations._models import DAMAGED, NO_VERSION
 from weightsync.integrations._sglang_worker import worker
 
@@ -46,7 +46,7 @@ def _run_loader(updater: Any, ticket: str) -> str:
         is_done, refusal = runner.update_weights_from_tensor([(ticket, torch.empty(0))], LOADER)
     except Exception as error:
         reason = reason_for_peer(error).decode()
-        _log.error("weightsync: %s", reason, exc_info=not isinstance(error, MismatchError))
+        _log.error("weightsync: %s", reason, exc_info=not isinstance(error, Error))
         return reason or type(error).__name__
     return "" if is_done else str(refusal)
 
@@ -107,7 +107,7 @@ def _release(original: _Original, updater: Any, request: Any) -> Any:
 
     result = original(updater, request)
     if "weights" in updater.offload_tags and not get_exec().features.enable_weights_cpu_backup:
-        worker.is_discarded = True
+        worker.is_discarded, worker.is_from_checkpoint = True, False
     return result
 
 
@@ -115,6 +115,7 @@ def _load_from_disk(original: _Original, updater: Any, request: Any) -> Any:
     result = original(updater, request)
     if result.success:
         worker.is_damaged = worker.is_discarded = False
+        worker.is_from_checkpoint = request.load_format != "dummy"
     return result
 
 

@@ -56,6 +56,9 @@ def _may_repack(module: Any, method: Any) -> bool:
 class SglangRecorder(Recorder):
     """Use it within the model runner's `weight_scope`."""
 
+    is_from_checkpoint = True
+    """Whether the weights that no update writes are a checkpoint's."""
+
     def __init__(self, model: Any, device: Any, unpack_experts: bool, **patterns: Any) -> None:
         super().__init__(model, **patterns)
         self._device = device
@@ -70,8 +73,8 @@ class SglangRecorder(Recorder):
         return self.model.load_weights(_unpacked(tensors) if self._unpacks_experts else tensors)
 
     def _layers_of(self, recording: Recording | None) -> Any:
-        """What a partial update leaves out must not be repacked a second time."""
-        if recording is None or not recording.gaps:
+        """What an update leaves out must not be repacked a second time."""
+        if recording is None or not (recording.gaps or self._left_alone):
             return self.model
         written = {weight.module for weight, _ in recording.layouts}
         return torch.nn.ModuleList(each for each in written if hasattr(each, "quant_method"))
@@ -106,6 +109,14 @@ class SglangRecorder(Recorder):
         configs = self._config, self._text_config
         return _models.tied_embedding(self.model, configs, VocabParallelEmbedding)
 
+    def _repacked(self, recording: Recording) -> set[Any]:
+        return self._repacking & {weight.module for weight, _ in recording.layouts}
+
+    def _check_left_alone(self, weights: list[Weight], recording: Recording) -> None:
+        repacked = self._repacked(recording)
+        rebuilt = [weight.name for weight in weights if weight.module in repacked]
+        _models.check_ignored([each.name for each in weights], rebuilt, self.is_from_checkpoint)
+
     def _check_partial(self, recording: Recording | None) -> None:
         if recording is None:
             if self._repacking:
@@ -113,7 +124,7 @@ class SglangRecorder(Recorder):
                     f"SGLang repacks this model's weights; list the iterator's tensors, or {_WHOLE}"
                 )
             return
-        repacked = self._repacking & {weight.module for weight, _ in recording.layouts}
+        repacked = self._repacked(recording)
         if halves := [gap.weight.name for gap in recording.gaps if gap.weight.module in repacked]:
             raise MismatchError(
                 f"SGLang repacks a layer as a whole, and the update leaves out some of "

@@ -27,6 +27,8 @@ class Worker:
         """They were released with no copy kept, and have not been loaded since."""
         self.is_replaced = False
         """One of SGLang's own routes has written to them since our last full update."""
+        self.is_from_checkpoint: bool | None = None
+        """Whether the weights that no update writes are a checkpoint's; None until known."""
         self._consumer: Consumer | None = None
         self._options: dict[str, Any] = {}
         self._recorder: SglangRecorder | None = None
@@ -40,7 +42,7 @@ class Worker:
             self._take(model, device, step == "transfer", **arguments)
 
     def _connect(self, device: Any, settings: dict[str, Any], options: dict[str, Any]) -> None:
-        from sglang.srt.runtime_context import get_parallel
+        from sglang.srt.runtime_context import get_model, get_parallel
 
         parallel, engine = get_parallel(), settings["name"]
         place = {"replica": engine, "rank": parallel.tp_rank, "world_size": parallel.tp_size}
@@ -49,6 +51,8 @@ class Worker:
         if self._consumer is not None:
             self._consumer.close()
         self._consumer = consumer
+        if self.is_from_checkpoint is None:
+            self.is_from_checkpoint = get_model().load_format != "dummy"
         if options != self._options:
             self._options, self._recorder = options, None
 
@@ -67,6 +71,7 @@ class Worker:
             self._check_weights(update)
             if self._recorder is None or self._recorder.model is not model:
                 self._recorder = SglangRecorder(model, device, **self._options)
+            self._recorder.is_from_checkpoint = bool(self.is_from_checkpoint)
             if not writes:
                 self._recorder.check(update, seconds=seconds)
                 return

@@ -36,6 +36,10 @@ def _check(worker: Any, update_info: dict[str, Any]) -> None:
     worker.weight_transfer_engine.check(update_info)
 
 
+def _note_checkpoint(worker: Any, is_held: bool) -> None:
+    worker.weight_transfer_engine.is_from_checkpoint = is_held
+
+
 class _Guard:
     """Of one engine core."""
 
@@ -50,6 +54,7 @@ class _Guard:
     def discard(self) -> None:
         """A sleep of level 2 frees the weights, and keeps no copy."""
         self._is_discarded = True
+        self._call(_note_checkpoint, None, (False,))
         self._core.set_weight_version(NO_VERSION)
 
     def call(self, method: Any, timeout: Any, args: Any, kwargs: Any) -> Any:
@@ -72,6 +77,7 @@ class _Guard:
         results = self._call(method, timeout, args, kwargs)
         if method == "reload_weights":
             self._is_damaged = self._is_discarded = False
+            self._call(_note_checkpoint, None, (True,))
         elif method == "update_weights":
             self._hear()
         return results

@@ -94,6 +94,8 @@ class VllmRecorder(Recorder):
     """`target` is the served model if this one only drafts for it. Use it with `config` current."""
 
     _notes = ("loaded_shard_ids",)
+    is_from_checkpoint = True
+    """Whether the weights that no update writes are a checkpoint's."""
 
     def __init__(
         self, model: Any, model_config: Any, config: Any, device: Any, target: Any, **patterns: Any
@@ -194,6 +196,18 @@ class VllmRecorder(Recorder):
         if self._config.parallel_config.enable_eplb:
             return "vLLM moves experts between workers to balance their load"
         return "vLLM reloads this model layer by layer" if self._is_layerwise else ""
+
+    def _check_left_alone(self, weights: list[Weight], recording: Recording) -> None:
+        written = {weight.module for weight, _ in recording.layouts}
+
+        def is_rebuilt(weight: Weight) -> bool:
+            if self._is_layerwise:
+                return weight.module in written
+            is_cleared = getattr(weight.tensor, "fill_on_reload", False)
+            return self._is_direct and (is_cleared or not _changes_nothing(weight.module))
+
+        rebuilt = [weight.name for weight in weights if is_rebuilt(weight)]
+        _models.check_ignored([each.name for each in weights], rebuilt, self.is_from_checkpoint)
 
     def _check_partial(self, recording: Recording | None) -> None:
         raise UnsupportedError("vLLM takes only whole models; send every tensor, without partial")

@@ -19,8 +19,8 @@ from vllm.logger import init_logger
 from weightsync._consumer import Consumer
 from weightsync._errors import (
     AbortedError,
+    Error,
     InvalidError,
-    MismatchError,
     SettingsError,
     reason_for_peer,
 )
@@ -91,6 +91,8 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.consumer: Consumer | None = None
+        self.is_from_checkpoint = self.vllm_config.load_config.load_format != "dummy"
+        """The engine's core keeps it true to sleeps and reloads."""
         self._served = self.model
         self._patterns: dict[str, Any] = {}
         self._recorders: dict[Any, VllmRecorder] = {}
@@ -114,7 +116,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
             if raise_errors:
                 raise
             self._error = reason_for_peer(error).decode()
-            _log.error("weightsync: %s", self._error, exc_info=not isinstance(error, MismatchError))
+            _log.error("weightsync: %s", self._error, exc_info=not isinstance(error, Error))
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> InitInfo:
         settings = dict(init_dict)
@@ -187,7 +189,9 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
                 target,
                 **self._patterns,
             )
-        return self._recorders[self.model]
+        recorder = self._recorders[self.model]
+        recorder.is_from_checkpoint = self.is_from_checkpoint
+        return recorder
 
     def finish_weight_update(self) -> None:
         if self.model in self._damaged:

@@ -54,10 +54,10 @@ def load(folder, load_format="auto"):
 
 
 @contextmanager
-def connected(model, endpoint, **settings):
+def connected(model, endpoint, ignore=(), **settings):
     """Gives a function that publishes to the model."""
     worker = Worker()
-    options = {"unpack_experts": False}
+    options = {"unpack_experts": False, "ignore": ignore}
     worker.run(model, CPU, "connect", settings={"endpoint": endpoint, "name": "e"}, options=options)
 
     def sync(weights, version=1, **options):

@@ -66,6 +66,14 @@ def test_a_part_of_a_repacked_layer_is_refused(tensors, tmp_path, endpoint, sour
     assert differences(tensors_of(model), expected) == []
 
 
+def test_an_ignored_layer_is_not_repacked_again(tensors, tmp_path, endpoint):
+    model = repacking(tmp_path, tensors)
+    expected = tensors_of(model)
+    with connected(model, endpoint, ignore=f"{ATTENTION}.*") as sync:
+        sync({name: each for name, each in tensors.items() if ATTENTION not in name})
+    assert differences(tensors_of(model), expected) == []
+
+
 def test_repacking_may_take_longer_than_the_timeout(tensors, tmp_path, endpoint, monkeypatch):
     expected = tensors_of(repacking(tmp_path, tensors))
     model = repacking(tmp_path, changed(tensors, ""))

@@ -19,6 +19,8 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="-1",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
+    # A router of experts would otherwise be compiled, even in eager mode.
+    TORCHDYNAMO_DISABLE="1",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     # With any value, data-parallel ranks may share a NUMA node.
     VLLM_CPU_SIM_MULTI_NUMA="0",

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 def replace_kernels():
     from vllm import _cpu_ops as ops
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
     # CUDA is never used, so no fork is bad.
     torch.cuda._is_in_bad_fork = lambda: False
@@ -24,13 +25,15 @@ def replace_kernels():
     ops.gumbel_sample_cpu = lambda logits, *_: logits.argmax(-1)
     ops.post_update_cpu = advance
     torch.ops._C.prepack_moe_weight = lambda weight, packed, _: packed.copy_(weight)
-    torch.ops._C.cpu_fused_moe = mix_experts
+    cpu_moe.CPUUnquantizedExperts.apply = mix_experts
 
 
-def mix_experts(output, tokens, gate_up, down, _, __, weights, chosen, *___):
-    """For SiLU with no biases."""
-    gates, ups = torch.einsum("tkih,th->tki", gate_up[chosen], tokens).chunk(2, -1)
-    output.copy_(torch.einsum("tkhi,tki,tk->th", down[chosen], silu(gates) * ups, weights))
+def mix_experts(_, output, hidden_states, w1, w2, topk_weights, topk_ids, expert_map, **__):
+    """For SiLU with no biases. Unlike the CPU's kernel, it passes over other ranks' experts."""
+    chosen = topk_ids if expert_map is None else expert_map[topk_ids]
+    weights = topk_weights * (chosen >= 0)
+    gates, ups = torch.einsum("tkih,th->tki", w1[chosen], hidden_states).chunk(2, -1)
+    output.copy_(torch.einsum("tkhi,tki,tk->th", w2[chosen], silu(gates) * ups, weights))
 
 
 def spans(rows, starts):

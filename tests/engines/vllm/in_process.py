@@ -47,12 +47,12 @@ def load(folder, **arguments):
 
 
 @contextmanager
-def connected(model, config, endpoint, **settings):
+def connected(model, config, endpoint, ignore=(), **settings):
     """Gives a function that publishes to the model's backend, and the backend."""
     backend = WeightTransferEngineFactory.create_engine(
         config.weight_transfer_config, config, torch.device("cpu"), model
     )
-    backend.init_transfer_engine(backend.parse_init_info({"endpoint": endpoint}))
+    backend.init_transfer_engine(backend.parse_init_info({"endpoint": endpoint, "ignore": ignore}))
 
     def sync(weights, version=1, expected=None, **options):
         with ThreadPoolExecutor(1) as thread:

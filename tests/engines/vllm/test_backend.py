@@ -92,6 +92,30 @@ def test_repacking_may_take_longer_than_the_timeout(dummy, checkpoint, endpoint,
     assert_holds(backend.model, checkpoint)
 
 
+def test_an_ignored_weight_must_be_a_checkpoints_and_then_stays(dummy, checkpoint, endpoint):
+    tensors = {name: each for name, each in checkpoint.tensors.items() if "lm_head" not in name}
+    with (
+        connected(*dummy, endpoint, ignore="lm_head.*") as (sync, _),
+        pytest.raises(weightsync.MismatchError, match="started with dummy weights"),
+    ):
+        sync(tensors)
+    model, config = load(checkpoint.folder)
+    with connected(model, config, endpoint, ignore="lm_head.*") as (sync, _):
+        sync({name: each + 1 for name, each in tensors.items()})
+        sync(tensors, 2)
+    assert_holds(model, checkpoint)
+
+
+def test_a_weight_whose_layer_is_rebuilt_cannot_be_ignored(tmp_path, endpoint, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    tensors = write_checkpoint("Qwen2ForCausalLM", tmp_path)
+    with (
+        connected(*load(tmp_path), endpoint, ignore="*.bias") as (sync, _),
+        pytest.raises(weightsync.MismatchError, match="rebuilds its layer"),
+    ):
+        sync({name: each for name, each in tensors.items() if not name.endswith(".bias")})
+
+
 def test_a_wait_for_nothing_ends_and_leaves_the_model_whole(link):
     _, backend = link
     before = tensors_of(backend.model)
