@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Usage: test-engines.sh [NAME...]    Tests the adapters in tests/engines/NAME, by default all.
 # Each gets an environment in $ENGINE_ENVS, with this package and NAME's requirements.txt. If NAME
-# also has a requirements-no-deps.txt, those are installed without what they depend on.
+# also has a requirements-no-deps.txt, those are installed without what they depend on. A folder
+# NAME-RELEASE has only requirements, and runs NAME's tests.
 source "$(dirname "$0")/common.sh"
 
 : "${ENGINE_ENVS:=.engines}"
@@ -19,7 +20,7 @@ install() {
 }
 
 test_engine() {
-    install "$1" && "$ENGINE_ENVS/$1/bin/python" -m pytest --quiet "tests/engines/$1"
+    install "$1" && "$ENGINE_ENVS/$1/bin/python" -m pytest --quiet "tests/engines/${1%%-*}"
 }
 
 known=$(cd tests/engines && dirname -- */requirements.txt)

@@ -31,7 +31,7 @@ def profile_text(profile: cProfile.Profile) -> str:
     return text.getvalue()
 
 
-def _count_calls(owner: type, name: str, counts: Counter[str]) -> None:
+def _count_calls(owner: object, name: str, counts: Counter[str]) -> None:
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -68,7 +68,7 @@ class Probe:
         self._probe_counts: Counter[str] = Counter(replay=0, load_weights=0)
         self._probe_watch = _Watch()
         _count_calls(torch.cuda.CUDAGraph, "replay", self._probe_counts)
-        _count_calls(type(self.get_model()), "load_weights", self._probe_counts)
+        _count_calls(self.get_model(), "load_weights", self._probe_counts)
         for name in _UPDATE_CALLS:
             setattr(self, name, functools.partial(self._probe_call, name, getattr(self, name)))
         return {"pid": os.getpid()}

@@ -70,6 +70,13 @@ def write_checkpoint(architecture, folder):
     return tensors
 
 
+def quantising_nothing(tensors):
+    """A configuration for FP8 that a CPU can load. It still gives the attention its scales."""
+    modules = [name.removesuffix(".weight") for name in tensors]
+    method = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": modules}
+    return {"quantization_config": method}
+
+
 def tensors_of(model):
     """Its parameters and buffers, and what its modules have derived and keep beside them."""
     return {

@@ -107,7 +107,8 @@ def _release(original: _Original, updater: Any, request: Any) -> Any:
 
     result = original(updater, request)
     if "weights" in updater.offload_tags and not get_exec().features.enable_weights_cpu_backup:
-        worker.is_discarded, worker.is_from_checkpoint = True, False
+        worker.is_discarded = True
+        worker.note_checkpoint(False)
     return result
 
 
@@ -115,7 +116,7 @@ def _load_from_disk(original: _Original, updater: Any, request: Any) -> Any:
     result = original(updater, request)
     if result.success:
         worker.is_damaged = worker.is_discarded = False
-        worker.is_from_checkpoint = request.load_format != "dummy"
+        worker.note_checkpoint(request.load_format != "dummy")
     return result
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.quantization import unquant
+from sglang.srt.layers.quantization.kv_cache import BaseKVCacheMethod
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.model_executor.model_runner_components import weight_updater
 from sglang.srt.model_loader import loader
@@ -51,6 +52,15 @@ def _may_repack(module: Any, method: Any) -> bool:
         backend = method.get_moe_runner_backend(module)
         return method.w13_swiglu_interleaved or not (backend is None or backend.is_triton())
     return type(method) not in (unquant.UnquantizedLinearMethod, unquant.UnquantizedEmbeddingMethod)
+
+
+def restore_cache_scales(model: Any) -> None:
+    """To their defaults, since a dummy start makes them random, and a release discards them."""
+    for layer, method in loader._modules_with_quant_method(model):
+        if isinstance(method, BaseKVCacheMethod):
+            layer.k_scale.data.fill_(-1)
+            layer.v_scale.data.fill_(-1)
+            method.process_weights_after_loading(layer)
 
 
 class SglangRecorder(Recorder):

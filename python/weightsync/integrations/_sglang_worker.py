@@ -27,11 +27,15 @@ class Worker:
         """They were released with no copy kept, and have not been loaded since."""
         self.is_replaced = False
         """One of SGLang's own routes has written to them since our last full update."""
-        self.is_from_checkpoint: bool | None = None
-        """Whether the weights that no update writes are a checkpoint's; None until known."""
+        self._is_from_checkpoint: bool | None = None
+        self._has_defaults = True
         self._consumer: Consumer | None = None
         self._options: dict[str, Any] = {}
         self._recorder: SglangRecorder | None = None
+
+    def note_checkpoint(self, is_held: bool) -> None:
+        """Whether the weights that no update writes are a checkpoint's from now on."""
+        self._is_from_checkpoint = self._has_defaults = is_held
 
     def run(self, model: Any, device: Any, step: str, **arguments: Any) -> None:
         if step == "connect":
@@ -51,8 +55,8 @@ class Worker:
         if self._consumer is not None:
             self._consumer.close()
         self._consumer = consumer
-        if self.is_from_checkpoint is None:
-            self.is_from_checkpoint = get_model().load_format != "dummy"
+        if self._is_from_checkpoint is None:
+            self.note_checkpoint(get_model().load_format != "dummy")
         if options != self._options:
             self._options, self._recorder = options, None
 
@@ -63,15 +67,18 @@ class Worker:
             raise AbortedError("the weights were released, so there is no version to go back to")
 
     def _take(self, model: Any, device: Any, writes: bool, version: int, seconds: float) -> None:
-        from weightsync.integrations._sglang_model import SglangRecorder
+        from weightsync.integrations._sglang_model import SglangRecorder, restore_cache_scales
 
         if self._consumer is None:
             raise InvalidError("this worker has not been connected to a trainer")
         with polled(self._consumer, version) as update:
             self._check_weights(update)
+            if not self._has_defaults:
+                restore_cache_scales(model)
+                self._has_defaults = True
             if self._recorder is None or self._recorder.model is not model:
                 self._recorder = SglangRecorder(model, device, **self._options)
-            self._recorder.is_from_checkpoint = bool(self.is_from_checkpoint)
+            self._recorder.is_from_checkpoint = bool(self._is_from_checkpoint)
             if not writes:
                 self._recorder.check(update, seconds=seconds)
                 return

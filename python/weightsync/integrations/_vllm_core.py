@@ -37,7 +37,7 @@ def _check(worker: Any, update_info: dict[str, Any]) -> None:
 
 
 def _note_checkpoint(worker: Any, is_held: bool) -> None:
-    worker.weight_transfer_engine.is_from_checkpoint = is_held
+    worker.weight_transfer_engine.note_checkpoint(is_held)
 
 
 class _Guard:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe.router.gate_linear import _GateLinearMethod
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
@@ -31,11 +32,7 @@ from weightsync._recorder.model_state import Weight
 from weightsync._recorder.recorder import Recorder
 from weightsync._recorder.recording import Recording
 from weightsync.integrations import _models
-
-# vLLM makes these from its configuration if a checkpoint lacks them.
-_IS_OPTIONAL = _matcher(
-    "input_scale_ub,*g_idx,*g_idx_sort_indices,[qkv]_scale,prob_scale,[qkv]_zero_point"
-)
+from weightsync.integrations._vllm_defaults import has_default
 
 
 def _changes_nothing(module: Any) -> bool:
@@ -43,6 +40,9 @@ def _changes_nothing(module: Any) -> bool:
     method: Any = getattr(module, "quant_method", None)
     if type(method) is UnquantizedFusedMoEMethod:
         if method.unquantized_backend.name != "TRITON":
+            return False
+    elif type(method) is _GateLinearMethod:
+        if module.allow_rocm_bf16x3_router_gemm:
             return False
     elif type(method) not in (type(None), UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
         return False
@@ -162,7 +162,7 @@ class VllmRecorder(Recorder):
     def _need(self, weight: Weight) -> Need:
         tensor, module = weight.tensor, weight.module
         if (
-            _IS_OPTIONAL(weight.attribute)
+            has_default(weight.attribute)
             or (weight.is_buffer and weight.attribute.startswith("_"))
             or (self._is_direct and not hasattr(tensor, "_ckpt"))
             or self._is_preserved(weight.name)

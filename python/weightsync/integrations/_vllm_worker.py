@@ -27,6 +27,7 @@ from weightsync._errors import (
 from weightsync.integrations._models import DAMAGED
 from weightsync.integrations._polling import polled
 from weightsync.integrations._vllm_core import WorkerState
+from weightsync.integrations._vllm_defaults import restore_defaults
 from weightsync.integrations._vllm_model import VllmRecorder
 
 # vLLM shows only the loggers under its own name.
@@ -91,14 +92,17 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.consumer: Consumer | None = None
-        self.is_from_checkpoint = self.vllm_config.load_config.load_format != "dummy"
-        """The engine's core keeps it true to sleeps and reloads."""
+        self.note_checkpoint(self.vllm_config.load_config.load_format != "dummy")
         self._served = self.model
         self._patterns: dict[str, Any] = {}
         self._recorders: dict[Any, VllmRecorder] = {}
         self._damaged: set[Any] = set()
         self._has_written = False
         self._error = ""
+
+    def note_checkpoint(self, is_held: bool) -> None:
+        """The engine's core calls it when the weights are discarded, or loaded from a file."""
+        self._is_from_checkpoint = self._has_defaults = is_held
 
     def take_state(self) -> WorkerState:
         """For the engine's core."""
@@ -178,6 +182,9 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def _recorder(self) -> VllmRecorder:
         if _weights_are_asleep():
             raise InvalidError("vLLM's weights are asleep; call /wake_up?tags=weights first")
+        if not self._has_defaults:
+            restore_defaults(self._served)
+            self._has_defaults = True
         # During a draft model's update, `model` and `model_config` are the draft's.
         if self.model not in self._recorders:
             target = None if self.model is self._served else self._served
@@ -190,7 +197,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
                 **self._patterns,
             )
         recorder = self._recorders[self.model]
-        recorder.is_from_checkpoint = self.is_from_checkpoint
+        recorder.is_from_checkpoint = self._is_from_checkpoint
         return recorder
 
     def finish_weight_update(self) -> None:

@@ -28,6 +28,7 @@ def load(folder, load_format="auto"):
         model_path=str(folder),
         device="cpu",
         dtype="float32",
+        load_format=load_format,
         attention_backend="torch_native",
         skip_tokenizer_init=True,
         disable_radix_cache=True,

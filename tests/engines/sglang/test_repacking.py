@@ -25,7 +25,7 @@ class Rolling(UnquantizedLinearMethod):
 
 
 def repacking(folder, tensors):
-    model = load(folder, "dummy")
+    model = load(folder)
     for layer in model.modules():
         if isinstance(layer, QKVParallelLinear):
             layer.quant_method = Rolling()

@@ -13,7 +13,7 @@ from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 import weightsync
-from tiny_checkpoints import differences, tensors_of, write_checkpoint
+from tiny_checkpoints import differences, quantising_nothing, tensors_of, write_checkpoint
 from weightsync.integrations.vllm import register
 
 
@@ -114,6 +114,21 @@ def test_a_weight_whose_layer_is_rebuilt_cannot_be_ignored(tmp_path, endpoint, m
         pytest.raises(weightsync.MismatchError, match="rebuilds its layer"),
     ):
         sync({name: each for name, each in tensors.items() if not name.endswith(".bias")})
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+def test_the_caches_scales_are_not_left_random_by_a_dummy_start(
+    mode, tmp_path, endpoint, monkeypatch
+):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    tensors = write_checkpoint("LlamaForCausalLM", tmp_path)
+    fp8 = quantising_nothing(tensors)
+    expected = tensors_of(load(tmp_path, hf_overrides=fp8)[0])
+    model, config = load(tmp_path, hf_overrides=fp8, load_format="dummy")
+    assert "model.layers.0.self_attn.attn.k_scale" in differences(tensors_of(model), expected)
+    with connected(model, config, endpoint) as (sync, _):
+        sync(tensors)
+    assert differences(tensors_of(model), expected) == []
 
 
 def test_a_wait_for_nothing_ends_and_leaves_the_model_whole(link):

@@ -69,6 +69,7 @@ SETUPS = {
     "moe": Setup(MOE),
     "block_fp8": Setup(is_block_fp8=True),
     "block_fp8_moe": Setup(MOE, is_block_fp8=True),
+    "fp8_cache": Setup(flags=(*GRAPHS, "--kv-cache-dtype=fp8"), is_block_fp8=True),
     "online_fp8": Setup(flags=(*GRAPHS, "--quantization=fp8")),
     "lora": Setup(flags=(*GRAPHS, "--enable-lora")),
 }

@@ -182,7 +182,7 @@ def test_each_of_two_workers_receives_about_half(server, cold, name):
     assert_replayed(workers)
 
 
-@on("block_fp8", "block_fp8_moe")
+@on("block_fp8", "block_fp8_moe", "fp8_cache")
 def test_quantising_on_the_way_equals_a_cold_load_of_fp8(server, cold, name):
     with driver_of(server, fp8=["*_proj.weight"]) as driver:
         assert_replayed(follow(server, cold, name, driver.update))
