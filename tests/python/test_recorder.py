@@ -155,6 +155,12 @@ def test_only_what_cannot_be_replayed_goes_through_the_loader(link, kind):
             assert torch.equal(recorder.model.doubled, expected.doubled)
 
 
+def test_a_number_that_is_loaded_as_an_item_is_no_gap(link):
+    model = Model({"w": ()}, {"w": lambda model, tensor: model.w.fill_(tensor.item())})
+    sync(link, Recorder(model), {"w": torch.tensor(3.0)})
+    assert model.w == 3
+
+
 def test_the_later_of_two_writes_wins(link):
     def make():
         rules = {"all": lambda m, t: m.w.copy_(t), "some": lambda m, t: m.w[1:3].copy_(t)}

@@ -72,7 +72,10 @@ def gaps(unwritten: Sequence[str], missing: Sequence[str], unused: Sequence[str]
             "check that the trainer and the engine have the same configuration"
         )
     nearest = _nearest(missing[0], unused)
-    remedy = "send every tensor of the checkpoint, as state_dict() has them, buffers too"
+    remedy = (
+        "send every tensor of the checkpoint, as state_dict() has them, buffers too, "
+        "or list in ignore= the engine's weights that should stay as they are"
+    )
     if nearest and nearest != missing[0]:
         remedy = f"the nearest name that this worker does not use is {nearest}; " + (
             _remedy_for_name(nearest) or remedy

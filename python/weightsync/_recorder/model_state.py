@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from weightsync._recorder.strides import view_of
@@ -65,6 +66,17 @@ def _is_unchanged(container: Any, saved: Any) -> bool:
     return bool(container == saved)
 
 
+def _changed_attributes(owner: Any, saved: dict[str, Any]) -> list[str]:
+    """A cached property that was first read is no change."""
+    now = vars(owner)
+    return [
+        key
+        for key in now.keys() | saved.keys()
+        if now.get(key, now) is not saved.get(key, saved)
+        and (key in saved or not isinstance(getattr(type(owner), key, None), cached_property))
+    ]
+
+
 def _put_back(container: Any, saved: Any) -> None:
     container.clear()
     (container.extend if isinstance(container, list) else container.update)(saved)
@@ -91,7 +103,8 @@ def preserved(model: Any) -> Iterator[list[tuple[Any, str]]]:
     finally:
         for owner, key, container, saved in containers:
             if not _is_unchanged(container, saved):
-                changes.append((owner, key))
+                keys = _changed_attributes(owner, saved) if key == "__dict__" else [key]
+                changes += [(owner, each) for each in keys]
                 _put_back(container, saved)
         for tensor, data, view in memories:
             if view_of(tensor) != view:

@@ -97,11 +97,14 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._weights = weights
         self._guess = guess
         self._origins: dict[int, Origin] = {}
+        self._last_read: Origin | None = None
+        """Of the number that `item` has given for the present tensor, if it has."""
         # The references keep a storage's number from being used again.
         self._temporaries: dict[int, StorageWeakRef] = {}
 
     def placeholder(self, name: str, dtype: Any, shape: Sizes) -> Any:
         """Stands for a tensor of the checkpoint."""
+        self._last_read = None
         return self._make(Origin(frozenset([name]), shape=shape, dtype=dtype))
 
     def _make(self, origin: Origin) -> Any:
@@ -188,7 +191,10 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def _fill(self, target: Any, value: Any = 0) -> bool:
         into = view_of(target)
-        if into.storage in self._weights and into.count:
+        if into.storage in self._weights and self._last_read and into.count == value == 1:
+            # Loaders copy a single number as `fill_(tensor.item())`.
+            self._write(target, self._last_read)
+        elif into.storage in self._weights and into.count:
             self.trace.fills.append((into, value))
         return into.storage in self._weights
 
@@ -248,6 +254,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             self.has_guessed = True
             if operation is _aten.equal.default:
                 return True
+            self._last_read = Origin(origin.names, origin.reads, "reads its values")
             return self._guess if inputs[0].dtype == torch.bool else 1
         else:
             if is_copy:

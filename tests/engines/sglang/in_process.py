@@ -23,13 +23,14 @@ from weightsync.integrations._sglang_worker import Worker
 CPU = torch.device("cpu")
 
 
-def load(folder, load_format="auto"):
+def load(folder, load_format="auto", dtype="float32"):
     arguments = ServerArgs(
         model_path=str(folder),
         device="cpu",
-        dtype="float32",
+        dtype=dtype,
         load_format=load_format,
-        attention_backend="torch_native",
+        # No forward pass runs, and more architectures allow this one.
+        attention_backend="triton",
         skip_tokenizer_init=True,
         disable_radix_cache=True,
     )

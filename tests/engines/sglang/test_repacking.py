@@ -1,5 +1,6 @@
 """Backends that reorder their weights after each load, and scramble them if they do it twice."""
 
+import json
 import time
 
 import pytest
@@ -9,7 +10,7 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.model_loader.loader import DefaultModelLoader
 
 import weightsync
-from tiny_checkpoints import differences, tensors_of, write_checkpoint
+from tiny_checkpoints import differences, quantising_nothing, tensors_of, write_checkpoint
 
 ATTENTION = "model.layers.1.self_attn"
 
@@ -79,5 +80,16 @@ def test_repacking_may_take_longer_than_the_timeout(tensors, tmp_path, endpoint,
     model = repacking(tmp_path, changed(tensors, ""))
     monkeypatch.setattr(Rolling, "seconds", 1.25)
     with connected(model, endpoint, timeout=2) as sync:
+        sync(tensors)
+    assert differences(tensors_of(model), expected) == []
+
+
+def test_the_caches_scales_are_not_left_random_by_a_dummy_start(tensors, tmp_path, endpoint):
+    config = json.loads((tmp_path / "config.json").read_text()) | quantising_nothing(tensors)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expected = tensors_of(load(tmp_path, dtype="bfloat16"))
+    model = load(tmp_path, "dummy", "bfloat16")
+    model.model.layers[0].self_attn.attn.k_scale.data.fill_(0.001)
+    with connected(model, endpoint) as sync:
         sync(tensors)
     assert differences(tensors_of(model), expected) == []
