@@ -66,7 +66,7 @@ def _is_unchanged(container: Any, saved: Any) -> bool:
     return bool(container == saved)
 
 
-def _changed_attributes(owner: Any, saved: dict[str, Any]) -> list[str]:
+def _changed_attributes(owner: Any, saved: Any) -> list[str]:
     """A cached property that was first read is no change."""
     now = vars(owner)
     return [

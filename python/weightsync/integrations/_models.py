@@ -37,7 +37,7 @@ def checked_patterns(what: str, patterns: str | Iterable[str]) -> list[str]:
 
 
 def check_ignored(names: Sequence[str], rebuilt: Sequence[str], is_from_checkpoint: bool) -> None:
-    """`names` are the weights that `ignore` leaves out, and a reload would spoil those `rebuilt`."""
+    """`names` are the weights that `ignore` leaves out. A reload would spoil those `rebuilt`."""
     if not is_from_checkpoint:
         raise MismatchError(
             f"ignore= leaves out {names[0]}, but the engine started with dummy weights or has "

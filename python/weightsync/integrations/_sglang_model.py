@@ -45,7 +45,7 @@ def _unpacked(tensors: Tensors) -> Tensors:
 
 
 def _may_repack(module: Any, method: Any) -> bool:
-    """Whether its processing after a load may leave its weights other than the loader wrote them."""
+    """Whether its processing after a load may change what the loader wrote."""
     if torch.version.hip or getattr(module, "use_intel_amx_backend", False):
         return True
     if type(method) is unquant.UnquantizedFusedMoEMethod:

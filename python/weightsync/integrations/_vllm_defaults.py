@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.attention.attention import set_default_quant_scales
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from weightsync._layout import _matcher
@@ -26,6 +27,7 @@ def restore_defaults(model: Any) -> None:
 
 
 def _restore_cache_scales(layer: Any, method: Any) -> None:
+    set_default_quant_scales(layer)
     live = dict(layer._parameters)
     method.create_weights(layer)
     for name in live.keys() & layer._parameters.keys():

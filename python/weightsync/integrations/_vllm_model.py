@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from vllm.model_executor.layers.attention import Attention
@@ -19,7 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 from vllm.model_executor.model_loader import reload
-from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle, meta
+from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl
@@ -31,8 +30,10 @@ from weightsync._recorder.dry_run import writing_nothing
 from weightsync._recorder.model_state import Weight
 from weightsync._recorder.recorder import Recorder
 from weightsync._recorder.recording import Recording
+from weightsync._update import TensorInfo
 from weightsync.integrations import _models
 from weightsync.integrations._vllm_defaults import has_default
+from weightsync.integrations._vllm_layerwise import LayersWithoutData
 
 
 def _changes_nothing(module: Any) -> bool:
@@ -71,25 +72,6 @@ def _needs_no_reload(model: Any, config: Any) -> bool:
     )
 
 
-def _restore_without_data(model: Any) -> None:
-    """As a layerwise reload does, but with the plain loaders, and with ties kept."""
-    copies: dict[int, Any] = {}
-
-    def copy_of(layer: Any, name: str, recorded: Any) -> Any:
-        live = getattr(layer, name, None)
-        made = meta.to_meta_tensor(recorded)
-        if hasattr(recorded, "weight_loader"):
-            made.weight_loader = layerwise._get_original_loader(recorded)
-        return copies.setdefault(id(recorded if live is None else live), made)
-
-    for layer in model.modules():
-        info = layerwise.get_layerwise_info(layer)
-        metadata = [
-            {n: copy_of(layer, n, t) for n, t in kind.items()} for kind in info.restore_metadata
-        ]
-        meta.restore_layer_on_meta(layer, replace(info, restore_metadata=tuple(metadata)))
-
-
 class VllmRecorder(Recorder):
     """`target` is the served model if this one only drafts for it. Use it with `config` current."""
 
@@ -109,6 +91,7 @@ class VllmRecorder(Recorder):
         self._is_layerwise = not (self._is_plain or self._is_direct)
         # The start of a direct reload clears padded weights.
         self._writes_before_start = not _is_padded(model)
+        self._layers: LayersWithoutData | None = None
         self._absent = tuple(
             f"{name}."
             for name, each in model.named_modules()
@@ -150,7 +133,7 @@ class VllmRecorder(Recorder):
             with writing_nothing():
                 direct.begin_direct_reload(self.model)
         elif self._is_layerwise:
-            _restore_without_data(self.model)
+            self._layers = LayersWithoutData(self.model)
         if "_loaded_params" in vars(self.model):
             self.model._loaded_params = None
         lifecycle._weight_update_active = True
@@ -158,6 +141,12 @@ class VllmRecorder(Recorder):
             yield
         finally:
             lifecycle._weight_update_active = False
+
+    def _record(self, tensors: Sequence[TensorInfo]) -> Recording:
+        recording = super()._record(tensors)
+        layers, self._layers = self._layers, None
+        recording.refusal = recording.refusal or (layers.refusal(recording) if layers else "")
+        return recording
 
     def _need(self, weight: Weight) -> Need:
         tensor, module = weight.tensor, weight.module

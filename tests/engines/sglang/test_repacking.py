@@ -30,7 +30,9 @@ def repacking(folder, tensors):
     for layer in model.modules():
         if isinstance(layer, QKVParallelLinear):
             layer.quant_method = Rolling()
-    DefaultModelLoader.load_weights_and_postprocess(model, iter(tensors.items()), model.lm_head.weight.device)
+    DefaultModelLoader.load_weights_and_postprocess(
+        model, iter(tensors.items()), model.lm_head.weight.device
+    )
     return model
 
 

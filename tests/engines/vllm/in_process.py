@@ -17,14 +17,14 @@ from vllm.model_executor.model_loader import get_model
 import weightsync
 
 
-def load(folder, **arguments):
+def load(folder, dtype="float32", **arguments):
     """Gives the model and vLLM's configuration."""
     (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
     # vLLM would otherwise start a process to look at the class.
     ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
     config = EngineArgs(
         str(folder),
-        dtype="float32",
+        dtype=dtype,
         max_model_len=64,
         enforce_eager=True,
         skip_tokenizer_init=True,

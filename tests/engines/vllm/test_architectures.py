@@ -4,6 +4,7 @@ import pytest
 from in_process import connected, load
 from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS
 
+import weightsync
 from tiny_checkpoints import MODEL_TYPES, assert_follows_checkpoint, tensors_of, write_checkpoint
 
 ARCHITECTURES = sorted(_TEXT_GENERATION_MODELS.keys() & MODEL_TYPES.keys())
@@ -24,6 +25,11 @@ def test_an_update_equals_a_cold_load_and_a_gap_is_refused(
         monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
         model, config = load(tmp_path, load_format="dummy")
         with connected(model, config, endpoint) as (sync, _):
+            # Its loader writes to its experts directly.
+            if (architecture, mode) == ("GptOssForCausalLM", "layerwise"):
+                with pytest.raises(weightsync.MismatchError, match=r"would lose .*w13_weight"):
+                    sync(tensors)
+                continue
             seed = architecture + mode
             record_property(mode, assert_follows_checkpoint(model, sync, tensors, expected, seed))
 

@@ -93,14 +93,14 @@ def test_repacking_may_take_longer_than_the_timeout(dummy, checkpoint, endpoint,
 
 
 def test_an_ignored_weight_must_be_a_checkpoints_and_then_stays(dummy, checkpoint, endpoint):
-    tensors = {name: each for name, each in checkpoint.tensors.items() if "lm_head" not in name}
+    tensors = {name: each for name, each in checkpoint.tensors.items() if "o_proj" not in name}
     with (
-        connected(*dummy, endpoint, ignore="lm_head.*") as (sync, _),
+        connected(*dummy, endpoint, ignore="*.o_proj.*") as (sync, _),
         pytest.raises(weightsync.MismatchError, match="started with dummy weights"),
     ):
         sync(tensors)
     model, config = load(checkpoint.folder)
-    with connected(model, config, endpoint, ignore="lm_head.*") as (sync, _):
+    with connected(model, config, endpoint, ignore="*.o_proj.*") as (sync, _):
         sync({name: each + 1 for name, each in tensors.items()})
         sync(tensors, 2)
     assert_holds(model, checkpoint)
@@ -123,8 +123,8 @@ def test_the_caches_scales_are_not_left_random_by_a_dummy_start(
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     tensors = write_checkpoint("LlamaForCausalLM", tmp_path)
     fp8 = quantising_nothing(tensors)
-    expected = tensors_of(load(tmp_path, hf_overrides=fp8)[0])
-    model, config = load(tmp_path, hf_overrides=fp8, load_format="dummy")
+    expected = tensors_of(load(tmp_path, hf_overrides=fp8, dtype="bfloat16")[0])
+    model, config = load(tmp_path, hf_overrides=fp8, dtype="bfloat16", load_format="dummy")
     assert "model.layers.0.self_attn.attn.k_scale" in differences(tensors_of(model), expected)
     with connected(model, config, endpoint) as (sync, _):
         sync(tensors)

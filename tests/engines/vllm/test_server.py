@@ -218,7 +218,7 @@ def test_a_key_that_the_workers_lack_fails_only_the_connection(pair, folder, end
     subprocess.run([sys.executable, "-m", "weightsync", "keygen", folder / "key"], check=True)
     with Driver([Vllm(pair.url)], "tcp://127.0.0.1:0", **options) as driver:
         driver.deadlines = Deadlines(connect=15)
-        with pytest.raises(EngineError, match=r"failed at connect.*absent"):
+        with pytest.raises(EngineError, match=r"failed at connect.*the key file"):
             driver.connect()
     with Driver([Vllm(pair.url)], endpoint) as driver:
         driver.update(small_model(2), version=2)
@@ -228,7 +228,9 @@ def test_a_key_that_the_workers_lack_fails_only_the_connection(pair, folder, end
 def test_another_trainer_takes_over_an_update_that_failed(pair, endpoint):
     model = small_model(3)
     with Driver([Vllm(pair.url)], endpoint) as driver, pytest.raises(EngineError, match="typo"):
-        driver.update(iter((model.state_dict() | {"typo.weight": torch.ones(3)}).items()), version=3)
+        driver.update(
+            iter((model.state_dict() | {"typo.weight": torch.ones(3)}).items()), version=3
+        )
     with Driver([Vllm(pair.url)], endpoint) as driver:
         driver.update(model, version=4)
     assert_follows(pair, model)
