@@ -71,6 +71,12 @@ static int64_t on_tick(void *context, int64_t now) {
     for (size_t i = 0; i < self->count; i++) {
         consumer_machine *machine = &self->feeds[i]->machine;
         machine->worked_at = LARGER(machine->worked_at, worked_at);
+        if (machine->phase != CONSUMER_IDLE &&
+            now - machine->progress_at > machine->values->timeout / 4) {
+            /* The producer's pings may be queued behind a large message, on a slow link. */
+            int64_t progress_at = channel_line_progress(pump_of(self)->channel, machine->line, now);
+            machine->progress_at = LARGER(machine->progress_at, progress_at);
+        }
         int64_t due = consumer_machine_tick(machine, now);
         next = SMALLER(next, due);
     }

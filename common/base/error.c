@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/base/descriptors.h"
 #include "common/base/text.h"
 
 /* Longer than a message, so that text_printable is the one that cuts, between characters. */
@@ -37,13 +38,14 @@ void error_write(wsync_error *error, wsync_status status, const char *format, ..
 
 void error_write_errno(wsync_error *error, const char *format, ...) {
     char buffer[128];
+    const char *remedy = descriptors_remedy(errno);
     const char *cause = strerror_r(errno, buffer, sizeof buffer);
     char draft[DRAFT_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(draft, sizeof draft, format, arguments);
     va_end(arguments);
-    error_write(error, WSYNC_ERR_RESOURCE, "%s: %s", draft, cause);
+    error_write(error, WSYNC_ERR_RESOURCE, "%s: %s%s", draft, cause, remedy);
 }
 
 void error_add_context(wsync_error *error, const char *format, ...) {

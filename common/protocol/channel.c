@@ -13,11 +13,11 @@
 #include "common/protocol/channel_parts.h"
 
 enum {
-    QUEUED_MESSAGES = 1024, /* for each peer, each way */
-    LINGER_MS = 1000,       /* a close can take all of it if a peer closes at the same moment */
-    HANDSHAKE_MS = 10000,
     CURVE_FRAME_OVERHEAD = 64,
     MOST_THREADS = 8,
+    /* A context takes two for each thread and three more. The rest is for the application's other
+     * threads, which may open some meanwhile. */
+    DESCRIPTORS_FOR_CONTEXT = 2 * MOST_THREADS + 16,
     MOST_SOCKETS = 16384, /* three for each line */
     KEEPALIVE_SECONDS = 5,
     SHORTEST_SILENCE_MS = 20000
@@ -55,18 +55,19 @@ static bool choose_thread(channel *self) {
 }
 
 static wsync_status make_socket(channel *self, const settings *values, wsync_error *error) {
+    /* libzmq aborts the process if it cannot get the descriptors of a context's threads. */
+    TRY(self->parent ? WSYNC_OK : descriptors_check(DESCRIPTORS_FOR_CONTEXT, error));
     self->context = self->parent ? self->parent->context : make_context(self);
     if (self->context) {
         self->socket = zmq_socket(self->context, self->listens ? ZMQ_ROUTER : ZMQ_DEALER);
     }
     void *socket = self->socket;
-    bool takes_requests = self->listens && self->moves_weights;
-    uint64_t payload = takes_requests ? CHANNEL_MAX_REQUEST_BYTES : CHANNEL_MAX_MESSAGE_BYTES;
+    uint64_t payload = self->listens ? CHANNEL_REQUEST_FRAME_BYTES : CHANNEL_MAX_MESSAGE_BYTES;
     int64_t largest = (int64_t)payload + CURVE_FRAME_OVERHEAD;
     size_t descriptor_size = sizeof self->descriptor;
-    bool done = socket && channel_socket_set(socket, ZMQ_LINGER, LINGER_MS) &&
-                channel_socket_set(socket, ZMQ_SNDHWM, QUEUED_MESSAGES) &&
-                channel_socket_set(socket, ZMQ_RCVHWM, QUEUED_MESSAGES) &&
+    bool done = socket && channel_socket_set(socket, ZMQ_LINGER, CHANNEL_LINGER_MS) &&
+                channel_socket_set(socket, ZMQ_SNDHWM, CHANNEL_QUEUED_MESSAGES) &&
+                channel_socket_set(socket, ZMQ_RCVHWM, CHANNEL_QUEUED_MESSAGES) &&
                 zmq_setsockopt(socket, ZMQ_MAXMSGSIZE, &largest, sizeof largest) == 0 &&
                 zmq_getsockopt(socket, ZMQ_FD, &self->descriptor, &descriptor_size) == 0 &&
                 (!self->parent || choose_thread(self)) &&
@@ -74,34 +75,47 @@ static wsync_status make_socket(channel *self, const settings *values, wsync_err
     return done ? WSYNC_OK : channel_socket_failure(error, "make a socket");
 }
 
-static wsync_status start_listening(channel *self, const settings *values, wsync_error *error) {
-    if (!self->address.is_tcp) {
-        TRY(channel_guard_local_listener(self->socket, error));
-    } else if (values->curve) {
+static wsync_status listen_locally(channel *self, wsync_error *error) {
+    int listening = -1;
+    TRY(channel_claim_take(&self->claim, &self->address, &listening, error));
+    TRY(channel_local_start(listening, self->endpoint, channel_largest_message(self), &self->local,
+                            error));
+    self->descriptor = channel_local_descriptor(self->local);
+    return WSYNC_OK;
+}
+
+static wsync_status hand_to_zeromq(channel *self, int listening, wsync_error *error) {
+    TRY(channel_handshakes_start(self->context, self->socket, listening, self->endpoint,
+                                 &self->handshakes, error));
+    /* Given a descriptor, ZeroMQ takes only the kind of socket from the address. */
+    bool done = channel_socket_set(self->socket, ZMQ_ROUTER_MANDATORY, 1) &&
+                channel_socket_set(self->socket, ZMQ_USE_FD, listening) &&
+                UNINTERRUPTED(zmq_bind(self->socket, "tcp://127.0.0.1:1"));
+    return done ? WSYNC_OK : channel_socket_failure(error, "listen");
+}
+
+static wsync_status listen_on_port(channel *self, const settings *values, wsync_error *error) {
+    TRY(make_socket(self, values, error));
+    if (values->curve) {
         TRY(channel_guard_listener(&self->guard, values->key_file, self->context, self->socket,
                                    error));
     }
     int listening = -1;
     TRY(channel_claim_take(&self->claim, &self->address, &listening, error));
-    /* Given a descriptor, ZeroMQ takes only the kind of socket from the address. */
-    const char *kind = self->address.is_tcp ? "tcp://127.0.0.1:1" : "ipc://weightsync";
-    if (!channel_socket_set(self->socket, ZMQ_ROUTER_MANDATORY, 1) ||
-        !channel_socket_set(self->socket, ZMQ_HANDSHAKE_IVL, HANDSHAKE_MS) ||
-        !channel_socket_set(self->socket, ZMQ_USE_FD, listening) ||
-        !UNINTERRUPTED(zmq_bind(self->socket, kind))) {
-        wsync_status status = channel_socket_failure(error, "listen");
-        close(listening);
-        return status;
-    }
-    if (self->address.is_tcp && self->address.port == 0) {
+    if (self->address.port == 0) {
         int before_port = (int)(strrchr(values->endpoint, ':') - values->endpoint);
         snprintf(self->endpoint, sizeof self->endpoint, "%.*s:%u", before_port, values->endpoint,
                  channel_claim_port(&self->claim));
     }
-    return WSYNC_OK;
+    wsync_status status = hand_to_zeromq(self, listening, error);
+    if (status != WSYNC_OK) {
+        close(listening);
+    }
+    return status;
 }
 
 static wsync_status start_connecting(channel *self, const settings *values, wsync_error *error) {
+    TRY(make_socket(self, values, error));
     const channel *first = self->parent;
     bool needs_key = self->address.is_tcp && values->curve;
     if (needs_key && first && first->address.is_tcp) {
@@ -119,11 +133,9 @@ static wsync_status start(channel *self, const settings *values, wsync_error *er
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    wsync_status status = make_socket(self, values, error);
-    if (status == WSYNC_OK) {
-        status = self->listens ? start_listening(self, values, error)
-                               : start_connecting(self, values, error);
-    }
+    wsync_status status = !self->listens         ? start_connecting(self, values, error)
+                          : self->address.is_tcp ? listen_on_port(self, values, error)
+                                                 : listen_locally(self, error);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return status;
 }
@@ -194,6 +206,9 @@ void channel_close(channel *self) {
         channel_lines_destroy(&self->lines);
         zmq_msg_close(&self->received);
         zmq_msg_close(&self->cargo);
+        blob_destroy(&self->joined);
+        channel_local_close(self->local);
+        channel_handshakes_stop(self->handshakes);
         channel_dialer_stop(&self->dialer);
         if (self->socket) {
             zmq_close(self->socket);
@@ -219,6 +234,17 @@ bool channel_is_connected(channel *self, channel_peer line) {
     channel_dialer *dialer = &channel_line_of(self, line)->dialer;
     channel_dialer_watch(dialer);
     return dialer->connected;
+}
+
+int64_t channel_line_progress(channel *self, channel_peer line, int64_t now) {
+    channel_dialer *dialer = &channel_line_of(self, line)->dialer;
+    channel_dialer_watch(dialer);
+    return dialer->connected ? channel_inflow_progress(&dialer->inflow, now) : 0;
+}
+
+void channel_warn_of_accept(const char *endpoint, int cause) {
+    log_write(WSYNC_LOG_WARNING, "endpoint %s cannot accept a connection, which must wait: %s%s",
+              endpoint, zmq_strerror(cause), descriptors_remedy(cause));
 }
 
 static bool belongs_to_another_user(const channel *self) {

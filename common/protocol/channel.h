@@ -1,4 +1,4 @@
-/* Messages between one listener (a ZeroMQ ROUTER) and its connectors (DEALERs).
+/* Messages between one listener (to ZeroMQ, a ROUTER) and its connectors (DEALERs).
  *
  * Only this user can reach a local endpoint, and only a holder of the key a tcp:// one. Messages
  * between two ends arrive whole and in order. Nothing here blocks except channel_close, and the
@@ -14,8 +14,16 @@
 #include "common/protocol/channel_cargo.h"
 
 #define CHANNEL_MAX_MESSAGE_BYTES (UINT64_C(512) << 20)
-/* A producer takes less, since ZeroMQ buffers as much for a peer that has shown no key yet. */
+/* A producer takes less, since it has many peers. */
 #define CHANNEL_MAX_REQUEST_BYTES (UINT64_C(64) << 20)
+
+enum {
+    /* A message to a listener is cut into frames of this size. ZeroMQ holds a whole frame for a
+     * client that has shown no key yet, but never two. */
+    CHANNEL_REQUEST_FRAME_BYTES = 64 << 10,
+    CHANNEL_QUEUED_MESSAGES = 1024, /* for each peer, each way */
+    CHANNEL_LINGER_MS = 1000 /* a close can take all of it if a peer closes at the same moment */
+};
 
 typedef struct channel channel;
 
@@ -46,6 +54,11 @@ void channel_hang_up(channel *self, channel_peer line);
 /* Whether a line's handshake is done. */
 bool channel_is_connected(channel *self, channel_peer line);
 
+/* When bytes last arrived on a line for a message that is not whole yet, or 0 if none are known to
+ * have. On a slow link that is the only sign of progress for a long time. It costs a system call.
+ */
+int64_t channel_line_progress(channel *self, channel_peer line, int64_t now);
+
 /* Gives queued messages a moment to leave, and removes the listener's files. */
 void channel_close(channel *self);
 
@@ -65,7 +78,8 @@ bool channel_receive(channel *self, channel_peer *peer, span *message);
 /* Whether a message waits that may be from `peer`: a listener cannot tell whose it is. It may
  * swallow the descriptor's edge, as a send does. */
 bool channel_has_unread(channel *self, channel_peer peer);
-/* What came behind the message just received, which may be nothing. NULL if memory runs out. */
+/* On a connector: what came behind the message just received, which may be nothing. NULL if memory
+ * runs out. */
 channel_cargo *channel_take_cargo(channel *self);
 
 /* Changes with the first channel_dial. Becomes readable when there may be something to receive. It
@@ -77,5 +91,8 @@ int channel_descriptor(const channel *self);
 WSYNC_MUST_USE wsync_status channel_check(channel *self, wsync_error *error);
 WSYNC_MUST_USE wsync_status channel_check_line(channel *self, channel_peer line,
                                                wsync_error *error);
+
+/* For the listeners' own files: logs why a connection cannot be accepted. */
+void channel_warn_of_accept(const char *endpoint, int cause);
 
 #endif

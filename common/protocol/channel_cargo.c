@@ -9,6 +9,8 @@ span channel_cargo_bytes(channel_cargo *self) {
 }
 
 void channel_cargo_destroy(channel_cargo *self) {
-    zmq_msg_close(&self->frame);
+    if (self != NULL) {
+        zmq_msg_close(&self->frame);
+    }
     free(self);
 }

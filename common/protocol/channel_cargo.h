@@ -17,6 +17,7 @@ typedef struct channel_load {
 typedef struct channel_cargo channel_cargo;
 
 span channel_cargo_bytes(channel_cargo *self);
+/* Takes NULL. */
 void channel_cargo_destroy(channel_cargo *self);
 
 #endif

@@ -1,13 +1,12 @@
 #include "common/protocol/channel_dialer.h"
 
 #include <arpa/inet.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "common/base/clock.h"
 #include "common/base/log.h"
-#include "common/protocol/channel_socket.h"
+#include "common/protocol/channel_events.h"
 
 /* Time for ZeroMQ to say that it will retry, and the pause between attempts when it will not. */
 #define REVIVE_AFTER (250 * MILLISECOND)
@@ -20,7 +19,7 @@ enum {
     /* A listener that cannot read our CURVE greeting just hangs up, as does one that is dying. Only
      * the first does it again and again. */
     REJECTIONS_TO_BE_SURE = 5,
-    WATCHED_EVENTS = ZMQ_EVENT_CONNECT_RETRIED | ZMQ_EVENT_DISCONNECTED |
+    WATCHED_EVENTS = ZMQ_EVENT_CONNECTED | ZMQ_EVENT_CONNECT_RETRIED | ZMQ_EVENT_DISCONNECTED |
                      ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL |
                      ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH
 };
@@ -61,18 +60,6 @@ static bool dial(channel_dialer *self) {
     return UNINTERRUPTED(zmq_connect(self->socket, self->target));
 }
 
-/* The queue of events has no limit, because ZeroMQ's thread would block on a full one. */
-static bool subscribe(channel_dialer *self, void *context) {
-    static atomic_uint dialers;
-    char name[32];
-    snprintf(name, sizeof name, "inproc://events-%u", atomic_fetch_add(&dialers, 1));
-    self->events = zmq_socket(context, ZMQ_PAIR);
-    return self->events && channel_socket_set(self->events, ZMQ_LINGER, 0) &&
-           channel_socket_set(self->events, ZMQ_RCVHWM, 0) &&
-           UNINTERRUPTED(zmq_socket_monitor(self->socket, name, WATCHED_EVENTS)) &&
-           UNINTERRUPTED(zmq_connect(self->events, name));
-}
-
 wsync_status channel_dialer_start(channel_dialer *self, void *context, void *socket,
                                   const channel_address *address, bool may_wait,
                                   wsync_error *error) {
@@ -89,7 +76,9 @@ wsync_status channel_dialer_start(channel_dialer *self, void *context, void *soc
                 channel_socket_set(socket, ZMQ_RECONNECT_IVL, FIRST_RETRY_MS) &&
                 channel_socket_set(socket, ZMQ_RECONNECT_IVL_MAX, LAST_RETRY_MS) &&
                 (!address->is_tcp || aim_at_host(self, address, may_wait)) &&
-                subscribe(self, context) && dial(self);
+                /* With a limit, ZeroMQ's thread would wait for an owner that is away. */
+                channel_events_open(context, socket, WATCHED_EVENTS, 0, &self->events) &&
+                dial(self);
     return done ? WSYNC_OK : channel_socket_failure(error, "connect");
 }
 
@@ -126,8 +115,11 @@ static void probe(channel_dialer *self) {
     }
 }
 
-static void note_event(channel_dialer *self, uint16_t event, uint32_t value) {
-    switch (event) {
+static void note_event(channel_dialer *self, channel_event event) {
+    switch (event.kind) {
+    case ZMQ_EVENT_CONNECTED:
+        self->inflow = (channel_inflow){.descriptor = event.value};
+        break;
     case ZMQ_EVENT_CONNECT_RETRIED:
         self->lost_at = 0;
         break;
@@ -142,7 +134,7 @@ static void note_event(channel_dialer *self, uint16_t event, uint32_t value) {
         stop_probing(self);
         break;
     case ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL:
-        self->rejections += value == EPIPE || value == ECONNRESET;
+        self->rejections += event.value == EPIPE || event.value == ECONNRESET;
         break;
     default:
         self->rejections = REJECTIONS_TO_BE_SURE;
@@ -152,15 +144,8 @@ static void note_event(channel_dialer *self, uint16_t event, uint32_t value) {
 }
 
 void channel_dialer_watch(channel_dialer *self) {
-    uint16_t event = 0;
-    uint32_t value = 0;
-    char frame[sizeof event + sizeof value];
-    while (UNINTERRUPTED(zmq_recv(self->events, frame, sizeof frame, ZMQ_DONTWAIT))) {
-        memcpy(&event, frame, sizeof event);
-        memcpy(&value, frame + sizeof event, sizeof value);
-        note_event(self, event, value);
-        /* The second frame names the endpoint. */
-        TEMP_FAILURE_RETRY(zmq_recv(self->events, frame, sizeof frame, ZMQ_DONTWAIT));
+    for (channel_event event; channel_events_next(self->events, &event);) {
+        note_event(self, event);
     }
     if (self->is_tcp && self->rejections > 0 && !self->is_vouched_for) {
         probe(self);

@@ -3,6 +3,7 @@
 #define COMMON_PROTOCOL_CHANNEL_DIALER_H
 
 #include "common/protocol/channel_address.h"
+#include "common/protocol/channel_inflow.h"
 
 /* Starts zeroed. */
 typedef struct channel_dialer {
@@ -16,6 +17,7 @@ typedef struct channel_dialer {
     bool is_tcp;
     bool is_vouched_for; /* it is known to be a listener that breaks them off */
     void *probe;         /* a plain connection, which finds that out */
+    channel_inflow inflow;
 } channel_dialer;
 
 /* Only if it `may_wait` does it ask a name server itself. */

@@ -112,13 +112,6 @@ wsync_status channel_guard_line(channel_guard *self, const channel_guard *first,
     return done ? expect_same_key(self, socket, error) : channel_socket_failure(error, "use CURVE");
 }
 
-wsync_status channel_guard_local_listener(void *socket, wsync_error *error) {
-    uid_t user = geteuid();
-    return zmq_setsockopt(socket, ZMQ_IPC_FILTER_UID, &user, sizeof user) == 0
-               ? WSYNC_OK
-               : channel_socket_failure(error, "check its peers' user");
-}
-
 bool channel_guard_is_own_user(const zmq_msg_t *frame) {
     /* "localhost:uid:gid:pid", from the kernel. A peer's own properties cannot replace it. */
     const char *address = zmq_msg_gets(frame, "Peer-Address");

@@ -26,7 +26,6 @@ WSYNC_MUST_USE wsync_status channel_guard_connector(channel_guard *self, const c
 WSYNC_MUST_USE wsync_status channel_guard_line(channel_guard *self, const channel_guard *first,
                                                void *first_socket, void *socket,
                                                wsync_error *error);
-WSYNC_MUST_USE wsync_status channel_guard_local_listener(void *socket, wsync_error *error);
 
 /* Whether a frame from a local socket was sent by a process of this user. */
 bool channel_guard_is_own_user(const zmq_msg_t *frame);

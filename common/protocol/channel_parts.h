@@ -5,7 +5,9 @@
 #include "common/protocol/channel_claim.h"
 #include "common/protocol/channel_dialer.h"
 #include "common/protocol/channel_guard.h"
+#include "common/protocol/channel_handshakes.h"
 #include "common/protocol/channel_lines.h"
+#include "common/protocol/channel_local.h"
 
 struct channel {
     uint64_t process;
@@ -22,11 +24,19 @@ struct channel {
     channel *last_heard; /* itself or a line */
     bool heard_stranger;
     channel_guard guard;
-    channel_claim claim;   /* a listener's */
+    channel_claim claim;  /* a listener's, like the next three */
+    channel_local *local; /* in place of ZeroMQ, on a local endpoint */
+    channel_handshakes *handshakes;
+    blob joined;           /* the frames of the message last received */
     channel_dialer dialer; /* a connector's, like the rest */
     channel_lines lines;
     unsigned dialed;
 };
+
+static inline uint64_t channel_largest_message(const channel *self) {
+    return self->listens && self->moves_weights ? CHANNEL_MAX_REQUEST_BYTES
+                                                : CHANNEL_MAX_MESSAGE_BYTES;
+}
 
 static inline channel *channel_line_of(channel *self, channel_peer line) {
     return line == 0 ? self : channel_lines_use(&self->lines, line);

@@ -6,10 +6,11 @@
 #include <unistd.h>
 #include <zmq.h>
 
-#include "common/base/error.h"
+#include "common/base/descriptors.h"
 
 #define channel_socket_failure(error, action)                                                      \
-    error_set(error, WSYNC_ERR_RESOURCE, "ZeroMQ cannot %s: %s", action, zmq_strerror(errno))
+    error_set(error, WSYNC_ERR_RESOURCE, "ZeroMQ cannot %s: %s%s", action, zmq_strerror(errno),    \
+              descriptors_remedy(errno))
 
 struct channel_cargo {
     zmq_msg_t frame;

@@ -42,7 +42,22 @@ static channel_result send_as_listener(channel *self, channel_peer peer, zmq_msg
     return sent ? CHANNEL_SENT : CHANNEL_UNREACHABLE;
 }
 
-static channel_result send_as_connector(channel *self, zmq_msg_t *frame) {
+static bool make_frame(zmq_msg_t *frame, span bytes) {
+    if (zmq_msg_init_size(frame, bytes.size) != 0) {
+        return false;
+    }
+    if (bytes.size > 0) {
+        memcpy(zmq_msg_data(frame), bytes.data, bytes.size);
+    }
+    return true;
+}
+
+static bool send_request_frame(channel *self, span bytes, bool is_last) {
+    return UNINTERRUPTED(
+        zmq_send(self->socket, bytes.data, bytes.size, ZMQ_DONTWAIT | (is_last ? 0 : ZMQ_SNDMORE)));
+}
+
+static channel_result send_as_connector(channel *self, span message) {
     if (!self) {
         return CHANNEL_UNREACHABLE;
     }
@@ -50,42 +65,53 @@ static channel_result send_as_connector(channel *self, zmq_msg_t *frame) {
     if (!self->dialer.connected) {
         return CHANNEL_UNREACHABLE;
     }
-    if (UNINTERRUPTED(zmq_msg_send(frame, self->socket, ZMQ_DONTWAIT))) {
-        return CHANNEL_SENT;
+    /* ZeroMQ's queue counts messages, so it takes all the frames or none. */
+    for (bool is_last = false; !is_last;) {
+        span frame = {message.data, SMALLER(message.size, (size_t)CHANNEL_REQUEST_FRAME_BYTES)};
+        is_last = frame.size == message.size;
+        if (!send_request_frame(self, frame, is_last)) {
+            catch_up(self);
+            if (!send_request_frame(self, frame, is_last)) {
+                return CHANNEL_FULL;
+            }
+        }
+        message = is_last ? message : (span){frame.data + frame.size, message.size - frame.size};
     }
-    catch_up(self);
-    return UNINTERRUPTED(zmq_msg_send(frame, self->socket, ZMQ_DONTWAIT)) ? CHANNEL_SENT
-                                                                          : CHANNEL_FULL;
+    return CHANNEL_SENT;
 }
 
-static channel_result send_frames(channel *self, channel_peer peer, span message,
-                                  zmq_msg_t *cargo) {
+static channel_result send_over_port(channel *self, channel_peer peer, span message,
+                                     zmq_msg_t *cargo) {
     zmq_msg_t frame;
-    if (message.size > CHANNEL_MAX_MESSAGE_BYTES || zmq_msg_init_size(&frame, message.size) != 0) {
-        log_write(WSYNC_LOG_ERROR, "a message of %zu bytes is too large to send", message.size);
+    if (!make_frame(&frame, message)) {
         return CHANNEL_FULL;
     }
-    if (message.size > 0) {
-        memcpy(zmq_msg_data(&frame), message.data, message.size);
-    }
-    channel_result result = self->listens ? send_as_listener(self, peer, &frame, cargo)
-                                          : send_as_connector(channel_line_of(self, peer), &frame);
+    channel_result result = send_as_listener(self, peer, &frame, cargo);
     zmq_msg_close(&frame);
     return result;
 }
 
 channel_result channel_send(channel *self, channel_peer peer, span message) {
-    return send_frames(self, peer, message, NULL);
+    if (message.size > CHANNEL_MAX_MESSAGE_BYTES) {
+        log_write(WSYNC_LOG_ERROR, "a message of %zu bytes is too large to send", message.size);
+        return CHANNEL_FULL;
+    }
+    return self->local     ? channel_local_send(self->local, peer, message, NULL)
+           : self->listens ? send_over_port(self, peer, message, NULL)
+                           : send_as_connector(channel_line_of(self, peer), message);
 }
 
 channel_result channel_send_loaded(channel *self, channel_peer peer, span message,
                                    channel_load load) {
+    if (self->local) {
+        return channel_local_send(self->local, peer, message, &load);
+    }
     zmq_msg_t cargo;
     if (zmq_msg_init_data(&cargo, load.data, load.size, load.release, load.context) != 0) {
         load.release(load.data, load.context);
         return CHANNEL_FULL;
     }
-    channel_result result = send_frames(self, peer, message, &cargo);
+    channel_result result = send_over_port(self, peer, message, &cargo);
     zmq_msg_close(&cargo);
     return result;
 }
@@ -119,12 +145,36 @@ static void take_extra_frames(channel *self) {
     zmq_msg_close(&extra);
 }
 
-static bool receive_as_listener(channel *self, channel_peer *peer) {
+/* Reads the rest of a message. False if it is too large to keep. */
+static bool join_frames(channel *self) {
+    blob_destroy(&self->joined);
+    bool fits = true;
+    do {
+        size_t size = zmq_msg_size(&self->received);
+        fits = fits && self->joined.size + size <= channel_largest_message(self) &&
+               blob_append(&self->joined, zmq_msg_data(&self->received), size);
+    } while (zmq_msg_more(&self->received) && receive_frame(self, &self->received));
+    return fits;
+}
+
+static span frame_bytes(zmq_msg_t *frame) {
+    return (span){zmq_msg_data(frame), zmq_msg_size(frame)};
+}
+
+static bool receive_as_listener(channel *self, channel_peer *peer, span *message) {
+    if (self->local) {
+        bool heard = channel_local_receive(self->local, peer, &self->joined);
+        *message = blob_span(&self->joined);
+        return heard;
+    }
     while (receive_frame(self, &self->received)) {
         *peer = peer_of(&self->received);
         if (zmq_msg_more(&self->received) && receive_frame(self, &self->received)) {
-            take_extra_frames(self);
-            if (*peer != 0) {
+            channel_handshakes_pass(self->handshakes, zmq_msg_get(&self->received, ZMQ_SRCFD),
+                                    *peer);
+            bool is_whole = !zmq_msg_more(&self->received);
+            if ((is_whole || join_frames(self)) && *peer != 0) {
+                *message = is_whole ? frame_bytes(&self->received) : blob_span(&self->joined);
                 return true;
             }
         }
@@ -136,6 +186,8 @@ static bool receive_as_connector(channel *self) {
     do {
         while (receive_frame(self, &self->received)) {
             take_extra_frames(self);
+            channel_inflow_count(&self->dialer.inflow,
+                                 zmq_msg_size(&self->received) + zmq_msg_size(&self->cargo));
             self->heard_stranger =
                 !self->address.is_tcp && !channel_guard_is_own_user(&self->received);
             if (!self->heard_stranger) {
@@ -149,17 +201,23 @@ static bool receive_as_connector(channel *self) {
 
 bool channel_receive(channel *self, channel_peer *peer, span *message) {
     *peer = 0;
-    if (!(self->listens ? receive_as_listener(self, peer) : receive_as_connector(self))) {
+    if (self->listens) {
+        return receive_as_listener(self, peer, message);
+    }
+    if (!receive_as_connector(self)) {
         bool heard = channel_lines_receive(&self->lines, peer, message);
         self->last_heard = heard ? channel_line_of(self, *peer) : self;
         return heard;
     }
     self->last_heard = self;
-    *message = (span){zmq_msg_data(&self->received), zmq_msg_size(&self->received)};
+    *message = frame_bytes(&self->received);
     return true;
 }
 
 bool channel_has_unread(channel *self, channel_peer peer) {
+    if (self->local) {
+        return channel_local_has_unread(self->local);
+    }
     channel *reader = self->listens ? self : channel_line_of(self, peer);
     return reader && (catch_up(reader) & ZMQ_POLLIN) != 0;
 }

@@ -10,4 +10,8 @@ enum {
     TCP_PARTS_IN_RING = 256
 };
 
+/* Small enough to spread a chunk over the connections, and to stay in a cache between the threads.
+ */
+#define TCP_USUAL_PART_BYTES (UINT64_C(1) << 20)
+
 #endif

@@ -9,8 +9,9 @@
 #define LONGEST_SETTLING (10 * MILLISECOND)
 
 enum {
-    USUAL_STRIPES = 8,             /* over all producers */
-    LARGEST_NOTED_BLOCK = 31 << 20 /* glibc ignores those above 32 MiB */
+    USUAL_STRIPES = 8, /* over all producers */
+    MOST_HEAPS = 16,
+    HEAP_BYTES = 64 << 20 /* glibc's size and alignment for the heaps of a thread */
 };
 
 typedef struct part {
@@ -38,6 +39,7 @@ struct receiver {
     size_t stripe_count;
     bay taken; /* the caller's, in `collect` */
     copy_table copies;
+    channel_cargo *topmost[MOST_HEAPS]; /* the caller's too; see keep_topmost */
 
     uint64_t epoch;
     uint64_t update;
@@ -77,17 +79,12 @@ static void destroy(receiver *self) {
     for (size_t i = 0; i < self->owner.slots; i++) {
         free(self->bays[i].parts);
     }
+    for (size_t i = 0; i < MOST_HEAPS; i++) {
+        channel_cargo_destroy(self->topmost[i]);
+    }
     free(self->taken.parts);
     copy_table_destroy(&self->copies);
     free(self);
-}
-
-/* ZeroMQ takes each frame from malloc, and glibc returns a few freed ones to the kernel at once, so
- * that every part would arrive in pages that must be faulted in and zeroed. It keeps twice the size
- * of the largest block that it has seen freed, unless the application has set a limit itself. */
-static void keep_frames_in_heap(uint64_t ring_bytes) {
-    void *volatile block = malloc(SMALLER(ring_bytes, LARGEST_NOTED_BLOCK));
-    free(block);
 }
 
 /* The producer's ZeroMQ gives a new connection to the thread that has fewest, but counts one only
@@ -107,7 +104,6 @@ static wsync_status create(receiver **made, receiver_owner owner, wsync_error *e
         return error_no_memory(error);
     }
     self->owner = owner;
-    keep_frames_in_heap(owner.chunk_bytes * owner.slots);
     size_t wanted = owner.party->values.stripes != 0 ? owner.party->values.stripes
                                                      : LARGER(USUAL_STRIPES / owner.producers, 1);
     char address[SETTINGS_TEXT_BYTES];
@@ -196,6 +192,15 @@ static void receive(receiver *self, const message *received) {
     }
 }
 
+/* On a slow link no part may be whole for a long time, since the stripes share it. */
+static void note_partial_parts(receiver *self, int64_t now) {
+    for (size_t i = 0; i <= self->stripe_count; i++) {
+        channel_peer line = i < self->stripe_count ? self->stripes[i].line : self->owner.line;
+        int64_t progress_at = channel_line_progress(pump_of(self)->channel, line, now);
+        self->advanced_at = LARGER(self->advanced_at, progress_at);
+    }
+}
+
 static wsync_status arrived(receiver *self, int64_t now, uint64_t *count, wsync_error *error) {
     if (self->failure.status != WSYNC_OK) {
         return error_copy(error, &self->failure);
@@ -210,6 +215,9 @@ static wsync_status arrived(receiver *self, int64_t now, uint64_t *count, wsync_
     /* This process may itself have been stopped. */
     self->advanced_at = now - self->looked_at > timeout / 2 ? now : self->advanced_at;
     self->looked_at = now;
+    if (self->arrived < self->expected && now - self->advanced_at > timeout / 4) {
+        note_partial_parts(self, now);
+    }
     if (self->arrived < self->expected && now - self->advanced_at > timeout) {
         return error_set(error, WSYNC_ERR_TIMEOUT, "nothing arrived over tcp for %g s",
                          clock_seconds(timeout));
@@ -258,6 +266,25 @@ static wsync_status copy_parts(receiver *self, char *slot, wsync_error *error) {
     return WSYNC_OK;
 }
 
+static uintptr_t address_of(channel_cargo *frame) {
+    return (uintptr_t)channel_cargo_bytes(frame).data;
+}
+
+/* ZeroMQ takes each frame from malloc, and glibc gives the free top of a heap back to the kernel,
+ * so most parts would arrive in pages that must be faulted in and zeroed. While the topmost frame
+ * of a heap is kept, the pages below it are used again. Gives the frame to free, or NULL. */
+static channel_cargo *keep_topmost(receiver *self, channel_cargo *frame) {
+    for (channel_cargo **kept = self->topmost; kept < self->topmost + MOST_HEAPS; kept++) {
+        channel_cargo *earlier = *kept;
+        if (earlier == NULL || address_of(earlier) / HEAP_BYTES == address_of(frame) / HEAP_BYTES) {
+            bool is_higher = earlier == NULL || address_of(frame) > address_of(earlier);
+            *kept = is_higher ? frame : earlier;
+            return is_higher ? earlier : frame;
+        }
+    }
+    return frame;
+}
+
 static wsync_status collect(receiver *self, uint64_t index, wsync_error *error) {
     pump_lock(pump_of(self));
     bay spare = self->taken;
@@ -268,6 +295,11 @@ static wsync_status collect(receiver *self, uint64_t index, wsync_error *error) 
     const receiver_owner *ring = &self->owner;
     wsync_status status =
         copy_parts(self, ring->ring + index % ring->slots * ring->slot_stride, error);
+    for (part *next = self->taken.parts; next < self->taken.parts + self->taken.count; next++) {
+        if (channel_cargo_bytes(next->cargo).size >= TCP_USUAL_PART_BYTES) {
+            next->cargo = keep_topmost(self, next->cargo);
+        }
+    }
     empty(&self->taken);
     return status;
 }

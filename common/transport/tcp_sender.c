@@ -4,10 +4,6 @@
 
 #include "common/transport/tcp.h"
 
-/* Small enough to spread a chunk over the connections, and to stay in a cache between the threads.
- */
-#define USUAL_PART_BYTES (UINT64_C(1) << 20)
-
 typedef struct addressee {
     uint64_t consumer;
     bool is_reading;
@@ -94,7 +90,8 @@ static channel_result send_part(sender *self, addressee *reader, const consignme
 }
 
 static void send_chunk(sender *self, const consignment *chunk) {
-    uint64_t part = LARGER(USUAL_PART_BYTES, round_up(chunk->ring_bytes / TCP_PARTS_IN_RING, 4096));
+    uint64_t part =
+        LARGER(TCP_USUAL_PART_BYTES, round_up(chunk->ring_bytes / TCP_PARTS_IN_RING, 4096));
     for (uint64_t offset = 0; offset < chunk->size; offset += part) {
         for (addressee *reader = self->addressees; reader < self->addressees + self->count;
              reader++) {
