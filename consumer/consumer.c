@@ -226,9 +226,7 @@ static wsync_status await_offer(wsync_consumer *self, int64_t patience, wsync_er
         if (left <= 0) {
             break;
         }
-        /* Until it has joined, a hello can go out at any moment. */
-        TRY(pump_pause(post, self->machine->epoch == 0 ? SMALLER(left, 2 * MILLISECOND) : left,
-                       error));
+        TRY(pump_pause(post, left, error));
         post->hooks.tidy(post->hooks.context);
     }
     return WSYNC_OK;

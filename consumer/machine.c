@@ -66,6 +66,7 @@ static void lose_producer(consumer_machine *self, const char *how) {
     }
     self->refusal.status = WSYNC_OK;
     self->session++;
+    self->alone_since = 0;
     self->epoch = 0;
     self->pinged_at = -HELLO_INTERVAL;
     self->pending.update = 0;
@@ -320,7 +321,9 @@ static int64_t say_hello(consumer_machine *self, int64_t now) {
             self->pinged_at = now;
         }
     }
-    return now + HELLO_INTERVAL / 4;
+    /* Nothing announces a connection, so it looks often at first, and then ever more rarely. */
+    self->alone_since = self->alone_since != 0 ? self->alone_since : now;
+    return now + SMALLER(LARGER((now - self->alone_since) / 16, MILLISECOND), HELLO_INTERVAL / 4);
 }
 
 static bool waits_for_producer(const consumer_machine *self) {

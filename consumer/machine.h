@@ -67,6 +67,7 @@ typedef struct consumer_machine {
     uint64_t epoch;   /* 0 until welcomed */
     int64_t ping_interval;
     int64_t heard_at;
+    int64_t alone_since; /* when it first tried to say hello in this session, or 0 */
     int64_t pinged_at;   /* or said hello */
     int64_t worked_at;   /* when the caller was last seen advancing the update */
     wsync_error refusal; /* why the producer will not have us; its status is WSYNC_OK if none */

@@ -11,6 +11,8 @@
 
 /* The thread leaves the channel alone for this long after the caller last attended to it. */
 #define CALLER_PRESENCE (5 * MILLISECOND)
+/* While the caller sleeps on the channel, the thread is needed only if an observer holds it up. */
+#define LONGEST_PARKING (250 * MILLISECOND)
 /* A flood of messages must not keep the timers, or the lock's other users, waiting. */
 #define MESSAGES_PER_TURN 1024
 
@@ -116,14 +118,16 @@ static void *run_thread(void *context) {
         pump_deliver(self);
         int64_t now = clock_now();
         bool attended = now - self->caller_seen_at < CALLER_PRESENCE;
-        int64_t longest = SMALLER(self->next_tick - now, WAITER_INTERVAL);
-        if (self->received != received) {
-            longest = 0; /* so that `tidy` sees it */
-        }
+        /* Only on a quiet channel, since being called back costs the caller a system call. */
+        self->thread_is_parked = self->caller_is_asleep && now - self->spoken_at > WAITER_INTERVAL;
+        int64_t longest = self->thread_is_parked ? LONGEST_PARKING
+                          : attended             ? CALLER_PRESENCE
+                                                 : WAITER_INTERVAL;
+        /* What has just come must be seen by `tidy`. */
+        longest = self->received != received ? 0 : SMALLER(longest, self->next_tick - now);
         int descriptor = attended ? -1 : channel_descriptor(self->channel);
         pthread_mutex_unlock(&self->lock);
-        sleep_on(self->thread_bell, descriptor,
-                 attended ? SMALLER(longest, CALLER_PRESENCE) : longest);
+        sleep_on(self->thread_bell, descriptor, longest);
         pump_lock(self);
     }
     pthread_mutex_unlock(&self->lock);
@@ -227,6 +231,10 @@ void pump_lock(pump *self) {
 }
 
 void pump_unlock(pump *self) {
+    if (self->thread_is_parked && !self->caller_is_asleep) {
+        self->thread_is_parked = false;
+        ring(self->thread_bell);
+    }
     /* A send may have swallowed the edge that the thread is waiting for. */
     if (self->has_sent && !self->stopping) {
         pump_deliver(self);

@@ -36,7 +36,8 @@ typedef struct pump {
     bool stopping;
     bool has_sent; /* since the channel was last drained */
     bool caller_is_asleep;
-    uint64_t received; /* messages so far */
+    bool thread_is_parked; /* until its next tick, or until the caller leaves */
+    uint64_t received;     /* messages so far */
     int64_t next_tick;
     int64_t caller_seen_at;
     int64_t eagerness;  /* see pump_set_eager */

@@ -10,7 +10,6 @@
 
 /* A rank hears of the others' spares only by voting again. */
 #define BUSY_REVOTE_INTERVAL MILLISECOND
-#define IDLE_REVOTE_INTERVAL (10 * MILLISECOND)
 
 wsync_status atomic_start(wsync_consumer *consumer, const wsync_settings *chosen,
                           wsync_error *error) {
@@ -156,9 +155,8 @@ static wsync_status deliberate(wsync_consumer *consumer, int64_t patience, bool 
             *is_offered = verdict.result == POLL_OFFER;
             return WSYNC_OK;
         }
-        int64_t pause = ranks->ranks == 1                   ? WAITER_INTERVAL
-                        : update_id_is_set(verdict.awaited) ? BUSY_REVOTE_INTERVAL
-                                                            : IDLE_REVOTE_INTERVAL;
+        int64_t pause = ranks->ranks > 1 && update_id_is_set(verdict.awaited) ? BUSY_REVOTE_INTERVAL
+                                                                              : WAITER_INTERVAL;
         /* A cancel goes into the next vote, so that the group outlives it. */
         failure.status = pump_rest(&consumer->party.pump, SMALLER(left, pause), &failure);
     }
