@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "producer/checkpoint_folder.h"
+#include "producer/checkpoint_numbering.h"
 
 struct checkpoint_place {
     const checkpoint_file *file;
@@ -31,21 +32,17 @@ tensor_reader checkpoint_reader(checkpoint *self) {
     return (tensor_reader){.read = read_tensor, .confirm = confirm, .context = self};
 }
 
-file_writers checkpoint_writers(const checkpoint *self, const char **path) {
-    file_writers worst = WRITERS_NONE;
-    for (size_t i = 0; i < self->shard_count; i++) {
-        file_writers writers = checkpoint_file_writers(&self->shards[i].file);
-        if (writers > worst) {
-            worst = writers;
-            *path = self->shards[i].file.path;
-        }
-    }
-    return worst;
-}
-
 static wsync_status add_shard(checkpoint *self, const char *path, wsync_error *error) {
     checkpoint_shard *shard = &self->shards[self->shard_count++];
     TRY(checkpoint_file_open(&shard->file, path, error));
+    /* Writers set a file's size before they fill it, so a valid header does not show that it is
+     * whole. */
+    file_writers writers = checkpoint_file_writers(&shard->file);
+    if (writers == WRITERS_SOME) {
+        return error_set(error, WSYNC_ERR_RESOURCE,
+                         "%s is still open for writing; let the save finish, or use --watch", path);
+    }
+    self->may_have_writers |= writers == WRITERS_UNKNOWN;
     wsync_status status =
         safetensors_read(shard->file.descriptor, shard->file.stamp.size, &shard->header, error);
     if (status != WSYNC_OK) {
@@ -110,6 +107,7 @@ static wsync_status add_listed_shard(checkpoint *self, const char *name, json_t 
 static wsync_status add_listed_shards(checkpoint *self, json_t *weight_map, const char **names,
                                       json_t *found, wsync_error *error) {
     size_t count = list_shards(weight_map, names);
+    TRY(checkpoint_numbering_check(self->index.path, self->folder, names, count, error));
     self->shards = calloc(count + 1, sizeof *self->shards);
     if (!self->shards) {
         return error_no_memory(error);

@@ -25,9 +25,11 @@ typedef struct checkpoint {
     wsync_view *views;  /* with no data, shard after shard */
     checkpoint_place *places;
     size_t count;
+    bool may_have_writers; /* the system cannot say that nobody has a shard open for writing */
 } checkpoint;
 
-/* Checks every header, and the index against them. */
+/* Checks every header, the index against them, and that no shard is known to be open for writing.
+ */
 WSYNC_MUST_USE wsync_status checkpoint_open(const char *path, checkpoint **result,
                                             wsync_error *error);
 /* Takes NULL. */
@@ -35,8 +37,5 @@ void checkpoint_close(checkpoint *self);
 
 /* Reads the views' bytes, and confirms that no file has changed or been replaced since the open. */
 tensor_reader checkpoint_reader(checkpoint *self);
-
-/* The worst answer among its shards; *path is then that shard's. */
-file_writers checkpoint_writers(const checkpoint *self, const char **path);
 
 #endif

@@ -15,7 +15,7 @@
 typedef struct handed_out {
     char *path; /* its source's; NULL before the first */
     uint64_t signature;
-    uint64_t folder_inode;
+    file_stamp folder;
     int64_t folder_birth;
     file_stamp index;
     file_stamp *shards;
@@ -28,6 +28,7 @@ typedef struct handed_out {
 struct watch {
     char *path;
     watch_sources sources;
+    int64_t started_at; /* on the clock that stamps files */
     int64_t scan_at;
     int64_t reopen_at;
     int64_t first_version;
@@ -43,6 +44,9 @@ wsync_status watch_create(const char *path, int64_t first_version, watch **resul
         free(copy);
         return error_no_memory(error);
     }
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    self->started_at = now.tv_sec * SECOND + now.tv_nsec;
     self->path = copy;
     self->first_version = first_version;
     *result = self;
@@ -69,7 +73,8 @@ static wsync_status take_record(const watch_source *source, const checkpoint *mo
     struct stat folder;
     *record = (handed_out){.path = strdup(source->path),
                            .signature = source->signature,
-                           .folder_inode = stat(model->folder, &folder) == 0 ? folder.st_ino : 0,
+                           .folder = stat(model->folder, &folder) == 0 ? file_stamp_of(&folder)
+                                                                       : (file_stamp){0},
                            .folder_birth = file_birth(model->folder),
                            .index = model->index.stamp,
                            .shards = calloc(model->shard_count, sizeof *record->shards),
@@ -97,13 +102,8 @@ static bool has_same_shards(const handed_out *last, const handed_out *next) {
            count_kept_shards(last, next) == next->shard_count;
 }
 
-/* Shards that are saved over the last ones are each valid throughout, so the index must show the
- * end of the save: it was rewritten after them all, or they were all rewritten after it. */
-static bool is_mid_overwrite(const handed_out *last, const handed_out *next) {
-    if (next->shard_count == 1 || !last->path || last->folder_inode != next->folder_inode ||
-        last->folder_birth != next->folder_birth || has_same_shards(last, next)) {
-        return false;
-    }
+/* The index was rewritten after all the shards, or they were all rewritten after it. */
+static bool has_replaced_all(const handed_out *last, const handed_out *next) {
     size_t after_index = 0;
     for (size_t i = 0; i < next->shard_count; i++) {
         after_index += next->shards[i].changed > next->index.changed;
@@ -111,7 +111,33 @@ static bool is_mid_overwrite(const handed_out *last, const handed_out *next) {
     bool index_came_last =
         after_index == 0 && !file_stamp_same_contents(&last->index, &next->index);
     bool all_followed = after_index == next->shard_count && count_kept_shards(last, next) == 0;
-    return !index_came_last && !all_followed;
+    return index_came_last || all_followed;
+}
+
+/* The index is the newest file, or it is the oldest and the shards follow in their order. A save
+ * that has replaced only the first shards of another leaves neither. */
+static bool has_times_of_one_save(const checkpoint *model) {
+    int64_t indexed = model->index.stamp.modified;
+    int64_t previous = indexed;
+    bool index_is_newest = true;
+    bool is_in_order = true;
+    for (size_t i = 0; i < model->shard_count; i++) {
+        int64_t modified = model->shards[i].file.stamp.modified;
+        index_is_newest = index_is_newest && modified <= indexed;
+        is_in_order = is_in_order && modified >= previous;
+        previous = modified;
+    }
+    return index_is_newest || is_in_order;
+}
+
+/* As in the Hugging Face cache, whose files are downloaded in any order and never change. */
+static bool has_only_links(const checkpoint *model) {
+    struct stat facts;
+    bool only_links = lstat(model->index.path, &facts) == 0 && S_ISLNK(facts.st_mode);
+    for (size_t i = 0; only_links && i < model->shard_count; i++) {
+        only_links = lstat(model->shards[i].file.path, &facts) == 0 && S_ISLNK(facts.st_mode);
+    }
+    return only_links;
 }
 
 static int64_t written_at(const handed_out *record) {
@@ -120,6 +146,29 @@ static int64_t written_at(const handed_out *record) {
         latest = LARGER(latest, record->shards[i].changed);
     }
     return latest;
+}
+
+/* Renaming a folder changes it without modifying it. It is how a writer says that it has finished.
+ */
+static bool was_renamed_into_place(const watch *self, const handed_out *next) {
+    const file_stamp *folder = &next->folder;
+    return folder->changed > LARGER(folder->modified, self->started_at) &&
+           folder->changed >= written_at(next);
+}
+
+/* Shards that are saved over others are each valid throughout, so only times show the end of the
+ * save. A folder that was handed out before is compared with what it held then. */
+static bool is_one_save(const watch *self, const checkpoint *model, const handed_out *next) {
+    const handed_out *last = &self->last;
+    if (next->shard_count == 1) {
+        return true;
+    }
+    if (last->path && last->folder.inode == next->folder.inode &&
+        last->folder_birth == next->folder_birth) {
+        return has_same_shards(last, next) || has_replaced_all(last, next);
+    }
+    return has_times_of_one_save(model) || was_renamed_into_place(self, next) ||
+           has_only_links(model);
 }
 
 /* The folder of an earlier step also changes when files beside its weights come or go, as while it
@@ -133,29 +182,19 @@ static bool is_left_over(const handed_out *last, const watch_source *source,
            (source->step == last->version && !has_same_shards(last, next));
 }
 
-/* Writers set a file's size before they fill it, so a valid header does not show that it is whole.
- * Nor does a quiet spell, if the writer merely pauses. */
-static wsync_status check_closed(const watch_source *source, const checkpoint *model, int64_t now,
-                                 wsync_error *reason) {
-    const char *path = NULL;
-    file_writers writers = checkpoint_writers(model, &path);
-    if (writers == WRITERS_SOME) {
-        return error_set(reason, WSYNC_ERR_RESOURCE, "%s is still open for writing", path);
-    }
-    if (writers == WRITERS_UNKNOWN && now - source->changed_at < WATCH_QUIET_BLIND) {
-        return error_set(reason, WSYNC_ERR_RESOURCE, "%s may still be open for writing", path);
-    }
-    return WSYNC_OK;
-}
-
+/* `record` is the caller's to forget, after a failure too. */
 static wsync_status open_complete(const watch *self, const watch_source *source, int64_t now,
                                   checkpoint **model, handed_out *record, wsync_error *reason) {
     TRY(checkpoint_open(source->path, model, reason));
-    TRY(check_closed(source, *model, now, reason));
+    if ((*model)->may_have_writers && now - source->changed_at < WATCH_QUIET_BLIND) {
+        return error_set(reason, WSYNC_ERR_RESOURCE, "%s may still be open for writing",
+                         source->path);
+    }
     TRY(take_record(source, *model, record, reason));
-    if (is_mid_overwrite(&self->last, record)) {
+    if (!is_one_save(self, *model, record)) {
         return error_set(reason, WSYNC_ERR_CORRUPT,
-                         "%s may mix two saves: %s was not rewritten after its new shards",
+                         "%s may mix two saves: its index was not written after all its shards; if "
+                         "they do belong together, touch %s",
                          source->path, (*model)->index.path);
     }
     return WSYNC_OK;
