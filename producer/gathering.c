@@ -147,6 +147,9 @@ static wsync_status gather(wsync_producer *self, const message *offer, wsync_err
     machine->catches_up = self->manner.catches_up && self->party.values.rank == 0;
     machine->by_invitation =
         self->update.options.before_offer != NULL && self->party.values.rank == 0;
+    /* Nobody waits for a publish that gives way, and the next one may come first. */
+    machine->wait.may_withhold = self->manner.gives_way == NULL;
+    machine->wait.may_resume = !self->update.is_adding;
     wsync_status status = producer_machine_offer(machine, offer, clock_now(), error);
     if (status != WSYNC_OK) {
         machine->by_invitation = false;

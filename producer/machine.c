@@ -154,6 +154,8 @@ static void greet(producer_machine *self, channel_peer from, const message *hell
     *joined = (peer){.address = from,
                      .id = hello->consumer,
                      .session = hello->session,
+                     .timeout = hello->timeout > 0 ? SMALLER(hello->timeout, self->values->timeout)
+                                                   : self->values->timeout,
                      .ping_interval = message_ping_interval(self->values->timeout, hello->timeout),
                      .heard_at = now,
                      .pinged_at = now,

@@ -2,7 +2,8 @@
  * through the outbox. It touches no socket, thread, clock or device.
  *
  * machine.c keeps the list of consumers; machine_update.c takes them through an update, whose
- * first part is machine_gathering.c; machine_replica.c keeps the ranks of a replica in step, and
+ * first part is machine_gathering.c; machine_quorum.c keeps those that are ready from being held by
+ * those that are not; machine_replica.c keeps the ranks of a replica in step, and
  * machine_check.c compares what they use; machine_invitation.c lets the caller choose who takes
  * part, and machine_catch_up.c serves those that lack the latest update. */
 #ifndef PRODUCER_MACHINE_H
@@ -15,6 +16,9 @@
 enum {
     PRODUCER_MOST_LANES = 1024
 };
+
+/* For an answer from a consumer that is not busy, however short `accept_grace` is. */
+#define SHORTEST_ANSWER (250 * MILLISECOND)
 
 typedef enum peer_phase {
     PEER_IDLE,      /* not in this update */
@@ -64,6 +68,7 @@ typedef struct peer {
     int64_t version;
     uint64_t unanswered_abort; /* the update whose abort may still change `state`, or 0 */
     uint64_t publications;     /* how many there had been at its last commit */
+    int64_t timeout;           /* the shorter of its own and ours */
     int64_t ping_interval;
     int64_t heard_at;
     int64_t pinged_at;
@@ -86,6 +91,8 @@ typedef struct peer {
     bool is_impostor; /* another has its place in its replica */
     bool is_staged;   /* what it committed is in its spare copy */
     bool engaged;     /* it is on its way to accepting */
+    bool is_settled;  /* its outcome is from an earlier round of this publish */
+    int64_t accepted_at;
     int64_t progress_at;
     transport_kind wanted; /* the route that it waits for; TRANSPORT_AUTO if none */
     blob wants;
@@ -119,6 +126,18 @@ typedef struct publication {
     int64_t offered_at;
 } publication;
 
+/* What is done about consumers that are missing from the quorum. */
+typedef struct quorum_wait {
+    /* The caller sets these two before each offer. */
+    bool may_withhold; /* the offer, until enough consumers are connected */
+    bool may_resume;   /* it can send the same tensors again, in a further round */
+
+    bool is_withheld;
+    int64_t cut_short_by; /* the timeout that has ended this round's gathering early, or 0 */
+    bool is_resumed;      /* this is a further round */
+    int64_t deadline;     /* of the gathering */
+} quorum_wait;
+
 typedef enum producer_phase {
     PRODUCER_IDLE,
     PRODUCER_GATHERING,
@@ -141,6 +160,7 @@ typedef struct producer_machine {
     uint32_t
         quorum; /* how many must commit: the `consumers` setting, unless set before the offer */
     int64_t quorum_at; /* 0 until enough have accepted */
+    quorum_wait wait;
     lane_state lanes[PRODUCER_MOST_LANES];
     size_t lane_count;
     /* On a rank above 0: the only consumers to wait for, which the caller sets before the offer. */
@@ -231,6 +251,9 @@ void producer_machine_done(producer_machine *self, size_t lane, span entries, sp
 bool producer_machine_settled(const producer_machine *self);
 /* Gives every consumer that has none its outcome. */
 void producer_machine_abort(producer_machine *self, const wsync_error *cause);
+/* Once it is settled. If the gathering was cut short and the quorum is still lacking, this ends the
+ * round and gives true: the next offer must be the same, and goes to those that have no outcome. */
+bool producer_machine_end_round(producer_machine *self);
 /* After the outcomes have been read. */
 void producer_machine_close_update(producer_machine *self);
 
@@ -248,6 +271,17 @@ void peer_drop(producer_machine *self, peer *dropped, wsync_status status, const
 /* Gives it the outcome whose reason is already in `failure`. `unsent` tells it that no rank of its
  * replica has been sent a chunk. */
 void peer_dismiss(producer_machine *self, peer *dismissed, peer_phase outcome, bool unsent);
+
+/* Makes it a consumer that is in no update. */
+void peer_clear_outcome(peer *member);
+
+/* When a round is offered. */
+void quorum_start(producer_machine *self, int64_t now);
+/* Whether the offer is to be kept from it. */
+bool quorum_withholds(const producer_machine *self, const peer *known);
+/* While the quorum is lacking: gives the time at which it must next be called. It may let the offer
+ * out, or recall it. */
+int64_t quorum_review(producer_machine *self, int64_t now);
 
 bool peer_is_sibling(const peer *a, const peer *b);
 /* It has accepted. It counts as having answered once all its replica has. */
@@ -276,6 +310,7 @@ int64_t invitation_gather(producer_machine *self, int64_t now);
 
 void catch_up_hear(const producer_machine *self, peer *from, const message *received);
 void catch_up_take_back(peer *from);
+void catch_up_recall(producer_machine *self, int64_t now);
 /* For a catch-up or a recall: gives the time at which gathering ends, or is next looked at. */
 int64_t catch_up_gather(producer_machine *self, int64_t now);
 void catch_up_close(producer_machine *self);

@@ -7,8 +7,6 @@
 
 #define FIRST_RETRY (500 * MILLISECOND)
 #define LONGEST_RETRY (30 * SECOND)
-/* For an answer from a consumer's progress thread, however short `accept_grace` is. */
-#define SHORTEST_RECALL (250 * MILLISECOND)
 
 #define FOR_PEERS(next, self)                                                                      \
     for (peer * (next) = (self)->peers; (next) < (self)->peers + (self)->peer_count; (next)++)
@@ -77,7 +75,7 @@ static void invite_replica(producer_machine *self, const peer *member) {
     }
 }
 
-static void recall(producer_machine *self, int64_t now) {
+void catch_up_recall(producer_machine *self, int64_t now) {
     self->is_recalling = true;
     self->recalled_at = now;
     FOR_PEERS(asked, self) {
@@ -89,7 +87,7 @@ static void recall(producer_machine *self, int64_t now) {
 
 void producer_machine_recall(producer_machine *self, int64_t now) {
     if (self->phase == PRODUCER_GATHERING && !self->is_recalling) {
-        recall(self, now);
+        catch_up_recall(self, now);
         (void)producer_machine_tick_update(self, now);
     }
 }
@@ -108,11 +106,15 @@ static int64_t await_recalled(producer_machine *self, int64_t now) {
         }
     }
     int64_t timeout = self->values->timeout;
-    int64_t last = self->recalled_at + LARGER(self->values->accept_grace, SHORTEST_RECALL);
+    /* The publish still wants these consumers if it was cut short, so they get longer. */
+    bool is_wanted = self->wait.cut_short_by > 0;
+    int64_t grace = is_wanted ? self->wait.cut_short_by : self->values->accept_grace;
+    int64_t last = self->recalled_at + LARGER(grace, SHORTEST_ANSWER);
+    int64_t last_progress = is_wanted ? LARGER(last, self->wait.deadline) : last;
     int64_t end = now;
     FOR_PEERS(asked, self) {
         if (asked->phase == PEER_OFFERED && !asked->silent) {
-            int64_t engaged_until = SMALLER(asked->progress_at, last) + timeout;
+            int64_t engaged_until = SMALLER(asked->progress_at, last_progress) + timeout;
             end = LARGER(end, LARGER(last, asked->engaged ? engaged_until : 0));
         }
     }
@@ -147,7 +149,7 @@ int64_t catch_up_gather(producer_machine *self, int64_t now) {
         if (should_stay_open(self, now)) {
             return now + FIRST_RETRY;
         }
-        recall(self, now);
+        catch_up_recall(self, now);
     }
     return await_recalled(self, now);
 }

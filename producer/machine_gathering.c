@@ -24,7 +24,7 @@ static bool is_awaited(const producer_machine *self, const peer *known) {
 
 void peer_offer(producer_machine *self, peer *to) {
     if (self->phase != PRODUCER_GATHERING || to->phase != PEER_IDLE || to->silent || to->gone ||
-        !is_awaited(self, to)) {
+        !is_awaited(self, to) || quorum_withholds(self, to)) {
         return;
     }
     message offer = self->offer;
@@ -69,6 +69,7 @@ static void receive_accept(producer_machine *self, peer *from, const message *ac
         return;
     }
     from->phase = PEER_READING;
+    from->accepted_at = from->progress_at;
     from->wanted = TRANSPORT_AUTO;
     from->transport = kind;
     from->lane = lane;
@@ -221,8 +222,9 @@ static int64_t gather(producer_machine *self, int64_t now) {
     int64_t engaged_until = 0;
     for (size_t i = 0; i < self->peer_count; i++) {
         const peer *asked = &self->peers[i];
-        accepted += asked->phase == PEER_READING && asked->answered;
-        answered += asked->answered;
+        bool has_committed = asked->phase == PEER_COMMITTED; /* in an earlier round */
+        accepted += has_committed || (asked->phase == PEER_READING && asked->answered);
+        answered += has_committed || asked->answered;
         if (asked->phase == PEER_OFFERED && !asked->silent) {
             undecided++;
             engaged_until =
@@ -237,13 +239,14 @@ static int64_t gather(producer_machine *self, int64_t now) {
     if (answered >= self->quorum && undecided == 0) {
         return now;
     }
-    int64_t last = self->offered_at + values->accept_timeout;
+    int64_t last = self->wait.deadline;
     int64_t end = self->quorum_at != 0 ? self->quorum_at + values->accept_grace : last;
     /* One that is already mapping memory is waited for, while it makes progress. */
     return LARGER(SMALLER(end, last), SMALLER(engaged_until, last + values->timeout));
 }
 
 int64_t producer_machine_tick_gathering(producer_machine *self, int64_t now) {
+    int64_t review_at = quorum_review(self, now);
     int64_t next = self->values->rank > 0                   ? gather_roster(self, now)
                    : self->by_invitation                    ? invitation_gather(self, now)
                    : self->catches_up || self->is_recalling ? catch_up_gather(self, now)
@@ -251,5 +254,5 @@ int64_t producer_machine_tick_gathering(producer_machine *self, int64_t now) {
     if (next <= now) {
         start_sending(self, now);
     }
-    return next;
+    return SMALLER(next, review_at);
 }

@@ -99,7 +99,7 @@ void producer_machine_set_lane(producer_machine *self, size_t lane, transport_ki
 wsync_status producer_machine_offer(producer_machine *self, const message *offer, int64_t now,
                                     wsync_error *error) {
     uint64_t update = self->offer.update + 1;
-    if (!self->catches_up) {
+    if (!self->catches_up && !self->wait.is_resumed) {
         TRY(choose_base(self, offer, now, error));
         self->latest = update;
     }
@@ -111,6 +111,7 @@ wsync_status producer_machine_offer(producer_machine *self, const message *offer
     self->is_inviting = self->by_invitation;
     self->offered_at = now;
     self->quorum_at = 0;
+    quorum_start(self, now);
     for (size_t i = 0; i < self->lane_count; i++) {
         self->lanes[i].announced = 0;
         self->lanes[i].done = false;
@@ -270,6 +271,21 @@ void producer_machine_abort(producer_machine *self, const wsync_error *cause) {
     }
 }
 
+void peer_clear_outcome(peer *member) {
+    member->phase = PEER_IDLE;
+    member->invitation = INVITATION_NONE;
+    member->check.has_passed = member->is_dropped = false;
+    member->loader_tensors = 0;
+    member->why_loader.message[0] = '\0';
+    member->answered = member->is_settled = false;
+    member->engaged = member->is_impostor = false;
+    member->bytes = 0;
+    member->is_patched = false;
+    member->why_full[0] = '\0';
+    member->transport = TRANSPORT_AUTO;
+    member->passed_over.message[0] = '\0';
+}
+
 void producer_machine_close_update(producer_machine *self) {
     self->phase = PRODUCER_IDLE;
     catch_up_close(self);
@@ -280,19 +296,9 @@ void producer_machine_close_update(producer_machine *self) {
         /* One that is gone needs naming only once. */
         member->left =
             member->left || (member->gone && (member->phase != PEER_IDLE || self->by_invitation));
-        member->phase = PEER_IDLE;
-        member->invitation = INVITATION_NONE;
-        member->check.has_passed = member->is_dropped = false;
-        member->loader_tensors = 0;
-        member->why_loader.message[0] = '\0';
-        member->answered = false;
-        member->engaged = member->is_impostor = false;
-        member->bytes = 0;
-        member->is_patched = false;
-        member->why_full[0] = '\0';
-        member->transport = TRANSPORT_AUTO;
-        member->passed_over.message[0] = '\0';
+        peer_clear_outcome(member);
     }
+    self->wait = (quorum_wait){0};
     self->by_invitation = false;
     self->refusal.status = WSYNC_OK;
     self->fell_short = self->catches_up ? self->fell_short : committed < self->quorum;

@@ -70,6 +70,7 @@ typedef struct sending {
     concert_duty duty;
     unsigned couriers; /* a bit for each transport whose courier has been started */
     uint64_t wire_bytes;
+    uint64_t earlier_wire_bytes; /* of its earlier rounds */
 
     int64_t started_at;
     int64_t waiting;

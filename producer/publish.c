@@ -75,10 +75,7 @@ static wsync_status send_listed(wsync_producer *self, const source *listed, wsyn
     return sending_await_outcomes(self, error);
 }
 
-wsync_status producer_publish_source(wsync_producer *self, const source *listed,
-                                     wsync_status status, wsync_report **report,
-                                     wsync_error *error) {
-    device_trace_begin("weightsync publish");
+static void send_round(wsync_producer *self, const source *listed, wsync_status status) {
     if (status == WSYNC_OK) {
         status = follow_stream(self, listed, &self->update.failure);
     }
@@ -87,6 +84,16 @@ wsync_status producer_publish_source(wsync_producer *self, const source *listed,
         status = send_listed(self, listed, &self->update.failure);
     }
     (void)sending_end(self, status);
+}
+
+wsync_status producer_publish_source(wsync_producer *self, const source *listed,
+                                     wsync_status status, wsync_report **report,
+                                     wsync_error *error) {
+    device_trace_begin("weightsync publish");
+    send_round(self, listed, status);
+    while (sending_resume(self)) {
+        send_round(self, listed, WSYNC_OK);
+    }
     device_trace_end();
     return sending_close(self, report, error);
 }

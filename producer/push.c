@@ -316,9 +316,11 @@ wsync_status producer_publish_reader(wsync_producer *producer, const wsync_view 
     TRY(sending_open(producer, options, report, error));
     wsync_error *failure = &producer->update.failure;
     char *piece = aligned_alloc(256, PIECE_BYTES);
-    (void)sending_end(producer, piece != NULL
-                                    ? send_read(producer, views, count, reader, piece, failure)
-                                    : error_no_memory(failure));
+    do {
+        (void)sending_end(producer, piece != NULL
+                                        ? send_read(producer, views, count, reader, piece, failure)
+                                        : error_no_memory(failure));
+    } while (sending_resume(producer));
     free(piece);
     return sending_close(producer, report, error);
 }

@@ -84,6 +84,9 @@ void report_count_bytes(wsync_producer *self) {
     uint64_t direct = 0;
     uint64_t total = 0;
     for (peer *next = machine->peers; next < machine->peers + machine->peer_count; next++) {
+        if (next->is_settled) {
+            continue;
+        }
         uint64_t read =
             next->transport != TRANSPORT_AUTO ? bytes_in(self, next->lane, next->acked) : 0;
         bool is_direct = next->transport == TRANSPORT_CUDA_DIRECT;
@@ -118,7 +121,7 @@ static wsync_report *make_report(const wsync_producer *self) {
     report->version = update->options.version;
     report->tensors = update->atlas.size > 0 ? self->concert.tensors : update->tensors->count;
     report->bytes = update->atlas.size > 0 ? self->concert.bytes : update->tensors->bytes;
-    report->wire_bytes = update->wire_bytes;
+    report->wire_bytes = update->earlier_wire_bytes + update->wire_bytes;
     report->seconds = clock_seconds(duration);
     report->waiting_seconds = clock_seconds(update->waiting);
     report->planning_seconds = clock_seconds(update->planning);
@@ -145,7 +148,7 @@ static wsync_status status_of(const wsync_report *report) {
 }
 
 static bool gave_way(const wsync_producer *self, const wsync_report *report) {
-    bool is_blameless = self->machine.is_recalling;
+    bool is_blameless = self->machine.is_recalling && self->machine.wait.cut_short_by == 0;
     for (size_t i = 0; i < report->consumer_count; i++) {
         is_blameless = is_blameless && report->consumers[i]->outcome != WSYNC_FAILED;
     }

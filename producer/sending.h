@@ -44,6 +44,9 @@ bool sending_has_readers(const wsync_producer *self);
 /* Ends the update, unless it is over: aborts it if `status` is a failure, whose cause must be in
  * the update's `failure`. No copy is running afterwards. Gives the update's result. */
 wsync_status sending_end(wsync_producer *self, wsync_status status);
+/* After sending_end. True if the update was only one round of the publish, whose next round has now
+ * been opened: send the same tensors again. */
+bool sending_resume(wsync_producer *self);
 /* After sending_end: hands over the result. `report` is optional. */
 wsync_status sending_close(wsync_producer *self, wsync_report **report, wsync_error *error);
 
