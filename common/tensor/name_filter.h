@@ -4,12 +4,30 @@
 
 #include "common/tensor/manifest.h"
 
-/* Starts zeroed. Exact names cost one look-up however many there are. */
+/* A pattern that can match more than itself. */
+typedef struct name_wildcard {
+    uint32_t pattern;
+    uint32_t next; /* with the same key, or NO_TENSOR */
+} name_wildcard;
+
+typedef struct name_key {
+    uint32_t first; /* wildcard */
+    uint32_t count;
+} name_key;
+
+/* Starts zeroed. A name costs about the same however many patterns there are: an exact one is
+ * looked up, and a wildcard is tried only on names that contain its key, which is a literal part of
+ * it. */
 typedef struct name_filter {
-    manifest patterns;   /* only its names are used */
-    uint32_t *wildcards; /* the patterns that can match more than themselves */
+    manifest patterns; /* only its names are used, like those of `key_texts` */
+    name_wildcard *wildcards;
     size_t wildcard_count;
     size_t wildcard_capacity;
+    manifest key_texts;
+    name_key *keys;
+    size_t key_capacity;
+    uint64_t key_lengths; /* bit N is set if a key has N + 1 bytes */
+    name_key keyless;     /* those that are tried on every name */
 } name_filter;
 
 WSYNC_MUST_USE wsync_status name_filter_add(name_filter *self, span pattern, wsync_error *error);

@@ -23,17 +23,20 @@ static wsync_status find_sources(wsync_update *update, wsync_error *error) {
     }
     bool crosses_bus = false;
     self->fetches = false;
+    uint32_t mirrored = 0; /* a mirror has the selected destinations, in their order */
     for (uint32_t i = 0; i < count; i++) {
         const wsync_view *view = &bound->list.views[i];
         uint32_t tensor = bound->assignments[i].tensor;
         self->sources[i] = NO_TENSOR;
         if (tensor != NO_TENSOR && bound->list.described.entries[i].bytes > 0) {
+            self->sources[i] = mirrored;
             TRY(spare_find(copy, view, update->tensors->entries[tensor].dtype, &self->sources[i],
                            error));
             self->fetches |= is_fetched(update, i);
             crosses_bus |= view->device != WSYNC_CPU &&
                            copy->layout.homes[self->sources[i]].device == WSYNC_CPU;
         }
+        mirrored += selection_takes(&update->consumer->selection, view->name);
     }
     return crosses_bus ? arena_pin(&copy->on_host, bound->list.gpu, error) : WSYNC_OK;
 }

@@ -33,7 +33,7 @@ static wsync_status add_entry(spare *self, const wsync_view *view, wsync_device 
     if (!array_reserve(&layout->homes, &layout->capacity, entry + 1, sizeof(spare_home))) {
         return error_no_memory(error);
     }
-    layout->homes[entry] = (spare_home){NULL, device};
+    layout->homes[entry] = (spare_home){.device = device};
     return manifest_add_view(&layout->described, span_of_text(view->name), view, holder, error);
 }
 
@@ -81,20 +81,12 @@ wsync_status spare_lay_out(spare *self, const manifest *tensors, const wsync_vie
     spare_layout *layout = &self->layout;
     for (size_t i = 0; i < layout->described.count; i++) {
         uint32_t holder = layout->described.entries[i].holder;
-        layout->homes[i] = layout->homes[holder];
+        layout->homes[i].data = layout->homes[holder].data;
+        layout->homes[i].device = layout->homes[holder].device;
+        layout->homes[holder].sharers += holder != i;
         TRY(holder == i ? take_memory(self, i, error) : WSYNC_OK);
     }
     return WSYNC_OK;
-}
-
-static bool shares_memory(const spare_layout *layout, uint32_t entry) {
-    const manifest_entry *entries = layout->described.entries;
-    for (uint32_t name = entries[entry].holder; name != NO_TENSOR; name = entries[name].next_tied) {
-        if (name != entry && layout->homes[name].data == layout->homes[entry].data) {
-            return true;
-        }
-    }
-    return false;
 }
 
 wsync_status spare_place(spare *self, wsync_view *view, wsync_error *error) {
@@ -113,8 +105,13 @@ wsync_status spare_place(spare *self, wsync_view *view, wsync_error *error) {
                          view->name, view_describe(view).text, view_describe(&held).text);
     }
     /* A partial update may give one of two tied names values of its own. */
-    if (is_added || held.data == NULL || shares_memory(layout, entry)) {
+    spare_home *home = &layout->homes[entry];
+    uint32_t *sharers = &layout->homes[layout->described.entries[entry].holder].sharers;
+    bool leaves = !home->has_left && *sharers > 0;
+    if (is_added || held.data == NULL || leaves) {
         TRY(take_memory(self, entry, error));
+        home->has_left |= leaves;
+        *sharers -= leaves;
         self->layouts += !is_added;
     }
     view->data = layout->homes[entry].data;
@@ -146,16 +143,25 @@ wsync_view spare_view(const spare *self, size_t entry) {
     return view;
 }
 
+static bool holds_all_of(const manifest *described, uint32_t entry, const wsync_view *wanted,
+                         wsync_dtype sent_as) {
+    const manifest_entry *held = &described->entries[entry];
+    return (held->dtype == wanted->dtype || held->dtype == sent_as) &&
+           shapes_equal(held->ndim, manifest_whole_shape(described, entry), wanted->ndim,
+                        view_whole_shape(wanted)) &&
+           region_contains(manifest_region(described, entry), region_of_view(wanted));
+}
+
 wsync_status spare_find(const spare *self, const wsync_view *wanted, wsync_dtype sent_as,
                         uint32_t *entry, wsync_error *error) {
     const manifest *described = &self->layout.described;
+    if (*entry < described->count && strcmp(manifest_name(described, *entry), wanted->name) == 0 &&
+        holds_all_of(described, *entry, wanted, sent_as)) {
+        return WSYNC_OK;
+    }
     for (*entry = manifest_find(described, span_of_text(wanted->name)); *entry != NO_TENSOR;
          *entry = described->entries[*entry].next_part) {
-        const manifest_entry *held = &described->entries[*entry];
-        if ((held->dtype == wanted->dtype || held->dtype == sent_as) &&
-            shapes_equal(held->ndim, manifest_whole_shape(described, *entry), wanted->ndim,
-                         view_whole_shape(wanted)) &&
-            region_contains(manifest_region(described, *entry), region_of_view(wanted))) {
+        if (holds_all_of(described, *entry, wanted, sent_as)) {
             return WSYNC_OK;
         }
     }

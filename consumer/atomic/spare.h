@@ -10,6 +10,8 @@
 typedef struct spare_home {
     char *data;
     wsync_device device;
+    bool has_left;    /* the memory that it was tied in, for some of its own */
+    uint32_t sharers; /* on a holder: how many names are tied to it, less those that have left */
 } spare_home;
 
 typedef struct spare_layout {
@@ -52,7 +54,7 @@ bool spare_finish(spare *self);
 
 wsync_device spare_device(const spare *self);
 wsync_view spare_view(const spare *self, size_t entry);
-/* The entry that has all of `wanted` as one of the two dtypes. */
+/* The entry that has all of `wanted` as one of the two dtypes. *entry is tried first. */
 WSYNC_MUST_USE wsync_status spare_find(const spare *self, const wsync_view *wanted,
                                        wsync_dtype sent_as, uint32_t *entry, wsync_error *error);
 
