@@ -65,13 +65,15 @@ static uint32_t find_destination(const binding *self, const matching *by, uint32
 /* A model that ties two names may be loaded into one that has only one of them. */
 static bool is_wanted_by_any_name(const binding *self, const matching *by, uint32_t tensor) {
     const manifest_entry *entries = by->tensors->entries;
-    for (uint32_t name = entries[tensor].holder; name != NO_TENSOR;
-         name = entries[name].next_tied) {
-        if (find_destination(self, by, name) != NO_TENSOR) {
-            return true;
+    uint32_t name = entries[tensor].holder;
+    uint8_t *interest = &self->wanted_ties[name];
+    if (*interest == TIE_UNKNOWN) {
+        while (name != NO_TENSOR && find_destination(self, by, name) == NO_TENSOR) {
+            name = entries[name].next_tied;
         }
+        *interest = name != NO_TENSOR ? TIE_WANTED : TIE_UNWANTED;
     }
-    return false;
+    return *interest == TIE_WANTED;
 }
 
 static wsync_status check_alike(const wsync_view *wanted, const wsync_view *held, bool may_cast,
@@ -134,12 +136,14 @@ static wsync_status check_names(const name_sample *missing, const name_sample *u
 }
 
 wsync_status binding_match(binding *self, const matching *by, bool last, wsync_error *error) {
-    if (!array_reserve(&self->firsts, &self->capacity, by->tensors->count, sizeof(*self->firsts))) {
+    if (!array_reserve(&self->firsts, &self->capacity, by->tensors->count, sizeof(*self->firsts)) ||
+        !array_reserve(&self->wanted_ties, &self->tie_capacity, by->tensors->count, 1)) {
         return error_no_memory(error);
     }
     name_sample unexpected = {0};
     for (; self->matched < by->tensors->count; self->matched++) {
         uint32_t tensor = (uint32_t)self->matched;
+        self->wanted_ties[tensor] = TIE_UNKNOWN;
         self->firsts[tensor] = find_destination(self, by, tensor);
         for (uint32_t destination = self->firsts[tensor]; destination != NO_TENSOR;
              destination = self->list.described.entries[destination].next_part) {
@@ -181,5 +185,6 @@ void binding_destroy(binding *self) {
     free(self->occupancies);
     free(self->assignments);
     free(self->firsts);
+    free(self->wanted_ties);
     *self = (binding){0};
 }

@@ -18,6 +18,13 @@ typedef struct occupancy {
     uint64_t digest;
 } occupancy;
 
+/* Whether any of a holder's names has a destination. */
+typedef enum tie_interest {
+    TIE_UNKNOWN,
+    TIE_WANTED,
+    TIE_UNWANTED
+} tie_interest;
+
 /* What an update is matched by. */
 typedef struct matching {
     const manifest *tensors;
@@ -40,6 +47,8 @@ typedef struct binding {
     bool casts;
     bool compares;
     uint64_t skipped_bytes; /* of the update, that are for no destination */
+    uint8_t *wanted_ties;   /* for each holder: a tie_interest, so that its names are walked once */
+    size_t tie_capacity;
 } binding;
 
 /* On failure it is unchanged. */

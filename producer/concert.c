@@ -193,16 +193,21 @@ void concert_agree(wsync_producer *self) {
     }
 }
 
+/* An empty one says that another round follows. */
 static wsync_status share_report(wsync_producer *self, wsync_error *error) {
     sending *update = &self->update;
     blob *encoded = &self->concert.encoded;
     encoded->size = 0;
     if (self->party.values.rank == 0) {
-        TRY(report_encode(update->report, &update->failure, encoded, error));
+        TRY(update->resumes ? WSYNC_OK
+                            : report_encode(update->report, &update->failure, encoded, error));
         return crew_broadcast(self->crew, encoded, error);
     }
     TRY(crew_broadcast(self->crew, encoded, error));
-    return report_decode(blob_span(encoded), &update->report, &update->failure, error);
+    update->resumes = encoded->size == 0;
+    return update->resumes
+               ? WSYNC_OK
+               : report_decode(blob_span(encoded), &update->report, &update->failure, error);
 }
 
 void concert_share_report(wsync_producer *self) {

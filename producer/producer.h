@@ -57,6 +57,7 @@ typedef struct sending {
     bool is_open;
     bool is_offered;
     bool is_over; /* `failure` and `report` are set */
+    bool resumes; /* unless this is: it was only one round of the publish */
     wsync_publish_options options;
     const source *listed;    /* NULL while tensors are added with no list */
     const manifest *tensors; /* the listed or the added ones */

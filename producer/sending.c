@@ -281,8 +281,7 @@ wsync_status sending_end(wsync_producer *self, wsync_status status) {
     if (!update->is_offered && !self->manner.catches_up) {
         producer_machine_skip(&self->machine, update->options.version, update->options.partial);
     } else if (update->failure.status == WSYNC_OK && producer_machine_end_round(&self->machine)) {
-        /* The other ranks learn of it as they would of a failure. */
-        error_write(&update->failure, WSYNC_ERR_PENDING, "another round follows");
+        update->resumes = true;
     } else if (update->is_offered) {
         if (self->party.values.rank == 0) {
             report_make(self);
@@ -296,17 +295,20 @@ wsync_status sending_end(wsync_producer *self, wsync_status status) {
 
 bool sending_resume(wsync_producer *self) {
     sending *update = &self->update;
-    if (update->failure.status != WSYNC_ERR_PENDING || update->options.before_offer != NULL) {
+    if (!update->resumes) {
         return false;
     }
-    update->is_over = false;
-    update->failure = (wsync_error)WSYNC_ERROR_INIT;
+    update->is_over = update->resumes = false;
     update->duty = DUTY_NONE;
     update->couriers = 0;
     update->earlier_wire_bytes += update->wire_bytes;
     update->wire_bytes = 0;
     self->party.pump.waiter.progress = (wsync_progress){.struct_size = sizeof(wsync_progress)};
-    return true;
+    if (update->failure.status != WSYNC_OK) {
+        /* The other ranks could not be told. */
+        (void)sending_end(self, update->failure.status);
+    }
+    return !update->is_over;
 }
 
 wsync_status sending_close(wsync_producer *self, wsync_report **report, wsync_error *error) {

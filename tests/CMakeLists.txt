@@ -28,5 +28,7 @@ endforeach()
 
 target_link_options(transfer_allocations PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
 target_link_options(transfer_many_tensors PRIVATE LINKER:--wrap=message_encode)
+target_link_options(transfer_linear_work PRIVATE LINKER:--wrap=manifest_find,--wrap=region_contains)
+target_link_options(common_tensor_name_filter PRIVATE LINKER:--wrap=fnmatch)
 
 add_subdirectory(fuzz)

@@ -21,5 +21,5 @@ wsync_status descriptors_check(int count, wsync_error *error) {
 }
 
 const char *descriptors_remedy(int cause) {
-    return cause == EMFILE ? "; raise the limit with `ulimit -n`" : "";
+    return cause == EMFILE ? "; raise the limit with ulimit -n" : "";
 }

@@ -204,8 +204,10 @@ static channel_result send_message(void *context, channel_peer to, const message
     if (message_encode(sent, &self->encoded, NULL) != WSYNC_OK) {
         return CHANNEL_FULL;
     }
-    note_message(self, sent);
     channel_result result = pump_send_bytes(self, to, blob_span(&self->encoded));
+    if (result == CHANNEL_SENT) {
+        note_message(self, sent);
+    }
     /* ZeroMQ refuses a send to a peer that has closed while its last messages, such as `committed`,
      * are still unread. The machine must hear those first; a later ping then finds the loss. */
     return result == CHANNEL_UNREACHABLE && channel_has_unread(self->channel, to) ? CHANNEL_SENT

@@ -19,10 +19,18 @@ static uint32_t count_sharers(const name_filter *self, span text) {
     return key != NO_TENSOR ? self->keys[key].count : 0;
 }
 
+/* Gives the bracket that ends the set of characters which opens at `at`, or a later one. */
+static const char *skip_set(const char *at) {
+    const char *first = at + 1 + (at[1] == '!' || at[1] == '^');
+    const char *end = *first != '\0' ? strchr(first + 1, ']') : NULL;
+    bool is_plain = end != NULL && first + strcspn(first, "[\\") > end;
+    const char *last = strrchr(at, ']');
+    return is_plain ? end : last != NULL ? last : at;
+}
+
 /* The literal part that the fewest other patterns have as their key, or nothing. */
 static span choose_key(const name_filter *self, const char *pattern) {
     span best = {0};
-    const char *last_bracket = strrchr(pattern, ']');
     for (const char *at = pattern; *at != '\0'; at++) {
         size_t length = strcspn(at, "*?[\\");
         for (size_t start = 0; start < length; start += LONGEST_KEY) {
@@ -36,8 +44,7 @@ static span choose_key(const name_filter *self, const char *pattern) {
         if (*at == '\0') {
             break;
         }
-        /* No set of characters reaches past the last bracket. */
-        at = *at == '[' && last_bracket != NULL && last_bracket > at ? last_bracket : at;
+        at = *at == '[' ? skip_set(at) : at;
     }
     return best;
 }

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("WEIGHTSYNC_PROGRAM", ROOT / "build/bin/weightsync")).resolve()
@@ -97,6 +97,17 @@ def weights(seed, size=1000):
         "bias": torch.randn(7, generator=generator),
         "table": torch.randint(1 << 40, (size,), generator=generator),
     }
+
+
+def write_sharded(folder, seed=2, names=None):
+    """One shard for each tensor, and then the index."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = names or [f"model-{number:05}-of-00003.safetensors" for number in (1, 2, 3)]
+    weight_map = dict(zip(weights(seed), names, strict=True))
+    for name, tensor in weights(seed).items():
+        save_file({name: tensor}, folder / weight_map[name])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return folder
 
 
 def load_folder(folder):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from program import assert_holds, load_folder, small_language_model, weights
+from program import assert_holds, load_folder, small_language_model, weights, write_sharded
 from safetensors.torch import save_file
 
 
@@ -20,16 +20,6 @@ def write_raw(path, header, data):
 
 def entry(dtype, shape, begin, end):
     return {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
-
-
-def write_sharded(folder):
-    folder.mkdir()
-    weight_map = {}
-    for number, (name, tensor) in enumerate(weights(2).items(), 1):
-        weight_map[name] = f"model-{number:05}-of-00003.safetensors"
-        save_file({name: tensor}, folder / weight_map[name])
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    return folder
 
 
 def send_to_two(start, tmp_path, folder, *flags):
@@ -163,6 +153,46 @@ def test_a_missing_shard_is_named(start, tmp_path):
     message = start("produce", "--model", "m").failure()
     assert "missing" in message
     assert "model-00002-of-00003.safetensors" in message
+
+
+@pytest.mark.parametrize(
+    ("numbers", "total", "lacking"),
+    [((2, 3, 4), 4, 1), ((1, 2, 4), 4, 3), ((1, 2, 3), 4, 4), ((0, 1, 3), 4, 2)],
+)
+def test_an_index_that_leaves_out_a_numbered_shard_is_refused(
+    numbers, total, lacking, start, tmp_path
+):
+    name = f"model-{{:05}}-of-{total:05}.safetensors".format
+    write_sharded(tmp_path / "m", names=[name(number) for number in numbers])
+    assert f"no tensor of {name(lacking)}" in start("produce", "--model", "m").failure()
+
+
+@pytest.mark.parametrize(("numbers", "lacking"), [((0, 1, 2), 3), ((1, 2, 3), 0)])
+def test_an_index_that_leaves_out_a_shard_in_the_folder_is_refused(
+    numbers, lacking, start, tmp_path, model
+):
+    name = "model-{}-of-3.safetensors".format
+    folder = write_sharded(tmp_path / "m", names=[name(number) for number in numbers])
+    model.rename(folder / name(lacking))
+    assert f"no tensor of {name(lacking)}" in start("produce", "--model", "m").failure()
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("00000-of-00002", "00001-of-00002", "00002-of-00002"),
+        ("0-of-3", "1-of-3", "2-of-3"),
+        ("1-of-2", "2-of-2", "vision-1-of-1"),
+    ],
+)
+def test_shards_may_count_from_zero_or_form_several_series(parts, sync, tmp_path):
+    write_sharded(tmp_path / "m", names=[f"model-{part}.safetensors" for part in parts])
+    assert_holds(sync("m"), weights(2))
+
+
+def test_a_file_that_is_open_for_writing_is_refused(start, model):
+    with model.open("r+b"):
+        assert "still open for writing" in start("produce", "--model", model).failure()
 
 
 def test_a_shard_outside_the_folder_is_refused(start, tmp_path, model):

@@ -1,10 +1,12 @@
 """produce --watch beside the ways in which trainers save."""
 
+import os
+import shutil
 import signal
 import time
 
 import pytest
-from program import assert_holds, load_folder, small_language_model, weights
+from program import assert_holds, load_folder, small_language_model, weights, write_sharded
 from safetensors.torch import save, save_file
 
 
@@ -68,6 +70,65 @@ def test_a_pause_between_two_shards_never_gives_a_mix(watch, tmp_path, output):
     assert_holds(output, load_folder(tmp_path / "next"))
 
 
+def set_times(folder, order):
+    """Gives the shards, and then the index, times that are as many minutes after an hour ago."""
+    for path, minutes in zip(sorted(folder.glob("model*")), order, strict=True):
+        os.utime(path, (time.time() - 3600 + 60 * minutes,) * 2)
+
+
+@pytest.mark.parametrize(
+    "order", [(4, 1, 2, 3), (4, 5, 2, 3), (2, 3, 0, 1), (4, 2, 3, 1)], ids=str
+)
+@pytest.mark.parametrize("place", ["run", "run/checkpoint-7"])
+def test_a_first_checkpoint_that_may_be_mixed_is_waited_for(order, place, watch, tmp_path, output):
+    folder = write_sharded(tmp_path / place)
+    set_times(folder, order)
+    producer, consumer = watch("run")
+    producer.await_log("may mix two saves")
+    write_sharded(folder, seed=3)
+    consumer.next_result()
+    assert_holds(output, weights(3))
+
+
+@pytest.mark.parametrize("order", [(3, 1, 2, 4), (2, 3, 4, 1)], ids=["last", "first"])
+def test_a_first_checkpoint_may_have_its_index_last_or_first(order, watch, tmp_path, output):
+    set_times(write_sharded(tmp_path / "run"), order)
+    watch("run")[1].next_result()
+    assert_holds(output, weights(2))
+
+
+def test_an_earlier_step_that_is_being_saved_again_is_waited_for(watch, tmp_path, output):
+    earlier = write_sharded(tmp_path / "run/checkpoint-1", seed=1)
+    set_times(earlier, (1, 2, 3, 4))
+    write_sharded(tmp_path / "run/checkpoint-2")
+    producer, consumer = watch("run")
+    assert consumer.next_result()["version"] == 2
+    shutil.copy(min(write_sharded(tmp_path / "next", seed=3).iterdir()), earlier)
+    producer.await_log("may mix two saves")
+    write_sharded(earlier, seed=3)
+    assert consumer.next_result()["version"] == 1
+    assert_holds(output, weights(3))
+
+
+@pytest.mark.parametrize("way", ["renamed", "linked", "touched"])
+def test_files_that_were_downloaded_in_any_order_can_be_watched(way, watch, tmp_path, output):
+    draft = write_sharded(tmp_path / "draft")
+    set_times(draft, (4, 1, 3, 2))
+    producer, consumer = watch("draft" if way == "touched" else "run")
+    if way == "renamed":
+        time.sleep(0.05)  # past the tick of the clock that stamps files
+        draft.rename(tmp_path / "run")
+    elif way == "linked":
+        (tmp_path / "run").mkdir()
+        for path in draft.iterdir():
+            (tmp_path / "run" / path.name).symlink_to(path)
+    else:
+        producer.await_log("touch draft/model.safetensors.index.json")
+        (draft / "model.safetensors.index.json").touch()
+    consumer.next_result()
+    assert_holds(output, weights(2))
+
+
 def test_a_file_that_is_still_open_is_not_published(watch, tmp_path, output):
     producer, consumer = watch("slow.safetensors")
     contents = save(weights(1))
@@ -116,22 +177,47 @@ def test_a_checkpoint_that_nobody_took_gives_way_to_a_newer_one(start, model, ou
     assert_holds(output, weights(2))
 
 
-def test_a_consumer_that_waits_for_another_takes_the_newer_checkpoint(start, model, output):
-    producer = start("produce", "--model", model, "--watch", "--consumers", 2)
+@pytest.fixture
+def held(start, model, output):
+    """A producer, a consumer that has accepted, and a stopped one for which both are waiting."""
+    producer = start("produce", "--model", model, "--watch", "--consumers", 2, "--verbose")
+    stopped = start("consume", "--output", output.with_name("second"), "--name", "second")
+    producer.await_log("consumer second connected")
+    stopped.process.send_signal(signal.SIGSTOP)
     first = start("consume", "--output", output)
-    producer.await_log(" uses ")
+    return producer.await_log(" uses "), first, stopped
+
+
+def test_a_consumer_that_waits_for_another_takes_the_newer_checkpoint(held, start, model, output):
+    _, first, stopped = held
     save_file(weights(2), model)
     first.await_log("version 1 was not written")
-    start("consume", "--output", output.with_name("second")).finish()
+    stopped.process.kill()
+    start("consume", "--output", output.with_name("third")).finish()
     first.finish()
     assert_holds(output, weights(2))
 
 
-def test_a_consumer_that_waits_for_another_fails_when_its_producer_goes(start, model, output):
-    producer = start("produce", "--model", model, "--watch", "--consumers", 2)
-    consumer = start("consume", "--output", output)
-    producer.await_log(" uses ").process.send_signal(signal.SIGINT)
-    assert "aborted the update" in consumer.failure()
+def test_a_consumer_that_waits_for_another_fails_when_its_producer_goes(held):
+    producer, first, _ = held
+    producer.process.send_signal(signal.SIGINT)
+    assert "aborted the update" in first.failure()
+
+
+def test_a_checkpoint_is_read_again_for_a_consumer_that_was_not_waited_for(start, model, output):
+    flags = ["--consumers", 2, "--accept-timeout", 100, "--json", "--verbose"]
+    producer = start("produce", "--model", model, *flags)
+    late = start("consume", "--output", output.with_name("late"), "--name", "late")
+    producer.await_log("consumer late connected")
+    late.process.send_signal(signal.SIGSTOP)
+    start("consume", "--output", output, "--timeout", 2, "--name", "prompt").finish()
+    late.process.kill()
+    start("consume", "--output", output.with_name("other"), "--name", "other").finish()
+    report = producer.finish().next_result()
+    assert sorted(each["name"] for each in report["committed"]) == ["other", "prompt"]
+    assert report["wire_bytes"] == 2 * report["bytes"]
+    for path in (output, output.with_name("other")):
+        assert_holds(path, weights(1))
 
 
 def test_a_consumer_of_several_updates_outlives_its_producers(start, model, output):

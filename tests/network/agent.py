@@ -1,8 +1,12 @@
 """A producer or a consumer in a process of its own. Each line of input is a call, as JSON, and
 each line of output its result. It imports no PyTorch, so that it starts quickly."""
 
+import contextlib
+import ctypes
 import json
 import logging
+import os
+import resource
 import sys
 import time
 import zlib
@@ -24,6 +28,7 @@ def contents(name, version, rows):
 class Side:
     def __init__(self):
         self.handle = None
+        self.files = []
 
     def open(self, role, tensors, rows, settings):
         self.rows = rows
@@ -76,6 +81,33 @@ class Side:
 
     def poll(self, timeout):
         return {"offered": self.handle.poll(timeout) is not None}
+
+    def limit_descriptors(self, limit, free=None):
+        """With `free`, it opens files until only that many descriptors are left."""
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+        if free is not None:
+            with contextlib.suppress(OSError):
+                while True:
+                    self.files.append(os.open(os.devnull, os.O_RDONLY))
+            self.close_files(free)
+        return {}
+
+    def close_files(self, count):
+        for _ in range(min(count, len(self.files))):
+            os.close(self.files.pop())
+        return {}
+
+    def close(self):
+        self.handle.close()
+        self.handle = None
+        return {}
+
+    def allocate(self, size):
+        """glibc marks a block that has a mapping of its own in the word before it."""
+        malloc = ctypes.CDLL(None).malloc
+        malloc.restype = ctypes.c_size_t
+        return {"mapped": bool(ctypes.c_size_t.from_address(malloc(size) - 8).value & 2)}
 
     def add_up(self, settings):
         with weightsync.Group(**settings) as group:

@@ -12,6 +12,7 @@ from zmq.utils import z85
 
 # What ZeroMQ's wire protocol, ZMTP 3.0, starts with when nothing is encrypted.
 PLAIN_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
+REQUEST_FRAME_BYTES = 64 << 10
 
 
 def ready_command(socket_type):
@@ -79,7 +80,13 @@ class MockConsumer(Mock):
         self.socket.connect(self.endpoint)
         return self
 
-    def send(self, *frames):
+    def send(self, *pieces):
+        """The producer joins a message's frames."""
+        frames = [
+            piece[start : start + REQUEST_FRAME_BYTES]
+            for piece in pieces
+            for start in range(0, len(piece) or 1, REQUEST_FRAME_BYTES)
+        ]
         self.socket.send_multipart(frames, copy=False)
 
     def receive(self):

@@ -58,6 +58,11 @@ class Network:
     def restore(self, number):
         self._configure(self._switch, f"link set port{number} master switch")
 
+    def throttle(self, number, rate):
+        """Limits what it receives."""
+        shaper = f"tc qdisc add dev port{number} root tbf burst 16kb latency 50ms rate {rate}"
+        subprocess.run([*self._enter(self._switch), *shaper.split()], check=True)
+
     def delay(self, seconds):
         """Joins hosts 1 and 2 by a line that takes this long each way, in place of the switch."""
         self.cut(1)

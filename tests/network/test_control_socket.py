@@ -61,7 +61,7 @@ def test_a_producer_hangs_up_on_bytes_that_are_not_its_protocol(fleet, endpoint)
     producer, consumer = open_pair(fleet, endpoint)
     greeted = mocks.PLAIN_GREETING + mocks.ready_command(b"DEALER")
     encrypted = mocks.PLAIN_GREETING.replace(b"NULL\0", b"CURVE")
-    for length in (65 * MIB, 2**40, HUGE):
+    for length in (2 * mocks.REQUEST_FRAME_BYTES, 2**40, HUGE):
         declared = length.to_bytes(8, "big")
         for start in (greeted + b"\x02", encrypted + b"\x06", b"\xff"):
             with mocks.connect_plainly(producer.endpoint) as connection:
@@ -194,6 +194,22 @@ def test_a_consumer_refuses_parts_that_do_not_fit(served):
         assert consumer.last["version"] != 99
         expect_update(mock, consumer, version)
     assert consumer.growth < 16 * MIB
+
+
+def test_pings_are_not_taken_for_the_bytes_of_a_part(fleet, key, context):
+    fleet.model = 1, MockProducer.ROWS
+    mock = MockProducer(context, LOOPBACK, key)
+    consumer = fleet.consumer(mock.endpoint, timeout=1, accept_timeout=PATIENCE)
+    mock.welcome()
+    consumer.post("apply")
+    assert mock.offer(1)["type"] == "accept"
+    mock.say("chunk", index=0, size=CHUNK)
+    for _ in range(200):
+        if (heard := mock.receive())["type"] == "fail":
+            break
+        for _ in range(20):
+            mock.say("ping", working=True)
+    assert "nothing arrived over tcp for 1 s" in heard.get("reason", "")
 
 
 def test_a_consumer_refuses_rings_and_chunks_of_absurd_sizes(served):

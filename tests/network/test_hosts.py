@@ -41,6 +41,16 @@ def test_a_delay_of_50_ms_each_way_changes_no_byte(network, fleet):
     assert producer.last["seconds"] > 0.4
 
 
+@pytest.mark.parametrize("stripes", [1, 4])
+def test_a_link_is_alive_though_no_part_crosses_it_within_the_timeout(stripes, network, fleet):
+    fleet.model = stripes, 1024
+    fleet.settings |= {"timeout": TIMEOUT, "accept_timeout": 30}
+    network.throttle(2, f"{2 * stripes}mbit")
+    producer = fleet.producer(ENDPOINT, network.host(1))
+    sync([producer], [fleet.consumer(ENDPOINT, network.host(2), stripes=stripes)], [1])
+    assert producer.last["seconds"] > 2 * TIMEOUT
+
+
 def cut_during_update(network, producers, consumer, host):
     for producer in producers:
         producer.post("publish", 2)

@@ -1,6 +1,7 @@
-/* A connector that loses its listener. */
+/* A connector's connection: what it carries, and the loss of its listener. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <zmq.h>
 
 #include "common/base/clock.h"
@@ -87,6 +88,47 @@ START_TEST(a_listener_that_comes_back_late_gets_one_connection_that_stays) {
 }
 END_TEST
 
+static span await_message(channel *reader, channel_peer *from) {
+    span heard;
+    while (!channel_receive(reader, from, &heard)) {
+        clock_sleep(MILLISECOND);
+    }
+    return heard;
+}
+
+START_TEST(messages_of_any_number_of_frames_arrive_whole_both_ways) {
+    char name[32];
+    snprintf(name, sizeof name, "test-%016" PRIx64, identity_random());
+    configure(_i == 0 ? name : "tcp://127.0.0.1:0");
+    channel *listener = open_end(true);
+    configure(channel_endpoint(listener));
+    channel *connector = open_end(false);
+    while (!attend(connector)) {
+    }
+    const size_t frame = CHANNEL_REQUEST_FRAME_BYTES;
+    const size_t sizes[] = {0, 1, 255, 256, frame - 1, frame, frame + 1, 2 * frame, 50 * frame + 7};
+    char *bytes = malloc(51 * frame);
+    ck_assert_ptr_nonnull(bytes);
+    for (size_t i = 0; i < 51 * frame; i++) {
+        bytes[i] = (char)(i % 251);
+    }
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        ck_assert_int_eq(channel_send(connector, 0, (span){bytes + i, sizes[i]}), CHANNEL_SENT);
+    }
+    channel_peer from = 0;
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        span heard = await_message(listener, &from);
+        ck_assert(span_equals(heard, (span){bytes + i, sizes[i]}));
+        ck_assert_int_eq(channel_send(listener, from, heard), CHANNEL_SENT);
+    }
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        ck_assert(span_equals(await_message(connector, &from), (span){bytes + i, sizes[i]}));
+    }
+    free(bytes);
+    close_ends(connector, listener);
+}
+END_TEST
+
 /* Greets the first connection as a peer with another security mechanism, and does not hang up. */
 static void greet_wrongly(void *stranger) {
     static const char greeting[64] = "\xff\0\0\0\0\0\0\0\0\x7f\x03\0PLAIN";
@@ -126,4 +168,6 @@ void add_tests(Suite *suite) {
     tcase_add_loop_test(tests, a_listener_that_comes_back_late_gets_one_connection_that_stays, 0,
                         2);
     tcase_add_test(tests, a_listener_is_reached_after_one_that_broke_the_protocol);
+    tcase_add_loop_test(suite_case(suite, "frames"),
+                        messages_of_any_number_of_frames_arrive_whole_both_ways, 0, 2);
 }
