@@ -42,6 +42,12 @@ static wsync_status add_shard(checkpoint *self, const char *path, wsync_error *e
         return error_set(error, WSYNC_ERR_RESOURCE,
                          "%s is still open for writing; let the save finish, or use --watch", path);
     }
+    if (writers == WRITERS_UNKNOWN && checkpoint_file_looks_unfilled(&shard->file)) {
+        return error_set(error, WSYNC_ERR_RESOURCE,
+                         "the end of %s has not been written; let the save finish, or if its last "
+                         "tensor is all zeros, run chmod u+r on it",
+                         path);
+    }
     self->may_have_writers |= writers == WRITERS_UNKNOWN;
     wsync_status status =
         safetensors_read(shard->file.descriptor, shard->file.stamp.size, &shard->header, error);

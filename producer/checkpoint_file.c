@@ -133,3 +133,21 @@ file_writers checkpoint_file_writers(const checkpoint_file *file) {
     fcntl(file->descriptor, F_SETLEASE, F_UNLCK);
     return WRITERS_NONE;
 }
+
+bool checkpoint_file_looks_unfilled(const checkpoint_file *file) {
+    if (file->stamp.changed != file->stamp.modified || file->stamp.size == 0) {
+        return false;
+    }
+    uint64_t size = file->stamp.size;
+    if (lseek(file->descriptor, (off_t)size - 1, SEEK_DATA) < 0 && errno == ENXIO) {
+        return true;
+    }
+    /* Not every file system shows its holes. */
+    static const char zeros[4096];
+    char end[sizeof zeros];
+    struct stat facts;
+    return fstat(file->descriptor, &facts) == 0 && (uint64_t)facts.st_blocks * S_BLKSIZE < size &&
+           size >= sizeof end &&
+           file_read_at(file->descriptor, end, sizeof end, size - sizeof end, NULL) == WSYNC_OK &&
+           memcmp(end, zeros, sizeof end) == 0;
+}

@@ -32,4 +32,8 @@ typedef enum file_writers {
 /* Whether any process has the file open, or mapped, for writing. */
 file_writers checkpoint_file_writers(const checkpoint_file *file);
 
+/* Whether its end looks as if the size was set and the bytes never written: zeros that take no
+ * room, in a file that has not been renamed or given a mode since its last write. */
+bool checkpoint_file_looks_unfilled(const checkpoint_file *file);
+
 #endif

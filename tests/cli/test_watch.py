@@ -6,7 +6,7 @@ import signal
 import time
 
 import pytest
-from program import assert_holds, load_folder, small_language_model, weights, write_sharded
+from program import PROGRAM, assert_holds, load_folder, small_language_model, weights, write_sharded
 from safetensors.torch import save, save_file
 
 
@@ -76,9 +76,7 @@ def set_times(folder, order):
         os.utime(path, (time.time() - 3600 + 60 * minutes,) * 2)
 
 
-@pytest.mark.parametrize(
-    "order", [(4, 1, 2, 3), (4, 5, 2, 3), (2, 3, 0, 1), (4, 2, 3, 1)], ids=str
-)
+@pytest.mark.parametrize("order", [(4, 1, 2, 3), (4, 5, 2, 3), (2, 3, 0, 1), (4, 2, 3, 1)], ids=str)
 @pytest.mark.parametrize("place", ["run", "run/checkpoint-7"])
 def test_a_first_checkpoint_that_may_be_mixed_is_waited_for(order, place, watch, tmp_path, output):
     folder = write_sharded(tmp_path / place)
@@ -139,6 +137,25 @@ def test_a_file_that_is_still_open_is_not_published(watch, tmp_path, output):
         file.write(contents[1000:])
     consumer.next_result()
     assert_holds(output, weights(1))
+
+
+def test_a_file_of_another_user_is_not_published_while_its_end_is_unwritten(start, output):
+    if os.geteuid() != 0:
+        pytest.skip("only root can give a file to another user")
+    contents = save(weights(1, size=100_000))
+    path = output.with_name("slow.safetensors")
+    with path.open("wb", buffering=0) as file:
+        os.chown(path, 65534, 65534)
+        file.truncate(len(contents))
+        file.write(contents[:1000])
+        # Without this capability, root cannot ask who is writing another user's file either.
+        blind = ["--bounding-set=-lease", "--inh-caps=-lease", PROGRAM]
+        producer = start(*blind, "produce", "--model", path, "--watch", program="setpriv")
+        consumer = start("consume", "--output", output)
+        producer.await_log("has not been written")
+        file.write(contents[1000:])
+    consumer.finish()
+    assert_holds(output, weights(1, size=100_000))
 
 
 def test_a_step_folder_gives_its_step_as_the_version(watch, tmp_path, output):

@@ -84,7 +84,9 @@ def test_tcp_leaves_large_blocks_of_the_application_to_their_own_mappings(fleet)
 
 
 def count_sleeps(agent):
-    statuses = (path.read_text() for path in Path(f"/proc/{agent.process.pid}/task").glob("*/status"))
+    statuses = (
+        path.read_text() for path in Path(f"/proc/{agent.process.pid}/task").glob("*/status")
+    )
     return sum(int(text.split("\nvoluntary_ctxt_switches:")[1].split()[0]) for text in statuses)
 
 
