@@ -87,12 +87,16 @@ def test_too_few_consumers_is_a_failure_that_counts_them(start, model, output):
 
 def test_a_consumer_that_is_interrupted_while_others_gather_can_be_replaced(start, model, output):
     producer = start("produce", "--model", model, "--consumers", 2, "--verbose")
+    stopped = start("consume", "--output", output, "--name", "stopped")
+    producer.await_log("consumer stopped connected")
+    stopped.process.send_signal(signal.SIGSTOP)
     first = start("consume", "--output", output, "--name", "first")
     producer.await_log("first uses")
     first.process.send_signal(signal.SIGINT)
     producer.await_log("first closed")
     start("consume", "--output", output, "--name", "second")
     producer.await_log("second uses")
+    stopped.process.kill()
     start("consume", "--output", output.with_name("third")).finish()
     producer.finish()
 
