@@ -13,6 +13,7 @@ from weightsync._layout import Patterns, _matcher
 from weightsync._recorder import messages
 from weightsync._recorder.coverage import Need
 from weightsync._recorder.destinations import MOST_STAGED, Destinations, places_of, staged_bytes
+from weightsync._recorder.dry_run import Tensors
 from weightsync._recorder.loading import Loading
 from weightsync._recorder.model_state import Outline, Weight, preserved, weights_of
 from weightsync._recorder.recording import Recording, record
@@ -47,6 +48,8 @@ class Recorder:
         self._recording: Recording | None = None
         self._outline: Outline | None = None
         self._unused: list[int] = []
+        self._left_alone: list[Weight] = []
+        """The weights that the recording does not write, and `ignore` excuses."""
         self._why_no_replay = ""
         self._iterator_source: object = None
         """The consumer whose last update came from an iterator, and was the recorded one."""
@@ -61,6 +64,9 @@ class Recorder:
 
     _notes: tuple[str, ...] = ()
     """Attributes in which the loader only keeps track of itself, so a replay need not set them."""
+
+    def _load_weights(self, tensors: Tensors) -> Any:
+        return self.model.load_weights(tensors)
 
     def _start(self, recording: Recording | None) -> None:
         """Makes the model ready for its loader. There is no recording of an unknown iterator."""
@@ -92,6 +98,9 @@ class Recorder:
     def _check_partial(self, recording: Recording | None) -> None:
         """Raises unless the weights that it leaves out will keep their values."""
 
+    def _check_left_alone(self, weights: list[Weight], recording: Recording) -> None:
+        """Raises unless these ignored weights have good values, and will keep them."""
+
     # ---- Recording ----
 
     @contextmanager
@@ -108,9 +117,13 @@ class Recorder:
             return last
         self._recording = self._destinations = self._iterator_source = None
         with self._as_for_loading():
-            made = record(self.model, tensors, self._need, self._tied_embedding(), self._notes)
+            head = self._tied_embedding()
+            made = record(self.model, self._load_weights, tensors, self._need, head, self._notes)
         self._recording, self._outline = made, Outline(self.model)
         self._unused = [i for i in made.unused if not self._is_spare(tensors[i].name)]
+        written = {weight.name for weight, _ in made.layouts}
+        unwritten = (each for each in weights_of(self.model) if each.name not in written)
+        self._left_alone = [each for each in unwritten if self._is_ignored(each.name)]
         self._why_no_replay = self._why_only_loader()
         if not self._why_no_replay and staged_bytes(made) > MOST_STAGED:
             self._why_no_replay = f"too many to set aside: {_why_loaded(made)}"
@@ -124,6 +137,8 @@ class Recorder:
             self._check_partial(recording)
         elif recording.refusal:
             raise MismatchError(recording.refusal)
+        elif self._left_alone:
+            self._check_left_alone(self._left_alone, recording)
         if names := [tensors[index].name for index in update.find_unused(self._unused)]:
             weights = [weight.name for weight in weights_of(self.model)]
             raise messages.unused(names, names[0] in recording.read_in_part, weights)
@@ -194,7 +209,7 @@ class Recorder:
                 raise MismatchError("the engine moved its weights while they were written")
             destinations.fill_padding()
             if recording.calls_loader:
-                loading = Loading(self.model, _in_ties(recording))
+                loading = Loading(self.model, self._load_weights, _in_ties(recording))
                 loading.run([list(destinations.staged.items())])
                 loading.check_ties(recording.tied)
             self._finish(recording)
@@ -253,7 +268,8 @@ class Recorder:
         if first is None:
             raise MismatchError(f"version {update.version} has no tensors")
         with self._started(update, recording):
-            loading = Loading(self.model, _in_ties(recording) if recording else _is_outside_layers)
+            may_be_tied = _in_ties(recording) if recording else _is_outside_layers
+            loading = Loading(self.model, self._load_weights, may_be_tied)
             loading.run(chain([first], batches))
             self._finish(recording)
         recording = recording or self._approve(update, update._listing() or ())

@@ -12,14 +12,10 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 from weightsync._errors import AbortedError
+from weightsync.integrations._models import DAMAGED, NO_VERSION
 
-NO_VERSION = "none"
 CHECK = "weightsync_check"
 CANCEL = "weightsync_cancel"
-
-_DAMAGED = (
-    "an update of the weights failed part-way, so the engine cannot serve until a full one succeeds"
-)
 
 
 class WorkerState(NamedTuple):
@@ -40,6 +36,10 @@ def _check(worker: Any, update_info: dict[str, Any]) -> None:
     worker.weight_transfer_engine.check(update_info)
 
 
+def _note_checkpoint(worker: Any, is_held: bool) -> None:
+    worker.weight_transfer_engine.note_checkpoint(is_held)
+
+
 class _Guard:
     """Of one engine core."""
 
@@ -54,6 +54,7 @@ class _Guard:
     def discard(self) -> None:
         """A sleep of level 2 frees the weights, and keeps no copy."""
         self._is_discarded = True
+        self._call(_note_checkpoint, None, (False,))
         self._core.set_weight_version(NO_VERSION)
 
     def call(self, method: Any, timeout: Any, args: Any, kwargs: Any) -> Any:
@@ -76,6 +77,7 @@ class _Guard:
         results = self._call(method, timeout, args, kwargs)
         if method == "reload_weights":
             self._is_damaged = self._is_discarded = False
+            self._call(_note_checkpoint, None, (True,))
         elif method == "update_weights":
             self._hear()
         return results
@@ -115,7 +117,7 @@ class _Guard:
 
     def _finish(self, timeout: Any) -> Any:
         if self._is_damaged:
-            raise AbortedError(_DAMAGED)
+            raise AbortedError(DAMAGED)
         was_open, self._session = self._session, None
         return self._call("finish_weight_update", timeout) if was_open else []
 

@@ -1,4 +1,4 @@
-"""Runs `vllm serve` on loopback, in a fork of this process, which saves importing vLLM again."""
+"""Runs `vllm serve` on loopback, forked from one process that has imported vLLM."""
 
 import multiprocessing
 import os
@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 import vllm.entrypoints.cli.main
 import vllm.entrypoints.cli.serve
 
-from weightsync.integrations import Deadline, EngineError
+from small_llama import PROMPT
+from weightsync.integrations import Deadline, Driver, EngineError
 from weightsync.integrations.vllm import Vllm
 
 PATIENCE = 900
@@ -24,9 +25,14 @@ FLAGS = [
 ]
 SYNCED = ["--load-format=dummy", '--weight-transfer-config={"backend": "weightsync"}']
 
+# This process may have built models of its own, whose process group a fork would inherit.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload([__name__])
+
 
 def main(arguments, variables):
     os.setpgrp()
+    multiprocessing.set_start_method("fork", force=True)
     os.environ.update(variables, VLLM_SERVER_DEV_MODE="1")
     sys.argv = ["vllm", "serve", *arguments]
     vllm.entrypoints.cli.main.main()
@@ -50,12 +56,33 @@ class Server(Vllm):
         return [self.generate(prompt) for prompt in PROMPTS]
 
 
+class Client:
+    """As `engine_faults` needs it."""
+
+    def __init__(self, url):
+        self.server = Server(url)
+
+    def drive(self, *endpoint, **options):
+        return Driver([Vllm(self.server.url)], *endpoint, **options)
+
+    def generate(self):
+        body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "ignore_eos": True}
+        answer = self.server.call("/v1/completions", body | {"return_token_ids": True})
+        return answer["choices"][0]["token_ids"]
+
+    def version(self):
+        return self.server.get("/weight_info")["weight_version"]
+
+    def resume(self):
+        self.server.call("/resume")
+
+
 @contextmanager
 def serve(model, *flags, **variables):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [str(model), f"--port={port}", *FLAGS, *flags]
-    process = multiprocessing.get_context("fork").Process(target=main, args=(arguments, variables))
+    process = _context.Process(target=main, args=(arguments, variables))
     process.start()
     server = Server(f"http://127.0.0.1:{port}")
     try:
