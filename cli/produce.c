@@ -101,7 +101,7 @@ static wsync_status publish(server *self, checkpoint *model, int64_t version, ws
                                        &publishing, has_next, self, &report, error)
             : producer_publish_reader(self->producer, model->views, model->count, &reader,
                                       &publishing, &report, error);
-    bool is_news = report && (!self->catches_up || report->committed > 0);
+    bool is_news = report && (!self->catches_up || report->committed + report->staged > 0);
     if (is_news && self->json && status != WSYNC_ERR_CANCELLED) {
         wsync_status printed =
             print_json(report, model->path, status == WSYNC_OK, self->catches_up, error);

@@ -64,6 +64,20 @@ static wsync_status record_digests(wsync_update *update, wsync_error *error) {
     return WSYNC_OK;
 }
 
+/* Overlapping destinations that could not be judged beforehand are right if each holds its own. */
+static wsync_status reread(wsync_update *update, wsync_stream stream, wsync_error *error) {
+    wsync_consumer *self = update->consumer;
+    if (!self->party.values.verify && !self->binding.writes_shared) {
+        return WSYNC_OK;
+    }
+    wsync_status status = consumer_reread(self, stream, NULL, NULL, error);
+    if (status == WSYNC_ERR_CORRUPT && self->binding.writes_shared) {
+        error_add_context(error, "destinations overlap in memory, and were sent different values");
+        return WSYNC_ERR_MISMATCH;
+    }
+    return status;
+}
+
 static wsync_status apply(wsync_update *update, wsync_stream stream, wsync_error *error) {
     wsync_consumer *self = update->consumer;
     const binding *bound = &self->binding;
@@ -73,12 +87,16 @@ static wsync_status apply(wsync_update *update, wsync_stream stream, wsync_error
         return error_set(error, WSYNC_ERR_INVALID, "no destinations are bound");
     }
     TRY(party_claim_gpu(&self->party, bound->list.gpu, NULL, error));
+    update->applies = true;
     TRY(match_ahead(update, error));
+    TRY(update->offer.disjoint ? binding_check_overlaps(bound, update->tensors, error) : WSYNC_OK);
+    TRY(update->offer.partial ? held_tensors_confirm(update, stream, error) : WSYNC_OK);
+    TRY(update->offer.manifest != 0 ? reading_check_enough(update, error) : WSYNC_OK);
     route_needs needs = {
         .against_direct = bound->has_host_tensors ? "some destinations are in host memory" : NULL,
         .against_casts = bound->casts ? "both sides convert dtypes" : NULL};
-    update->applies = true;
     update->has_digests = values->digest || values->verify || update->offer.delta ||
+                          bound->overlaps.is_shared != NULL ||
                           (update->offer.manifest != 0 ? bound->compares : bound->list.has_ties);
     update->digest_base = (uint32_t)bound->list.described.count;
     TRY(self->atomic != NULL ? atomic_apply(update, stream, error)
@@ -87,15 +105,21 @@ static wsync_status apply(wsync_update *update, wsync_stream stream, wsync_error
             : apply_stream(update, needs, stream, error));
     TRY(record_digests(update, error));
     TRY(patching_record(update, error));
-    if (values->verify) {
-        TRY(consumer_reread(self, stream, NULL, NULL, error));
-    }
+    TRY(reread(update, stream, error));
+    TRY(update->hooks != NULL ? update->hooks->written(update->hooks->context, error) : WSYNC_OK);
     return reading_finish(update, error);
 }
 
-wsync_status wsync_update_apply(wsync_update *update, wsync_stream stream, wsync_error *error) {
+wsync_status update_apply_with(wsync_update *update, wsync_stream stream, const apply_hooks *hooks,
+                               wsync_error *error) {
     device_trace_begin("weightsync apply");
+    update->hooks = hooks;
     wsync_status status = reading_conclude(update, apply(update, stream, &update->failure), error);
+    update->hooks = NULL;
     device_trace_end();
     return status;
+}
+
+wsync_status wsync_update_apply(wsync_update *update, wsync_stream stream, wsync_error *error) {
+    return update_apply_with(update, stream, NULL, error);
 }

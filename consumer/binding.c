@@ -4,6 +4,7 @@
 
 #include <weightsync/weightsync.h>
 
+#include "common/tensor/blocks.h"
 #include "common/tensor/dtype.h"
 #include "common/tensor/name_sample.h"
 #include "common/tensor/view.h"
@@ -30,6 +31,7 @@ wsync_status binding_replace(binding *self, const wsync_view *views, size_t coun
     wsync_status status = made.occupancies != NULL && made.assignments != NULL
                               ? check_writable(&made.list, error)
                               : error_no_memory(error);
+    status = status == WSYNC_OK ? overlaps_find(&made.overlaps, &made.list, error) : status;
     binding_destroy(status == WSYNC_OK ? self : &made);
     if (status == WSYNC_OK) {
         *self = made;
@@ -43,7 +45,7 @@ void binding_start(binding *self) {
         self->assignments[i] = (assignment){NO_TENSOR, false};
     }
     self->matched = 0;
-    self->casts = self->compares = false;
+    self->casts = self->compares = self->writes_any = self->writes_shared = false;
     self->skipped_bytes = 0;
 }
 
@@ -93,6 +95,8 @@ static wsync_status assign(binding *self, const matching *by, uint32_t tensor, u
     wsync_view held = manifest_view(by->tensors, tensor);
     TRY(check_alike(wanted, &held, by->may_cast, error));
     self->casts = self->casts || wanted->dtype != held.dtype;
+    self->writes_any |= self->list.described.entries[destination].bytes > 0;
+    self->writes_shared |= binding_is_shared(self, destination);
     occupancy *memory = binding_occupancy(self, destination);
     if (memory->writer == NO_TENSOR) {
         memory->writer = tensor;
@@ -133,6 +137,38 @@ static wsync_status check_names(const name_sample *missing, const name_sample *u
                      name_sample_text(unexpected).text);
 }
 
+static bool takes_bytes(const binding *self, uint32_t tensor) {
+    uint32_t part = self->firsts[tensor];
+    while (part != NO_TENSOR && self->list.described.entries[part].bytes == 0) {
+        part = self->list.described.entries[part].next_part;
+    }
+    return part != NO_TENSOR;
+}
+
+/* FP8 values mean nothing without their scales, so allowing unexpected names does not cover those.
+ */
+static wsync_status check_scales(const binding *self, const matching *by, wsync_error *error) {
+    span suffix = span_of_text(SCALES_SUFFIX);
+    for (uint32_t scales = 0; scales < by->tensors->count; scales++) {
+        span name = manifest_name_span(by->tensors, scales);
+        span stem = {name.data, name.size - SMALLER(name.size, suffix.size)};
+        if (self->firsts[scales] != NO_TENSOR ||
+            !span_equals((span){name.data + stem.size, name.size - stem.size}, suffix)) {
+            continue;
+        }
+        uint32_t values = manifest_find(by->tensors, stem);
+        if (values != NO_TENSOR && by->tensors->entries[values].dtype == WSYNC_FLOAT8_E4M3FN &&
+            takes_bytes(self, values) && selection_takes(by->selection, name.data) &&
+            !is_wanted_by_any_name(self, by, scales)) {
+            return error_set(error, WSYNC_ERR_MISMATCH,
+                             "the consumer takes the FP8 values %.300s, but has no destination for "
+                             "their scales %.300s; give it one, or select only the values",
+                             manifest_name(by->tensors, values), name.data);
+        }
+    }
+    return WSYNC_OK;
+}
+
 wsync_status binding_match(binding *self, const matching *by, bool last, wsync_error *error) {
     if (!array_reserve(&self->firsts, &self->capacity, by->tensors->count, sizeof(*self->firsts))) {
         return error_no_memory(error);
@@ -156,7 +192,27 @@ wsync_status binding_match(binding *self, const matching *by, bool last, wsync_e
     }
     name_sample missing = last ? find_missing(self, by) : (name_sample){0};
     TRY(check_names(&missing, &unexpected, error));
+    TRY(last ? check_scales(self, by, error) : WSYNC_OK);
     return last && !by->partial ? selection_check(by->selection, by->tensors, error) : WSYNC_OK;
+}
+
+wsync_status binding_check_overlaps(const binding *self, const manifest *tensors,
+                                    wsync_error *error) {
+    for (size_t i = 0; i < self->overlaps.count; i++) {
+        overlap pair = self->overlaps.pairs[i];
+        const wsync_view *views = self->list.views;
+        uint32_t first = self->occupancies[pair.first].writer;
+        uint32_t second = self->occupancies[pair.second].writer;
+        if (first != NO_TENSOR && second != NO_TENSOR &&
+            (tensors->entries[first].holder != tensors->entries[second].holder ||
+             !views_place_alike(&views[pair.first], &views[pair.second]))) {
+            return error_set(error, WSYNC_ERR_MISMATCH,
+                             "the destinations of %.300s and %.300s overlap in memory, but are not "
+                             "to get the same elements; give each memory of its own",
+                             manifest_name(tensors, first), manifest_name(tensors, second));
+        }
+    }
+    return WSYNC_OK;
 }
 
 wsync_status selection_check(const name_filter *selection, const manifest *tensors,
@@ -178,6 +234,7 @@ void binding_forget_digests(binding *self) {
 
 void binding_destroy(binding *self) {
     view_list_destroy(&self->list);
+    overlaps_destroy(&self->overlaps);
     free(self->occupancies);
     free(self->assignments);
     free(self->firsts);

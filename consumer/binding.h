@@ -3,7 +3,7 @@
 #define CONSUMER_BINDING_H
 
 #include "common/tensor/name_filter.h"
-#include "common/tensor/view_list.h"
+#include "common/tensor/overlaps.h"
 
 typedef struct assignment {
     uint32_t tensor; /* NO_TENSOR if none is read for this destination */
@@ -32,6 +32,7 @@ typedef struct binding {
     uint32_t flags;
     bool has_host_tensors;
     occupancy *occupancies;
+    overlaps overlaps;
 
     assignment *assignments; /* for each destination */
     uint32_t *firsts; /* for each tensor matched so far, the first destination with its name */
@@ -39,6 +40,8 @@ typedef struct binding {
     size_t capacity;
     bool casts;
     bool compares;
+    bool writes_any;
+    bool writes_shared;     /* memory that may be part of another destination too */
     uint64_t skipped_bytes; /* of the update, that are for no destination */
 } binding;
 
@@ -60,6 +63,16 @@ uint32_t binding_next(const binding *self, uint32_t tensor, uint32_t destination
 static inline occupancy *binding_occupancy(const binding *self, uint32_t destination) {
     return &self->occupancies[self->list.described.entries[destination].holder];
 }
+
+static inline bool binding_is_shared(const binding *self, uint32_t destination) {
+    return self->overlaps.is_shared != NULL &&
+           self->overlaps.is_shared[self->list.described.entries[destination].holder];
+}
+
+/* After the last match, if the producer's `tensors` share memory only by their ties: fails if two
+ * destinations that overlap are not to get the same elements there. */
+WSYNC_MUST_USE wsync_status binding_check_overlaps(const binding *self, const manifest *tensors,
+                                                   wsync_error *error);
 
 /* The destinations may no longer hold what was applied. */
 void binding_forget_digests(binding *self);

@@ -61,6 +61,7 @@ static void destroy(wsync_consumer *self) {
     blob_destroy(&self->encoded);
     name_filter_destroy(&self->selection);
     binding_destroy(&self->binding);
+    held_tensors_destroy(&self->held);
     free(self);
 }
 
@@ -125,6 +126,16 @@ void consumer_spoil(wsync_consumer *self) {
     pump_unlock(&self->party.pump);
 }
 
+/* Pieces of several ranks are put together in scratch memory, so only rank 0's route is lent. */
+void consumer_lend(wsync_consumer *consumer, bool is_lent) {
+    if (consumer->atomic == NULL) {
+        pump_lock(&consumer->party.pump);
+        consumer->update.lead->routes.is_lent = is_lent;
+        route_set_tidy(&consumer->update.lead->routes);
+        pump_unlock(&consumer->party.pump);
+    }
+}
+
 const char *wsync_consumer_transport(const wsync_consumer *consumer) {
     return consumer->transport;
 }
@@ -152,6 +163,7 @@ wsync_status wsync_consumer_bind(wsync_consumer *consumer, const wsync_view *vie
         consumer->verify_plan.is_built = false;
         consumer->wishes++;
     }
+    consumer->binds++;
     consumer->wishes += bound->flags != flags;
     bound->flags = flags;
     TRY(party_claim_gpu(&consumer->party, bound->list.gpu, NULL, error));

@@ -6,6 +6,8 @@
 
 #include "consumer/binding.h"
 #include "consumer/feed_set.h"
+#include "consumer/held_tensors.h"
+#include "consumer/language_binding.h"
 #include "consumer/patching.h"
 #include "consumer/scratch.h"
 
@@ -29,7 +31,8 @@ struct wsync_update {
 
     feed *lead;
     bool applies;
-    bool is_reread; /* the destinations, before asking for a delta */
+    const apply_hooks *hooks; /* optional, and only during apply */
+    bool is_reread;           /* the destinations, before asking for a delta */
     bool is_assembled;
     bool has_digests;
     uint32_t digest_base; /* how many of the mover's digests are of destinations */
@@ -117,6 +120,8 @@ struct wsync_consumer {
     name_filter selection;
     binding binding;
     uint64_t wishes; /* rises when either changes */
+    uint64_t binds;  /* and this with every bind, since new memory may have the old addresses */
+    held_tensors held;
     apply_basis matched;
     apply_basis planned;
     kept_plan apply_plan;
@@ -138,6 +143,10 @@ WSYNC_MUST_USE wsync_status consumer_check_idle(const wsync_consumer *self, wsyn
 
 /* Without the lock: what it holds was found to be wrong. */
 void consumer_spoil(wsync_consumer *self);
+
+/* Rereads the destinations. The mover's digest number i is then that of holder i. */
+WSYNC_MUST_USE wsync_status consumer_take_digests(wsync_consumer *self, wsync_stream stream,
+                                                  wsync_error *error);
 
 /* wsync_consumer_verify, without making the consumer dirty. */
 WSYNC_MUST_USE wsync_status consumer_reread(wsync_consumer *self, wsync_stream stream,

@@ -46,6 +46,7 @@ static wsync_status start(wsync_update *update, const wsync_load_options *option
     if (update->offer.manifest != 0 && !update->offer.partial) {
         TRY(selection_check(&self->selection, update->tensors, error));
     }
+    TRY(update->offer.manifest != 0 ? reading_check_enough(update, error) : WSYNC_OK);
     TRY(choose_device(update, options, &load->device, error));
     bool borrows = options->allocate == NULL;
     route_needs needs = {
@@ -90,6 +91,27 @@ wsync_status loading_allocate(wsync_update *update, size_t count, wsync_error *e
                : WSYNC_OK;
 }
 
+/* By these a partial update can later be applied to wherever the caller has put the tensors. */
+static void note_stream_digests(wsync_update *update) {
+    const uint64_t *sums = update->consumer->mover.digests.sums;
+    for (uint32_t tensor = 0; tensor < update->tensors->count; tensor++) {
+        uint32_t read =
+            loading_was_read(update, tensor) ? tensor : update->tensors->entries[tensor].holder;
+        if (loading_was_read(update, read)) {
+            held_tensors_note_digest(update, tensor, sums[digest_as_received(update, read)]);
+        }
+    }
+}
+
+static void note_assembled_digests(wsync_update *update) {
+    const wsync_consumer *self = update->consumer;
+    for (size_t i = 0; i < self->assembly.use_count; i++) {
+        const use *taker = &self->assembly.uses[i];
+        held_tensors_note_digest(update, taker->tensor,
+                                 self->mover.digests.sums[digest_as_received(update, taker->want)]);
+    }
+}
+
 static wsync_status finish(wsync_update *update, wsync_error *error) {
     wsync_consumer *self = update->consumer;
     TRY(reading_drain(update, error));
@@ -102,7 +124,11 @@ static wsync_status finish(wsync_update *update, wsync_error *error) {
         TRY(selection_check(&self->selection, update->tensors, error));
     }
     binding_forget_digests(&self->binding);
-    return reading_finish(update, error);
+    TRY(reading_finish(update, error));
+    if (update->has_digests) {
+        (update->is_assembled ? note_assembled_digests : note_stream_digests)(update);
+    }
+    return WSYNC_OK;
 }
 
 static wsync_status advance(wsync_update *update, const wsync_batch **batch, wsync_error *error) {

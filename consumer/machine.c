@@ -79,8 +79,9 @@ static void show_state(const consumer_machine *self, message *sent) {
     sent->version = sent->state != WSYNC_READY ? 0
                     : is_spare                 ? self->engine_version
                                                : self->version;
-    sent->held_epoch = self->state == WSYNC_READY ? self->held_epoch : 0;
-    sent->held_update = self->state == WSYNC_READY ? self->held_update : 0;
+    bool holds = self->state == WSYNC_READY && !self->is_spent;
+    sent->held_epoch = holds ? self->held_epoch : 0;
+    sent->held_update = holds ? self->held_update : 0;
 }
 
 void consumer_machine_send(consumer_machine *self, message sent) {
@@ -149,7 +150,9 @@ static void receive_offer(consumer_machine *self, const message *received) {
     self->pending = (offer){.epoch = received->epoch,
                             .update = received->update,
                             .version = received->version,
+                            .revision = received->revision,
                             .partial = received->partial,
+                            .disjoint = received->disjoint,
                             .base = received->base,
                             .manifest = received->manifest,
                             .atlas = received->atlas && received->manifest != 0,
@@ -180,6 +183,8 @@ static void commit(consumer_machine *self) {
     self->version = self->taken.version;
     self->held_epoch = self->taken.epoch;
     self->held_update = self->taken.update;
+    self->held_revision = self->taken.revision;
+    self->is_spent = false;
     if (!self->confirms_later) {
         consumer_machine_confirm(self, NULL);
     }
@@ -189,6 +194,17 @@ void consumer_machine_commit_alone(consumer_machine *self) {
     if (self->phase != CONSUMER_IDLE) {
         commit(self);
     }
+}
+
+/* False if memory runs out. The base of tensors that came with no list is certain only now. */
+static bool receive_done(consumer_machine *self, const message *received) {
+    self->done = true;
+    self->taken.base = received->base;
+    wsync_error cause = WSYNC_ERROR_INIT;
+    if (consumer_machine_check_base(self, &cause) != WSYNC_OK) {
+        consumer_machine_fail(self, &cause);
+    }
+    return keep_entries(self, received->entries) && blob_assign(&self->digests, received->digests);
 }
 
 static void receive_in_update(consumer_machine *self, const message *received) {
@@ -214,9 +230,7 @@ static void receive_in_update(consumer_machine *self, const message *received) {
         self->sizes[self->announced++ % SETTINGS_MAX_SLOTS] = received->size;
         kept = keep_entries(self, received->entries);
     } else if (received->type == MESSAGE_DONE && expects_chunk) {
-        self->done = true;
-        kept =
-            keep_entries(self, received->entries) && blob_assign(&self->digests, received->digests);
+        kept = receive_done(self, received);
     } else if (received->type == MESSAGE_COMMIT && self->phase == CONSUMER_PREPARED) {
         commit(self);
     } else if (received->type != MESSAGE_PING) {

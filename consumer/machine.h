@@ -12,8 +12,10 @@ typedef struct offer {
     uint64_t epoch;
     uint64_t update; /* 0 for no offer */
     int64_t version;
+    uint64_t revision; /* of the trainer's weights; a catch-up repeats it */
     bool partial;
-    uint64_t base;
+    uint64_t base;       /* the earliest revision that a partial update can be added to */
+    bool disjoint;       /* no two of the trainer's tensors share memory, unless they are tied */
     uint64_t manifest;   /* 0 if tensors are listed as they arrive */
     bool atlas;          /* the manifest is one */
     bool cuts;           /* the producer can send pieces */
@@ -83,6 +85,7 @@ typedef struct consumer_machine {
     int64_t version;
     uint64_t held_epoch;
     uint64_t held_update;
+    uint64_t held_revision;
     bool touched;             /* something may have been written or handed over */
     wsync_state state_before; /* to return to if the update ends untouched */
 
@@ -90,6 +93,7 @@ typedef struct consumer_machine {
      */
     wsync_state engine_state;
     int64_t engine_version;
+    bool is_spent; /* the engine has become dirty since the spare was filled, and needs it again */
 
     offer pending;
     blob manifest; /* the last one received */

@@ -44,7 +44,7 @@ wsync_status consumer_machine_check(const consumer_machine *self, wsync_error *e
 wsync_status consumer_machine_check_base(const consumer_machine *self, wsync_error *error) {
     wsync_state state = self->state == WSYNC_UPDATING ? self->state_before : self->state;
     if (!self->taken.partial || (state == WSYNC_READY && self->held_epoch == self->taken.epoch &&
-                                 self->held_update >= self->taken.base)) {
+                                 self->held_revision >= self->taken.base)) {
         return WSYNC_OK;
     }
     if (state != WSYNC_READY) {
@@ -52,10 +52,11 @@ wsync_status consumer_machine_check_base(const consumer_machine *self, wsync_err
                          "the update is partial, but this consumer is %s; it needs a full update",
                          state == WSYNC_EMPTY ? "empty" : "dirty");
     }
-    return error_set(error, WSYNC_ERR_MISMATCH,
-                     "the update is partial, but this consumer holds version %" PRId64
-                     ", not this producer's previous one; it needs a full update",
-                     self->version);
+    return error_set(
+        error, WSYNC_ERR_MISMATCH,
+        "the update is partial, but this consumer holds version %" PRId64
+        ", and has missed a change to tensors that the update leaves out; it needs a full update",
+        self->version);
 }
 
 static void start_updating(consumer_machine *self) {

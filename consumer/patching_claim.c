@@ -1,82 +1,6 @@
 /* Whether a consumer may ask for a delta, and if not, why. */
-#include <stdlib.h>
-
-#include "common/tensor/view.h"
+#include "common/tensor/dtype.h"
 #include "consumer/apply.h"
-
-typedef struct interval {
-    uint64_t begin;
-    uint64_t end;
-    const wsync_view *gapped; /* NULL if its destination fills it */
-} interval;
-
-static int by_begin(const void *a, const void *b) {
-    uint64_t first = ((const interval *)a)->begin;
-    uint64_t second = ((const interval *)b)->begin;
-    return (first > second) - (first < second);
-}
-
-/* In bytes; 0 for an axis that is never stepped along. */
-static uint64_t step_of(const wsync_view *view, int axis) {
-    return view->shape[axis] > 1
-               ? (uint64_t)llabs(view->strides[axis]) * dtype_word_bytes(view->dtype)
-               : 0;
-}
-
-/* Counting in periods from its beginning, it touches no more than this many bytes of each. */
-static uint64_t reach_within(const interval *held, uint64_t period) {
-    uint64_t reach = held->end - held->begin;
-    for (int axis = 0; held->gapped != NULL && axis < held->gapped->ndim; axis++) {
-        uint64_t step = step_of(held->gapped, axis);
-        reach -= step % period == 0 ? step * (uint64_t)(held->gapped->shape[axis] - 1) : 0;
-    }
-    return reach;
-}
-
-/* Whether they keep to different parts of one of `paced`'s strides, as a matrix's columns do. */
-static bool take_turns(const interval *first, const interval *second, const wsync_view *paced) {
-    for (int axis = 0; paced != NULL && axis < paced->ndim; axis++) {
-        uint64_t period = step_of(paced, axis);
-        uint64_t lag = period > 0 ? (second->begin - first->begin) % period : 0;
-        if (lag > 0 && reach_within(first, period) <= lag &&
-            reach_within(second, period) <= period - lag) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* Memory that two destinations share would get each difference twice. Those that are interleaved in
- * no regular way count as sharing some. */
-static wsync_status find_overlap(const binding *bound, bool *found, wsync_error *error) {
-    const manifest *described = &bound->list.described;
-    interval *held = calloc(described->count + 1, sizeof(*held));
-    if (held == NULL) {
-        return error_no_memory(error);
-    }
-    size_t count = 0;
-    for (size_t i = 0; i < described->count; i++) {
-        const wsync_view *view = &bound->list.views[i];
-        uint64_t bytes = described->entries[i].bytes;
-        int64_t low = 0;
-        int64_t high = 0;
-        if (bound->assignments[i].stores && bytes > 0 && view_extent(view, &low, &high)) {
-            uint64_t begin = (uintptr_t)view->data + (uint64_t)low;
-            uint64_t extent = (uint64_t)(high - low);
-            held[count++] = (interval){begin, begin + extent, extent != bytes ? view : NULL};
-        }
-    }
-    qsort(held, count, sizeof(*held), by_begin);
-    for (const interval *first = held; first < held + count; first++) {
-        for (const interval *second = first + 1;
-             !*found && second < held + count && second->begin < first->end; second++) {
-            *found = !take_turns(first, second, first->gapped) &&
-                     !take_turns(first, second, second->gapped);
-        }
-    }
-    free(held);
-    return WSYNC_OK;
-}
 
 /* A region that such a rank has a part in goes unchecked, and so would the others' patches to it.
  */
@@ -95,6 +19,10 @@ static const char *find_obstacle(const wsync_update *update) {
     const binding *bound = &update->consumer->binding;
     if (lacks_digests(&update->consumer->feeds)) {
         return "a rank of the producer sends no digests, so a delta could not be checked";
+    }
+    /* Memory that two destinations share would get each difference twice. */
+    if (bound->writes_shared) {
+        return "some of its destinations overlap";
     }
     if (bound->casts) {
         return "it converts dtypes, so it does not hold the bytes that are sent";
@@ -148,9 +76,7 @@ wsync_status patching_record(wsync_update *update, wsync_error *error) {
                          "the producer sent no digests, so its delta cannot be checked");
     }
     TRY(update->is_assembled && update->is_reread ? compare_uses(update, error) : WSYNC_OK);
-    bool overlaps = false;
-    TRY(find_overlap(&consumer->binding, &overlaps, error));
-    self->obstacle = overlaps ? "some of its destinations overlap" : find_obstacle(update);
+    self->obstacle = find_obstacle(update);
     self->epoch = update->offer.epoch;
     self->update = update->offer.update;
     self->wishes = consumer->wishes;

@@ -84,6 +84,7 @@ static wsync_status read_pieces(piecing *job, wsync_error *error) {
         assembly_is_needed(update, false, self->selection.patterns.count > 0)) {
         return read_assembled(job, error);
     }
+    TRY(update->offer.manifest != 0 ? reading_check_enough(update, error) : WSYNC_OK);
     const settings *values = &self->party.values;
     if (values->device == DEVICE_AUTO && values->transport == TRANSPORT_AUTO &&
         update->offer.transport == TRANSPORT_AUTO && update->offer.has_gpu) {

@@ -55,6 +55,28 @@ uint64_t reading_selected_bytes(const wsync_update *update) {
     return bytes;
 }
 
+wsync_status reading_check_enough(wsync_update *update, wsync_error *error) {
+    const binding *bound = &update->consumer->binding;
+    if (update->offer.partial) {
+        return held_tensors_check(update, error);
+    }
+    bool takes_any = update->applies && (bound->writes_any || bound->list.described.bytes == 0);
+    for (uint32_t i = 0; !update->applies && !takes_any && i < update->tensors->count; i++) {
+        takes_any = update->tensors->entries[i].bytes > 0 && reading_selects(update, i);
+    }
+    if (takes_any) {
+        return WSYNC_OK;
+    }
+    name_sample sent = {0};
+    for (size_t i = 0; i < update->tensors->count; i++) {
+        name_sample_add(&sent, manifest_name(update->tensors, i));
+    }
+    return error_set(error, WSYNC_ERR_MISMATCH,
+                     "the update is full, but has no bytes that this consumer takes; compare its "
+                     "names and its selection with what the producer sends: %s",
+                     sent.count > 0 ? name_sample_text(&sent).text : "nothing");
+}
+
 wsync_status reading_begin(wsync_update *update, wsync_stream stream, wsync_error *error) {
     wsync_consumer *self = update->consumer;
     update->stage = UPDATE_READING;
@@ -210,10 +232,17 @@ wsync_status reading_tend(wsync_update *update, wsync_error *error) {
     return status == WSYNC_OK ? waiter_check(&pump_of(update)->waiter, clock_now(), error) : status;
 }
 
+void reading_note_queued(const wsync_update *update) {
+    if (update->hooks != NULL) {
+        update->hooks->queued(update->hooks->context);
+    }
+}
+
 wsync_status reading_drain(wsync_update *update, wsync_error *error) {
     mover *unpacker = &update->consumer->mover;
     bool is_all_marked = update->received > 0 && unpacker->digests.gpu_count == 0;
     TRY(mover_fetch_digests(unpacker, error));
+    reading_note_queued(update);
     pump_lock(pump_of(update));
     wsync_status status = ack_until(update, NULL, error);
     pump_unlock(pump_of(update));
@@ -333,6 +362,8 @@ static void let_go(const feed_set *all) {
 }
 
 wsync_status reading_finish(wsync_update *update, wsync_error *error) {
+    TRY(update->offer.manifest == 0 ? reading_check_enough(update, error) : WSYNC_OK);
+    TRY(held_tensors_record(update, error));
     update->stage = UPDATE_READ;
     let_go(&update->consumer->feeds);
     TRY(feed_set_commit_followers(&update->consumer->feeds, error));

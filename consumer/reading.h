@@ -24,6 +24,10 @@ bool reading_selects_bytes(const wsync_update *update, uint32_t tensor);
 /* Tied names count once. */
 uint64_t reading_selected_bytes(const wsync_update *update);
 
+/* Fails unless what the consumer takes of the update would leave it with a whole version. Call it
+ * before the first write if there is a manifest; otherwise reading_finish does. */
+WSYNC_MUST_USE wsync_status reading_check_enough(wsync_update *update, wsync_error *error);
+
 /* For the whole stream of a lone producer: chooses and maps the route. Copies then go on `stream`.
  */
 WSYNC_MUST_USE wsync_status reading_open(wsync_update *update, route_needs needs,
@@ -49,6 +53,8 @@ WSYNC_MUST_USE wsync_status reading_mark(wsync_update *update, feed *from, wsync
 void reading_touch(wsync_update *update);
 /* Acks what has been read, and shows the producer that the update advances. It does not wait. */
 WSYNC_MUST_USE wsync_status reading_tend(wsync_update *update, wsync_error *error);
+/* Every write has been queued. */
+void reading_note_queued(const wsync_update *update);
 /* After the end: waits for the device, the last ack and the digests. */
 WSYNC_MUST_USE wsync_status reading_drain(wsync_update *update, wsync_error *error);
 

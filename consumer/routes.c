@@ -5,7 +5,8 @@
 
 void route_set_tidy(route_set *self) {
     consumer_machine *machine = self->machine;
-    if (self->in_use || self->closing || !(machine->unmap_rings || machine->unmap_tensors)) {
+    if (self->in_use || self->is_lent || self->closing ||
+        !(machine->unmap_rings || machine->unmap_tensors)) {
         return;
     }
     route stale[TRANSPORT_COUNT] = {0};

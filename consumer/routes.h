@@ -25,6 +25,7 @@ typedef struct route_set {
     /* Under the lock, unless `in_use`: then only the caller's thread touches them. */
     route open[TRANSPORT_COUNT];
     bool in_use;
+    bool is_lent; /* the caller may still read a borrowed batch, even if the update is over */
     bool closing;
     uint64_t changes; /* rises whenever a plan for the chosen route may no longer hold */
 

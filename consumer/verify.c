@@ -42,16 +42,20 @@ static wsync_status compute_digests(wsync_consumer *self, wsync_stream stream, w
     return mover_drain(reader, error);
 }
 
-wsync_status consumer_reread(wsync_consumer *self, wsync_stream stream,
-                             void (*differs)(void *context, const char *name), void *context,
-                             wsync_error *error) {
+wsync_status consumer_take_digests(wsync_consumer *self, wsync_stream stream, wsync_error *error) {
     device_trace_begin("weightsync verify");
     wsync_status status = compute_digests(self, stream, error);
     device_trace_end();
     if (status != WSYNC_OK) {
         mover_settle(&self->mover);
-        return status;
     }
+    return status;
+}
+
+wsync_status consumer_reread(wsync_consumer *self, wsync_stream stream,
+                             void (*differs)(void *context, const char *name), void *context,
+                             wsync_error *error) {
+    TRY(consumer_take_digests(self, stream, error));
     const view_list *list = &self->binding.list;
     name_sample changed = {0};
     for (uint32_t i = 0; i < list->described.count; i++) {

@@ -49,7 +49,7 @@ static wsync_status start(background *self, wsync_error *error) {
     waiter_init(&callers->pump.waiter, own->values.observer, own->values.observer_context);
     callers->pump.waiter.heeded = &own->pump.waiter.cancelled;
     snapshot_init(&self->copies, callers, &self->producer->narrowing);
-    self->last_key.highest = self->sent_key.highest = INT64_MIN;
+    self->last_key.highest = INT64_MIN;
     self->is_resting = true;
     pthread_mutex_init(&self->lock, NULL);
     condition_init(&self->changed);
@@ -111,13 +111,6 @@ static void deactivate(background *self) {
     own->pump.waiter.context = own->values.observer_context;
     own->gpu = own->gpu != WSYNC_CPU ? own->gpu : self->callers.gpu;
     self->is_active = false;
-    /* A partial update must not build on an older version than the caller takes for the last. */
-    if (memcmp(&self->sent_key, &self->last_key, sizeof(job_key)) != 0) {
-        self->sent_key = self->last_key;
-        pump_lock(&own->pump);
-        producer_machine_skip(&self->producer->machine, self->last_key.version, false);
-        pump_unlock(&own->pump);
-    }
 }
 
 void background_notify(background *self) {
@@ -179,18 +172,27 @@ wsync_status background_release(wsync_producer *producer, wsync_error *error) {
     return WSYNC_OK;
 }
 
+/* With the lock held. */
+static void await_stop(background *self, int64_t deadline) {
+    for (int64_t now = clock_now(); !is_stopped(self) && now < deadline; now = clock_now()) {
+        condition_wait(&self->changed, &self->lock, SMALLER(deadline - now, WAITER_INTERVAL));
+        if (self->stopping == STOP_TO_DELIVER && background_check_caller(self, NULL) != WSYNC_OK) {
+            self->stopping = STOP_FOR_CLOSE;
+            background_notify(self);
+        }
+    }
+}
+
 void background_end(wsync_producer *producer) {
     background *self = producer->background;
     if (self == NULL) {
         return;
     }
-    int64_t deadline = clock_now() + producer->party.values.timeout;
     pthread_mutex_lock(&self->lock);
-    self->stopping = STOP_FOR_CLOSE;
+    self->stopping = STOP_TO_DELIVER;
+    self->closed_at = clock_now();
     background_notify(self);
-    for (int64_t now = clock_now(); !is_stopped(self) && now < deadline; now = clock_now()) {
-        condition_wait(&self->changed, &self->lock, deadline - now);
-    }
+    await_stop(self, self->closed_at + producer->party.values.timeout);
     atomic_store(&self->ends, true);
     background_notify(self);
     pthread_mutex_unlock(&self->lock);

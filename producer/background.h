@@ -13,7 +13,8 @@ typedef enum stop_reason {
     STOP_FOR_PUBLISH,
     STOP_FOR_PARTIAL, /* which builds on the last snapshot, so that does not give way */
     STOP_FOR_RELEASE,
-    STOP_FOR_CLOSE
+    STOP_TO_DELIVER, /* a close, which waits for the consumers of the last snapshot */
+    STOP_FOR_CLOSE   /* one that the caller has cancelled */
 } stop_reason;
 
 bool background_is_active(const wsync_producer *producer);
@@ -25,7 +26,7 @@ WSYNC_MUST_USE wsync_status background_stop(wsync_producer *producer, stop_reaso
                                             wsync_error *error);
 /* Stops, and frees the snapshots. */
 WSYNC_MUST_USE wsync_status background_release(wsync_producer *producer, wsync_error *error);
-/* Stops within `timeout` or gives up the transfer, and ends the worker. */
+/* Delivers the last snapshot within `timeout` or gives it up, and ends the worker. */
 void background_end(wsync_producer *producer);
 /* After that, once the lanes are gone. */
 void background_destroy(wsync_producer *producer);

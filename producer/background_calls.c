@@ -1,5 +1,6 @@
 /* The caller's side of a snapshot: find a side of the shelf, write it, and hand it over. */
 #include "producer/background_parts.h"
+#include "producer/contents.h"
 #include "producer/sending.h"
 
 static bool is_front_taken(const background *self) {
@@ -49,7 +50,8 @@ static wsync_status open_job(wsync_producer *producer, const wsync_publish_optio
     if (delivery != NULL) {
         *delivery = NULL;
     }
-    TRY(sending_check(producer, given, options, error));
+    uint64_t revision = 0;
+    TRY(sending_check(producer, given, options, &revision, error));
     if (options->before_offer != NULL) {
         return error_set(error, WSYNC_ERR_UNSUPPORTED,
                          "before_offer needs a publish that waits: a snapshot is offered in the "
@@ -68,8 +70,10 @@ static wsync_status open_job(wsync_producer *producer, const wsync_publish_optio
                                             : (job_key){last.highest, last.since + 1, version};
     uint32_t consumers =
         options->consumers != 0 ? options->consumers : self->callers.values.consumers;
-    self->written =
-        (job){.key = self->last_key, .consumers = consumers, .failure = WSYNC_ERROR_INIT};
+    self->written = (job){.key = self->last_key,
+                          .revision = revision,
+                          .consumers = consumers,
+                          .failure = WSYNC_ERROR_INIT};
     return delivery_create(version, &producer->party.pump.waiter.cancelled, &self->written.delivery,
                            error);
 }
@@ -90,6 +94,10 @@ static wsync_status complete(background *self, refit *change, wsync_error *error
     /* Here, since the worker's thread has another current GPU. */
     TRY(sending_claim_gpu_if_forced(own, error));
     self->written.gpu = own->gpu;
+    /* The caller hears of it at once. The tensors of several ranks are judged when they meet. */
+    if (own->values.world_size == 1 && !self->copies.is_described) {
+        TRY(contents_check_full(&self->producer->narrowing, &self->copies.held, error));
+    }
     TRY(snapshot_finish(&self->copies, &change->listed, error));
     if (change->listed.list.views != NULL) {
         change->listed.id = change->listed.manifest_id = ++self->producer->last_id;
@@ -120,15 +128,22 @@ static wsync_status conclude(background *self, wsync_status status, wsync_delive
     return status == WSYNC_OK ? WSYNC_OK : error_copy(error, &written->failure);
 }
 
+static wsync_status copy(background *self, const source *listed, wsync_stream stream,
+                         wsync_error *error) {
+    const read_check *check = &self->producer->read_check;
+    TRY(claim_side(self, error));
+    self->written.is_disjoint = listed->is_disjoint;
+    TRY(snapshot_copy(&self->copies, self->written.side, listed, stream, error));
+    TRY(mover_drain(&self->copies.mover, error));
+    return check->run != NULL ? check->run(check->context, error) : WSYNC_OK;
+}
+
 /* `status` is that of making the list. */
 static wsync_status take(background *self, const source *listed, wsync_status status,
                          wsync_stream stream, wsync_delivery **delivery, wsync_error *error) {
     wsync_error *failure = &self->written.failure;
     device_trace_begin("weightsync snapshot");
-    status = status == WSYNC_OK ? claim_side(self, failure) : status;
-    if (status == WSYNC_OK) {
-        status = snapshot_copy(&self->copies, self->written.side, listed, stream, failure);
-    }
+    status = status == WSYNC_OK ? copy(self, listed, stream, failure) : status;
     status = conclude(self, status, delivery, error);
     device_trace_end();
     return status;

@@ -23,7 +23,9 @@ typedef struct job_key {
 typedef struct job {
     wsync_delivery *delivery; /* NULL if there is no job */
     job_key key;
-    uint64_t number;    /* of the jobs of this rank, from 1 */
+    uint64_t number; /* of the jobs of this rank, from 1 */
+    uint64_t revision;
+    bool is_disjoint;   /* the caller's tensors shared no memory, unless they were tied */
     uint32_t consumers; /* that must commit it */
     shelf_side side;
     wsync_device gpu;
@@ -64,7 +66,7 @@ typedef struct background {
     int64_t taken_at;
     refit due;
     ballot *ballots;
-    job_key sent_key;  /* of the last job that was sent, or failed in the attempt */
+    job sent; /* the last that was, or that failed in the attempt; its delivery is not its own */
     bool attends;      /* the other ranks expect it at the next poll, even with no job */
     bool is_expected;  /* and at once */
     atomic_bool unset; /* what its waiter heeds, so that a cancel is left for the caller */
@@ -82,6 +84,7 @@ typedef struct background {
     bool is_servable; /* the front is the producer's latest update */
     bool is_resting;  /* the worker touches nothing until there is a job */
     stop_reason stopping;
+    int64_t closed_at;
     atomic_bool drops_forwarding;
     atomic_bool ends;
 } background;

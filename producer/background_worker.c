@@ -17,12 +17,27 @@ static bool has_job(const background *self) {
     return self->current.delivery != NULL;
 }
 
+/* With both locks held. A close waits for a consumer that is busy, but only briefly for one that
+ * has not connected. */
+static bool may_be_delivered(const background *self) {
+    const producer_machine *machine = &self->producer->machine;
+    size_t present = 0;
+    for (const peer *known = machine->peers; known < machine->peers + machine->peer_count;
+         known++) {
+        present += peer_is_in_update(known) && !known->silent;
+    }
+    return present >= self->current.consumers ||
+           clock_now() - self->closed_at < machine->values->accept_grace;
+}
+
 static bool gives_way(void *context) {
     background *self = context;
     pthread_mutex_lock(&self->lock);
-    bool is_base = self->stopping == STOP_FOR_PARTIAL && has_job(self);
+    bool is_awaited =
+        has_job(self) && (self->stopping == STOP_FOR_PARTIAL ||
+                          (self->stopping == STOP_TO_DELIVER && may_be_delivered(self)));
     bool result = self->newest != self->in_front || self->wants_front ||
-                  (self->stopping != STOP_NONE && !is_base);
+                  (self->stopping != STOP_NONE && !is_awaited);
     pthread_mutex_unlock(&self->lock);
     return result;
 }
@@ -103,15 +118,15 @@ static wsync_status apply_refit(background *self, wsync_error *error) {
 }
 
 /* `outcome` may already be a failure, which the other ranks then learn. */
-static void send_front(background *self, int64_t version, wsync_error *outcome,
-                       wsync_report **report) {
+static void send_front(background *self, wsync_error *outcome, wsync_report **report) {
     wsync_producer *producer = self->producer;
     wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
-    options.version = version;
+    options.version = self->sent.key.version;
     options.stream = self->stream;
     options.consumers = self->current.consumers;
     producer->manner = (manner){!has_job(self), gives_way, self};
-    sending_start(producer, &options);
+    sending_start(producer, &options, self->sent.revision);
+    producer->update.is_disjoint = self->sent.is_disjoint;
     producer->update.failure = *outcome;
     outcome->status =
         producer_publish_source(producer, &producer->snapshot, outcome->status, report, outcome);
@@ -131,7 +146,7 @@ static void settle(background *self, wsync_error *outcome, wsync_report *report)
                     "the producer was %s when %zu of %" PRIu32
                     " consumers had committed version %" PRId64,
                     reason == STOP_FOR_RELEASE ? "released" : "closed",
-                    report != NULL ? report->committed : 0, self->current.consumers,
+                    report != NULL ? report_takers(report) : 0, self->current.consumers,
                     self->current.key.version);
     }
     job_settle(&self->current, outcome, report);
@@ -143,8 +158,8 @@ static void send_job(background *self) {
         outcome.status = apply_refit(self, &outcome);
     }
     wsync_report *report = NULL;
-    self->sent_key = self->current.key;
-    send_front(self, self->sent_key.version, &outcome, &report);
+    self->sent = self->current;
+    send_front(self, &outcome, &report);
     pthread_mutex_lock(&self->lock);
     self->is_servable = self->producer->update.is_offered && self->newest == self->in_front;
     /* A caller that has waited for this delivery must find the front free. */
@@ -162,7 +177,7 @@ static void catch_up(background *self) {
     }
     pthread_mutex_unlock(&self->lock);
     wsync_report *report = NULL;
-    send_front(self, self->sent_key.version, &outcome, &report);
+    send_front(self, &outcome, &report);
     bool leads = self->producer->party.values.rank == 0;
     for (size_t i = 0; leads && report != NULL && i < report->consumer_count; i++) {
         if (outcome_counts(report->consumers[i]->outcome)) {
@@ -174,7 +189,7 @@ static void catch_up(background *self) {
     if (outcome.status != WSYNC_OK && outcome.status != WSYNC_ERR_SUPERSEDED &&
         outcome.status != WSYNC_ERR_CANCELLED) {
         log_write(WSYNC_LOG_WARNING, "version %" PRId64 " could not be served again: %s",
-                  self->sent_key.version, outcome.message);
+                  self->sent.key.version, outcome.message);
     }
     /* A failure before the offer postpones no consumer, and would recur at once. */
     pthread_mutex_lock(&self->lock);

@@ -37,12 +37,8 @@ wsync_status concert_check_alone(const wsync_producer *self, const char *way, ws
 }
 
 static wsync_status note_atlas(wsync_producer *self, wsync_error *error) {
-    atlas holders = {0};
-    wsync_status status = atlas_decode(&holders, self->update.atlas, error);
+    wsync_status status = atlas_decode(&self->concert.holders, self->update.atlas, error);
     self->concert.atlas_id = status == WSYNC_OK ? ++self->last_id : 0;
-    self->concert.tensors = holders.tensors.count;
-    self->concert.bytes = holders.tensors.bytes;
-    atlas_destroy(&holders);
     return status;
 }
 
@@ -70,10 +66,13 @@ wsync_status concert_meet(wsync_producer *self, const source *listed, wsync_stat
     update->waiting += clock_now() - started_at;
     TRY(status != WSYNC_OK ? error_copy(&update->failure, &own) : met);
     self->concert.count = 0;
-    self->concert.changes += changed;
     update->duty = is_alone(self) ? DUTY_NONE : DUTY_ROSTER;
     bool is_new = changed || self->concert.atlas_id == 0;
-    return is_new && self->party.values.rank == 0 ? note_atlas(self, &update->failure) : WSYNC_OK;
+    return is_new ? note_atlas(self, &update->failure) : WSYNC_OK;
+}
+
+void concert_end_together(wsync_producer *self) {
+    self->update.duty = DUTY_NONE;
 }
 
 /* With the lock held. */
@@ -213,6 +212,7 @@ void concert_share_report(wsync_producer *self) {
 }
 
 void concert_destroy(concert *self) {
+    atlas_destroy(&self->holders);
     free(self->consumers);
     free(self->expected);
     blob_destroy(&self->encoded);

@@ -12,6 +12,9 @@
 WSYNC_MUST_USE wsync_status concert_meet(wsync_producer *self, const source *listed,
                                          wsync_status status);
 
+/* After the meeting: every rank has found the same reason to fail, so none waits for another. */
+void concert_end_together(wsync_producer *self);
+
 /* Rank 0 calls this after gathering, and the others before. Theirs fills in the offer and the
  * machine's roster. */
 WSYNC_MUST_USE wsync_status concert_share_roster(wsync_producer *self, message *offer,

@@ -44,6 +44,9 @@ typedef struct crew_intent {
 WSYNC_MUST_USE wsync_status crew_meet(crew *self, const crew_intent *intent, span *encoded,
                                       bool *changed, wsync_error *error);
 
+/* After a meeting of several ranks: whether any of them has the `digest` setting. */
+bool crew_wants_digests(const crew *self);
+
 /* Between updates, and with more than one rank: gives every rank each one's `size` bytes, waiting
  * for them as a meeting does. Unless it `insists`, it does not form a group that is missing. */
 WSYNC_MUST_USE wsync_status crew_poll(crew *self, bool insists, const void *own, size_t size,

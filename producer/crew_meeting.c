@@ -16,6 +16,7 @@ enum {
     VOTE_WHOLE,
     VOTE_FP8,
     VOTE_NOT_FP8,
+    VOTE_DIGEST,
     VOTE_CHANGED,
     VOTE_FAILED,
     VOTE_COUNT
@@ -238,6 +239,7 @@ static wsync_status vote(crew *self, const crew_intent *intent, wsync_error *out
     votes[VOTE_WHOLE] = !intent->partial;
     votes[VOTE_FP8] = (int64_t)span_hash(span_of_text(self->own->values.fp8));
     votes[VOTE_NOT_FP8] = ~votes[VOTE_FP8];
+    votes[VOTE_DIGEST] = self->own->values.digest;
     votes[VOTE_CHANGED] = !self->has_atlas;
     votes[VOTE_FAILED] = outcome->status != WSYNC_OK;
     link_begin_wait(&self->group->link, true);
@@ -282,6 +284,7 @@ static wsync_status meet_together(crew *self, const crew_intent *intent, bool *c
             "the producer's ranks must have the same fp8 setting; rank %d has \"%.300s\"",
             (int)self->rank, self->own->values.fp8);
     }
+    self->wants_digests = votes[VOTE_DIGEST] != 0;
     *changed = votes[VOTE_CHANGED] != 0;
     return *changed ? renew_atlas(self, error) : WSYNC_OK;
 }
@@ -292,4 +295,8 @@ wsync_status crew_meet(crew *self, const crew_intent *intent, span *encoded, boo
     self->has_atlas = true;
     *encoded = blob_span(&self->atlas);
     return WSYNC_OK;
+}
+
+bool crew_wants_digests(const crew *self) {
+    return self->wants_digests;
 }

@@ -23,6 +23,7 @@ struct crew {
     blob catalog;
     blob regions;
 
+    bool wants_digests;
     bool has_atlas; /* of the holdings as described, from this group */
     blob atlas;
     blob scratch;

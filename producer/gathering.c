@@ -133,8 +133,15 @@ static wsync_status let_caller_invite(wsync_producer *self, uint64_t listing, ws
     return WSYNC_OK;
 }
 
+/* With the lock held. The true base of tensors that are still being added goes out at their end. */
+static uint64_t choose_base(const wsync_producer *self) {
+    return self->changes.is_listed || self->update.tensors->count == 0
+               ? changes_base(&self->changes)
+               : changes_guess_base(&self->changes, manifest_name_span(self->update.tensors, 0));
+}
+
 /* With the lock held. */
-static wsync_status gather(wsync_producer *self, const message *offer, wsync_error *error) {
+static wsync_status gather(wsync_producer *self, message *offer, wsync_error *error) {
     producer_machine *machine = &self->machine;
     for (size_t i = 0; i < self->lane_count; i++) {
         const lane *known = self->lanes[i];
@@ -147,6 +154,8 @@ static wsync_status gather(wsync_producer *self, const message *offer, wsync_err
     machine->catches_up = self->manner.catches_up && self->party.values.rank == 0;
     machine->by_invitation =
         self->update.options.before_offer != NULL && self->party.values.rank == 0;
+    machine->checks_reads = self->update.read_check.run != NULL;
+    offer->base = offer->partial ? choose_base(self) : 0;
     wsync_status status = producer_machine_offer(machine, offer, clock_now(), error);
     if (status != WSYNC_OK) {
         machine->by_invitation = false;
@@ -218,7 +227,9 @@ static wsync_status describe_offer(wsync_producer *self, message *offer, wsync_e
         self->routes++;
     }
     *offer = (message){.version = update->options.version,
+                       .revision = update->revision,
                        .partial = update->options.partial,
+                       .disjoint = update->is_disjoint,
                        .delta = own->values.delta,
                        .routes = self->routes,
                        .host = identity_of_host()};

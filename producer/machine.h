@@ -51,6 +51,13 @@ typedef struct peer_check {
     bool has_passed; /* the last answer named no tensor */
 } peer_check;
 
+/* With `checks_reads`, of a consumer that has read everything. */
+typedef enum peer_read_check {
+    READ_CHECK_NONE,
+    READ_CHECK_DUE,
+    READ_CHECK_RUNNING
+} peer_read_check;
+
 /* A consumer, as the producer knows it. */
 typedef struct peer {
     channel_peer address;
@@ -81,6 +88,7 @@ typedef struct peer {
     peer_phase phase;
     peer_invitation invitation;
     peer_check check;
+    peer_read_check read_check;
     bool is_dropped;  /* by the caller */
     bool answered;    /* the gathering counts it among `consumers`, whatever its outcome */
     bool is_impostor; /* another has its place in its replica */
@@ -154,17 +162,11 @@ typedef struct producer_machine {
     bool is_recalling;
     int64_t recalled_at;
 
-    /* Attempts in a row at the same tensors of one version count as one update. */
-    uint64_t first_attempt;
+    bool checks_reads; /* set before the offer: no commit is granted before a read check */
+
+    /* Attempts in a row at one version count as one publication. */
     uint64_t publications;
     publication history[256]; /* the latest, by their number */
-    bool fell_short;          /* too few consumers committed the last attempt */
-    uint64_t base;
-    /* Since the last offer, publishes have failed before theirs. Only another try at the same
-     * partial update makes up for that. */
-    bool has_skipped;
-    bool can_make_up;
-    int64_t skipped_version;
 
     wsync_error refusal; /* of the last consumer with another protocol, until an update closes */
 
@@ -193,7 +195,7 @@ void producer_machine_say_goodbye(producer_machine *self);
 /* Says which route a lane serves; a generation of 0 for none. */
 void producer_machine_set_lane(producer_machine *self, size_t lane, transport_kind kind,
                                uint64_t generation);
-/* Starts to gather consumers; `update` and `base` are filled in. Sending starts by itself. */
+/* Starts to gather consumers; `update` is filled in. Sending starts by itself. */
 WSYNC_MUST_USE wsync_status producer_machine_offer(producer_machine *self, const message *offer,
                                                    int64_t now, wsync_error *error);
 /* Offers an update by invitation to these consumers, unless gathering is over. */
@@ -207,8 +209,6 @@ void producer_machine_drop(producer_machine *self, const uint64_t *ids, size_t c
                            const char *reason, int64_t now);
 /* Its texts are the peer's. */
 wsync_consumer_status peer_status(const peer *asked);
-/* A publish has failed before its offer. */
-void producer_machine_skip(producer_machine *self, int64_t version, bool partial);
 /* Ends the gathering as soon as that fails no consumer which has taken its offer. */
 void producer_machine_recall(producer_machine *self, int64_t now);
 /* Between updates: whether a catch-up would be offered to anyone. */
@@ -224,9 +224,14 @@ bool producer_machine_readers(const producer_machine *self, size_t lane, uint64_
 /* The lane's next chunk is complete in its slot. */
 void producer_machine_announce(producer_machine *self, size_t lane, uint64_t size, span entries,
                                int64_t now);
-/* The lane has no more chunks. From now on its readers may be granted their commits. */
+/* The lane has no more chunks. From now on its readers may be granted their commits. They are told
+ * the offer's `base` again, which the caller may have raised. */
 void producer_machine_done(producer_machine *self, size_t lane, span entries, span digests,
                            int64_t now);
+/* Whether any consumers have read everything, and wait for the caller to check that the tensors did
+ * not change meanwhile. If that check passes, the second call lets those consumers commit. */
+bool producer_machine_begin_read_check(producer_machine *self);
+void producer_machine_pass_read_check(producer_machine *self, int64_t now);
 /* Whether every consumer has its outcome. */
 bool producer_machine_settled(const producer_machine *self);
 /* Gives every consumer that has none its outcome. */

@@ -50,44 +50,13 @@ void peer_drop(producer_machine *self, peer *dropped, wsync_status status, const
     }
 }
 
-/* Partial updates of one version may each carry other tensors. Added ones have no manifest to tell
- * by, so they are taken for the same only after a failure. */
-static bool repeats_last_attempt(const producer_machine *self, const message *offer) {
+static void note_publication(producer_machine *self, const message *offer, int64_t now) {
     const message *last = &self->offer;
-    if (self->first_attempt == 0 || offer->version != last->version ||
-        offer->partial != last->partial) {
-        return false;
-    }
-    return !offer->partial ||
-           (offer->manifest == last->manifest && (offer->manifest != 0 || self->fell_short));
-}
-
-/* A partial update builds on the last update that was attempted, even if that failed: otherwise a
- * consumer could take this one and silently lack the tensors of that one. */
-static wsync_status choose_base(producer_machine *self, const message *offer, int64_t now,
-                                wsync_error *error) {
-    if (offer->partial && self->first_attempt == 0) {
-        return error_set(error, WSYNC_ERR_INVALID,
-                         "a partial update builds on this producer's previous version, and there "
-                         "is none; publish a full update first");
-    }
-    bool leaves_gap =
-        self->has_skipped && !(self->can_make_up && self->skipped_version == offer->version);
-    self->has_skipped = false;
-    if (leaves_gap || !repeats_last_attempt(self, offer)) {
-        self->base = leaves_gap ? self->offer.update + 1 : self->first_attempt;
-        self->first_attempt = self->offer.update + 1;
+    if (self->publications == 0 || offer->version != last->version ||
+        offer->partial != last->partial || (offer->partial && offer->base != last->base)) {
         self->history[self->publications++ % COUNT_OF(self->history)] =
             (publication){offer->version, now};
     }
-    return WSYNC_OK;
-}
-
-void producer_machine_skip(producer_machine *self, int64_t version, bool partial) {
-    self->can_make_up =
-        partial && (!self->has_skipped || (self->can_make_up && self->skipped_version == version));
-    self->has_skipped = true;
-    self->skipped_version = version;
 }
 
 void producer_machine_set_lane(producer_machine *self, size_t lane, transport_kind kind,
@@ -99,14 +68,18 @@ void producer_machine_set_lane(producer_machine *self, size_t lane, transport_ki
 wsync_status producer_machine_offer(producer_machine *self, const message *offer, int64_t now,
                                     wsync_error *error) {
     uint64_t update = self->offer.update + 1;
+    if (offer->partial && self->latest == 0) {
+        return error_set(error, WSYNC_ERR_INVALID,
+                         "a partial update builds on this producer's previous version, and there "
+                         "is none; publish a full update first");
+    }
     if (!self->catches_up) {
-        TRY(choose_base(self, offer, now, error));
+        note_publication(self, offer, now);
         self->latest = update;
     }
     self->offer = *offer;
     self->offer.type = MESSAGE_OFFER;
     self->offer.update = update;
-    self->offer.base = offer->partial ? self->base : 0;
     self->phase = PRODUCER_GATHERING;
     self->is_inviting = self->by_invitation;
     self->offered_at = now;
@@ -134,7 +107,11 @@ static void receive_while_reading(producer_machine *self, peer *from, const mess
         if (received->why_loader.size > 0) {
             (void)message_failure(&(message){.reason = received->why_loader}, &from->why_loader);
         }
-        replica_prepare(self, from);
+        if (self->checks_reads) {
+            from->read_check = READ_CHECK_DUE;
+        } else {
+            replica_prepare(self, from);
+        }
     } else if (received->type != MESSAGE_PING) {
         peer_drop(self, from, WSYNC_ERR_PROTOCOL, "it spoke out of turn");
     }
@@ -178,7 +155,8 @@ static bool owes_answer(const producer_machine *self, const peer *member) {
         return member->phase == PEER_GRANTED;
     }
     const lane_state *lane = &self->lanes[member->lane];
-    return !member->check.is_waiting && (lane->done || member->acked < lane->announced);
+    return !member->check.is_waiting && member->read_check == READ_CHECK_NONE &&
+           (lane->done || member->acked < lane->announced);
 }
 
 int64_t producer_machine_tick_update(producer_machine *self, int64_t now) {
@@ -219,10 +197,10 @@ static void send_to_readers(producer_machine *self, size_t lane, message sent, i
             if (!owes_answer(self, reader)) {
                 reader->progress_at = now;
             }
-            sent.patch = reader->is_patched && sent.type == MESSAGE_CHUNK
-                             ? self->lanes[lane].patch_bytes
-                             : 0;
-            sent.base = sent.patch > 0 ? reader->base : 0;
+            if (sent.type == MESSAGE_CHUNK) {
+                sent.patch = reader->is_patched ? self->lanes[lane].patch_bytes : 0;
+                sent.base = sent.patch > 0 ? reader->base : 0;
+            }
             peer_send_in_update(self, reader, sent);
         }
     }
@@ -240,10 +218,33 @@ void producer_machine_announce(producer_machine *self, size_t lane, uint64_t siz
 void producer_machine_done(producer_machine *self, size_t lane, span entries, span digests,
                            int64_t now) {
     lane_state *state = &self->lanes[lane];
-    message done = {
-        .type = MESSAGE_DONE, .index = state->announced, .entries = entries, .digests = digests};
+    message done = {.type = MESSAGE_DONE,
+                    .index = state->announced,
+                    .entries = entries,
+                    .digests = digests,
+                    .base = self->offer.base};
     send_to_readers(self, lane, done, now);
     state->done = true;
+}
+
+bool producer_machine_begin_read_check(producer_machine *self) {
+    bool is_due = false;
+    for (peer *member = self->peers; member < self->peers + self->peer_count; member++) {
+        if (member->phase == PEER_READING && member->read_check == READ_CHECK_DUE) {
+            member->read_check = READ_CHECK_RUNNING;
+            is_due = true;
+        }
+    }
+    return is_due;
+}
+
+void producer_machine_pass_read_check(producer_machine *self, int64_t now) {
+    for (peer *member = self->peers; member < self->peers + self->peer_count; member++) {
+        if (member->phase == PEER_READING && member->read_check == READ_CHECK_RUNNING) {
+            member->progress_at = now;
+            replica_prepare(self, member);
+        }
+    }
 }
 
 bool producer_machine_settled(const producer_machine *self) {
@@ -273,15 +274,14 @@ void producer_machine_abort(producer_machine *self, const wsync_error *cause) {
 void producer_machine_close_update(producer_machine *self) {
     self->phase = PRODUCER_IDLE;
     catch_up_close(self);
-    size_t committed = 0;
     for (size_t i = 0; i < self->peer_count; i++) {
         peer *member = &self->peers[i];
-        committed += member->phase == PEER_COMMITTED;
         /* One that is gone needs naming only once. */
         member->left =
             member->left || (member->gone && (member->phase != PEER_IDLE || self->by_invitation));
         member->phase = PEER_IDLE;
         member->invitation = INVITATION_NONE;
+        member->read_check = READ_CHECK_NONE;
         member->check.has_passed = member->is_dropped = false;
         member->loader_tensors = 0;
         member->why_loader.message[0] = '\0';
@@ -295,5 +295,4 @@ void producer_machine_close_update(producer_machine *self) {
     }
     self->by_invitation = false;
     self->refusal.status = WSYNC_OK;
-    self->fell_short = self->catches_up ? self->fell_short : committed < self->quorum;
 }

@@ -48,6 +48,7 @@ static wsync_status start(wsync_producer *self, const wsync_settings *chosen, ws
     TRY(name_filter_add_list(&self->narrowing.quantized, own->values.fp8, error));
     self->narrowing.tables = &self->quantizer.tables;
     mover_init(&self->quantizer.mover, true, &own->values, &own->pump.waiter, own->pool);
+    mover_init(&self->copies.mover, true, &own->values, &own->pump.waiter, own->pool);
     TRY(lanes_create(self, error));
     TRY(crew_create(&self->crew, own, error));
     producer_machine_init(&self->machine, &own->values, identity_random(), pump_outbox(&own->pump));
@@ -65,7 +66,9 @@ static void destroy(wsync_producer *self) {
     party_destroy(&self->party);
     lanes_destroy(self);
     quantizer_release(&self->quantizer);
+    copies_release(&self->copies);
     concert_destroy(&self->concert);
+    changes_destroy(&self->changes);
     producer_machine_destroy(&self->machine);
     name_filter_destroy(&self->narrowing.spared);
     name_filter_destroy(&self->narrowing.quantized);
@@ -235,5 +238,6 @@ wsync_status wsync_producer_release(wsync_producer *producer, wsync_error *error
     TRY(background_release(producer, error));
     TRY(producer_detach(producer, ALL_LANES & ~DIRECT_LANE, producer->party.values.timeout, error));
     quantizer_release(&producer->quantizer);
+    copies_release(&producer->copies);
     return WSYNC_OK;
 }

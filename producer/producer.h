@@ -4,9 +4,13 @@
 
 #include <weightsync/weightsync.h>
 
+#include "common/tensor/atlas.h"
 #include "common/transport/party.h"
+#include "producer/changes.h"
+#include "producer/copies.h"
 #include "producer/crew.h"
 #include "producer/lane.h"
+#include "producer/language_binding.h"
 #include "producer/machine.h"
 #include "producer/quantizer.h"
 
@@ -19,15 +23,13 @@ typedef enum concert_duty {
 
 /* What the ranks share. Starts zeroed. */
 typedef struct concert {
+    atlas holders;
     uint64_t atlas_id;
-    uint64_t changes;    /* of the atlas */
     uint64_t *consumers; /* that accepted from rank 0 */
     size_t count;
     size_t capacity;
     uint64_t *expected; /* those of them that read this rank */
     size_t expected_capacity;
-    uint64_t tensors; /* of the whole model */
-    uint64_t bytes;
     blob encoded;
 } concert;
 
@@ -58,6 +60,9 @@ typedef struct sending {
     bool is_offered;
     bool is_over; /* `failure` and `report` are set */
     wsync_publish_options options;
+    uint64_t revision;
+    read_check read_check;
+    bool is_disjoint;        /* the caller's tensors share no memory, unless they are tied */
     const source *listed;    /* NULL while tensors are added with no list */
     const manifest *tensors; /* the listed or the added ones */
     bool replays;            /* lanes pack `listed` by their plans, whenever a slot is free */
@@ -84,6 +89,8 @@ typedef struct sending {
 struct wsync_producer {
     party party;
     producer_machine machine; /* under the pump's lock */
+    changes changes;          /* and so is this */
+    read_check read_check;
     narrowing narrowing;
     quantizer quantizer;
     _Atomic uint64_t last_id; /* of sources, manifests and routes */
@@ -91,12 +98,14 @@ struct wsync_producer {
     source registered;
     source transient;
     source snapshot;
-    const source *mappable; /* what cuda-direct serves: `registered` or `snapshot` */
+    const source *mappable;   /* what cuda-direct serves: `registered` or `snapshot` */
+    uint64_t checked_listing; /* the last that was found fit for a full update */
     manifest added;
     blob added_entries;
 
     crew *crew;
     concert concert;
+    copies copies;
 
     lane *lanes[PRODUCER_MOST_LANES];
     size_t lane_count;
@@ -113,6 +122,11 @@ struct wsync_producer {
 
     struct background *background; /* NULL until a publish does not wait; see background.h */
 };
+
+/* Of the whole model, once the update is listed or all its tensors have been added. */
+static inline const manifest *producer_all_tensors(const wsync_producer *self) {
+    return self->update.atlas.size > 0 ? &self->concert.holders.tensors : self->update.tensors;
+}
 
 /* Makes `transient` the views, unless it is already. */
 WSYNC_MUST_USE wsync_status producer_list_transient(wsync_producer *self, const wsync_view *views,

@@ -1,6 +1,7 @@
 /* Publishing a list of tensors, by plans that are kept from one update to the next. */
 #include "producer/background.h"
 #include "producer/concert.h"
+#include "producer/contents.h"
 #include "producer/lanes.h"
 #include "producer/sending.h"
 
@@ -57,6 +58,10 @@ static wsync_status send_listed(wsync_producer *self, const source *listed, wsyn
     update->listed = listed;
     update->tensors = &listed->sent;
     update->replays = true;
+    /* A snapshot's own memory says nothing of the caller's. */
+    update->is_disjoint = listed != &self->snapshot ? listed->is_disjoint : update->is_disjoint;
+    TRY(contents_check(self, error));
+    TRY(copies_compare(self, error));
     TRY(quantizer_prepare(self, error));
     update->planning = clock_now() - update->started_at - update->waiting;
     TRY(sending_offer(self, error));

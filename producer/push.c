@@ -5,6 +5,7 @@
 #include "common/tensor/view.h"
 #include "producer/background.h"
 #include "producer/concert.h"
+#include "producer/contents.h"
 #include "producer/reader.h"
 #include "producer/sending.h"
 
@@ -84,6 +85,7 @@ static wsync_status list_ahead(wsync_producer *self, const wsync_view *views, si
     }
     update->listed = &self->transient;
     update->tensors = &self->transient.sent;
+    TRY(contents_check(self, error));
     TRY(quantizer_prepare(self, error));
     update->planning = clock_now() - update->started_at;
     return WSYNC_OK;
@@ -205,7 +207,7 @@ wsync_status wsync_producer_add(wsync_producer *producer, const wsync_view *view
 
 static wsync_status finish_adding(wsync_producer *self, wsync_error *error) {
     TRY(self->update.listed != NULL ? check_list_ended(&self->update, error)
-                                    : quantizer_check_added(self, error));
+                                    : contents_check(self, error));
     if (!self->update.is_offered) {
         TRY(sending_offer(self, error));
     }

@@ -18,9 +18,7 @@ typedef struct quantizer {
     bool is_measured; /* the tables are of this update's list */
 
     /* What the last survey found. */
-    uint64_t surveyed_manifest; /* 0 if it was of an atlas */
     uint64_t surveyed_atlas;
-    const char *unused; /* a pattern that matches nothing */
     manifest cut; /* the whole scales of each tensor of which some rank holds part of a block */
 
     char *mirror; /* pinned room for the GPU's table */
@@ -46,12 +44,8 @@ WSYNC_MUST_USE wsync_status quantizer_measure_part(wsync_producer *self, uint32_
 
 /* ---- quantizer_survey.c ---- */
 
-/* After the ranks have met, and on all of them: checks the patterns, and agrees on the scales of
- * blocks that shards cut. */
+/* After the ranks have met, and on all of them: agrees on the scales of blocks that shards cut. */
 WSYNC_MUST_USE wsync_status quantizer_prepare(wsync_producer *self, wsync_error *error);
-
-/* At the end of tensors that were added. */
-WSYNC_MUST_USE wsync_status quantizer_check_added(const wsync_producer *self, wsync_error *error);
 
 /* Fails, with the reason, if a consumer of these tensors could not find the scales by itself. */
 WSYNC_MUST_USE wsync_status quantizer_check_direct(const source *listed, wsync_error *error);

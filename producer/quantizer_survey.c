@@ -1,23 +1,9 @@
-/* What the `fp8` setting needs of an update as a whole: that each pattern matches, and that a block
- * which shards cut has one scale. That is the largest of those that its parts would have alone. */
+/* What the `fp8` setting needs of an update as a whole: that a block which shards cut has one
+ * scale. That is the largest of those that its parts would have alone. */
 #include <stdlib.h>
 
-#include "common/protocol/atlas_codec.h"
 #include "common/transport/staging.h"
 #include "producer/producer.h"
-
-static wsync_status check_unused(const wsync_producer *self, const char *unused,
-                                 wsync_error *error) {
-    return unused == NULL || self->update.options.partial
-               ? WSYNC_OK
-               : error_set(error, WSYNC_ERR_INVALID,
-                           "the fp8 pattern \"%.300s\" matches no tensor that is published",
-                           unused);
-}
-
-wsync_status quantizer_check_added(const wsync_producer *self, wsync_error *error) {
-    return check_unused(self, name_filter_unused(&self->narrowing.quantized, &self->added), error);
-}
 
 static uint32_t first_cut(const source *listed) {
     const manifest *sent = &listed->sent;
@@ -71,39 +57,25 @@ static wsync_status list_cut(manifest *cut, const atlas *holders, const name_fil
     return WSYNC_OK;
 }
 
-static wsync_status survey_atlas(wsync_producer *self, wsync_error *error) {
-    const name_filter *quantized = &self->narrowing.quantized;
-    atlas holders = {0};
-    wsync_status status = atlas_decode(&holders, self->update.atlas, error);
-    bool *is_cut = calloc(holders.class_count + 1, sizeof(*is_cut));
-    if (status == WSYNC_OK) {
-        self->quantizer.unused = name_filter_unused(quantized, &holders.tensors);
-        status = is_cut != NULL ? list_cut(&self->quantizer.cut, &holders, quantized, is_cut, error)
-                                : error_no_memory(error);
-    }
-    free(is_cut);
-    atlas_destroy(&holders);
-    return status;
-}
-
 static wsync_status survey(wsync_producer *self, wsync_error *error) {
     quantizer *own = &self->quantizer;
-    bool has_atlas = self->update.atlas.size > 0;
-    uint64_t listing = has_atlas ? 0 : self->update.listed->manifest_id;
-    uint64_t mapping = has_atlas ? self->concert.changes + 1 : 0;
-    if (own->surveyed_manifest == listing && own->surveyed_atlas == mapping) {
+    const atlas *holders = &self->concert.holders;
+    uint64_t atlas_id = self->update.atlas.size > 0 ? self->concert.atlas_id : 0;
+    if (own->surveyed_atlas == atlas_id && atlas_id != 0) {
         return WSYNC_OK;
     }
-    own->surveyed_manifest = own->surveyed_atlas = 0;
+    own->surveyed_atlas = 0;
     manifest_clear(&own->cut);
-    if (has_atlas) {
-        TRY(survey_atlas(self, error));
-    } else {
-        own->unused = name_filter_unused(&self->narrowing.quantized, &self->update.listed->sent);
+    if (atlas_id == 0) {
+        return WSYNC_OK;
     }
-    own->surveyed_manifest = listing;
-    own->surveyed_atlas = mapping;
-    return WSYNC_OK;
+    bool *is_cut = calloc(holders->class_count + 1, sizeof(*is_cut));
+    wsync_status status =
+        is_cut != NULL ? list_cut(&own->cut, holders, &self->narrowing.quantized, is_cut, error)
+                       : error_no_memory(error);
+    free(is_cut);
+    own->surveyed_atlas = status == WSYNC_OK ? atlas_id : 0;
+    return status;
 }
 
 /* Raises both tables to the larger of the two. Scales are positive, and so ordered as their bits.
@@ -192,6 +164,5 @@ wsync_status quantizer_prepare(wsync_producer *self, wsync_error *error) {
         return WSYNC_OK;
     }
     TRY(survey(self, error));
-    TRY(check_unused(self, self->quantizer.unused, error));
     return self->quantizer.cut.count > 0 ? agree_on_scales(self, error) : WSYNC_OK;
 }

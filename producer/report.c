@@ -51,7 +51,8 @@ void report_add(wsync_report *self, wsync_consumer_report shown, report_texts te
     shown.why_loader =
         copy_text(added->why_loader.message, sizeof(added->why_loader.message), texts.why_loader);
     added->shown = shown;
-    self->committed += outcome_counts(shown.outcome);
+    self->committed += shown.outcome == WSYNC_COMMITTED;
+    self->staged += shown.outcome == WSYNC_STAGED;
 }
 
 static void add_peer(wsync_report *report, const peer *member) {
@@ -116,8 +117,8 @@ static wsync_report *make_report(const wsync_producer *self) {
     }
     int64_t duration = clock_now() - update->started_at;
     report->version = update->options.version;
-    report->tensors = update->atlas.size > 0 ? self->concert.tensors : update->tensors->count;
-    report->bytes = update->atlas.size > 0 ? self->concert.bytes : update->tensors->bytes;
+    report->tensors = producer_all_tensors(self)->count;
+    report->bytes = producer_all_tensors(self)->bytes;
     report->wire_bytes = update->wire_bytes;
     report->seconds = clock_seconds(duration);
     report->waiting_seconds = clock_seconds(update->waiting);
@@ -160,7 +161,7 @@ static void explain(const wsync_producer *self, const wsync_report *report, wsyn
         error_write(error, WSYNC_ERR_SUPERSEDED,
                     "version %" PRId64 " was superseded when %zu of %" PRIu32
                     " consumers had committed it",
-                    report->version, report->committed, quorum);
+                    report->version, report_takers(report), quorum);
         return;
     }
     bool by_invitation = self->machine.by_invitation;
@@ -179,7 +180,7 @@ static void explain(const wsync_producer *self, const wsync_report *report, wsyn
     wsync_status status = status_of(report);
     error_write(error, status,
                 "%zu of %" PRIu32 " consumers committed version %" PRId64 " on endpoint %s",
-                report->committed, quorum, report->version, endpoint);
+                report_takers(report), quorum, report->version, endpoint);
     if (report->consumer_count < quorum && by_invitation) {
         error_write(error, status, "%s; only %zu were invited", error->message,
                     report->consumer_count);
@@ -206,7 +207,7 @@ void report_make(wsync_producer *self) {
         (void)error_no_memory(&update->failure);
         return;
     }
-    if (report->committed < update->options.consumers && !self->manner.catches_up) {
+    if (report_takers(report) < update->options.consumers && !self->manner.catches_up) {
         explain(self, report, &update->failure);
         if (self->machine.refusal.status != WSYNC_OK) {
             error_write(&update->failure, update->failure.status, "%s; %s", update->failure.message,

@@ -9,6 +9,11 @@ static inline bool outcome_counts(wsync_outcome outcome) {
     return outcome == WSYNC_COMMITTED || outcome == WSYNC_STAGED;
 }
 
+/* How many are. */
+static inline size_t report_takers(const wsync_report *report) {
+    return report->committed + report->staged;
+}
+
 /* With the lock held: notes what this rank has sent, in all and to each consumer. */
 void report_count_bytes(wsync_producer *self);
 /* With the lock held: fills in the update's report, and its failure if too few committed. */

@@ -21,8 +21,8 @@ wsync_status sending_check_idle(const wsync_producer *self, wsync_error *error) 
     return WSYNC_OK;
 }
 
-wsync_status sending_check(const wsync_producer *self, const wsync_publish_options *given,
-                           wsync_publish_options *options, wsync_error *error) {
+static wsync_status check_call(const wsync_producer *self, const wsync_publish_options *given,
+                               wsync_publish_options *options, wsync_error *error) {
     *options = (wsync_publish_options)WSYNC_PUBLISH_OPTIONS_INIT;
     TRY(sending_check_idle(self, error));
     if (given == NULL) {
@@ -40,22 +40,39 @@ wsync_status sending_check(const wsync_producer *self, const wsync_publish_optio
     return WSYNC_OK;
 }
 
+wsync_status sending_check(wsync_producer *self, const wsync_publish_options *given,
+                           wsync_publish_options *options, uint64_t *revision, wsync_error *error) {
+    wsync_status status = check_call(self, given, options, error);
+    if (!party_is_inherited(&self->party)) {
+        pump_lock(&self->party.pump);
+        /* The worker owns `manner` while it is active, and then no caller catches up. */
+        *revision = !background_is_active(self) && self->manner.catches_up
+                        ? self->changes.revision
+                        : changes_begin(&self->changes, options->partial);
+        pump_unlock(&self->party.pump);
+    }
+    return status;
+}
+
 wsync_status sending_open(wsync_producer *self, const wsync_publish_options *options,
                           wsync_report **report, wsync_error *error) {
     if (report != NULL) {
         *report = NULL;
     }
     wsync_publish_options checked;
-    TRY(sending_check(self, options, &checked, error));
+    uint64_t revision = 0;
+    TRY(sending_check(self, options, &checked, &revision, error));
     TRY(background_stop(self, checked.partial ? STOP_FOR_PARTIAL : STOP_FOR_PUBLISH, error));
-    sending_start(self, &checked);
+    sending_start(self, &checked, revision);
+    self->update.read_check = self->read_check;
     return WSYNC_OK;
 }
 
-void sending_start(wsync_producer *self, const wsync_publish_options *options) {
+void sending_start(wsync_producer *self, const wsync_publish_options *options, uint64_t revision) {
     self->edition = self->manner.catches_up ? self->edition : 0;
     self->update = (sending){.is_open = true,
                              .options = *options,
+                             .revision = revision,
                              .started_at = clock_now(),
                              .failure = WSYNC_ERROR_INIT};
     if (options->consumers == 0) {
@@ -165,6 +182,21 @@ static void note_progress(wsync_producer *self) {
     progress->bytes_total = self->update.listed != NULL ? tensors->bytes : 0;
 }
 
+/* With the lock held, which it lets go of meanwhile. */
+static wsync_status check_reads(wsync_producer *self, turn *result, wsync_error *error) {
+    const read_check *check = &self->update.read_check;
+    if (check->run == NULL || !producer_machine_begin_read_check(&self->machine)) {
+        return WSYNC_OK;
+    }
+    pump_unlock(&self->party.pump);
+    wsync_status status = check->run(check->context, error);
+    pump_lock(&self->party.pump);
+    TRY(status);
+    producer_machine_pass_read_check(&self->machine, clock_now());
+    result->advanced = true;
+    return WSYNC_OK;
+}
+
 /* With the lock held. */
 static wsync_status tend(wsync_producer *self, turn *result, wsync_error *error) {
     sending *update = &self->update;
@@ -174,6 +206,7 @@ static wsync_status tend(wsync_producer *self, turn *result, wsync_error *error)
     for (size_t i = 0; i < self->lane_count; i++) {
         TRY(tend_lane(self, i, result, error));
     }
+    TRY(check_reads(self, result, error));
     note_progress(self);
     if (result->advanced || !result->awaits_gpu) {
         update->advanced_at = clock_now();
@@ -278,9 +311,7 @@ wsync_status sending_end(wsync_producer *self, wsync_status status) {
     stop(self);
     concert_agree(self);
     pump_lock(&self->party.pump);
-    if (!update->is_offered && !self->manner.catches_up) {
-        producer_machine_skip(&self->machine, update->options.version, update->options.partial);
-    } else if (update->is_offered) {
+    if (update->is_offered) {
         if (self->party.values.rank == 0) {
             report_make(self);
         }

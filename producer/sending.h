@@ -13,12 +13,12 @@ WSYNC_MUST_USE wsync_status sending_open(wsync_producer *self, const wsync_publi
                                          wsync_report **report, wsync_error *error);
 
 /* The same with no checks, for the worker. */
-void sending_start(wsync_producer *self, const wsync_publish_options *options);
+void sending_start(wsync_producer *self, const wsync_publish_options *options, uint64_t revision);
 /* What sending_open checks. *options gets what was `given`, which is optional, and the defaults for
- * what the caller's release lacks. */
-WSYNC_MUST_USE wsync_status sending_check(const wsync_producer *self,
-                                          const wsync_publish_options *given,
-                                          wsync_publish_options *options, wsync_error *error);
+ * what the caller's release lacks. The publish is a new *revision, even if this fails. */
+WSYNC_MUST_USE wsync_status sending_check(wsync_producer *self, const wsync_publish_options *given,
+                                          wsync_publish_options *options, uint64_t *revision,
+                                          wsync_error *error);
 
 /* Takes the thread's current GPU if the `transport` setting needs one. */
 WSYNC_MUST_USE wsync_status sending_claim_gpu_if_forced(party *own, wsync_error *error);

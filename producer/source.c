@@ -5,6 +5,7 @@
 
 #include "common/protocol/message.h"
 #include "common/tensor/dtype.h"
+#include "common/tensor/overlaps.h"
 #include "common/tensor/view.h"
 
 wsync_status narrowing_apply(const narrowing *self, const wsync_view *view, wsync_dtype *dtype,
@@ -111,7 +112,11 @@ wsync_status source_create(source *self, const wsync_view *views, size_t count, 
     TRY(view_list_create(&self->list, views, count, needs_data, error));
     self->has_data = needs_data;
     self->has_host_tensors = view_list_first_on_host(&self->list) != NO_TENSOR;
-    wsync_status status = describe(self, rule, error);
+    overlaps shared = {0};
+    wsync_status status = needs_data ? overlaps_find(&shared, &self->list, error) : WSYNC_OK;
+    self->is_disjoint = needs_data && shared.is_shared == NULL;
+    overlaps_destroy(&shared);
+    status = status == WSYNC_OK ? describe(self, rule, error) : status;
     if (status != WSYNC_OK) {
         source_destroy(self);
     }

@@ -44,7 +44,8 @@ typedef struct source {
     view_list list;
     bool has_data;
     bool has_host_tensors;
-    manifest sent; /* as the list, with the scales of each quantised tensor after it */
+    bool is_disjoint; /* its views are known to share no memory, unless they are tied */
+    manifest sent;    /* as the list, with the scales of each quantised tensor after it */
     wsync_view
         *views; /* one for each entry of `sent`; those of scales have only dtype and device */
     const scale_tables *tables;

@@ -34,6 +34,13 @@ static inline uint64_t span_hash(span bytes) {
     return hash;
 }
 
+/* The finaliser of SplitMix64: each bit of the result depends on every bit of `value`. */
+static inline uint64_t hash_mix(uint64_t value) {
+    value = (value ^ value >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+    value = (value ^ value >> 27) * UINT64_C(0x94d049bb133111eb);
+    return value ^ value >> 31;
+}
+
 /* Owned bytes. Starts zeroed; free `data`. */
 typedef struct blob {
     char *data;

@@ -74,7 +74,9 @@ typedef struct message {
     uint64_t held_update;
 
     int64_t version;
+    uint64_t revision;
     bool partial;
+    bool disjoint; /* no two of its tensors share memory, unless they are tied */
     uint64_t base;
     uint64_t manifest; /* 0 in an offer whose tensors are listed as they arrive */
     span entries;

@@ -76,17 +76,24 @@ wsync_status atomic_note_wishes(wsync_consumer *consumer, wsync_error *error) {
                : WSYNC_OK;
 }
 
-void atomic_show_state(wsync_consumer *consumer) {
-    if (consumer->atomic == NULL) {
-        return;
-    }
+/* An update that `has_ended` is not offered again, so an engine that it leaves dirty needs another.
+ */
+static void show_state(wsync_consumer *consumer, bool has_ended) {
     int64_t version = 0;
     wsync_state state = wsync_consumer_state(consumer, &version);
     wsync_consumer *inner = consumer->atomic->stager.inner;
     pump_lock(&inner->party.pump);
+    inner->machine->is_spent |=
+        state == WSYNC_DIRTY && (has_ended || inner->machine->engine_state != state);
     inner->machine->engine_state = state;
     inner->machine->engine_version = version;
     pump_unlock(&inner->party.pump);
+}
+
+void atomic_show_state(wsync_consumer *consumer) {
+    if (consumer->atomic != NULL) {
+        show_state(consumer, false);
+    }
 }
 
 /* ---- Polls ---- */
@@ -191,6 +198,7 @@ static wsync_status open_update(wsync_consumer *consumer, wsync_error *error) {
                                .manifest = FROM_SPARE,
                                .version = copy->last.version,
                                .partial = is_partial,
+                               .disjoint = copy->last.disjoint,
                                .chunk_size = copy->last.chunk_size,
                                .transport = TRANSPORT_AUTO,
                                .has_gpu = copy->last.has_gpu};
@@ -276,7 +284,7 @@ void atomic_end(wsync_update *update) {
         }
         (void)agree(update, &update->failure, NULL);
     }
-    atomic_show_state(consumer);
+    show_state(consumer, true);
     /* Destinations that did not match would keep every later version from being staged. */
     wsync_error error = WSYNC_ERROR_INIT;
     if (update->failure.status != WSYNC_ERR_MISMATCH &&

@@ -179,6 +179,41 @@ static wsync_status add_listed(manifest *into, const manifest *from, size_t inde
                         manifest_shape(from, index), holder, error);
 }
 
+/* Whether a partial update sends names of this tie separately, and so perhaps with other values. */
+static bool splits_tie(const manifest *listed, uint32_t first, const manifest *tensors) {
+    uint32_t holder = NO_TENSOR;
+    for (uint32_t name = first; name != NO_TENSOR; name = listed->entries[name].next_tied) {
+        uint32_t sent = manifest_find(tensors, manifest_name_span(listed, name));
+        if (sent != NO_TENSOR && holder != NO_TENSOR && tensors->entries[sent].holder != holder) {
+            return true;
+        }
+        holder = sent != NO_TENSOR ? tensors->entries[sent].holder : holder;
+    }
+    return false;
+}
+
+static wsync_status drop_split_ties(manifest *listed, const manifest *tensors, wsync_error *error) {
+    bool is_split = false;
+    for (uint32_t i = 0; !is_split && i < listed->count; i++) {
+        const manifest_entry *entry = &listed->entries[i];
+        is_split =
+            entry->holder == i && entry->next_tied != NO_TENSOR && splits_tie(listed, i, tensors);
+    }
+    if (!is_split) {
+        return WSYNC_OK;
+    }
+    manifest tied = *listed;
+    *listed = (manifest){0};
+    wsync_status status = WSYNC_OK;
+    for (size_t i = 0; status == WSYNC_OK && i < tied.count; i++) {
+        bool keeps_tie =
+            tied.entries[i].holder != i && !splits_tie(&tied, tied.entries[i].holder, tensors);
+        status = add_listed(listed, &tied, i, keeps_tie, error);
+    }
+    manifest_destroy(&tied);
+    return status;
+}
+
 wsync_status spare_record(spare *self, const offer *taken, const manifest *tensors,
                           wsync_error *error) {
     manifest *listed = &self->listed;
@@ -186,6 +221,7 @@ wsync_status spare_record(spare *self, const offer *taken, const manifest *tenso
     if (!taken->partial && !is_listed) {
         manifest_clear(listed);
     }
+    TRY(taken->partial ? drop_split_ties(listed, tensors, error) : WSYNC_OK);
     if (!array_reserve(&self->is_new, &self->new_capacity, listed->count + tensors->count + 1,
                        sizeof(bool))) {
         return error_no_memory(error);

@@ -26,8 +26,9 @@ typedef enum wsync_state {
 typedef enum wsync_outcome {
     WSYNC_COMMITTED = 1,
     WSYNC_FAILED = 2,
-    WSYNC_BUSY = 3,  /* connected, but did not accept in time; it keeps its version */
-    WSYNC_STAGED = 4 /* has it whole in its spare copy (apply = atomic); counts as a commit */
+    WSYNC_BUSY = 3, /* connected, but did not accept in time; it keeps its version */
+    WSYNC_STAGED =
+        4 /* has it whole in its spare copy (apply = atomic), but does not serve it yet */
 } wsync_outcome;
 
 typedef struct wsync_consumer_report {
@@ -56,9 +57,10 @@ typedef struct wsync_report {
     double waiting_seconds;  /* for consumers to connect, map and accept */
     double planning_seconds; /* checking views, building plans and allocating rings */
     double copying_seconds;  /* from the first chunk to the last commit */
-    size_t committed;        /* how many of `consumers` did, or staged it */
+    size_t committed;        /* how many of `consumers` did */
     size_t consumer_count;
     const wsync_consumer_report *const *consumers;
+    size_t staged; /* how many did that instead; they too count towards the `consumers` setting */
 } wsync_report;
 
 WSYNC_API void wsync_report_destroy(wsync_report *report);
@@ -71,7 +73,7 @@ typedef struct wsync_publish_options {
     size_t struct_size;
     int64_t version;     /* any label; it need not rise */
     wsync_stream stream; /* the tensors are read after the work already queued here */
-    bool partial; /* only some tensors: commits only where this producer's last version is held */
+    bool partial; /* only the tensors that changed: commits only where the others are up to date */
     uint32_t consumers; /* in place of the setting of that name, unless 0; rank 0's counts */
     /* Optional; it makes the update one by invitation, which only those get that are named to
      * wsync_producer_invite. It is called once, on rank 0 and the publishing thread, when the
@@ -89,8 +91,8 @@ typedef struct wsync_publish_options {
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_open(const wsync_settings *settings,
                                                           wsync_producer **producer,
                                                           wsync_error *error);
-/* Aborts an open update, gives a snapshot's transfer up to `timeout` to end, asks consumers to
- * unmap, waits briefly for that, and frees everything. */
+/* Aborts an open update, gives a snapshot that awaits its outcome up to `timeout` to be delivered,
+ * asks consumers to unmap, waits briefly for that, and frees everything. */
 WSYNC_API void wsync_producer_close(wsync_producer *producer);
 
 /* The endpoint that consumers should use, with the real port if 0 was asked for. Any thread. */
@@ -128,7 +130,8 @@ WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_publish_views(
     const wsync_publish_options *options, wsync_report **report, wsync_error *error);
 
 /* In place of a publish, for a rank that cannot make it: waits for the other ranks as a publish
- * does, and fails theirs with `reason`. All can then publish again. One rank alone need not. */
+ * does, and fails theirs with `reason`. All can then publish again. As after any full publish that
+ * failed, a full one must come before a partial one, and that is why one rank alone calls it. */
 WSYNC_API void wsync_producer_decline(wsync_producer *producer, const char *reason);
 
 /* One tensor at a time: begin, add each, then finish or abort.
@@ -136,7 +139,7 @@ WSYNC_API void wsync_producer_decline(wsync_producer *producer, const char *reas
  * When add returns, a host tensor has been read, and the read of a GPU tensor is queued on
  * `stream`, so later work on that stream may overwrite or reuse it. The first add waits for the
  * consumers. After a failed add the update is over: further adds fail at once, and finish returns
- * the same error with the report. */
+ * the same error with the report. Its names are then unknown, so a full update must follow. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_begin(wsync_producer *producer,
                                                            const wsync_publish_options *options,
                                                            wsync_error *error);
@@ -291,7 +294,9 @@ enum {
 };
 
 /* Names the destinations that wsync_update_apply writes, in place of any earlier ones. Their memory
- * must be valid during apply and verify. Binding the same views again costs only the comparison. */
+ * must be valid during apply and verify. Binding the same views again costs only the comparison,
+ * but the next partial update then rereads those that it leaves out. So bind again whenever the
+ * memory is new, even at the old addresses. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_consumer_bind(wsync_consumer *consumer,
                                                           const wsync_view *views, size_t count,
                                                           uint32_t flags, wsync_error *error);

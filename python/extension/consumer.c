@@ -3,10 +3,13 @@
 #include "python/extension/handle.h"
 #include "python/extension/table.h"
 
+#include "consumer/language_binding.h"
+
 typedef struct consumer {
     handle base;
     wsync_update *update; /* from the last poll */
     PyObject *allocator;  /* during next_batch */
+    bool has_lent;        /* the library knows of a batch that a loop has borrowed */
 } consumer;
 
 static wsync_status open_consumer(const wsync_settings *settings, void **pointer,
@@ -93,6 +96,13 @@ static PyObject *consumer_select(PyObject *object, PyObject *tuple) {
     return result;
 }
 
+static void tell_loan(consumer *self, bool is_lent) {
+    if (self->has_lent != is_lent && handle_is_usable(&self->base)) {
+        self->has_lent = is_lent;
+        consumer_lend(self->base.pointer, is_lent);
+    }
+}
+
 /* Gives (version, partial), or None if nothing is offered. */
 static PyObject *consumer_poll(PyObject *object, PyObject *arguments) {
     consumer *self = (consumer *)object;
@@ -102,6 +112,7 @@ static PyObject *consumer_poll(PyObject *object, PyObject *arguments) {
     }
     wsync_error error = WSYNC_ERROR_INIT;
     self->update = NULL;
+    tell_loan(self, false);
     handle_lend(&self->base, false);
     handle_begin_call(&self->base);
     wsync_status status = wsync_consumer_poll(self->base.pointer, seconds, &self->update, &error);
@@ -151,6 +162,9 @@ static PyObject *consumer_release(PyObject *object, PyObject *Py_UNUSED(argument
     if (!handle_check(self)) {
         return NULL;
     }
+    if (self->borrower) {
+        return module_raise(WSYNC_ERR_INVALID, "a batch is borrowed; leave its loop first");
+    }
     wsync_error error = WSYNC_ERROR_INIT;
     handle_begin_call(self);
     wsync_status status = wsync_consumer_release(self->pointer, &error);
@@ -199,15 +213,35 @@ static PyObject *update_tensors(PyObject *object, PyObject *Py_UNUSED(arguments)
     return list;
 }
 
+/* The exception of either function stays set until the library's call returns. */
+typedef struct apply_functions {
+    handle *caller;
+    PyObject *queued;
+    PyObject *written;
+} apply_functions;
+
+static void call_queued(void *context) {
+    const apply_functions *functions = context;
+    (void)handle_call_back(functions->caller, functions->queued, &(wsync_error)WSYNC_ERROR_INIT);
+}
+
+static wsync_status call_written(void *context, wsync_error *error) {
+    const apply_functions *functions = context;
+    return handle_call_back(functions->caller, functions->written, error);
+}
+
 static PyObject *update_apply(PyObject *object, PyObject *arguments) {
     consumer *self = (consumer *)object;
     unsigned long long stream = 0;
-    if (!PyArg_ParseTuple(arguments, "K", &stream) || !check_update(self)) {
+    apply_functions functions = {.caller = &self->base};
+    if (!PyArg_ParseTuple(arguments, "KOO", &stream, &functions.queued, &functions.written) ||
+        !check_update(self)) {
         return NULL;
     }
+    apply_hooks hooks = {call_queued, call_written, &functions};
     wsync_error error = WSYNC_ERROR_INIT;
     handle_begin_call(&self->base);
-    wsync_status status = wsync_update_apply(self->update, as_pointer(stream), &error);
+    wsync_status status = update_apply_with(self->update, as_pointer(stream), &hooks, &error);
     return handle_end_call(&self->base, status, &error);
 }
 
@@ -289,9 +323,11 @@ static PyObject *update_next_batch(PyObject *object, PyObject *arguments) {
     options.context = self;
     const wsync_batch *batch = NULL;
     wsync_error error = WSYNC_ERROR_INIT;
+    tell_loan(self, false);
     handle_begin_call(&self->base);
     wsync_status status = wsync_update_next_batch(self->update, &options, &batch, &error);
     PyObject *result = handle_end_call(&self->base, status, &error);
+    tell_loan(self, batch && self->base.borrower);
     self->allocator = NULL;
     if (!result || !batch) {
         return result;
@@ -301,6 +337,7 @@ static PyObject *update_next_batch(PyObject *object, PyObject *arguments) {
 }
 
 static PyObject *update_lend(PyObject *object, PyObject *is_lent) {
+    tell_loan((consumer *)object, false);
     handle_lend((handle *)object, is_lent == Py_True);
     return Py_NewRef(Py_None);
 }

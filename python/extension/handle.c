@@ -51,6 +51,15 @@ void handle_end_callback(handle *self) {
     handle_begin_call(self);
 }
 
+wsync_status handle_call_back(handle *self, PyObject *function, wsync_error *error) {
+    handle_begin_callback(self);
+    PyObject *result = PyErr_Occurred() ? NULL : PyObject_CallNoArgs(function);
+    wsync_status status = result ? WSYNC_OK : module_describe_exception(error);
+    Py_XDECREF(result);
+    handle_end_callback(self);
+    return status;
+}
+
 PyObject *handle_end_call(handle *self, wsync_status status, const wsync_error *error) {
     handle_begin_callback(self);
     if (status != WSYNC_OK && !PyErr_Occurred()) {
@@ -63,10 +72,11 @@ bool handle_observe(void *context, const wsync_progress *progress) {
     (void)progress;
     handle *self = context;
     if (!self->thread) {
-        return true; /* closing, which is brief and must not be cut short */
+        return true; /* closing, where no exception can be raised */
     }
     handle_begin_callback(self);
-    bool go_on = !PyErr_Occurred() && PyErr_CheckSignals() == 0 && log_flush() && !self->closing;
+    bool go_on = !PyErr_Occurred() && PyErr_CheckSignals() == 0 && log_flush() &&
+                 (!self->closing || !self->pointer);
     handle_end_callback(self);
     return go_on;
 }
@@ -97,7 +107,8 @@ PyObject *handle_open(PyTypeObject *type, const handle_kind *kind, PyObject *arg
     return NULL;
 }
 
-static void close_now(handle *self) {
+/* If it `may_raise`, Ctrl-C ends the wait for a producer's last delivery. */
+static void close_now(handle *self, bool may_raise) {
     void *pointer = self->pointer;
     self->pointer = NULL;
     if (is_inherited(self)) {
@@ -105,7 +116,9 @@ static void close_now(handle *self) {
     }
     if (pointer) {
         PyThreadState *thread = PyEval_SaveThread();
+        self->thread = may_raise ? thread : NULL;
         self->kind->close(pointer);
+        self->thread = NULL;
         PyEval_RestoreThread(thread);
         Py_CLEAR(self->kept);
     }
@@ -114,13 +127,13 @@ static void close_now(handle *self) {
 void handle_lend(handle *self, bool is_lent) {
     self->borrower = is_lent ? PyThread_get_thread_ident() : 0;
     if (self->closing && !self->held && !is_lent) {
-        close_now(self);
+        close_now(self, false);
     }
 }
 
 static void handle_dealloc(PyObject *object) {
     handle *self = (handle *)object;
-    close_now(self);
+    close_now(self, false);
     if (self->settings) {
         wsync_settings_destroy(self->settings);
     }
@@ -146,7 +159,7 @@ static PyObject *handle_exit(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     handle *self = (handle *)object;
     self->held = false;
     if (self->closing && !self->borrower) {
-        close_now(self);
+        close_now(self, false);
     }
     return log_flush() ? Py_NewRef(Py_None) : NULL;
 }
@@ -165,13 +178,10 @@ static PyObject *handle_close(PyObject *object, PyObject *Py_UNUSED(arguments)) 
         self->kind->cancel(self->pointer);
     }
     self->closing = true;
-    if (self->borrower == PyThread_get_thread_ident()) {
-        self->borrower = 0;
-    }
     if (!self->held && !self->borrower) {
-        close_now(self);
+        close_now(self, self->kind->role == WSYNC_ROLE_PRODUCER);
     }
-    return log_flush() ? Py_NewRef(Py_None) : NULL;
+    return !PyErr_Occurred() && log_flush() ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *handle_setting(PyObject *object, PyObject *key) {

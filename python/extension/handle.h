@@ -2,7 +2,7 @@
  *
  * Python holds a handle, by `with handle:`, for the whole of an operation, which may be many calls.
  * A second holder gets an error. Closing a held handle cancels its wait, and the holder then closes
- * it on leaving. So it is while another thread reads memory that the handle has lent it. In a
+ * it on leaving. So it is while any thread reads memory that the handle has lent it. In a
  * forked child every use is an error, and closing touches nothing. */
 #ifndef PYTHON_EXTENSION_HANDLE_H
 #define PYTHON_EXTENSION_HANDLE_H
@@ -60,5 +60,8 @@ bool handle_observe(void *context, const wsync_progress *progress);
 /* Around Python code in a callback from the library. */
 void handle_begin_callback(handle *self);
 void handle_end_callback(handle *self);
+/* Without the GIL: calls `function` with no arguments, unless an exception is already set. That or
+ * its own stays set until the library's call returns, and is described in `error`. */
+wsync_status handle_call_back(handle *self, PyObject *function, wsync_error *error);
 
 #endif

@@ -1,12 +1,16 @@
-/* The producer's calls, one for one. All here but `endpoint` need the handle held. */
+/* The producer's calls, one for one. All here but `endpoint`, `revision` and `note_failure` need
+ * the handle held. */
 #include "python/extension/producer.h"
 
 #include "python/extension/handle.h"
 #include "python/extension/table.h"
 
+#include "producer/language_binding.h"
+
 typedef struct producer {
     handle base;
     PyObject *before_offer; /* of the open update; its caller keeps it alive */
+    PyObject *read_check;   /* likewise */
 } producer;
 
 static wsync_status open_producer(const wsync_settings *settings, void **pointer,
@@ -145,6 +149,47 @@ static void set_before_offer(PyObject *object, PyObject *hook, wsync_publish_opt
     options->context = object;
 }
 
+static wsync_status call_read_check(void *context, wsync_error *error) {
+    producer *self = context;
+    return handle_call_back(&self->base, self->read_check, error);
+}
+
+static void set_read_check(PyObject *object, PyObject *check) {
+    producer *self = (producer *)object;
+    self->read_check = check;
+    producer_set_read_check(self->base.pointer,
+                            (read_check){check != Py_None ? call_read_check : NULL, self});
+}
+
+static PyObject *give_revision(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    handle *self = (handle *)object;
+    return PyLong_FromUnsignedLongLong(handle_is_usable(self) ? producer_revision(self->pointer)
+                                                              : 0);
+}
+
+/* Takes a revision, and a list of names or None. Names that cannot be read are not known. */
+static PyObject *note_failure(PyObject *object, PyObject *arguments) {
+    handle *self = (handle *)object;
+    unsigned long long revision = 0;
+    PyObject *list = NULL;
+    if (!PyArg_ParseTuple(arguments, "KO", &revision, &list)) {
+        return NULL;
+    }
+    size_t count = PyList_Check(list) ? (size_t)PyList_Size(list) : 0;
+    const char **names = (const char **)calloc(count + 1, sizeof *names);
+    bool is_known = names && PyList_Check(list);
+    for (size_t i = 0; is_known && i < count; i++) {
+        names[i] = module_utf8(PyList_GetItem(list, (Py_ssize_t)i), "a tensor's name");
+        is_known = names[i] != NULL;
+    }
+    PyErr_Clear();
+    if (handle_is_usable(self)) {
+        producer_note_failure(self->pointer, revision, is_known ? names : NULL, count);
+    }
+    free((void *)names);
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *producer_alert(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     handle *self = (handle *)object;
     if (!handle_check(self)) {
@@ -160,11 +205,13 @@ static PyObject *producer_publish(PyObject *object, PyObject *arguments) {
     wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
     PyObject *given = NULL;
     PyObject *hook = NULL;
-    if (!PyArg_ParseTuple(arguments, "O&OO", read_options, &options, &given, &hook) ||
+    PyObject *check = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&OOO", read_options, &options, &given, &hook, &check) ||
         !handle_check(self)) {
         return NULL;
     }
     set_before_offer(object, hook, &options);
+    set_read_check(object, check);
     const table *tensors = PyObject_TypeCheck(given, table_type()) ? (table *)given : NULL;
     wsync_error error = WSYNC_ERROR_INIT;
     wsync_report *report = NULL;
@@ -173,6 +220,7 @@ static PyObject *producer_publish(PyObject *object, PyObject *arguments) {
         tensors ? wsync_producer_publish_views(self->pointer, tensors->views, tensors->count,
                                                &options, &report, &error)
                 : wsync_producer_publish(self->pointer, &options, &report, &error);
+    producer_set_read_check(self->pointer, (read_check){0});
     return end_update(self, status, &error, report);
 }
 
@@ -192,10 +240,12 @@ static PyObject *producer_snapshot(PyObject *object, PyObject *arguments) {
     handle *self = (handle *)object;
     wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
     PyObject *given = NULL;
-    if (!PyArg_ParseTuple(arguments, "O&O", read_options, &options, &given) ||
+    PyObject *check = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&OO", read_options, &options, &given, &check) ||
         !handle_check(self)) {
         return NULL;
     }
+    set_read_check(object, check);
     const table *tensors = PyObject_TypeCheck(given, table_type()) ? (table *)given : NULL;
     wsync_error error = WSYNC_ERROR_INIT;
     wsync_delivery *made = NULL;
@@ -204,6 +254,7 @@ static PyObject *producer_snapshot(PyObject *object, PyObject *arguments) {
         tensors ? wsync_producer_snapshot_views(self->pointer, tensors->views, tensors->count,
                                                 &options, &made, &error)
                 : wsync_producer_snapshot(self->pointer, &options, &made, &error);
+    producer_set_read_check(self->pointer, (read_check){0});
     return end_snapshot(self, status, &error, made);
 }
 
@@ -252,14 +303,22 @@ static PyObject *producer_begin(PyObject *object, PyObject *arguments) {
 }
 
 /* Gives whether the update goes on. If it does not, finish tells why. */
-static PyObject *add(handle *self, const wsync_view *view, wsync_stream stream) {
-    if (!handle_check(self)) {
+static PyObject *add(handle *self, PyObject *tensor, const wsync_view *view, wsync_stream stream) {
+    /* The first add waits for the consumers, and other threads run meanwhile. */
+    PyObject *owner = handle_check(self) ? tensor_owner(tensor) : NULL;
+    if (!owner) {
         return NULL;
     }
+    bool is_counted = tensor_counts_changes(tensor);
+    int64_t changes = is_counted ? tensor_change_count(tensor) : 0;
     handle_begin_call(self);
     wsync_status status = wsync_producer_add(self->pointer, view, stream, NULL);
     PyObject *result = handle_end_call(self, WSYNC_OK, NULL);
     Py_XDECREF(result);
+    Py_DECREF(owner);
+    if (result && status == WSYNC_OK && is_counted && tensor_change_count(tensor) != changes) {
+        return tensor_refuse_change(view->name);
+    }
     return result ? PyBool_FromLong(status == WSYNC_OK) : NULL;
 }
 
@@ -273,7 +332,7 @@ static PyObject *producer_add(PyObject *object, PyObject *arguments) {
         !tensor_view(name, tensor, false, &layout, &view)) {
         return NULL;
     }
-    return add((handle *)object, &view, as_pointer(stream));
+    return add((handle *)object, tensor, &view, as_pointer(stream));
 }
 
 /* Takes what an iterator gave, and this end's GPU if it is known. Gives None, and does nothing,
@@ -293,7 +352,7 @@ static PyObject *producer_add_ordinary(PyObject *object, PyObject *arguments) {
                             &stream)) {
         return Py_NewRef(Py_None);
     }
-    return add((handle *)object, &view, stream);
+    return add((handle *)object, PyTuple_GetItem(pair, 1), &view, stream);
 }
 
 static PyObject *producer_finish(PyObject *object, PyObject *Py_UNUSED(arguments)) {
@@ -347,6 +406,8 @@ bool producer_install(PyObject *module) {
         {"endpoint", producer_endpoint, METH_NOARGS, NULL},
         {"register", producer_register, METH_VARARGS, NULL},
         {"unregister", producer_unregister, METH_NOARGS, NULL},
+        {"revision", give_revision, METH_NOARGS, NULL},
+        {"note_failure", note_failure, METH_VARARGS, NULL},
         {"alert", producer_alert, METH_NOARGS, NULL},
         {"publish", producer_publish, METH_VARARGS, NULL},
         {"decline", producer_decline, METH_VARARGS, NULL},

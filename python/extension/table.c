@@ -15,6 +15,7 @@ static void table_dealloc(PyObject *object) {
     for (size_t i = 0; i < self->count; i++) {
         Py_DECREF(self->origins[i].name);
         Py_DECREF((PyObject *)self->origins[i].type);
+        Py_XDECREF(self->origins[i].memory);
     }
     free(self->views);
     free(self->origins);
@@ -121,7 +122,11 @@ static bool fill(table *self, PyObject *names, PyObject *tensors, PyObject *regi
         }
         Py_INCREF((PyObject *)Py_TYPE(tensor));
         self->origins[self->count++] =
-            (table_origin){Py_NewRef(name), Py_TYPE(tensor), tensor_kind_of(tensor), is_shard};
+            (table_origin){.name = Py_NewRef(name),
+                           .type = Py_TYPE(tensor),
+                           .kind = tensor_kind_of(tensor),
+                           .is_shard = is_shard,
+                           .counts_changes = !self->writable && tensor_counts_changes(tensor)};
     }
     point_at_sizes(self);
     return true;
@@ -204,7 +209,7 @@ static bool same_layout(const wsync_view *view, const tensor_layout *layout) {
 static bool row_matches(const table *self, size_t row, PyObject *name, PyObject *tensor) {
     const table_origin *origin = &self->origins[row];
     tensor_layout layout;
-    return name && tensor && Py_TYPE(tensor) == origin->type && origin->kind != TENSOR_CAPSULE &&
+    return name && tensor && Py_TYPE(tensor) == origin->type &&
            (name == origin->name ||
             (PyUnicode_Check(name) && PyUnicode_Compare(name, origin->name) == 0)) &&
            tensor_read(name, tensor, origin->kind, &layout) &&
@@ -224,32 +229,119 @@ static void prefetch_layout(PyObject *tensor, const table_origin *origin) {
     }
 }
 
+/* Gives what keeps the row's memory alive. Asking a tensor for its storage takes longer than all
+ * the rest, so that is done only when the one that it had is gone. */
+static PyObject *hold_row(table *self, size_t row, PyObject *tensor) {
+    table_origin *origin = &self->origins[row];
+    if (origin->kind == TENSOR_CAPSULE || (origin->kind == TENSOR_NUMPY && !self->writable)) {
+        return Py_NewRef(tensor);
+    }
+    PyObject *memory = origin->memory ? PyObject_CallNoArgs(origin->memory) : Py_NewRef(Py_None);
+    if (memory != Py_None) {
+        return memory;
+    }
+    Py_DECREF(memory);
+    Py_CLEAR(origin->memory);
+    self->renewals++;
+    origin->nearby = memory = tensor_origin(tensor);
+    origin->memory = memory ? PyWeakref_NewRef(memory, NULL) : NULL;
+    if (!origin->memory) {
+        Py_CLEAR(memory);
+    }
+    return memory;
+}
+
+/* Fills `owners`, if it is not NULL. No other thread runs between a row's check and its hold. */
+static bool all_match(table *self, PyObject *names, PyObject *tensors, PyObject *owners) {
+    Py_ssize_t count = (Py_ssize_t)self->count;
+    bool same = PyList_Size(names) == count && PyList_Size(tensors) == count;
+    for (Py_ssize_t i = 0; same && i < count; i++) {
+        if (i + LOOKAHEAD < count) {
+            const table_origin *ahead = &self->origins[i + LOOKAHEAD];
+            prefetch_layout(PyList_GetItem(tensors, i + LOOKAHEAD), ahead);
+            if (owners) {
+                __builtin_prefetch(ahead->memory);
+                __builtin_prefetch(ahead->nearby);
+            }
+        }
+        PyObject *tensor = PyList_GetItem(tensors, i);
+        same = row_matches(self, (size_t)i, PyList_GetItem(names, i), tensor) &&
+               (owners || self->origins[i].kind != TENSOR_CAPSULE);
+        if (same && owners) {
+            PyObject *owner = hold_row(self, (size_t)i, tensor);
+            same = owner && PyList_SetItem(owners, i, owner) == 0;
+        }
+    }
+    /* A tensor that can no longer be read has changed, and the package will say how. */
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) {
+        PyErr_Clear();
+    }
+    return same;
+}
+
 static PyObject *table_matches(PyObject *object, PyObject *arguments) {
-    const table *self = (table *)object;
     PyObject *names = NULL;
     PyObject *tensors = NULL;
     if (!PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &names, &PyList_Type, &tensors)) {
         return NULL;
     }
-    Py_ssize_t count = (Py_ssize_t)self->count;
-    bool same = PyList_Size(names) == count && PyList_Size(tensors) == count;
-    for (Py_ssize_t i = 0; same && i < count; i++) {
-        if (i + LOOKAHEAD < count) {
-            prefetch_layout(PyList_GetItem(tensors, i + LOOKAHEAD), &self->origins[i + LOOKAHEAD]);
-        }
-        same = row_matches(self, (size_t)i, PyList_GetItem(names, i), PyList_GetItem(tensors, i));
-    }
-    /* A tensor that can no longer be read has changed, and the package will say how. */
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) {
+    bool same = all_match((table *)object, names, tensors, NULL);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
+}
+
+/* If they match, gives a list that keeps their memory alive; otherwise None. */
+static PyObject *table_hold(PyObject *object, PyObject *arguments) {
+    table *self = (table *)object;
+    PyObject *names = NULL;
+    PyObject *tensors = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &names, &PyList_Type, &tensors)) {
         return NULL;
     }
-    PyErr_Clear();
-    return PyBool_FromLong(same);
+    PyObject *owners = PyList_New((Py_ssize_t)self->count);
+    if (owners && all_match(self, names, tensors, owners)) {
+        return owners;
+    }
+    Py_XDECREF(owners);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *table_renewals(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    return PyLong_FromUnsignedLongLong(((table *)object)->renewals);
+}
+
+/* Takes the tensors of a table that is not writable, and what this gave for them before or None.
+ * Gives their counts of changes as bytes, and raises if one differs from before. */
+static PyObject *table_count_changes(PyObject *object, PyObject *arguments) {
+    const table *self = (table *)object;
+    PyObject *tensors = NULL;
+    const char *before = NULL;
+    Py_ssize_t size = 0;
+    if (!PyArg_ParseTuple(arguments, "O!z#", &PyList_Type, &tensors, &before, &size)) {
+        return NULL;
+    }
+    PyObject *counts = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(self->count * sizeof(int64_t)));
+    for (size_t i = 0, at = 0; counts && i < self->count; i++, at += sizeof(int64_t)) {
+        if (i + LOOKAHEAD < self->count) {
+            prefetch_layout(PyList_GetItem(tensors, (Py_ssize_t)(i + LOOKAHEAD)),
+                            &self->origins[i + LOOKAHEAD]);
+        }
+        PyObject *tensor = PyList_GetItem(tensors, (Py_ssize_t)i);
+        int64_t count = tensor && self->origins[i].counts_changes ? tensor_change_count(tensor) : 0;
+        memcpy(PyBytes_AsString(counts) + at, &count, sizeof count);
+        if (at < (size_t)size && memcmp(before + at, &count, sizeof count) != 0) {
+            Py_DECREF(counts);
+            return tensor_refuse_change(self->views[i].name);
+        }
+    }
+    return counts;
 }
 
 bool table_install(PyObject *module) {
     static PyMethodDef methods[] = {
         {"matches", table_matches, METH_VARARGS, NULL},
+        {"hold", table_hold, METH_VARARGS, NULL},
+        {"renewals", table_renewals, METH_NOARGS, NULL},
+        {"count_changes", table_count_changes, METH_VARARGS, NULL},
         {0},
     };
     static PyType_Slot slots[] = {

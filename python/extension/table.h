@@ -1,7 +1,7 @@
 /* The views of a list of named tensors, which can tell quickly whether they still describe it.
  *
  * A view may be a shard. Whether it is still the same shard is for the package to check.
- * A table never changes, and keeps the names alive but not the tensors. */
+ * Its views never change, and it keeps the names alive but not the tensors. */
 #ifndef PYTHON_EXTENSION_TABLE_H
 #define PYTHON_EXTENSION_TABLE_H
 
@@ -13,12 +13,16 @@ typedef struct table_origin {
     PyTypeObject *type;
     tensor_kind kind;
     bool is_shard;
+    bool counts_changes;
+    PyObject *memory;   /* a weak reference to its tensor_origin; NULL until it is first held */
+    const void *nearby; /* where that was, as a hint for the cache */
 } table_origin;
 
 typedef struct table {
     PyObject ob_base;
     size_t count;
     bool writable;
+    uint64_t renewals; /* how often a view's memory has turned out to be new, at the old address */
     wsync_view *views;
     table_origin *origins;
     int64_t *sizes; /* each view's shape and strides, and then a shard's whole shape and offset */

@@ -14,8 +14,8 @@ static const dlpack_exchange *torch_exchange; /* if this PyTorch has one */
 static PyObject *torch_parameter;
 
 static struct {
-    PyObject *array_struct, *data_ptr, *dtype, *get_device, *is_conj, *is_neg, *is_pinned, *nbytes,
-        *shape, *storage_offset, *stride, *untyped_storage;
+    PyObject *array_struct, *base, *data_ptr, *dtype, *get_device, *is_conj, *is_inference, *is_neg,
+        *is_pinned, *nbytes, *shape, *storage_offset, *stride, *untyped_storage, *version;
 } attributes;
 
 /* What NumPy's __array_struct__ points to. */
@@ -296,6 +296,64 @@ bool tensor_is_ordinary(PyObject *name, PyObject *object, wsync_device gpu, tens
     return is_ordinary;
 }
 
+PyObject *tensor_owner(PyObject *object) {
+    return tensor_kind_of(object) == TENSOR_TORCH ? call(object, attributes.untyped_storage)
+                                                  : Py_NewRef(object);
+}
+
+PyObject *tensor_origin(PyObject *object) {
+    PyObject *origin = tensor_owner(object);
+    while (origin && tensor_kind_of(origin) == TENSOR_NUMPY) {
+        PyObject *base = PyObject_GetAttr(origin, attributes.base);
+        if (base && tensor_kind_of(base) != TENSOR_NUMPY) {
+            Py_DECREF(base);
+            break;
+        }
+        Py_DECREF(origin);
+        origin = base;
+    }
+    return origin;
+}
+
+bool tensor_counts_changes(PyObject *object) {
+    bool counts = tensor_kind_of(object) == TENSOR_TORCH &&
+                  call_for_number(object, attributes.is_inference) == 0;
+    PyErr_Clear();
+    return counts;
+}
+
+int64_t tensor_change_count(PyObject *object) {
+    PyObject *number = PyObject_GetAttr(object, attributes.version);
+    int64_t count = number ? PyLong_AsLongLong(number) : -1;
+    Py_XDECREF(number);
+    if (count < 0) {
+        PyErr_Clear();
+    }
+    return count;
+}
+
+PyObject *tensor_refuse_change(const char *name) {
+    return module_raise(
+        WSYNC_ERR_INVALID,
+        "tensor '%s' was changed in place while it was being published; let nothing "
+        "write to the weights until publish returns, which with wait=False is "
+        "after one copy",
+        name);
+}
+
+/* Those of a list that are PyTorch's. */
+static PyObject *torch_tensors(PyObject *Py_UNUSED(module), PyObject *values) {
+    Py_ssize_t count = PyList_Size(values);
+    PyObject *found = count >= 0 ? PyList_New(0) : NULL;
+    for (Py_ssize_t i = 0; found && i < count; i++) {
+        PyObject *value = PyList_GetItem(values, i);
+        if (tensor_kind_of(value) == TENSOR_TORCH && PyList_Append(found, value) < 0) {
+            Py_CLEAR(found);
+        }
+    }
+    return found;
+}
+
 static PyObject *tuple_of_sizes(const int64_t *sizes, int32_t count) {
     PyObject *tuple = PyTuple_New(count);
     for (int32_t i = 0; tuple && i < count; i++) {
@@ -354,10 +412,14 @@ static PyObject *use_numpy(PyObject *Py_UNUSED(module), PyObject *arguments) {
 bool tensor_install(PyObject *module) {
     static PyMethodDef functions[] = {
         {"use_torch", use_torch, METH_VARARGS, NULL},
+        {"torch_tensors", torch_tensors, METH_O, NULL},
         {"use_numpy", use_numpy, METH_VARARGS, NULL},
         {0},
     };
     return module_intern(&attributes.array_struct, "__array_struct__") &&
+           module_intern(&attributes.base, "base") &&
+           module_intern(&attributes.is_inference, "is_inference") &&
+           module_intern(&attributes.version, "_version") &&
            module_intern(&attributes.data_ptr, "data_ptr") &&
            module_intern(&attributes.dtype, "dtype") &&
            module_intern(&attributes.get_device, "get_device") &&

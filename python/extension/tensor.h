@@ -43,6 +43,18 @@ bool tensor_holds_its_values(PyObject *object, tensor_kind kind, const tensor_la
 bool tensor_is_ordinary(PyObject *name, PyObject *object, wsync_device gpu, tensor_layout *layout,
                         wsync_view *view, wsync_stream *stream);
 
+/* What keeps its memory alive, even if it is later given other memory. */
+PyObject *tensor_owner(PyObject *object);
+/* What dies no later than its memory is freed: that, or the array that a NumPy view is of. */
+PyObject *tensor_origin(PyObject *object);
+
+/* PyTorch counts a tensor's changes in place, unless it was made in inference mode. Neither leaves
+ * an exception. */
+bool tensor_counts_changes(PyObject *object);
+int64_t tensor_change_count(PyObject *object);
+/* Raises the error for one that was changed while it was read. Always gives NULL. */
+PyObject *tensor_refuse_change(const char *name);
+
 /* A view as Python sees it: (name, dtype, device, shape, strides or None, address). */
 PyObject *tensor_describe(const wsync_view *view);
 /* Reads a tuple of at most WSYNC_MAX_DIMS ints. */

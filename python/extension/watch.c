@@ -38,6 +38,7 @@ typedef struct watch {
     PyObject ob_base;
     facts structure;
     facts persistence;
+    facts hooks;       /* of state_dict; `structure` vouches for their modules */
     facts tensors;     /* only their values count; `structure` vouches for them */
     uint64_t verified; /* what `changes` was when `structure` last held; 0 for never */
 } watch;
@@ -48,7 +49,9 @@ static int (*watch_dict)(int watcher, PyObject *dict);
 static int watcher;
 static uint64_t changes = 1;
 
-static struct { PyObject *buffers, *modules, *parameters, *training, *transient; } keys;
+static struct {
+    PyObject *buffers, *hooks, *modules, *parameters, *pre_hooks, *training, *transient;
+} keys;
 
 static int count_change(int event, PyObject *dict, PyObject *key, PyObject *value) {
     (void)event;
@@ -77,6 +80,7 @@ static void watch_dealloc(PyObject *object) {
     watch *self = (watch *)object;
     forget(&self->structure);
     forget(&self->persistence);
+    forget(&self->hooks);
     forget(&self->tensors);
     module_free_object(object);
 }
@@ -98,7 +102,7 @@ static bool remember(facts *known, fact item) {
 }
 
 /* Remembers the item of `dict` whose key is `wanted`, and gives its value, borrowed, or NULL. */
-static PyObject *remember_attribute(watch *self, PyObject *dict, PyObject *wanted) {
+static PyObject *remember_attribute(facts *known, PyObject *dict, PyObject *wanted) {
     PyObject *expected = PyDict_GetItemWithError(dict, wanted);
     PyObject *key = NULL;
     PyObject *value = NULL;
@@ -106,18 +110,27 @@ static PyObject *remember_attribute(watch *self, PyObject *dict, PyObject *wante
          at = next) {
         if (value == expected && PyUnicode_Check(key) && PyUnicode_Compare(key, wanted) == 0) {
             fact item = {dict, key, value, (int32_t)at, FACT_ITEM};
-            return remember(&self->structure, item) ? value : NULL;
+            return remember(known, item) ? value : NULL;
         }
     }
     return NULL;
+}
+
+static bool is_dict(PyObject *object) {
+    return object && PyDict_Check(object);
+}
+
+static bool remember_size(facts *known, PyObject *dict) {
+    return is_dict(dict) && remember(known, (fact){.subject = dict,
+                                                   .number = (int32_t)PyDict_Size(dict),
+                                                   .kind = FACT_SIZE});
 }
 
 /* Remembers one of a module's three dicts. Appends to `found` the key of each item that counts:
  * it is not None, and not in the optional set `transient`. */
 static bool remember_members(watch *self, PyObject *dict, PyObject *transient, bool are_tensors,
                              PyObject *found) {
-    fact size = {.subject = dict, .number = (int32_t)PyDict_Size(dict), .kind = FACT_SIZE};
-    bool ok = remember(&self->structure, size);
+    bool ok = remember_size(&self->structure, dict);
     PyObject *key = NULL;
     PyObject *value = NULL;
     for (Py_ssize_t at = 0, next = 0; ok && PyDict_Next(dict, &next, &key, &value); at = next) {
@@ -134,21 +147,35 @@ static bool remember_members(watch *self, PyObject *dict, PyObject *transient, b
     return ok;
 }
 
-static bool is_dict(PyObject *object) {
-    return object && PyDict_Check(object);
+/* An attribute that is added may replace state_dict. A hook that replaces another has a new key. */
+static bool remember_hooks(watch *self, PyObject *state) {
+    bool ok = remember_size(&self->structure, state);
+    PyObject *names[] = {keys.hooks, keys.pre_hooks};
+    for (size_t i = 0; ok && i < 2; i++) {
+        PyObject *hooks = remember_attribute(&self->hooks, state, names[i]);
+        PyObject *key = NULL;
+        PyObject *value = NULL;
+        ok = remember_size(&self->hooks, hooks);
+        for (Py_ssize_t at = 0, next = 0; ok && PyDict_Next(hooks, &next, &key, &value);
+             at = next) {
+            ok = remember(&self->hooks, (fact){hooks, key, value, (int32_t)at, FACT_ITEM});
+        }
+    }
+    return ok;
 }
 
 /* False with no exception if the module does not keep its members in dicts. */
 static bool remember_module(watch *self, PyObject *state, PyObject *tensors, PyObject *children) {
-    PyObject *parameters = remember_attribute(self, state, keys.parameters);
-    PyObject *buffers = remember_attribute(self, state, keys.buffers);
-    PyObject *modules = remember_attribute(self, state, keys.modules);
+    PyObject *parameters = remember_attribute(&self->structure, state, keys.parameters);
+    PyObject *buffers = remember_attribute(&self->structure, state, keys.buffers);
+    PyObject *modules = remember_attribute(&self->structure, state, keys.modules);
     if (!is_dict(parameters) || !is_dict(buffers) || !is_dict(modules)) {
         return false;
     }
     PyObject *transient =
-        PyDict_Size(buffers) ? remember_attribute(self, state, keys.transient) : NULL;
-    return !PyErr_Occurred() && remember_members(self, parameters, NULL, true, tensors) &&
+        PyDict_Size(buffers) ? remember_attribute(&self->structure, state, keys.transient) : NULL;
+    return !PyErr_Occurred() && remember_hooks(self, state) &&
+           remember_members(self, parameters, NULL, true, tensors) &&
            remember_members(self, buffers, transient, true, tensors) &&
            remember_members(self, modules, NULL, false, children);
 }
@@ -212,7 +239,7 @@ static bool all_hold(const facts *known) {
     return true;
 }
 
-static bool is_unchanged(watch *self, PyObject *root) {
+static bool is_unchanged(watch *self, PyObject *root, bool checks_hooks) {
     if (!self->structure.count || self->structure.items[0].subject != root) {
         return false;
     }
@@ -222,19 +249,25 @@ static bool is_unchanged(watch *self, PyObject *root) {
         return false;
     }
     self->verified = changes;
-    return all_hold(&self->persistence);
+    return all_hold(&self->persistence) && (!checks_hooks || all_hold(&self->hooks));
 }
 
-/* A new list of the tensors under `root`, or None if anything has changed. No Python code runs
- * between the check and taking the references, so no other thread can come between them. */
-static PyObject *watch_tensors(PyObject *object, PyObject *root) {
+/* Takes the root, and whether hooks may have changed. Gives a new list of the tensors under it, or
+ * None if anything has changed. No Python code runs between the check and taking the references, so
+ * no other thread can come between them. */
+static PyObject *watch_tensors(PyObject *object, PyObject *arguments) {
     watch *self = (watch *)object;
+    PyObject *root = NULL;
+    int checks_hooks = 0;
+    if (!PyArg_ParseTuple(arguments, "Op", &root, &checks_hooks)) {
+        return NULL;
+    }
     const facts *tensors = &self->tensors;
     PyObject *list = PyList_New((Py_ssize_t)tensors->count); /* first: it may collect garbage */
     if (!list) {
         return NULL;
     }
-    if (!is_unchanged(self, root)) {
+    if (!is_unchanged(self, root, checks_hooks)) {
         Py_DECREF(list);
         return Py_NewRef(Py_None);
     }
@@ -251,7 +284,7 @@ static PyObject *watch_tensors(PyObject *object, PyObject *root) {
 bool watch_install(PyObject *module) {
     static PyMethodDef methods[] = {
         {"add", watch_add, METH_O, NULL},
-        {"tensors", watch_tensors, METH_O, NULL},
+        {"tensors", watch_tensors, METH_VARARGS, NULL},
         {0},
     };
     static PyType_Slot slots[] = {{Py_tp_new, PyType_GenericNew},
@@ -263,6 +296,8 @@ bool watch_install(PyObject *module) {
     find_watcher();
     return module_intern(&keys.buffers, "_buffers") && module_intern(&keys.modules, "_modules") &&
            module_intern(&keys.parameters, "_parameters") &&
+           module_intern(&keys.hooks, "_state_dict_hooks") &&
+           module_intern(&keys.pre_hooks, "_state_dict_pre_hooks") &&
            module_intern(&keys.training, "training") &&
            module_intern(&keys.transient, "_non_persistent_buffers_set") &&
            module_add_type(module, &spec, NULL);

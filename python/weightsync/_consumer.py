@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from contextlib import suppress
 
 from weightsync import _frameworks, _native
 from weightsync._checks import checked_timeout
-from weightsync._errors import CorruptError, InvalidError
+from weightsync._errors import CancelledError, CorruptError, InvalidError
 from weightsync._frameworks import FrameworkName
 from weightsync._handle import Handle, Path
 from weightsync._receiver import Names, Receiver
@@ -122,9 +123,13 @@ class Consumer(Handle[_native.Consumer]):
 
     def close(self) -> None:
         # It is already closed, or was inherited through a fork.
-        with suppress(InvalidError):
+        with suppress(InvalidError, CancelledError):
             state, version = self._read_state()
             self._at_close = "dirty" if state == "updating" else state, version
+            if self._receiver.borrower == threading.get_ident():
+                # The rest waits for the loop to end, and the producer need not.
+                with self._native as native:
+                    native.abort(b"the consumer was closed")
         super().close()
 
     def __repr__(self) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NoReturn, overload
 
 from weightsync import _native
+from weightsync._change_counters import check_unchanged, has_other_threads
 from weightsync._checks import checked_integer, checked_numbers
 from weightsync._delivery import Delivery
 from weightsync._errors import (
@@ -20,9 +21,9 @@ from weightsync._errors import (
 from weightsync._handle import Handle, Path
 from weightsync._report import Report, conclude
 from weightsync._status import ConsumerStatus, make_status
-from weightsync._stream_sender import StreamSender, Transform, drain
+from weightsync._stream_sender import StreamSender, Transform
 from weightsync._tensor_list import TensorList, TensorListReader
-from weightsync._tensors import Tensor, owner_of
+from weightsync._tensors import Tensor
 from weightsync._weights import Snapshot, Weights, WeightsReader, is_listable, is_module
 
 BeforeOffer = Callable[[int], object]
@@ -144,7 +145,7 @@ class Producer(Handle[_native.Producer]):
         after the work on PyTorch's current stream. With `world_size` above 1, every rank calls it
         with its own shards, and all get the same report or all fail.
 
-        `partial` declares that only some tensors are sent, on top of this producer's last version.
+        `partial` declares that these are the only tensors that changed since the last publish.
         `consumers` replaces the setting of that name for this version.
         `transform(name, tensor)` gives what to send in each one's place: a tensor, a (name, tensor)
         pair, several pairs, or None for nothing.
@@ -159,13 +160,41 @@ class Producer(Handle[_native.Producer]):
         With `wait=False` it returns a `Delivery` as soon as it has copied the weights. That
         snapshot is sent in the background, and then to every consumer that joins late.
         """
-        started = time.perf_counter()
         source = self._registered if weights is None else weights
         terms = version, partial, consumers
-        if self._is_alone and _is_streamed(source, transform):
-            return self._publish_stream(
-                self._iterate(source), terms, transform, tensors, before_offer, wait
-            )
+        revision = self._native.revision()
+        sender = None
+        try:
+            if not (self._is_alone and _is_streamed(source, transform)):
+                return self._publish_listed(weights, terms, transform, tensors, before_offer, wait)
+            sender = StreamSender(self._iterate(source), transform, notes_names=partial)
+            return self._publish_stream(sender, terms, tensors, before_offer, wait)
+        except BaseException:
+            # The trainer has these values all the same, and no consumer may go on without them.
+            names = self._names_meant(source, sender) if partial else None
+            self._native.note_failure(revision, names)
+            raise
+
+    @staticmethod
+    def _names_meant(source: object, sender: StreamSender | None) -> list[str] | None:
+        """All that a publish which failed would have sent, or None if that is not known."""
+        if sender is not None:
+            return sender.all_names()
+        with contextlib.suppress(Exception):
+            return WeightsReader(writable=False).listing(source)[0]
+        return None
+
+    def _publish_listed(
+        self,
+        weights: Weights | None,
+        terms: tuple[int, bool, int | None],
+        transform: Transform | None,
+        tensors: TensorList | None,
+        before_offer: BeforeOffer | None,
+        wait: bool,
+    ) -> Report | Delivery:
+        started = time.perf_counter()
+        source = self._registered if weights is None else weights
         with self._native as native:
             try:
                 if not self._is_alone and _is_streamed(source, transform):
@@ -183,13 +212,15 @@ class Producer(Handle[_native.Producer]):
             except Exception as error:
                 # The other ranks would wait for this one, and then take its next call for this.
                 if not self._is_alone and not isinstance(error, CancelledError):
-                    self._decline(reason_for_peer(error), version, wait)
+                    self._decline(reason_for_peer(error), terms[0], wait)
                 raise
             table = None if weights is None else snapshot.table
+            may_change = before_offer is not None or has_other_threads()
+            check = check_unchanged(snapshot) if may_change else None
             if not wait:
-                return Delivery(native.snapshot(options, table), options[0])
+                return Delivery(native.snapshot(options, table, check), options[0])
             checking = time.perf_counter() - started
-            outcome = native.publish(options, table, before_offer)
+            outcome = native.publish(options, table, before_offer, check)
         return conclude(outcome, checking)
 
     def _decline(self, reason: bytes, version: int, wait: bool) -> None:
@@ -201,7 +232,7 @@ class Producer(Handle[_native.Producer]):
             self._native.abort(reason)
 
     def _refuse_stream(self, weights: Any, transform: Transform | None) -> NoReturn:
-        drain(self._iterate(weights), transform)
+        StreamSender(self._iterate(weights), transform).drain()
         raise UnsupportedError(
             "a producer with world_size above 1 plans from a list of all its tensors, so it "
             "cannot publish an iterator or use a transform; pass a module or a mapping"
@@ -222,14 +253,12 @@ class Producer(Handle[_native.Producer]):
 
     def _publish_stream(
         self,
-        items: Iterator[Any],
+        sender: StreamSender,
         terms: tuple[int, bool, int | None],
-        transform: Transform | None,
         tensors: TensorList | None,
         before_offer: BeforeOffer | None,
         wait: bool,
     ) -> Report | Delivery:
-        sender = None
         try:
             # Ctrl-C may come between any two calls, so nothing lies between a step and its undoing.
             with self._native as native:
@@ -245,8 +274,7 @@ class Producer(Handle[_native.Producer]):
                         raise InvalidError(
                             "tensors= needs wait=True: a snapshot is offered with its list anyway"
                         )
-                    sender = StreamSender((native, self._streams))
-                    sender.send(items, transform)
+                    sender.send(native, self._streams)
                     if not wait:
                         return Delivery(native.finish_snapshot(), options[0])
                     outcome = native.finish()
@@ -254,8 +282,7 @@ class Producer(Handle[_native.Producer]):
                     native.abort(reason_for_peer(error))
                     raise
         except Exception:
-            if sender is None:
-                drain(items, transform)
+            sender.drain()
             raise
         return conclude(outcome, 0.0)
 
@@ -290,10 +317,10 @@ class Producer(Handle[_native.Producer]):
             self._registered = weights
 
     def _register(self, weights: Weights) -> Snapshot:
-        snapshot = self._kept.read(weights)
+        snapshot = self._kept.read(weights, is_kept=self._registered_table is not None)
         if snapshot.table is not self._registered_table:
             self._registered_table = None
-            self._native.register(snapshot.table, list(map(owner_of, snapshot.tensors)))
+            self._native.register(snapshot.table, snapshot.owners)
             self._registered_table = snapshot.table
         return snapshot
 

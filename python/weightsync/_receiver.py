@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from weightsync import _frameworks, _native
-from weightsync._errors import InvalidError
+from weightsync._change_counters import count_write, forget_casts, has_other_threads
+from weightsync._errors import Error, InvalidError
 from weightsync._frameworks import DTYPE_NAMES, FrameworkName
+from weightsync._shards import FixedShards
+from weightsync._status import STATES
 from weightsync._streams import PINNED, Streams
 from weightsync._tensors import Tensor
 from weightsync._weights import Snapshot, Weights, WeightsReader
@@ -46,9 +50,11 @@ class Receiver:
         """The current offer, if it has not been begun or read: a poll may give it again."""
         self.is_begun = False
         """Whether it awaits a commit or an abort."""
+        self.borrower: int | None = None
+        """The thread whose loop has a borrowed batch."""
         self._targets = WeightsReader(writable=True)
         self._allowed = (False, False, False)
-        self._bound: tuple[_native.Table, Allowed] | None = None
+        self._bound: tuple[_native.Table, int, Allowed] | None = None
         self._listing = 0
         self._tensors: tuple[TensorInfo, ...] = ()
 
@@ -57,6 +63,11 @@ class Receiver:
             self.turn += 1
         self.untouched = offer
         self.is_begun = False
+        self.borrower = None
+
+    def lend(self, is_lent: bool) -> None:
+        self.borrower = threading.get_ident() if is_lent else None
+        self.native.lend(is_lent)
 
     def list_tensors(self) -> tuple[TensorInfo, ...] | None:
         """Those of the current update, as the same object for as long as they are the same."""
@@ -77,10 +88,11 @@ class Receiver:
         """By default, what was allowed before still is."""
         views = self._targets.read(target)
         self._allowed = allowed or self._allowed
-        if self._bound != (views.table, self._allowed):
+        bound = views.table, views.probe.renewals(), self._allowed
+        if self._bound != bound:
             self._bound = None
             self.native.bind(views.table, *self._allowed)
-            self._bound = views.table, self._allowed
+            self._bound = bound
         return views
 
     def select(self, only: Names) -> None:
@@ -106,6 +118,39 @@ class Receiver:
         """Selects and binds, by the arguments of `Update.apply`."""
         self.select(only)
         return self.bind(target, (missing or not strict, unexpected or not strict, cast))
+
+    def write(self, target: Weights, views: Snapshot) -> None:
+        """Applies the current update to the target, which has been bound as `views`."""
+        is_fixed = isinstance(target, FixedShards)
+        is_watched = has_other_threads() and not is_fixed
+        # Fixed shards are aliases, with counts of their own that nothing reads.
+        uncounted = [] if is_fixed else [views.rows.tensors, views.wrappers]
+
+        def count() -> None:
+            while uncounted:
+                count_write(uncounted.pop())
+
+        def check() -> None:
+            if is_watched and self._targets.has_moved(target, views):
+                raise InvalidError(
+                    "a tensor of the target was replaced or given other memory during apply, so it "
+                    "lacks the update; leave the target alone until apply returns"
+                )
+
+        try:
+            self.native.apply(self.streams.after(views.place), count, check)
+        except BaseException:
+            if self._may_have_written():
+                count()
+            raise
+        finally:
+            forget_casts()
+
+    def _may_have_written(self) -> bool:
+        try:
+            return STATES[self.native.state()[0]] == "dirty"
+        except Error:
+            return True
 
 
 class BatchReader:

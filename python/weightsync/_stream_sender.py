@@ -47,35 +47,49 @@ def _add_any(producer: _native.Producer, streams: Streams, item: Any) -> bool:
     return goes_on
 
 
-def drain(items: Iterator[Any], transform: Transform | None) -> None:
-    """Runs what `StreamSender.send` would, for an update that could not begin."""
-    StreamSender(None).send(items, transform)
-
-
 class StreamSender:
     """Other ranks may be inside an all-gather that the iterator or the transform takes part in,
     so both go on being run after a failure. Only an interrupt or the iterator itself stops that.
     """
 
-    def __init__(self, target: tuple[_native.Producer, Streams] | None) -> None:
-        self._target = target
+    def __init__(
+        self, items: Iterator[Any], transform: Transform | None, *, notes_names: bool = False
+    ) -> None:
+        self._items: Iterator[Any] | None = items
+        self._transform = transform
+        self._target: tuple[_native.Producer, Streams] | None = None
         self._failure: Exception | None = None
+        self._names: list[Any] | None = [] if notes_names else None
+        self._has_ended = False
 
-    def send(self, items: Iterator[Any], transform: Transform | None) -> None:
+    def send(self, producer: _native.Producer, streams: Streams) -> None:
         """Ends by raising the first failure, unless it is the library's, which `finish` reports."""
+        self._target = producer, streams
+        self.drain()
+
+    def drain(self) -> None:
+        """Runs what `send` would, for an update that could not begin. It does so only once."""
+        items, self._items = self._items, None
+        if items is None:
+            return
         try:
             for item in items:
-                if transform is None:
+                if self._transform is None:
                     self._add(item)
                 else:
-                    self._add_transformed(item, transform)
+                    self._add_transformed(item, self._transform)
                 # Otherwise two gathered tensors would be alive at once.
                 del item
+            self._has_ended = True
             if self._failure is not None:
                 raise self._failure
         finally:
             # Its traceback holds this sender and the caller's weights, which a cycle would keep.
             self._failure = None
+
+    def all_names(self) -> list[str] | None:
+        """Of the tensors that were given, sent or not. None if there may have been others."""
+        return self._names if self._has_ended else None
 
     def _add_transformed(self, item: Any, transform: Transform) -> None:
         try:
@@ -83,9 +97,12 @@ class StreamSender:
                 self._add(pair)
                 del pair
         except Exception as error:
+            self._names = None
             self._fail(error)
 
     def _add(self, item: Any) -> None:
+        if self._names is not None:
+            self._names.append(item[0] if isinstance(item, tuple | list) and item else None)
         if self._target is None:
             return
         producer, streams = self._target

@@ -111,9 +111,9 @@ class Update:
         `cast` converts floats, whatever the setting of that name is.
         """
 
-        def write(native: _native.Consumer) -> None:
+        def write(_: _native.Consumer) -> None:
             views = self._receiver.aim(target, only, strict, allow_missing, allow_unexpected, cast)
-            native.apply(self._receiver.streams.after(views.place))
+            self._receiver.write(target, views)
 
         self._step(write)
 
@@ -150,9 +150,9 @@ class Update:
         """`load` as a loop. Borrowed tensors are valid until the next batch is asked for."""
         reader = self._step(lambda _: BatchReader(self._receiver, only, borrow, framework))
 
-        def read(native: _native.Consumer) -> Batch | None:
-            # The loop's body does not hold the consumer, so another thread's close must wait.
-            native.lend(borrow)
+        def read(_: _native.Consumer) -> Batch | None:
+            # The loop's body does not hold the consumer, so a close must wait.
+            self._receiver.lend(borrow)
             return reader.read()
 
         try:
@@ -165,7 +165,7 @@ class Update:
             raise
         finally:
             if self._turn == self._receiver.turn:
-                self._receiver.native.lend(False)
+                self._receiver.lend(False)
 
     def begin(self) -> None:
         """After this, reading does not commit, and any end but `commit` leaves it dirty."""

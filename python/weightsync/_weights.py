@@ -28,14 +28,26 @@ def is_listable(value: object) -> bool:
     return isinstance(value, Mapping) or is_module(value)
 
 
-def _saves_its_own_way(module: Any) -> bool:
+def _overrides_saving(module: Any) -> bool:
     base = sys.modules["torch"].nn.Module
     return bool(
-        module._state_dict_hooks
-        or not vars(module).keys().isdisjoint(("state_dict", "_save_to_state_dict"))
+        not vars(module).keys().isdisjoint(("state_dict", "_save_to_state_dict"))
         or type(module).state_dict is not base.state_dict
         or type(module)._save_to_state_dict is not base._save_to_state_dict
     )
+
+
+def _only_renames(hook: Any) -> bool:
+    """Activation checkpointing takes its wrapper out of the names. Any other hook may compute."""
+    return (
+        getattr(hook, "__module__", None)
+        == "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+    )
+
+
+def _hooks_made() -> int:
+    """It rises whenever a hook of any kind is registered."""
+    return int(sys.modules["torch"].utils.hooks.RemovableHandle.next_id)
 
 
 def _saved_tensors(module: Any, writable: bool) -> Listing:
@@ -89,6 +101,7 @@ class _ModuleTree:
         self._picks: list[int] | None = None
         self._is_watched = True
         self._has_hooks = False
+        self._hooks_made = _hooks_made()
         hooks = {id(h): h for m in root.modules() for h in m._state_dict_pre_hooks.values()}
         self._reshards = [weakref.ref(hook) for hook in hooks.values() if _only_reshards(hook)]
         self._reshard()
@@ -103,19 +116,23 @@ class _ModuleTree:
 
     def _walk(self, module: Any, prefix: str) -> None:
         members = self._watch.add(module)
-        if members is None or not all(map(_only_reshards, module._state_dict_pre_hooks.values())):
+        if (
+            members is None
+            or _overrides_saving(module)
+            or not all(map(_only_reshards, module._state_dict_pre_hooks.values()))
+            or not all(map(_only_renames, module._state_dict_hooks.values()))
+        ):
             self._is_watched = False
             return
-        self._has_hooks = self._has_hooks or _saves_its_own_way(module)
+        self._has_hooks = self._has_hooks or bool(module._state_dict_hooks)
         tensors, children = members
         self._names += [prefix + key for key in tensors]
         for key in children:
             self._walk(module._modules[key], f"{prefix}{key}.")
 
     def _follow_renaming(self, root: Any, writable: bool) -> None:
-        """Hooks that only rename or leave out, as activation checkpointing's do, run just once."""
         names, saved = _saved_tensors(root, writable)
-        tensors = self._watch.tensors(root) or []
+        tensors = self._watch.tensors(root, False) or []
         positions = {id(tensor): position for position, tensor in enumerate(tensors)}
         self._is_watched = all(id(tensor) in positions for tensor in saved)
         if self._is_watched:
@@ -126,9 +143,11 @@ class _ModuleTree:
         if not self._is_watched or self._root() is not root:
             return None
         self._reshard()
-        tensors = self._watch.tensors(root)
+        made = _hooks_made()
+        tensors = self._watch.tensors(root, self._has_hooks or made != self._hooks_made)
         if tensors is None:
             return None
+        self._hooks_made = made
         return self._names, tensors if self._picks is None else [tensors[i] for i in self._picks]
 
 
@@ -136,14 +155,19 @@ class Snapshot(NamedTuple):
     """Some weights as the library sees them. Keep it for as long as the table is used."""
 
     table: _native.Table
-    tensors: list[Any]
+    probe: _native.Table
+    """Of `rows`. `table` has several views of some DTensors' memory."""
+    rows: Rows
+    owners: list[Any]
+    """They keep the memory alive, even if a tensor is given other memory."""
     place: int
+    wrappers: list[Any]
+    """The values as they were given, if any is not a plain tensor."""
 
 
 class _LastRead(NamedTuple):
     table: _native.Table
     probe: _native.Table
-    """Of the tensors as they are given. `table` has several views of some DTensors' memory."""
     regions: list[Any] | None
     """None if every value is a plain tensor."""
     place: int
@@ -173,25 +197,52 @@ class WeightsReader:
             found = self._tree.listing(weights)
         return found or _saved_tensors(weights, self._writable)
 
-    def read(self, weights: Weights) -> Snapshot:
-        """Gives the same table as last time if no tensor has moved."""
+    def read(self, weights: Weights, *, is_kept: bool = False) -> Snapshot:
+        """Gives the same table as last time if no tensor has moved.
+
+        If the caller says that the last table's memory `is_kept`, that table comes with no owners.
+        """
         if isinstance(weights, FixedShards) and self._writable:
-            views: Snapshot = weights._views or self._read_rows(weights._current_rows(True))
+            views: Snapshot = weights._views or self._read_rows(weights._current_rows(True), [])
             weights._views = views
             return views
         if isinstance(weights, ShardMapping):
-            return self._read_rows(weights._current_rows(self._writable))
+            return self._read_rows(weights._current_rows(self._writable), [], is_kept)
         names, values = self.listing(weights)
-        last = self._last
-        if last and last.regions is None and last.probe.matches(names, values):
-            return Snapshot(last.table, values, last.place)
-        return self._read_rows(unwrap(names, values))
+        if self._last and self._last.regions is None:
+            found = self._repeat(Rows(names, values, []), [], is_kept)
+            if found:
+                return found
+        return self._read_rows(unwrap(names, values), values, is_kept)
 
-    def _read_rows(self, rows: Rows) -> Snapshot:
+    def has_moved(self, weights: Weights, views: Snapshot) -> bool:
+        """Whether a tensor has been replaced, or given other memory, since `views` were read."""
+        if isinstance(weights, ShardMapping):
+            names, tensors, _ = weights._current_rows(False)
+        else:
+            names, tensors = self.listing(weights)
+            if views.wrappers:
+                names, tensors, _ = unwrap(names, tensors)
+        if views.probe.matches(names, tensors):
+            return False
+        admitted = [admit(name, each, False)[0] for name, each in zip(names, tensors, strict=True)]
+        return views.probe.hold(names, admitted) is None
+
+    def _repeat(self, rows: Rows, wrappers: list[Any], is_kept: bool) -> Snapshot | None:
+        assert self._last
+        table, probe, _, place = self._last
+        if is_kept:
+            owners: list[Any] | None = [] if probe.matches(rows.names, rows.tensors) else None
+        else:
+            owners = probe.hold(rows.names, rows.tensors)
+        return None if owners is None else Snapshot(table, probe, rows, owners, place, wrappers)
+
+    def _read_rows(self, rows: Rows, values: list[Any], is_kept: bool = False) -> Snapshot:
         names, tensors, regions = rows
-        last = self._last
-        if last and last.regions == regions and last.probe.matches(names, tensors):
-            return Snapshot(last.table, tensors, last.place)
+        if self._last and self._last.regions == regions:
+            found = self._repeat(rows, values, is_kept)
+            if found:
+                return found
         pairs = zip(names, tensors, strict=True)
         admitted = [admit(name, tensor, self._writable) for name, tensor in pairs]
         tensors = [tensor for tensor, _ in admitted]
@@ -203,4 +254,7 @@ class WeightsReader:
             shards = resolve(Rows(names, tensors, regions), self._alone)
             table = _native.Table(shards.names, shards.tensors, shards.regions, self._writable)
         self._last = _LastRead(table, probe, None if is_plain else regions, place)
-        return Snapshot(table, tensors, place)
+        found = self._repeat(Rows(names, tensors, regions), [] if is_plain else values, False)
+        if found is None:
+            raise InvalidError("another thread gave a tensor other memory while it was being read")
+        return found

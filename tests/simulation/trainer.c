@@ -27,15 +27,17 @@ static void plan_attempt(world *self) {
     const producer_machine *lead = &self->ranks[0].machine;
     const attempt *last = &self->attempts[self->attempt];
     attempt *next = &self->attempts[++self->attempt];
-    bool is_first = lead->first_attempt == 0;
+    bool is_first = lead->latest == 0;
     *next = *last;
-    if (is_first || self->is_calm || !lead->fell_short || world_pick(self, 2) == 0) {
+    if (is_first || self->is_calm || world_pick(self, 4) != 0) {
         next->version = is_first ? (int64_t)world_pick(self, 4) : last->version + 1;
         next->partial = !is_first && !self->is_calm && world_pick(self, 4) == 0;
         for (uint64_t chunk = 0; chunk < attempt_chunks(self, next->partial); chunk++) {
             next->truth.steps[chunk] = self->attempt;
         }
     }
+    /* Every partial update has the same tensors. */
+    next->last_full = next->partial ? last->last_full : self->attempt;
     next->epoch = lead->epoch;
     next->update = lead->offer.update + 1;
     self->is_void = self->has_roster = false;
@@ -46,7 +48,9 @@ static void make_offer(world *self, trainer_rank *rank) {
     const attempt *now = &self->attempts[self->attempt];
     message offered = {.version = now->version, .manifest = 1};
     if (rank->index == 0) {
+        offered.revision = self->attempt;
         offered.partial = now->partial;
+        offered.base = now->partial ? now->last_full : 0;
     } else {
         offered.lead_epoch = now->epoch;
         offered.lead_update = now->update;
@@ -136,7 +140,6 @@ static void step_rank(world *self, trainer_rank *rank) {
     (void)producer_machine_tick(&rank->machine, self->now);
     if (rank->attempt != self->attempt && self->is_void) {
         attempt *skipped = &self->attempts[rank->attempt = self->attempt];
-        producer_machine_skip(&rank->machine, skipped->version, skipped->partial);
         skipped->epoch = rank->index == 0 ? 0 : skipped->epoch;
     } else if (rank->attempt != self->attempt && (rank->index == 0 || self->has_roster)) {
         make_offer(self, rank);

@@ -115,6 +115,7 @@ typedef struct attempt {
     uint64_t update;
     int64_t version;
     bool partial; /* only the first chunk travels */
+    uint64_t last_full; /* of the attempts so far */
     contents truth;
 } attempt;
 

@@ -78,7 +78,9 @@ static wsync_producer *open_rank(const scenario *plot, int rank) {
 /* Tensors that are added take turns on two streams. */
 static wsync_report *publish(wsync_producer *producer, giving gives, const fp8_parts *held,
                              int64_t version, const wsync_stream *streams) {
-    wsync_publish_options options = {sizeof options, version, streams[0], false, 0};
+    wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
+    options.version = version;
+    options.stream = streams[0];
     wsync_report *report = NULL;
     for (size_t i = 0; i < held->count; i++) {
         fp8_model_write(&held->views[i], version, streams[gives == ADDED ? i % 2 : 0]);

@@ -210,51 +210,50 @@ static void commit_on_the_first_alone(void) {
     finish_reading(&members[0]);
 }
 
-/* The second consumer holds version 7 and misses one update. May it take the one after? */
-static const struct {
-    message missed;
-    message next;
-    bool may_take;
-} sequels[] = {
-    {{.version = 8, .partial = true, .manifest = 1}, {.version = 8, .manifest = 1}, true},
-    {{.version = 8, .partial = true, .manifest = 1}, {.version = 8, .manifest = 2}, false},
-    {{.version = 8, .partial = true, .manifest = 1}, {.version = 9, .manifest = 1}, false},
-    {{.version = 8, .partial = true}, {.version = 8}, false},
-    {{.version = 7, .partial = true, .manifest = 1}, {.version = 8, .manifest = 2}, false},
-    {{.version = 7}, {.version = 8}, true},
-};
-
-START_TEST(a_partial_update_needs_every_earlier_part) {
+START_TEST(a_partial_update_needs_its_base_whatever_the_versions_are) {
     finish_reading(&members[0]);
     finish_reading(&members[1]);
-    offer_next(sequels[_i].missed);
+    offer_next((message){.version = 7, .revision = 2});
     commit_on_the_first_alone();
-    message next = sequels[_i].next;
-    next.partial = true;
+    offer_next((message){.version = 8, .revision = 3, .partial = true, .base = 2});
+    assert_ok(consumer_machine_check_base(&members[0].machine, &error));
+    ck_assert_int_eq(consumer_machine_check_base(&members[1].machine, &error), WSYNC_ERR_MISMATCH);
+}
+END_TEST
+
+/* Gives the first consumer `next`, and lets it read to the end. The other one declines. */
+static void read_on_the_first(message next, uint64_t final_base) {
+    finish_reading(&members[0]);
+    finish_reading(&members[1]);
     offer_next(next);
-    assert_ok(consumer_machine_check_base(&members[0].machine, &error));
-    ck_assert_int_eq(consumer_machine_check_base(&members[1].machine, &error),
-                     sequels[_i].may_take ? WSYNC_OK : WSYNC_ERR_MISMATCH);
+    consumer_machine_fail(&members[1].machine, &(wsync_error){.status = WSYNC_ERR_ABORTED});
+    consumer_machine_accept(&members[0].machine, &terms, now);
+    pass_time(2 * TIMEOUT, NULL);
+    producer.offer.base = final_base;
+    producer_machine_done(&producer, TRANSPORT_SHM, (span){0}, (span){0}, now);
+    deliver();
+}
+
+START_TEST(a_base_that_rises_at_the_end_fails_the_update) {
+    read_on_the_first((message){.version = 8, .revision = 3, .partial = true}, 2);
+    ck_assert_int_eq(consumer_machine_check(&members[0].machine, &error), WSYNC_ERR_MISMATCH);
+    ck_assert(producer_machine_settled(&producer));
 }
 END_TEST
 
-START_TEST(a_partial_update_that_nobody_took_can_be_added_again) {
-    finish_reading(&members[0]);
-    finish_reading(&members[1]);
-    offer_next((message){.version = 8, .partial = true});
-    pass_time(values.accept_timeout + SECOND, NULL);
-    offer_next((message){.version = 8, .partial = true});
-    assert_ok(consumer_machine_check_base(&members[0].machine, &error));
-}
-END_TEST
-
-START_TEST(a_publish_that_failed_before_its_offer_counts_as_missed) {
-    finish_reading(&members[0]);
-    finish_reading(&members[1]);
-    producer_machine_skip(&producer, 8, _i > 0);
-    offer_next((message){.version = _i == 2 ? 9 : 8, .partial = true, .manifest = 1});
-    ck_assert_int_eq(consumer_machine_check_base(&members[0].machine, &error),
-                     _i == 1 ? WSYNC_OK : WSYNC_ERR_MISMATCH);
+START_TEST(no_commit_is_granted_before_a_read_check_that_began_after_the_last_read) {
+    read_on_the_first((message){.version = 8}, 0);
+    producer.checks_reads = true;
+    ck_assert(!producer_machine_begin_read_check(&producer));
+    consumer_machine_prepare(&members[0].machine, false, now);
+    deliver();
+    producer_machine_pass_read_check(&producer, now);
+    pass_time(2 * TIMEOUT, NULL);
+    ck_assert_int_eq(members[0].machine.phase, CONSUMER_PREPARED);
+    ck_assert(producer_machine_begin_read_check(&producer));
+    producer_machine_pass_read_check(&producer, now);
+    deliver();
+    ck_assert_int_eq(members[0].machine.version, 8);
 }
 END_TEST
 
@@ -518,9 +517,9 @@ void add_tests(Suite *suite) {
     tcase_add_test(tests, asking_to_commit_with_a_chunk_unread_is_refused);
     tcase_add_test(tests, a_grant_of_another_epoch_or_update_is_ignored);
     tcase_add_test(tests, what_is_left_over_from_a_replaced_producer_is_dropped_on_both_sides);
-    tcase_add_loop_test(tests, a_partial_update_needs_every_earlier_part, 0, COUNT_OF(sequels));
-    tcase_add_test(tests, a_partial_update_that_nobody_took_can_be_added_again);
+    tcase_add_test(tests, a_partial_update_needs_its_base_whatever_the_versions_are);
+    tcase_add_test(tests, a_base_that_rises_at_the_end_fails_the_update);
     tcase_add_test(tests, a_reader_that_wakes_after_it_was_dropped_is_not_waited_for);
-    tcase_add_loop_test(tests, a_publish_that_failed_before_its_offer_counts_as_missed, 0, 3);
+    tcase_add_test(tests, no_commit_is_granted_before_a_read_check_that_began_after_the_last_read);
     tcase_add_test(tests, a_consumer_that_took_a_predecessors_welcome_joins_again);
 }

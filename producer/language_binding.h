@@ -1,0 +1,26 @@
+/* What the Python extension needs of a producer beyond the public calls: it refuses some publishes
+ * before the library sees them, and its frameworks know when a tensor has been changed. */
+#ifndef PRODUCER_LANGUAGE_BINDING_H
+#define PRODUCER_LANGUAGE_BINDING_H
+
+#include <weightsync/weightsync.h>
+
+/* How many publishes there have been. Any thread. */
+uint64_t producer_revision(wsync_producer *producer);
+
+/* After a publish that was called at that `revision` has failed, in the library or before it.
+ * `names` are all that a partial one would have sent, and NULL if it was full or they are not
+ * known. Any thread. */
+void producer_note_failure(wsync_producer *producer, uint64_t revision, const char *const *names,
+                           size_t count);
+
+typedef struct read_check {
+    wsync_status (*run)(void *context, wsync_error *error); /* NULL for no check */
+    void *context;
+} read_check;
+
+/* From now on a list of tensors counts only if `check` passes after they have been read: before
+ * each commit is granted, and before a snapshot is kept. It runs on the publishing thread. */
+void producer_set_read_check(wsync_producer *producer, read_check check);
+
+#endif
