@@ -23,11 +23,10 @@ def failing_after_one(items):
 class RandomTrainer:
     def __init__(self, endpoint, random, log, workers):
         self._endpoint, self._random, self._log, self._workers = endpoint, random, log, workers
-        self._count = self.version = 0
+        self._count = self._version = 0
         self.versions = defaultdict(list)
         """For each number, the weights at every publish that used it."""
-        self.may_be_stepped = self.serves_snapshot = False
-        self._was_snapshot = False
+        self.may_be_stepped = self._serves_snapshot = False
         self._open()
 
     def _open(self):
@@ -52,18 +51,20 @@ class RandomTrainer:
         heads = {"tied": embed, "equal": embed.clone(), "own": self._fresh(SHAPE)}
         self.weights["head"] = heads[head]
         self.weights["row"] = self.weights["a"][0] if row == "view" else self._fresh((2,))
-        self._has_view = row == "view"
+        self._has_view, self._is_tied = row == "view", head == "tied"
         self._changed = set(NAMES)
-        self._is_registered = False
+        self._is_registered = self._has_shown_ties = False
         self._log(f"a new model, with head {head} and row {row}")
 
     def step(self, names):
-        """A tied name changes too, and is not always remembered."""
+        """It forgets that a tied name changes too, if the last full update showed the tie."""
         for name in names:
             self.weights[name].copy_(self._fresh(self.weights[name].shape))
         self._changed.update(names)
         if self._has_view and self._changed & {"a", "row"}:
             self._changed |= {"a", "row"}
+        if self._is_tied and not self._has_shown_ties and self._changed & {"embed", "head"}:
+            self._changed |= {"embed", "head"}
 
     def move_storage(self):
         """As offloading does. The old memory is free, and is likely to be used again at once."""
@@ -82,16 +83,17 @@ class RandomTrainer:
         way = random.choice(ways)
         if way == "raising" and not names:
             way = "iterator"
-        self.version += random.random() < 0.75
+        self._version += random.random() < 0.75
         self._changed = set()
-        self.may_be_stepped = way in ("mapping", "registered")
-        # Until the producer hears otherwise, it offers the last snapshot to those that lack it.
-        self.serves_snapshot = self._was_snapshot
-        self._was_snapshot = way == "snapshot" or (self._was_snapshot and way == "refused")
-        self.versions[self.version].append(values_of(self.weights))
-        self._log(f"version {self.version}: {way}, {'partial' if partial else 'full'}, {names}")
+        if not partial:
+            self._has_shown_ties = way in ("mapping", "registered", "snapshot")
+        # While a snapshot is served, an offer does not show that this publish has begun.
+        self.may_be_stepped = way in ("mapping", "registered") and not self._serves_snapshot
+        self._serves_snapshot = way == "snapshot" or (self._serves_snapshot and way == "refused")
+        self.versions[self._version].append(values_of(self.weights))
+        self._log(f"version {self._version}: {way}, {'partial' if partial else 'full'}, {names}")
         sent = {name: self.weights[name] for name in names}
-        return lambda: self._publish(way, sent, {"version": self.version, "partial": partial})
+        return lambda: self._publish(way, sent, {"version": self._version, "partial": partial})
 
     def _publish(self, way, sent, options):
         publish = self.producer.publish

@@ -48,6 +48,8 @@ class RandomWorker:
             return self.consumer.poll(seconds)
         except weightsync.Error as error:
             self._log(f"poll: {error}")
+            # The spare may mirror a target that fits no version.
+            self.consumer.bind({})
             return None
 
     def _replace_target(self, kind):

@@ -4,6 +4,7 @@ TEST_SEQUENCES says how many to run, and TEST_SEED the first job's seed. A job i
 two workers, which are kept for some sequences since opening them takes longer than a sequence.
 """
 
+import logging
 import os
 import threading
 import uuid
@@ -51,11 +52,9 @@ class Job:
     def _attend(self, worker, is_over, meddle):
         """The producer reads nothing until every worker has answered its offer."""
         while not is_over.is_set():
-            if update := worker.poll(0.0005):
+            if update := worker.poll(0.0003):
                 meddle()
                 worker.read(update)
-                if update.version == self.trainer.version and not self.trainer.serves_snapshot:
-                    return
 
     def _meddling(self):
         chance, log = self._random.random(), self._log("another thread")
@@ -107,7 +106,8 @@ class Job:
 
 
 @pytest.mark.timeout(300 + SEQUENCES)
-def test_a_claimed_version_is_the_trainers_bytes():
+def test_a_claimed_version_is_the_trainers_bytes(caplog):
+    caplog.set_level(logging.ERROR, "weightsync")
     commits = partial_commits = 0
     for seed, done in enumerate(range(0, SEQUENCES, SEQUENCES_IN_A_JOB), FIRST_SEED):
         with Job(seed) as job:

@@ -114,7 +114,7 @@ typedef struct attempt {
     uint64_t epoch;
     uint64_t update;
     int64_t version;
-    bool partial; /* only the first chunk travels */
+    bool partial;       /* only the first chunk travels */
     uint64_t last_full; /* of the attempts so far */
     contents truth;
 } attempt;
