@@ -55,16 +55,27 @@ uint64_t reading_selected_bytes(const wsync_update *update) {
     return bytes;
 }
 
+/* A target that has only empty shards of what is selected rightly gets nothing. */
+static bool wants_nothing(const wsync_consumer *self) {
+    const manifest *destinations = &self->binding.list.described;
+    bool selects_any = false;
+    for (size_t i = 0; i < destinations->count; i++) {
+        bool is_selected = selection_takes(&self->selection, manifest_name(destinations, i));
+        if (is_selected && destinations->entries[i].bytes > 0) {
+            return false;
+        }
+        selects_any |= is_selected;
+    }
+    return selects_any || destinations->bytes == 0;
+}
+
 wsync_status reading_check_enough(wsync_update *update, wsync_error *error) {
-    const binding *bound = &update->consumer->binding;
+    const wsync_consumer *self = update->consumer;
     if (update->offer.partial) {
         return held_tensors_check(update, error);
     }
-    bool takes_any = update->applies && (bound->writes_any || bound->list.described.bytes == 0);
-    for (uint32_t i = 0; !update->applies && !takes_any && i < update->tensors->count; i++) {
-        takes_any = update->tensors->entries[i].bytes > 0 && reading_selects(update, i);
-    }
-    if (takes_any) {
+    if (update->tensors->bytes > 0 &&
+        (!update->applies || self->binding.writes_any || wants_nothing(self))) {
         return WSYNC_OK;
     }
     name_sample sent = {0};

@@ -309,8 +309,25 @@ static PyObject *table_renewals(PyObject *object, PyObject *Py_UNUSED(arguments)
     return PyLong_FromUnsignedLongLong(((table *)object)->renewals);
 }
 
+/* A storage that is held can still be resized, which frees its memory. A tensor that is merely
+ * given another storage leaves the old one as it was. */
+static bool was_freed(const table *self, size_t row, PyObject *tensor) {
+    const table_origin *origin = &self->origins[row];
+    tensor_layout layout;
+    if (origin->kind != TENSOR_TORCH || !origin->memory || !self->views[row].data ||
+        (tensor_read(origin->name, tensor, TENSOR_TORCH, &layout) &&
+         layout.data == self->views[row].data)) {
+        return false;
+    }
+    PyErr_Clear();
+    PyObject *storage = PyObject_CallNoArgs(origin->memory);
+    bool is_there = storage && tensor_storage_has(storage, self->views[row].data);
+    Py_XDECREF(storage);
+    return !is_there;
+}
+
 /* Takes the tensors of a table that is not writable, and what this gave for them before or None.
- * Gives their counts of changes as bytes, and raises if one differs from before. */
+ * Gives their counts of changes as bytes, and raises if one has been changed or freed since. */
 static PyObject *table_count_changes(PyObject *object, PyObject *arguments) {
     const table *self = (table *)object;
     PyObject *tensors = NULL;
@@ -328,7 +345,8 @@ static PyObject *table_count_changes(PyObject *object, PyObject *arguments) {
         PyObject *tensor = PyList_GetItem(tensors, (Py_ssize_t)i);
         int64_t count = tensor && self->origins[i].counts_changes ? tensor_change_count(tensor) : 0;
         memcpy(PyBytes_AsString(counts) + at, &count, sizeof count);
-        if (at < (size_t)size && memcmp(before + at, &count, sizeof count) != 0) {
+        if (tensor && at < (size_t)size &&
+            (memcmp(before + at, &count, sizeof count) != 0 || was_freed(self, i, tensor))) {
             Py_DECREF(counts);
             return tensor_refuse_change(self->views[i].name);
         }

@@ -315,6 +315,13 @@ PyObject *tensor_origin(PyObject *object) {
     return origin;
 }
 
+bool tensor_storage_has(PyObject *storage, const void *address) {
+    int64_t begin = call_for_number(storage, attributes.data_ptr);
+    int64_t size = begin > 0 ? call_for_number(storage, attributes.nbytes) : 0;
+    PyErr_Clear();
+    return size > 0 && (uintptr_t)address - (uint64_t)begin < (uint64_t)size;
+}
+
 bool tensor_counts_changes(PyObject *object) {
     bool counts = tensor_kind_of(object) == TENSOR_TORCH &&
                   call_for_number(object, attributes.is_inference) == 0;
@@ -335,7 +342,7 @@ int64_t tensor_change_count(PyObject *object) {
 PyObject *tensor_refuse_change(const char *name) {
     return module_raise(
         WSYNC_ERR_INVALID,
-        "tensor '%s' was changed in place while it was being published; let nothing "
+        "tensor '%s' was changed or freed while it was being published; let nothing "
         "write to the weights until publish returns, which with wait=False is "
         "after one copy",
         name);

@@ -48,6 +48,9 @@ PyObject *tensor_owner(PyObject *object);
 /* What dies no later than its memory is freed: that, or the array that a NumPy view is of. */
 PyObject *tensor_origin(PyObject *object);
 
+/* Whether a storage of PyTorch's has memory at that address. Leaves no exception. */
+bool tensor_storage_has(PyObject *storage, const void *address);
+
 /* PyTorch counts a tensor's changes in place, unless it was made in inference mode. Neither leaves
  * an exception. */
 bool tensor_counts_changes(PyObject *object);

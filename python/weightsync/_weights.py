@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from weightsync import _dtensor, _native
+from weightsync import _dtensor, _fsdp, _native
 from weightsync._errors import InvalidError
 from weightsync._shards import FixedShards, Rows, ShardMapping, resolve, unwrap
 from weightsync._streams import PAGEABLE
@@ -182,6 +182,7 @@ class WeightsReader:
         self._alone = alone
         self._tree: _ModuleTree | None = None
         self._last: _LastRead | None = None
+        self._fsdp_modules: tuple[_native.Table, list[Any]] | None = None
 
     def listing(self, weights: Weights) -> Listing:
         if isinstance(weights, Mapping):
@@ -213,7 +214,16 @@ class WeightsReader:
             found = self._repeat(Rows(names, values, []), [], is_kept)
             if found:
                 return found
-        return self._read_rows(unwrap(names, values), values, is_kept)
+        views = self._read_rows(unwrap(names, values), values, is_kept)
+        if self._writable and views.wrappers and isinstance(weights, Mapping):
+            self._reshard(views)
+        return views
+
+    def _reshard(self, views: Snapshot) -> None:
+        """Otherwise FSDP2 would go on computing with what it has gathered of the old values."""
+        if self._fsdp_modules is None or self._fsdp_modules[0] is not views.table:
+            self._fsdp_modules = views.table, _fsdp.modules_of(views.rows.tensors)
+        _fsdp.reshard(self._fsdp_modules[1])
 
     def has_moved(self, weights: Weights, views: Snapshot) -> bool:
         """Whether a tensor has been replaced, or given other memory, since `views` were read."""

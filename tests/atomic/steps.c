@@ -14,7 +14,8 @@ actor *atomic_engine(const char *more) {
 void atomic_publish(int64_t version) {
     stage_set_version(version);
     stage_do(scene.trainer, trainer_publish);
-    ck_assert_uint_eq(scene.trainer->seen.report.committed, scene.engine_count);
+    ck_assert_uint_eq(scene.trainer->seen.report.committed, 0);
+    ck_assert_uint_eq(scene.trainer->seen.report.staged, scene.engine_count);
     for (size_t i = 0; i < scene.engine_count; i++) {
         ck_assert_int_eq(stage_entry(scene.engines[i])->outcome, WSYNC_STAGED);
     }

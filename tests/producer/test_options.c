@@ -37,7 +37,10 @@ static wsync_status publish_with(size_t struct_size) {
     options.struct_size = struct_size;
     options.before_offer = refuse;
     options.context = reason;
-    return wsync_producer_publish_views(producer, NULL, 0, &options, NULL, &error);
+    wsync_view byte = WSYNC_VIEW_INIT;
+    byte.name = "byte";
+    byte.data = reason;
+    return wsync_producer_publish_views(producer, &byte, 1, &options, NULL, &error);
 }
 
 START_TEST(a_failure_before_the_offer_is_that_of_the_publish) {

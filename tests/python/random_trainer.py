@@ -26,7 +26,7 @@ class RandomTrainer:
         self._count = self._version = 0
         self.versions = defaultdict(list)
         """For each number, the weights at every publish that used it."""
-        self.may_be_stepped = self._serves_snapshot = False
+        self.may_be_stepped = self.offers_once = self._serves_snapshot = False
         self._open()
 
     def _open(self):
@@ -88,7 +88,8 @@ class RandomTrainer:
         if not partial:
             self._has_shown_ties = way in ("mapping", "registered", "snapshot")
         # While a snapshot is served, an offer does not show that this publish has begun.
-        self.may_be_stepped = way in ("mapping", "registered") and not self._serves_snapshot
+        self.offers_once = not self._serves_snapshot
+        self.may_be_stepped = way in ("mapping", "registered") and self.offers_once
         self._serves_snapshot = way == "snapshot" or (self._serves_snapshot and way == "refused")
         self.versions[self._version].append(values_of(self.weights))
         self._log(f"version {self._version}: {way}, {'partial' if partial else 'full'}, {names}")

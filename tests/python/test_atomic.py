@@ -133,7 +133,7 @@ def test_a_partial_update_can_untie_two_names(ends):
     producer, consumer = ends
     shared = torch.ones(5)
     producer.publish({"embed": shared, "head": shared}, version=1)
-    producer.publish({"embed": shared * 2}, version=2, partial=True)
+    producer.publish({"embed": shared * 2, "head": shared}, version=2, partial=True)
     assert_same(load_all(consumer.poll(0)), {"embed": shared * 2, "head": shared})
 
 

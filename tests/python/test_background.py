@@ -3,14 +3,17 @@
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 import weightsync
+from job import Job
 from support import (
     PATIENCE,
     SMALL,
+    Link,
     assert_same,
     consume,
     consumer_on,
@@ -150,3 +153,47 @@ def test_an_atomic_consumer_that_joins_late_stages_the_snapshot_once(endpoint, c
             assert consumer.poll(0.3) is None
     assert_same(target, weights_of(SMALL, 1))
     assert caplog.text.count("caught up with version 1") == 1
+
+
+def test_close_delivers_the_last_snapshot_to_a_consumer_that_is_busy(endpoint):
+    with Job(endpoint, accept_grace=0) as job:
+        consumer = job.consumer("gen")
+        delivery = job.producer.publish(weights_of(SMALL, 1), version=1, wait=False)
+        closed = job.start(job.producer.close)
+        time.sleep(0.5)
+        assert_same(load_all(consumer.poll(PATIENCE)), weights_of(SMALL, 1))
+        closed.result(PATIENCE)
+    assert len(delivery.wait().committed) == 1
+
+
+@pytest.mark.parametrize("interrupts", [False, True])
+def test_close_gives_a_delivery_up_after_the_timeout_or_at_ctrl_c(endpoint, ctrl_c, interrupts):
+    with Job(endpoint, timeout="1h" if interrupts else 0.5, accept_timeout="1h") as job:
+        job.consumer("gen")
+        delivery = job.producer.publish(weights_of(SMALL, 1), version=1, wait=False)
+        if interrupts:
+            ctrl_c(0.5)
+        with pytest.raises(KeyboardInterrupt) if interrupts else nullcontext():
+            job.producer.close()
+    with pytest.raises(weightsync.AbortedError, match="was closed"):
+        delivery.wait()
+
+
+@pytest.mark.parametrize("spoil", ["load", "verify"])
+def test_an_atomic_consumer_that_becomes_dirty_gets_the_snapshot_again(endpoint, spoil):
+    target = weights_of(SMALL, 0)
+    with Link(endpoint, consumer={"apply": "atomic"}) as link:
+        link.producer.publish(weights_of(SMALL, 1), version=1, wait=False)
+        for _ in range(2):
+            if spoil == "load":
+                with pytest.raises(ZeroDivisionError):
+                    link.consumer.poll().load(lambda batch: 1 / 0)
+            else:
+                link.consumer.poll().apply(target)
+                target["steps"] += 1
+                with pytest.raises(weightsync.CorruptError):
+                    link.consumer.verify(target)
+            assert link.consumer.dirty
+        link.consumer.poll().apply(target)
+        assert link.consumer.version == 1
+    assert_same(target, weights_of(SMALL, 1))

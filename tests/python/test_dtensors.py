@@ -203,12 +203,13 @@ def test_uneven_shards_reach_a_fused_layout_as_the_fp8_of_the_whole(on_all_ranks
         assert_same_by_name(engine, expected)
 
 
-def serve(endpoint, style):
+def serve(endpoint, style, as_module):
     model = style(network(0))
+    shards = model.state_dict()
     outputs = []
     with consumer_on(endpoint, replica="engine", **place()) as consumer:
-        for version in (1, 2):
-            consumer.poll().apply(model)
+        for version, target in ((1, model), (2, model if as_module else shards)):
+            consumer.poll().apply(target)
             expected = style(network(version))
             at_once = forward(model)
             # Had only gathered copies been written, this would bring the old weights back.
@@ -218,8 +219,9 @@ def serve(endpoint, style):
 
 
 @each_style
-def test_a_sharded_module_computes_with_what_was_applied(on_all_ranks, endpoint, style):
-    served = on_all_ranks(serve, endpoint, style)
+@pytest.mark.parametrize("as_module", [True, False])
+def test_a_sharded_module_computes_with_what_was_applied(on_all_ranks, endpoint, style, as_module):
+    served = on_all_ranks(serve, endpoint, style, as_module)
     with producer_on(endpoint, consumers=SIZE) as producer:
         for version in (1, 2):
             producer.publish(network(version), version=version)

@@ -270,3 +270,37 @@ def test_a_scripted_module_works(link):
     trainer, worker = (torch.jit.script(nn.Sequential(nn.Linear(3, 3))) for _ in range(2))
     link.apply(trainer, worker)
     assert_same(worker.state_dict(), trainer.state_dict())
+
+
+def add_hook(module, hook):
+    module._register_state_dict_hook(lambda _, state, *rest: hook(state))
+
+
+def add_pre_hook(module, hook):
+    module.register_state_dict_pre_hook(lambda *rest: hook(dict(module.named_parameters())))
+
+
+def replace_method(module, hook):
+    def state_dict(*arguments, **options):
+        state = nn.Module.state_dict(module, *arguments, **options)
+        hook(state)
+        return state
+
+    module.state_dict = state_dict
+
+
+@pytest.mark.parametrize("attach", [add_hook, add_pre_hook, replace_method])
+def test_a_hook_is_noticed_whenever_it_is_added_or_starts_to_compute(link, attach):
+    model = nn.Sequential(nn.Linear(3, 3)).requires_grad_(False)
+    link.producer.register(model)
+    link.load()
+    values = []
+
+    def hook(state):
+        for name, tensor in state.items():
+            state[name] = tensor.fill_(values[0]) if values else tensor
+
+    attach(model[0], hook)
+    link.load()
+    values.append(7)
+    assert link.load()["0.bias"].tolist() == [7] * 3

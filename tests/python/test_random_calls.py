@@ -1,4 +1,4 @@
-"""Random sequences of right and wrong calls. The one rule: a claimed version is the trainer's bytes.
+"""Random right and wrong calls, with one rule: a claimed version means the trainer's bytes.
 
 TEST_SEQUENCES says how many to run, and TEST_SEED the first job's seed. A job is one trainer and
 two workers, which are kept for some sequences since opening them takes longer than a sequence.
@@ -52,9 +52,11 @@ class Job:
     def _attend(self, worker, is_over, meddle):
         """The producer reads nothing until every worker has answered its offer."""
         while not is_over.is_set():
-            if update := worker.poll(0.0003):
+            if update := worker.poll(0.001):
                 meddle()
                 worker.read(update)
+                if self.trainer.offers_once:
+                    return
 
     def _meddling(self):
         chance, log = self._random.random(), self._log("another thread")

@@ -362,3 +362,17 @@ def test_a_bad_number_of_consumers_is_refused(endpoint, count):
         pytest.raises(weightsync.InvalidError, match=r"consumers must be (at|an integer)"),
     ):
         producer.publish(weights_of(SMALL, 1), version=1, consumers=count)
+
+
+@pytest.mark.parametrize("way", ["mapping", "iterator", "snapshot"])
+def test_a_keep_dtype_pattern_that_matches_nothing_fails_a_full_update(endpoint, way):
+    weights = weights_of(SMALL, 1)
+    with Link(endpoint, {"dtype": "bfloat16", "keep_dtype": ["layer.*", "*gaet*"]}) as link:
+        given = iter(weights.items()) if way == "iterator" else weights
+        sent = link.thread.submit(link.producer.publish, given, version=1, wait=way != "snapshot")
+        if way == "iterator":
+            with pytest.raises(weightsync.AbortedError):
+                load_all(link.consumer.poll())
+        with pytest.raises(weightsync.InvalidError, match=r'keep_dtype pattern "\*gaet\*"'):
+            sent.result(PATIENCE)
+        assert link.consumer.version is None

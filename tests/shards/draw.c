@@ -26,14 +26,15 @@ static bool is_packed(const item *self) {
     return wsync_dtype_bits(self->dtype) < 8;
 }
 
-static void draw_tensor(item *self) {
+/* A model with no bytes at all cannot be published. */
+static void draw_tensor(item *self, bool may_be_empty) {
     static const int64_t longest[] = {0, 3000, 70, 18, 9};
     self->dtype =
         draw_one_in(2) ? floats[draw_below(3)] : (wsync_dtype)(1 + draw_below(WSYNC_FLOAT4_E2M1FN));
     self->castable = self->dtype >= WSYNC_FLOAT16 && self->dtype <= WSYNC_FLOAT32;
     self->ndim = is_packed(self) ? 2 : (int)draw_below(ITEM_MOST_DIMS + 1);
     for (int d = 0; d < self->ndim; d++) {
-        self->shape[d] = draw_one_in(25) ? 0 : 1 + draw_below(longest[self->ndim]);
+        self->shape[d] = draw_one_in(25) && may_be_empty ? 0 : 1 + draw_below(longest[self->ndim]);
     }
     self->shape[1] *= is_packed(self) ? 4 : 1;
 }
@@ -48,7 +49,7 @@ void draw_model(void) {
             *added = *earlier;
             added->tied_to = earlier;
         } else {
-            draw_tensor(added);
+            draw_tensor(added, i > 0);
         }
         snprintf(added->name, sizeof added->name, "%c.%d", i == 0 || draw_one_in(2) ? 'a' : 'b',
                  (int)i);

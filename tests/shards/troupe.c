@@ -142,7 +142,8 @@ void troupe_sync(int64_t version) {
         stage_expect_ready(scene.engines[i], version);
     }
     ck_assert_int_eq(scene.trainer->seen.report.version, version);
-    ck_assert_uint_eq(scene.trainer->seen.report.committed, scene.engine_count);
+    ck_assert_uint_eq(scene.trainer->seen.report.committed + scene.trainer->seen.report.staged,
+                      scene.engine_count);
     troupe_expect_one_report();
 }
 

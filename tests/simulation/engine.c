@@ -69,7 +69,8 @@ static void take_offer(world *all, engine *self) {
     self->has_attached = self->is_torn = false;
     self->began_at = self->waited_since = all->now;
     wsync_error refusal = given_up;
-    if ((all->bug != BASE_UNCHECKED && consumer_machine_check_base(lead, &refusal) != WSYNC_OK) ||
+    lead->taken.partial &= all->bug != BASE_UNCHECKED;
+    if (consumer_machine_check_base(lead, &refusal) != WSYNC_OK ||
         (!all->is_calm && world_pick(all, 40) == 0)) {
         consumer_machine_fail(lead, &refusal);
     } else if (all->bug == WRITE_BEFORE_ACCEPT) {

@@ -206,7 +206,8 @@ void stage_sync(int64_t version) {
     }
     stage_expect(scene.trainer, WSYNC_OK, "");
     ck_assert_int_eq(scene.trainer->seen.report.version, version);
-    ck_assert_uint_eq(scene.trainer->seen.report.committed, scene.engine_count);
+    ck_assert_uint_eq(scene.trainer->seen.report.committed + scene.trainer->seen.report.staged,
+                      scene.engine_count);
 }
 
 void stage_sync_thrice(void) {
