@@ -63,44 +63,58 @@ static wsync_status list_shared(wsync_producer *producer, wsync_error *error) {
 
 typedef struct planning {
     const source *listed;
-    bool *is_shared; /* for each entry that is a holder */
+    uint32_t *entries; /* for each of the caller's views: in `sent`, or NO_TENSOR to pass over it */
     plan *built;
 } planning;
 
 /* The digest is of the values as they are sent, since the ranks may hold them as different dtypes.
  * FP8 values and their scales are equal if the floats are. */
-static wsync_status plan_entry(void *context, uint32_t entry, stream_range range,
-                               wsync_error *error) {
+static wsync_status plan_view(void *context, uint32_t index, stream_range range,
+                              wsync_error *error) {
     const planning *job = context;
-    const wsync_view *view = &job->listed->views[entry];
-    if (!job->is_shared[entry] || view->data == NULL) {
+    const wsync_view *view = &job->listed->list.views[index];
+    uint32_t entry = job->entries[index];
+    if (entry == NO_TENSOR) {
         return WSYNC_OK;
     }
-    plan_copy copy = {.tensors = &job->listed->sent,
-                      .tensor = entry,
+    plan_copy copy = {.tensors = &job->listed->list.described,
+                      .tensor = index,
                       .device = view->device,
                       .source = plan_side_of_view(view),
-                      .target = plan_side_of_view(view),
+                      .target = {.dtype = source_quantizes(job->listed, entry)
+                                              ? WSYNC_FLOAT32
+                                              : job->listed->sent.entries[entry].dtype},
                       .source_digest = COPY_NO_DIGEST,
                       .target_digest = entry};
-    copy.target.dtype = source_quantizes(job->listed, entry)
-                            ? WSYNC_FLOAT32
-                            : job->listed->sent.entries[entry].dtype;
     return plan_add(job->built, &copy, range, error);
 }
 
-static wsync_status plan_digests(copies *self, const source *listed, wsync_error *error) {
-    planning job = {listed, calloc(listed->sent.count, sizeof(bool)), &self->plan.plan};
-    if (job.is_shared == NULL) {
-        return error_no_memory(error);
-    }
+/* `is_shared` is zeroed, with room for each entry. */
+static void choose_views(const copies *self, const source *listed, bool *is_shared,
+                         uint32_t *entries) {
     for (size_t i = 0; i < self->count; i++) {
-        job.is_shared[listed->sent.entries[self->own[i].entry].holder] = true;
+        is_shared[listed->sent.entries[self->own[i].entry].holder] = true;
     }
+    for (uint32_t index = 0, entry = 0; index < listed->list.described.count; index++) {
+        entries[index] = is_shared[entry] ? entry : NO_TENSOR;
+        entry += source_quantizes(listed, entry) ? 2 : 1;
+    }
+}
+
+static wsync_status plan_digests(copies *self, const source *listed, wsync_error *error) {
+    bool *is_shared = calloc(listed->sent.count, sizeof(bool));
+    planning job = {listed, calloc(listed->sent.count, sizeof(uint32_t)), &self->plan.plan};
+    bool has_room = is_shared != NULL && job.entries != NULL;
+    if (has_room) {
+        choose_views(self, listed, is_shared, job.entries);
+    }
+    self->plan.is_built = false;
     self->planned_source = listed->id;
-    wsync_status status =
-        mover_keep(&self->mover, &self->plan, NULL, &listed->sent, plan_entry, &job, error);
-    free(job.is_shared);
+    wsync_status status = has_room ? mover_keep(&self->mover, &self->plan, NULL,
+                                                &listed->list.described, plan_view, &job, error)
+                                   : error_no_memory(error);
+    free(is_shared);
+    free(job.entries);
     return status;
 }
 

@@ -183,6 +183,9 @@ static void play_consumer(const scenario *plot) {
     } else if (plot->kinds == FP8_SCALES) {
         assert_ok(wsync_consumer_select(consumer, (const char *[]){"*_scale_inv"}, 1, &error));
     }
+    if (plot->kinds == FP8_VALUES) {
+        assert_ok(wsync_consumer_select(consumer, (const char *[]){"*[!v]"}, 1, &error));
+    }
     for (size_t i = 0; i < COUNT_OF(versions); i++) {
         receive(consumer, plot->takes, &wanted, versions[i]);
         bool was_direct = strcmp(wsync_consumer_transport(consumer), "cuda-direct") == 0;

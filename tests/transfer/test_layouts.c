@@ -100,10 +100,17 @@ START_TEST(chunks_of_100_and_64_bytes_work) {
 }
 END_TEST
 
-START_TEST(an_update_with_no_tensors_sends_no_chunk) {
+START_TEST(a_partial_update_with_no_tensors_sends_no_chunk) {
     stage_open(_i);
+    catalog_add(scene.items, "bias", WSYNC_FLOAT32, "3");
     actor *trainer = stage_trainer("");
     actor *engine = stage_engine("");
+    stage_sync(1);
+    stage_do(trainer, actor_measure);
+    int64_t launches = trainer->seen.used.gpu_launches;
+    scene.items->count = 0;
+    stage_remake();
+    trainer->script.partial = true;
     for (way_in in = 0; in < WAYS_IN; in++) {
         for (way_out out = 0; out < WAYS_OUT; out++) {
             trainer->script.in = in;
@@ -114,7 +121,7 @@ START_TEST(an_update_with_no_tensors_sends_no_chunk) {
         }
     }
     stage_do(trainer, actor_measure);
-    ck_assert_int_eq(trainer->seen.used.gpu_launches, 0);
+    ck_assert_int_eq(trainer->seen.used.gpu_launches, launches);
 }
 END_TEST
 
@@ -194,7 +201,7 @@ END_TEST
 void add_tests(Suite *suite) {
     stage_add_test(suite, every_layout_arrives_exactly, 0, REAL_GPU);
     stage_add_test(suite, chunks_of_100_and_64_bytes_work, 0, GPU_DIRECT);
-    stage_add_test(suite, an_update_with_no_tensors_sends_no_chunk, 0, GPU_BY_SHM);
+    stage_add_test(suite, a_partial_update_with_no_tensors_sends_no_chunk, 0, GPU_BY_SHM);
     stage_add_test(suite, tied_names_travel_once_and_each_can_be_had_alone, 0, GPU_BY_SHM);
     stage_add_test(suite, a_borrowed_tied_name_outlasts_the_split_tensor_before_it, 0, REAL_GPU);
     stage_add_test(suite, cast_converts_to_each_destination, 0, GPU_BY_SHM);

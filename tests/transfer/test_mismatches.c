@@ -65,11 +65,13 @@ START_TEST(a_name_that_is_never_added_fails_at_the_end) {
 }
 END_TEST
 
-START_TEST(an_empty_update_does_not_satisfy_bound_destinations) {
+START_TEST(a_full_update_with_no_tensors_is_not_offered) {
     open_apart(_i);
     scene.items->count = 0;
     stage_remake();
-    expect_refusal_before_any_write("does not send embed");
+    stage_post(scene.trainer, trainer_publish);
+    stage_expect(scene.trainer, WSYNC_ERR_INVALID, "must have some weights");
+    ck_assert_uint_eq(scene.trainer->seen.report.consumer_count, 0);
 }
 END_TEST
 
@@ -168,7 +170,7 @@ END_TEST
 void add_tests(Suite *suite) {
     stage_add_test(suite, a_mismatch_is_named_on_both_sides_before_any_write, 0, GPU_DIRECT);
     stage_add_test(suite, a_name_that_is_never_added_fails_at_the_end, 0, 1);
-    stage_add_test(suite, an_empty_update_does_not_satisfy_bound_destinations, 0, 1);
+    stage_add_test(suite, a_full_update_with_no_tensors_is_not_offered, 0, 1);
     stage_add_test(suite, flags_allow_missing_and_unexpected_names, 0, 1);
     stage_add_test(suite, a_partial_update_commits_only_on_the_previous_version, 0, 1);
     stage_add_test(suite, replaced_storage_never_gives_the_old_values, 0, GPU_BY_SHM);

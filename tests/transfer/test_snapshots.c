@@ -165,11 +165,13 @@ START_TEST(blocking_publishes_and_snapshots_take_turns) {
         snapshots_sync(1);
         stage_sync(2);
     }
-    snapshots_sync(3);
     trainer->script.in = IN_REGISTER;
     trainer->script.partial = true;
     stage_post(trainer, trainer_snapshot);
     stage_expect(trainer, WSYNC_ERR_UNSUPPORTED, "must be whole");
+    trainer->script.partial = false;
+    snapshots_sync(3);
+    trainer->script.partial = true;
     stage_sync(4);
     stage_do(engine, actor_close_handle);
     stage_do(engine, engine_open_handle);
