@@ -106,20 +106,19 @@ static wsync_status apply(wsync_update *update, wsync_stream stream, wsync_error
     TRY(record_digests(update, error));
     TRY(patching_record(update, error));
     TRY(reread(update, stream, error));
-    TRY(update->hooks != NULL ? update->hooks->written(update->hooks->context, error) : WSYNC_OK);
     return reading_finish(update, error);
 }
 
-wsync_status update_apply_with(wsync_update *update, wsync_stream stream, const apply_hooks *hooks,
+wsync_status update_apply_with(wsync_update *update, wsync_stream stream, write_hook hook,
                                wsync_error *error) {
     device_trace_begin("weightsync apply");
-    update->hooks = hooks;
+    update->hook = hook;
     wsync_status status = reading_conclude(update, apply(update, stream, &update->failure), error);
-    update->hooks = NULL;
+    update->hook = (write_hook){0};
     device_trace_end();
     return status;
 }
 
 wsync_status wsync_update_apply(wsync_update *update, wsync_stream stream, wsync_error *error) {
-    return update_apply_with(update, stream, NULL, error);
+    return update_apply_with(update, stream, (write_hook){0}, error);
 }

@@ -31,8 +31,8 @@ struct wsync_update {
 
     feed *lead;
     bool applies;
-    const apply_hooks *hooks; /* optional, and only during apply */
-    bool is_reread;           /* the destinations, before asking for a delta */
+    write_hook hook;
+    bool is_reread; /* the destinations, before asking for a delta */
     bool is_assembled;
     bool has_digests;
     uint32_t digest_base; /* how many of the mover's digests are of destinations */

@@ -6,16 +6,15 @@
 
 #include <weightsync/weightsync.h>
 
-/* Both are called on the caller's thread, with no lock held. */
-typedef struct apply_hooks {
-    void (*queued)(void *context); /* every write has been, and a GPU may still be at work */
-    wsync_status (*written)(void *context, wsync_error *error); /* a failure ends the update */
+/* It runs on the caller's thread, with no lock held, once the host's writes are done and a GPU's
+ * are queued. So its time passes while that GPU works. A failure ends the update. */
+typedef struct write_hook {
+    wsync_status (*run)(void *context, wsync_error *error); /* NULL for none */
     void *context;
-} apply_hooks;
+} write_hook;
 
-/* wsync_update_apply, with optional `hooks`. */
 WSYNC_MUST_USE wsync_status update_apply_with(wsync_update *update, wsync_stream stream,
-                                              const apply_hooks *hooks, wsync_error *error);
+                                              write_hook hook, wsync_error *error);
 
 /* While a borrowed batch `is_lent`, its memory stays mapped even if the update ends. The loan must
  * end before the next batch or poll, a release and the close. Any thread. */

@@ -243,17 +243,15 @@ wsync_status reading_tend(wsync_update *update, wsync_error *error) {
     return status == WSYNC_OK ? waiter_check(&pump_of(update)->waiter, clock_now(), error) : status;
 }
 
-void reading_note_queued(const wsync_update *update) {
-    if (update->hooks != NULL) {
-        update->hooks->queued(update->hooks->context);
-    }
+wsync_status reading_note_queued(const wsync_update *update, wsync_error *error) {
+    return update->hook.run != NULL ? update->hook.run(update->hook.context, error) : WSYNC_OK;
 }
 
 wsync_status reading_drain(wsync_update *update, wsync_error *error) {
     mover *unpacker = &update->consumer->mover;
     bool is_all_marked = update->received > 0 && unpacker->digests.gpu_count == 0;
     TRY(mover_fetch_digests(unpacker, error));
-    reading_note_queued(update);
+    TRY(reading_note_queued(update, error));
     pump_lock(pump_of(update));
     wsync_status status = ack_until(update, NULL, error);
     pump_unlock(pump_of(update));

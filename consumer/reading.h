@@ -54,7 +54,7 @@ void reading_touch(wsync_update *update);
 /* Acks what has been read, and shows the producer that the update advances. It does not wait. */
 WSYNC_MUST_USE wsync_status reading_tend(wsync_update *update, wsync_error *error);
 /* Every write has been queued. */
-void reading_note_queued(const wsync_update *update);
+WSYNC_MUST_USE wsync_status reading_note_queued(const wsync_update *update, wsync_error *error);
 /* After the end: waits for the device, the last ack and the digests. */
 WSYNC_MUST_USE wsync_status reading_drain(wsync_update *update, wsync_error *error);
 

@@ -129,6 +129,6 @@ wsync_status atomic_apply(wsync_update *update, wsync_stream stream, wsync_error
         TRY(is_fetched(update, i) ? fetch(update, i, error) : WSYNC_OK);
     }
     TRY(mover_fetch_digests(copier, error));
-    reading_note_queued(update);
+    TRY(reading_note_queued(update, error));
     return mover_drain(copier, error);
 }

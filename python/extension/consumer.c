@@ -7,9 +7,10 @@
 
 typedef struct consumer {
     handle base;
-    wsync_update *update; /* from the last poll */
-    PyObject *allocator;  /* during next_batch */
-    bool has_lent;        /* the library knows of a batch that a loop has borrowed */
+    wsync_update *update;   /* from the last poll */
+    PyObject *allocator;    /* during next_batch */
+    PyObject *after_writes; /* during apply */
+    bool has_lent;          /* the library knows of a batch that a loop has borrowed */
 } consumer;
 
 static wsync_status open_consumer(const wsync_settings *settings, void **pointer,
@@ -213,35 +214,21 @@ static PyObject *update_tensors(PyObject *object, PyObject *Py_UNUSED(arguments)
     return list;
 }
 
-/* The exception of either function stays set until the library's call returns. */
-typedef struct apply_functions {
-    handle *caller;
-    PyObject *queued;
-    PyObject *written;
-} apply_functions;
-
-static void call_queued(void *context) {
-    const apply_functions *functions = context;
-    (void)handle_call_back(functions->caller, functions->queued, &(wsync_error)WSYNC_ERROR_INIT);
-}
-
-static wsync_status call_written(void *context, wsync_error *error) {
-    const apply_functions *functions = context;
-    return handle_call_back(functions->caller, functions->written, error);
+static wsync_status call_after_writes(void *context, wsync_error *error) {
+    consumer *self = context;
+    return handle_call_back(&self->base, self->after_writes, error);
 }
 
 static PyObject *update_apply(PyObject *object, PyObject *arguments) {
     consumer *self = (consumer *)object;
     unsigned long long stream = 0;
-    apply_functions functions = {.caller = &self->base};
-    if (!PyArg_ParseTuple(arguments, "KOO", &stream, &functions.queued, &functions.written) ||
-        !check_update(self)) {
+    if (!PyArg_ParseTuple(arguments, "KO", &stream, &self->after_writes) || !check_update(self)) {
         return NULL;
     }
-    apply_hooks hooks = {call_queued, call_written, &functions};
     wsync_error error = WSYNC_ERROR_INIT;
     handle_begin_call(&self->base);
-    wsync_status status = update_apply_with(self->update, as_pointer(stream), &hooks, &error);
+    wsync_status status = update_apply_with(self->update, as_pointer(stream),
+                                            (write_hook){call_after_writes, self}, &error);
     return handle_end_call(&self->base, status, &error);
 }
 

@@ -130,7 +130,8 @@ class Receiver:
             while uncounted:
                 count_write(uncounted.pop())
 
-        def check() -> None:
+        def after_writes() -> None:
+            count()
             if is_watched and self._targets.has_moved(target, views):
                 raise InvalidError(
                     "a tensor of the target was replaced or given other memory during apply, so it "
@@ -138,7 +139,7 @@ class Receiver:
                 )
 
         try:
-            self.native.apply(self.streams.after(views.place), count, check)
+            self.native.apply(self.streams.after(views.place), after_writes)
         except BaseException:
             if self._may_have_written():
                 count()
