@@ -55,6 +55,39 @@ uint64_t reading_selected_bytes(const wsync_update *update) {
     return bytes;
 }
 
+/* A target that has only empty shards of what is selected rightly gets nothing. */
+static bool wants_nothing(const wsync_consumer *self) {
+    const manifest *destinations = &self->binding.list.described;
+    bool selects_any = false;
+    for (size_t i = 0; i < destinations->count; i++) {
+        bool is_selected = selection_takes(&self->selection, manifest_name(destinations, i));
+        if (is_selected && destinations->entries[i].bytes > 0) {
+            return false;
+        }
+        selects_any |= is_selected;
+    }
+    return selects_any || destinations->bytes == 0;
+}
+
+wsync_status reading_check_enough(wsync_update *update, wsync_error *error) {
+    const wsync_consumer *self = update->consumer;
+    if (update->offer.partial) {
+        return held_tensors_check(update, error);
+    }
+    if (update->tensors->bytes > 0 &&
+        (!update->applies || self->binding.writes_any || wants_nothing(self))) {
+        return WSYNC_OK;
+    }
+    name_sample sent = {0};
+    for (size_t i = 0; i < update->tensors->count; i++) {
+        name_sample_add(&sent, manifest_name(update->tensors, i));
+    }
+    return error_set(error, WSYNC_ERR_MISMATCH,
+                     "the update is full, but has no bytes that this consumer takes; compare its "
+                     "names and its selection with what the producer sends: %s",
+                     sent.count > 0 ? name_sample_text(&sent).text : "nothing");
+}
+
 wsync_status reading_begin(wsync_update *update, wsync_stream stream, wsync_error *error) {
     wsync_consumer *self = update->consumer;
     update->stage = UPDATE_READING;
@@ -210,10 +243,15 @@ wsync_status reading_tend(wsync_update *update, wsync_error *error) {
     return status == WSYNC_OK ? waiter_check(&pump_of(update)->waiter, clock_now(), error) : status;
 }
 
+wsync_status reading_note_queued(const wsync_update *update, wsync_error *error) {
+    return update->hook.run != NULL ? update->hook.run(update->hook.context, error) : WSYNC_OK;
+}
+
 wsync_status reading_drain(wsync_update *update, wsync_error *error) {
     mover *unpacker = &update->consumer->mover;
     bool is_all_marked = update->received > 0 && unpacker->digests.gpu_count == 0;
     TRY(mover_fetch_digests(unpacker, error));
+    TRY(reading_note_queued(update, error));
     pump_lock(pump_of(update));
     wsync_status status = ack_until(update, NULL, error);
     pump_unlock(pump_of(update));
@@ -333,6 +371,8 @@ static void let_go(const feed_set *all) {
 }
 
 wsync_status reading_finish(wsync_update *update, wsync_error *error) {
+    TRY(update->offer.manifest == 0 ? reading_check_enough(update, error) : WSYNC_OK);
+    TRY(held_tensors_record(update, error));
     update->stage = UPDATE_READ;
     let_go(&update->consumer->feeds);
     TRY(feed_set_commit_followers(&update->consumer->feeds, error));
