@@ -37,12 +37,8 @@ wsync_status concert_check_alone(const wsync_producer *self, const char *way, ws
 }
 
 static wsync_status note_atlas(wsync_producer *self, wsync_error *error) {
-    atlas holders = {0};
-    wsync_status status = atlas_decode(&holders, self->update.atlas, error);
+    wsync_status status = atlas_decode(&self->concert.holders, self->update.atlas, error);
     self->concert.atlas_id = status == WSYNC_OK ? ++self->last_id : 0;
-    self->concert.tensors = holders.tensors.count;
-    self->concert.bytes = holders.tensors.bytes;
-    atlas_destroy(&holders);
     return status;
 }
 
@@ -70,10 +66,13 @@ wsync_status concert_meet(wsync_producer *self, const source *listed, wsync_stat
     update->waiting += clock_now() - started_at;
     TRY(status != WSYNC_OK ? error_copy(&update->failure, &own) : met);
     self->concert.count = 0;
-    self->concert.changes += changed;
     update->duty = is_alone(self) ? DUTY_NONE : DUTY_ROSTER;
     bool is_new = changed || self->concert.atlas_id == 0;
-    return is_new && self->party.values.rank == 0 ? note_atlas(self, &update->failure) : WSYNC_OK;
+    return is_new ? note_atlas(self, &update->failure) : WSYNC_OK;
+}
+
+void concert_end_together(wsync_producer *self) {
+    self->update.duty = DUTY_NONE;
 }
 
 /* With the lock held. */
@@ -193,16 +192,21 @@ void concert_agree(wsync_producer *self) {
     }
 }
 
+/* An empty one says that another round follows. */
 static wsync_status share_report(wsync_producer *self, wsync_error *error) {
     sending *update = &self->update;
     blob *encoded = &self->concert.encoded;
     encoded->size = 0;
     if (self->party.values.rank == 0) {
-        TRY(report_encode(update->report, &update->failure, encoded, error));
+        TRY(update->resumes ? WSYNC_OK
+                            : report_encode(update->report, &update->failure, encoded, error));
         return crew_broadcast(self->crew, encoded, error);
     }
     TRY(crew_broadcast(self->crew, encoded, error));
-    return report_decode(blob_span(encoded), &update->report, &update->failure, error);
+    update->resumes = encoded->size == 0;
+    return update->resumes
+               ? WSYNC_OK
+               : report_decode(blob_span(encoded), &update->report, &update->failure, error);
 }
 
 void concert_share_report(wsync_producer *self) {
@@ -213,6 +217,7 @@ void concert_share_report(wsync_producer *self) {
 }
 
 void concert_destroy(concert *self) {
+    atlas_destroy(&self->holders);
     free(self->consumers);
     free(self->expected);
     blob_destroy(&self->encoded);

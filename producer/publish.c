@@ -1,6 +1,7 @@
 /* Publishing a list of tensors, by plans that are kept from one update to the next. */
 #include "producer/background.h"
 #include "producer/concert.h"
+#include "producer/contents.h"
 #include "producer/lanes.h"
 #include "producer/sending.h"
 
@@ -57,6 +58,10 @@ static wsync_status send_listed(wsync_producer *self, const source *listed, wsyn
     update->listed = listed;
     update->tensors = &listed->sent;
     update->replays = true;
+    /* A snapshot's own memory says nothing of the caller's. */
+    update->is_disjoint = listed != &self->snapshot ? listed->is_disjoint : update->is_disjoint;
+    TRY(contents_check(self, error));
+    TRY(copies_compare(self, error));
     TRY(quantizer_prepare(self, error));
     update->planning = clock_now() - update->started_at - update->waiting;
     TRY(sending_offer(self, error));
@@ -75,10 +80,7 @@ static wsync_status send_listed(wsync_producer *self, const source *listed, wsyn
     return sending_await_outcomes(self, error);
 }
 
-wsync_status producer_publish_source(wsync_producer *self, const source *listed,
-                                     wsync_status status, wsync_report **report,
-                                     wsync_error *error) {
-    device_trace_begin("weightsync publish");
+static void send_round(wsync_producer *self, const source *listed, wsync_status status) {
     if (status == WSYNC_OK) {
         status = follow_stream(self, listed, &self->update.failure);
     }
@@ -87,6 +89,16 @@ wsync_status producer_publish_source(wsync_producer *self, const source *listed,
         status = send_listed(self, listed, &self->update.failure);
     }
     (void)sending_end(self, status);
+}
+
+wsync_status producer_publish_source(wsync_producer *self, const source *listed,
+                                     wsync_status status, wsync_report **report,
+                                     wsync_error *error) {
+    device_trace_begin("weightsync publish");
+    send_round(self, listed, status);
+    while (sending_resume(self)) {
+        send_round(self, listed, WSYNC_OK);
+    }
     device_trace_end();
     return sending_close(self, report, error);
 }

@@ -13,12 +13,12 @@ WSYNC_MUST_USE wsync_status sending_open(wsync_producer *self, const wsync_publi
                                          wsync_report **report, wsync_error *error);
 
 /* The same with no checks, for the worker. */
-void sending_start(wsync_producer *self, const wsync_publish_options *options);
+void sending_start(wsync_producer *self, const wsync_publish_options *options, uint64_t revision);
 /* What sending_open checks. *options gets what was `given`, which is optional, and the defaults for
- * what the caller's release lacks. */
-WSYNC_MUST_USE wsync_status sending_check(const wsync_producer *self,
-                                          const wsync_publish_options *given,
-                                          wsync_publish_options *options, wsync_error *error);
+ * what the caller's release lacks. The publish is a new *revision, even if this fails. */
+WSYNC_MUST_USE wsync_status sending_check(wsync_producer *self, const wsync_publish_options *given,
+                                          wsync_publish_options *options, uint64_t *revision,
+                                          wsync_error *error);
 
 /* Takes the thread's current GPU if the `transport` setting needs one. */
 WSYNC_MUST_USE wsync_status sending_claim_gpu_if_forced(party *own, wsync_error *error);
@@ -44,6 +44,9 @@ bool sending_has_readers(const wsync_producer *self);
 /* Ends the update, unless it is over: aborts it if `status` is a failure, whose cause must be in
  * the update's `failure`. No copy is running afterwards. Gives the update's result. */
 wsync_status sending_end(wsync_producer *self, wsync_status status);
+/* After sending_end. True if the update was only one round of the publish, whose next round has now
+ * been opened: send the same tensors again. */
+bool sending_resume(wsync_producer *self);
 /* After sending_end: hands over the result. `report` is optional. */
 wsync_status sending_close(wsync_producer *self, wsync_report **report, wsync_error *error);
 

@@ -10,7 +10,6 @@
 
 /* A rank hears of the others' spares only by voting again. */
 #define BUSY_REVOTE_INTERVAL MILLISECOND
-#define IDLE_REVOTE_INTERVAL (10 * MILLISECOND)
 
 wsync_status atomic_start(wsync_consumer *consumer, const wsync_settings *chosen,
                           wsync_error *error) {
@@ -76,17 +75,24 @@ wsync_status atomic_note_wishes(wsync_consumer *consumer, wsync_error *error) {
                : WSYNC_OK;
 }
 
-void atomic_show_state(wsync_consumer *consumer) {
-    if (consumer->atomic == NULL) {
-        return;
-    }
+/* An update that `has_ended` is not offered again, so an engine that it leaves dirty needs another.
+ */
+static void show_state(wsync_consumer *consumer, bool has_ended) {
     int64_t version = 0;
     wsync_state state = wsync_consumer_state(consumer, &version);
     wsync_consumer *inner = consumer->atomic->stager.inner;
     pump_lock(&inner->party.pump);
+    inner->machine->is_spent |=
+        state == WSYNC_DIRTY && (has_ended || inner->machine->engine_state != state);
     inner->machine->engine_state = state;
     inner->machine->engine_version = version;
     pump_unlock(&inner->party.pump);
+}
+
+void atomic_show_state(wsync_consumer *consumer) {
+    if (consumer->atomic != NULL) {
+        show_state(consumer, false);
+    }
 }
 
 /* ---- Polls ---- */
@@ -156,9 +162,8 @@ static wsync_status deliberate(wsync_consumer *consumer, int64_t patience, bool 
             *is_offered = verdict.result == POLL_OFFER;
             return WSYNC_OK;
         }
-        int64_t pause = ranks->ranks == 1                   ? WAITER_INTERVAL
-                        : update_id_is_set(verdict.awaited) ? BUSY_REVOTE_INTERVAL
-                                                            : IDLE_REVOTE_INTERVAL;
+        int64_t pause = ranks->ranks > 1 && update_id_is_set(verdict.awaited) ? BUSY_REVOTE_INTERVAL
+                                                                              : WAITER_INTERVAL;
         /* A cancel goes into the next vote, so that the group outlives it. */
         failure.status = pump_rest(&consumer->party.pump, SMALLER(left, pause), &failure);
     }
@@ -191,6 +196,7 @@ static wsync_status open_update(wsync_consumer *consumer, wsync_error *error) {
                                .manifest = FROM_SPARE,
                                .version = copy->last.version,
                                .partial = is_partial,
+                               .disjoint = copy->last.disjoint,
                                .chunk_size = copy->last.chunk_size,
                                .transport = TRANSPORT_AUTO,
                                .has_gpu = copy->last.has_gpu};
@@ -276,7 +282,7 @@ void atomic_end(wsync_update *update) {
         }
         (void)agree(update, &update->failure, NULL);
     }
-    atomic_show_state(consumer);
+    show_state(consumer, true);
     /* Destinations that did not match would keep every later version from being staged. */
     wsync_error error = WSYNC_ERROR_INIT;
     if (update->failure.status != WSYNC_ERR_MISMATCH &&
