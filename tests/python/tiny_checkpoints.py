@@ -1,11 +1,15 @@
 """Checkpoints of transformers' text architectures, with every size made small."""
 
 import copy
+import random
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import weightsync
 
 MODEL_TYPES = {name: kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
 MOST_ELEMENTS = 30_000_000
@@ -66,6 +70,13 @@ def write_checkpoint(architecture, folder):
     return tensors
 
 
+def quantising_nothing(tensors):
+    """A configuration for FP8 that a CPU can load. It still gives the attention its scales."""
+    modules = [name.removesuffix(".weight") for name in tensors]
+    method = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": modules}
+    return {"quantization_config": method}
+
+
 def tensors_of(model):
     """Its parameters and buffers, and what its modules have derived and keep beside them."""
     return {
@@ -85,3 +96,32 @@ def differences(first, second):
     return sorted(
         first.keys() ^ second.keys() | {n for n in shared if not is_same(first[n], second[n])}
     )
+
+
+def _assert_head_is_held_or_refused(model, sync, tensors):
+    try:
+        sync(tensors | {"lm_head.weight": torch.ones(300, 128)})
+        outcome = "held" if model.lm_head.weight[:300].eq(1).all() else "passed over"
+    except weightsync.MismatchError as error:
+        outcome = "refused" if "lm_head.weight" in str(error) else str(error)
+    assert outcome in ("held", "refused")
+
+
+def assert_follows_checkpoint(model, sync, tensors, expected, seed):
+    """It must refuse a gap by name, never pass over a head, and end as `expected`.
+
+    This says what went through its loader.
+    """
+    before, left_out = tensors_of(model), random.Random(seed).choice(sorted(tensors))
+    with pytest.raises(weightsync.MismatchError) as refusal:
+        sync({name: each for name, each in tensors.items() if name != left_out})
+    assert left_out in str(refusal.value)
+    assert differences(tensors_of(model), before) == []
+
+    if "lm_head.weight" not in tensors:
+        _assert_head_is_held_or_refused(model, sync, tensors)
+
+    sync({name: each.flip(-1) for name, each in tensors.items()}, 1)
+    report = sync(tensors, 2)
+    assert differences(tensors_of(model), expected) == []
+    return f"{report.loader_tensors} of {len(tensors)}: {report.why_loader}"

@@ -11,8 +11,8 @@ from typing import Any
 from weightsync._errors import MismatchError
 from weightsync._recorder import messages
 from weightsync._recorder.coverage import Gap, Need, find_gaps
-from weightsync._recorder.dry_run import dry_run
-from weightsync._recorder.missing_names import missing_names
+from weightsync._recorder.dry_run import Loader, dry_run
+from weightsync._recorder.missing_names import missing_names, unknown_names
 from weightsync._recorder.model_state import Weight, weights_of
 from weightsync._recorder.origins import Copy
 from weightsync._recorder.strides import Ranges, View, storage_of, view_of
@@ -89,6 +89,14 @@ def _overlapping(trace: Trace, copies: list[Copy]) -> set[str]:
     return found
 
 
+def _repeated(tensors: Sequence[TensorInfo], copies: list[Copy]) -> set[str]:
+    """`apply` takes a name's shards in one dtype, and the whole of it only once."""
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
+    wholes = Counter(name for name, _, target in copies if target.shape == shapes[name])
+    dtypes = Counter(name for name, _ in {(copy.name, copy.target.dtype) for copy in copies})
+    return {name for name, count in (wholes | dtypes).items() if count > 1}
+
+
 def _effects(trace: Trace, written: set[int]) -> Counter[Any]:
     """Reading what no checkpoint fills is no effect."""
     return Counter(
@@ -143,24 +151,25 @@ def _refusal(model: Any, gaps: list[Gap], writers: dict[str, set[str]], sent: se
     fused = getattr(model, "packed_modules_mapping", None) or {}
     found = (missing_names(gap, writers, sent, fused) for gap in gaps[:_MOST_GAPS_NAMED])
     missing = list(dict.fromkeys(name for names in found for name in names))
-    unused = sorted(sent.difference(*writers.values()))
-    return messages.gaps([gap.weight.name for gap in gaps], missing, unused)
+    return messages.gaps([gap.weight.name for gap in gaps], missing, unknown_names(sent, writers))
 
 
 def record(
     model: Any,
+    load: Loader,
     tensors: Sequence[TensorInfo],
     need: Callable[[Weight], Need],
     embedding: Any,
     notes: Container[str],
 ) -> Recording:
     """`embedding` is the weight that the model also uses as its head, or None."""
-    run = partial(dry_run, model, notes=notes)
+    run = partial(dry_run, model, load, notes=notes)
     trace = run(tensors)
     weights = weights_of(model)
     tied = _find_ties(trace, tensors, weights, embedding)
     copies = [copy for copy in dict.fromkeys(trace.copies) if copy.name not in tied]
-    loaded = dict.fromkeys(_overlapping(trace, copies), "writes over it") | trace.reasons
+    loaded = dict.fromkeys(_overlapping(trace, copies), "writes over it")
+    loaded |= dict.fromkeys(_repeated(tensors, copies), "copies it twice") | trace.reasons
     loaded = _choose_for_loader(run, tensors, trace, loaded)
     loaded |= {name: loaded[other] for name, other in tied.items() if other in loaded}
     copies += [

@@ -54,6 +54,13 @@ def _is_composite(operation: Any) -> bool:
 
 
 @cache
+def _is_view(operation: Any) -> bool:
+    """A `reshape` that copies ends with `_unsafe_view`, which does not declare what it is."""
+    is_undeclared = operation is _aten._unsafe_view.default
+    return bool(operation.is_view or is_undeclared or torch.Tag.inplace_view in operation.tags)
+
+
+@cache
 def _reads_no_values(operation: Any) -> bool:
     name = operation.overloadpacket.__name__
     return bool(name.endswith("_like") or name.startswith("new_") or name == "lift_fresh")
@@ -90,11 +97,14 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._weights = weights
         self._guess = guess
         self._origins: dict[int, Origin] = {}
+        self._last_read: Origin | None = None
+        """Of the number that `item` has given for the present tensor, if it has."""
         # The references keep a storage's number from being used again.
         self._temporaries: dict[int, StorageWeakRef] = {}
 
     def placeholder(self, name: str, dtype: Any, shape: Sizes) -> Any:
         """Stands for a tensor of the checkpoint."""
+        self._last_read = None
         return self._make(Origin(frozenset([name]), shape=shape, dtype=dtype))
 
     def _make(self, origin: Origin) -> Any:
@@ -154,7 +164,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             made = operation(*arguments, **keywords)
             self._adopt(made, None)
             return made
-        if operation.is_view or torch.Tag.inplace_view in operation.tags:
+        if _is_view(operation):
             return operation(*arguments, **keywords)
         if operation is _aten.copy_.default and self._copy(*arguments[:2]):
             return arguments[0]
@@ -181,7 +191,10 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def _fill(self, target: Any, value: Any = 0) -> bool:
         into = view_of(target)
-        if into.storage in self._weights and into.count:
+        if into.storage in self._weights and self._last_read and into.count == value == 1:
+            # Loaders copy a single number as `fill_(tensor.item())`.
+            self._write(target, self._last_read)
+        elif into.storage in self._weights and into.count:
             self.trace.fills.append((into, value))
         return into.storage in self._weights
 
@@ -223,7 +236,10 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         inputs = list(tensors_in((arguments, keywords)))
         written = _written_by(operation, arguments, keywords)
         is_copy = operation is _aten.copy_.default
-        how = "pads or rebuilds it" if is_copy else f"applies {operation.overloadpacket.__name__}"
+        how = f"applies {operation.overloadpacket.__name__}"
+        if is_copy:
+            source = self._origins.get(storage_of(inputs[1]))
+            how = (source and source.computed) or "pads or rebuilds it"
         origin = self._read(inputs[1:] if is_copy else inputs, how)
         is_real = (
             not origin.names
@@ -238,6 +254,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             self.has_guessed = True
             if operation is _aten.equal.default:
                 return True
+            self._last_read = Origin(origin.names, origin.reads, "reads its values")
             return self._guess if inputs[0].dtype == torch.bool else 1
         else:
             if is_copy:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe.router.gate_linear import _GateLinearMethod
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
@@ -18,7 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 from vllm.model_executor.model_loader import reload
-from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle, meta
+from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl
@@ -30,12 +30,10 @@ from weightsync._recorder.dry_run import writing_nothing
 from weightsync._recorder.model_state import Weight
 from weightsync._recorder.recorder import Recorder
 from weightsync._recorder.recording import Recording
+from weightsync._update import TensorInfo
 from weightsync.integrations import _models
-
-# vLLM makes these from its configuration if a checkpoint lacks them.
-_IS_OPTIONAL = _matcher(
-    "input_scale_ub,*g_idx,*g_idx_sort_indices,[qkv]_scale,prob_scale,[qkv]_zero_point"
-)
+from weightsync.integrations._vllm_defaults import has_default
+from weightsync.integrations._vllm_layerwise import LayersWithoutData
 
 
 def _changes_nothing(module: Any) -> bool:
@@ -43,6 +41,9 @@ def _changes_nothing(module: Any) -> bool:
     method: Any = getattr(module, "quant_method", None)
     if type(method) is UnquantizedFusedMoEMethod:
         if method.unquantized_backend.name != "TRITON":
+            return False
+    elif type(method) is _GateLinearMethod:
+        if module.allow_rocm_bf16x3_router_gemm:
             return False
     elif type(method) not in (type(None), UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
         return False
@@ -71,29 +72,12 @@ def _needs_no_reload(model: Any, config: Any) -> bool:
     )
 
 
-def _restore_without_data(model: Any) -> None:
-    """As a layerwise reload does, but with the plain loaders, and with ties kept."""
-    copies: dict[int, Any] = {}
-
-    def copy_of(layer: Any, name: str, recorded: Any) -> Any:
-        live = getattr(layer, name, None)
-        made = meta.to_meta_tensor(recorded)
-        if hasattr(recorded, "weight_loader"):
-            made.weight_loader = layerwise._get_original_loader(recorded)
-        return copies.setdefault(id(recorded if live is None else live), made)
-
-    for layer in model.modules():
-        info = layerwise.get_layerwise_info(layer)
-        metadata = [
-            {n: copy_of(layer, n, t) for n, t in kind.items()} for kind in info.restore_metadata
-        ]
-        meta.restore_layer_on_meta(layer, replace(info, restore_metadata=tuple(metadata)))
-
-
 class VllmRecorder(Recorder):
     """`target` is the served model if this one only drafts for it. Use it with `config` current."""
 
     _notes = ("loaded_shard_ids",)
+    is_from_checkpoint = True
+    """Whether the weights that no update writes are a checkpoint's."""
 
     def __init__(
         self, model: Any, model_config: Any, config: Any, device: Any, target: Any, **patterns: Any
@@ -107,6 +91,7 @@ class VllmRecorder(Recorder):
         self._is_layerwise = not (self._is_plain or self._is_direct)
         # The start of a direct reload clears padded weights.
         self._writes_before_start = not _is_padded(model)
+        self._layers: LayersWithoutData | None = None
         self._absent = tuple(
             f"{name}."
             for name, each in model.named_modules()
@@ -148,7 +133,7 @@ class VllmRecorder(Recorder):
             with writing_nothing():
                 direct.begin_direct_reload(self.model)
         elif self._is_layerwise:
-            _restore_without_data(self.model)
+            self._layers = LayersWithoutData(self.model)
         if "_loaded_params" in vars(self.model):
             self.model._loaded_params = None
         lifecycle._weight_update_active = True
@@ -157,10 +142,16 @@ class VllmRecorder(Recorder):
         finally:
             lifecycle._weight_update_active = False
 
+    def _record(self, tensors: Sequence[TensorInfo]) -> Recording:
+        recording = super()._record(tensors)
+        layers, self._layers = self._layers, None
+        recording.refusal = recording.refusal or (layers.refusal(recording) if layers else "")
+        return recording
+
     def _need(self, weight: Weight) -> Need:
         tensor, module = weight.tensor, weight.module
         if (
-            _IS_OPTIONAL(weight.attribute)
+            has_default(weight.attribute)
             or (weight.is_buffer and weight.attribute.startswith("_"))
             or (self._is_direct and not hasattr(tensor, "_ckpt"))
             or self._is_preserved(weight.name)
@@ -188,17 +179,24 @@ class VllmRecorder(Recorder):
 
     def _tied_embedding(self) -> Any:
         configs = self._model_config.hf_config, self._model_config.hf_text_config
-        if not any(getattr(config, "tie_word_embeddings", False) for config in configs):
-            return None
-        embeddings = (
-            each for each in self.model.modules() if isinstance(each, VocabParallelEmbedding)
-        )
-        return getattr(next(embeddings, None), "weight", None)
+        return _models.tied_embedding(self.model, configs, VocabParallelEmbedding)
 
     def _why_only_loader(self) -> str:
         if self._config.parallel_config.enable_eplb:
             return "vLLM moves experts between workers to balance their load"
         return "vLLM reloads this model layer by layer" if self._is_layerwise else ""
+
+    def _check_left_alone(self, weights: list[Weight], recording: Recording) -> None:
+        written = {weight.module for weight, _ in recording.layouts}
+
+        def is_rebuilt(weight: Weight) -> bool:
+            if self._is_layerwise:
+                return weight.module in written
+            is_cleared = getattr(weight.tensor, "fill_on_reload", False)
+            return self._is_direct and (is_cleared or not _changes_nothing(weight.module))
+
+        rebuilt = [weight.name for weight in weights if is_rebuilt(weight)]
+        _models.check_ignored([each.name for each in weights], rebuilt, self.is_from_checkpoint)
 
     def _check_partial(self, recording: Recording | None) -> None:
         raise UnsupportedError("vLLM takes only whole models; send every tensor, without partial")

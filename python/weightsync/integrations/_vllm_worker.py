@@ -19,14 +19,15 @@ from vllm.logger import init_logger
 from weightsync._consumer import Consumer
 from weightsync._errors import (
     AbortedError,
+    Error,
     InvalidError,
-    MismatchError,
     SettingsError,
-    TimeoutError,
     reason_for_peer,
 )
-from weightsync._update import Update
+from weightsync.integrations._models import DAMAGED
+from weightsync.integrations._polling import polled
 from weightsync.integrations._vllm_core import WorkerState
+from weightsync.integrations._vllm_defaults import restore_defaults
 from weightsync.integrations._vllm_model import VllmRecorder
 
 # vLLM shows only the loggers under its own name.
@@ -91,12 +92,17 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.consumer: Consumer | None = None
+        self.note_checkpoint(self.vllm_config.load_config.load_format != "dummy")
         self._served = self.model
         self._patterns: dict[str, Any] = {}
         self._recorders: dict[Any, VllmRecorder] = {}
         self._damaged: set[Any] = set()
         self._has_written = False
         self._error = ""
+
+    def note_checkpoint(self, is_held: bool) -> None:
+        """The engine's core calls it when the weights are discarded, or loaded from a file."""
+        self._is_from_checkpoint = self._has_defaults = is_held
 
     def take_state(self) -> WorkerState:
         """For the engine's core."""
@@ -114,7 +120,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
             if raise_errors:
                 raise
             self._error = reason_for_peer(error).decode()
-            _log.error("weightsync: %s", self._error, exc_info=not isinstance(error, MismatchError))
+            _log.error("weightsync: %s", self._error, exc_info=not isinstance(error, Error))
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> InitInfo:
         settings = dict(init_dict)
@@ -169,22 +175,16 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         consumer = self.consumer
         if consumer is None:
             raise InvalidError("call init_weight_transfer_engine first, with the endpoint")
-        update = consumer.poll(wanted.timeout)
-        if update is None:
-            endpoint = consumer.setting("endpoint")
-            raise TimeoutError(f"nothing was offered on {endpoint} within {wanted.timeout:g} s")
-        try:
-            how(self._recorder_for(update, wanted), update, seconds=wanted.seconds)
-        except Exception as error:
-            update.abort(error)
-            raise
+        with polled(consumer, wanted.version, wanted.timeout) as update:
+            how(self._recorder(), update, seconds=wanted.seconds)
         return consumer
 
-    def _recorder_for(self, update: Update, wanted: UpdateInfo) -> VllmRecorder:
-        if wanted.version not in (None, update.version):
-            raise MismatchError(f"it expected version {wanted.version!r}, not {update.version}")
+    def _recorder(self) -> VllmRecorder:
         if _weights_are_asleep():
             raise InvalidError("vLLM's weights are asleep; call /wake_up?tags=weights first")
+        if not self._has_defaults:
+            restore_defaults(self._served)
+            self._has_defaults = True
         # During a draft model's update, `model` and `model_config` are the draft's.
         if self.model not in self._recorders:
             target = None if self.model is self._served else self._served
@@ -196,11 +196,13 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
                 target,
                 **self._patterns,
             )
-        return self._recorders[self.model]
+        recorder = self._recorders[self.model]
+        recorder.is_from_checkpoint = self._is_from_checkpoint
+        return recorder
 
     def finish_weight_update(self) -> None:
         if self.model in self._damaged:
-            raise AbortedError("an update failed part-way; do not serve until a full one succeeds")
+            raise AbortedError(DAMAGED)
 
     def shutdown(self) -> None:
         if self.consumer is not None:

@@ -17,14 +17,14 @@ from vllm.model_executor.model_loader import get_model
 import weightsync
 
 
-def load(folder, **arguments):
+def load(folder, dtype="float32", **arguments):
     """Gives the model and vLLM's configuration."""
     (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
     # vLLM would otherwise start a process to look at the class.
     ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
     config = EngineArgs(
         str(folder),
-        dtype="float32",
+        dtype=dtype,
         max_model_len=64,
         enforce_eager=True,
         skip_tokenizer_init=True,
@@ -47,17 +47,17 @@ def load(folder, **arguments):
 
 
 @contextmanager
-def connected(model, config, endpoint, **settings):
+def connected(model, config, endpoint, ignore=(), **settings):
     """Gives a function that publishes to the model's backend, and the backend."""
     backend = WeightTransferEngineFactory.create_engine(
         config.weight_transfer_config, config, torch.device("cpu"), model
     )
-    backend.init_transfer_engine(backend.parse_init_info({"endpoint": endpoint}))
+    backend.init_transfer_engine(backend.parse_init_info({"endpoint": endpoint, "ignore": ignore}))
 
-    def sync(weights, version=1, **options):
+    def sync(weights, version=1, expected=None, **options):
         with ThreadPoolExecutor(1) as thread:
             sent = thread.submit(producer.publish, weights, version=version, **options)
-            backend.receive_weights(backend.parse_update_info({}))
+            backend.receive_weights(backend.parse_update_info({"version": expected}))
             return sent.result().committed[0]
 
     try:
