@@ -65,6 +65,20 @@ static tensor_marks marks_of(const binding *bound, uint32_t first) {
     return marks;
 }
 
+/* A target with fewer names than the last does not show what else is in the same memory. */
+static void note_place(const binding *bound, held_tensor *row, uint32_t first) {
+    tensor_marks marks = marks_of(bound, first);
+    if (marks.place != row->marks.place) {
+        row->is_aliased = row->is_overlapped = false;
+    }
+    row->marks = marks;
+    FOR_PARTS(part, bound, first) {
+        const manifest_entry *entry = &bound->list.described.entries[part];
+        row->is_aliased |= entry->holder != part || entry->next_tied != NO_TENSOR;
+        row->is_overlapped |= binding_is_shared(bound, part);
+    }
+}
+
 /* ---- Confirming ---- */
 
 /* A spare copy knows for itself what it holds. */
@@ -105,7 +119,7 @@ wsync_status held_tensors_confirm(wsync_update *update, wsync_stream stream, wsy
             digest += consumer->mover.digests.sums[bound->list.described.entries[part].holder];
         }
         if (row->has_digest ? digest == row->digest : marks.place == row->marks.place) {
-            row->marks = marks;
+            note_place(bound, row, first);
             row->bind = consumer->binds;
         }
     }
@@ -146,6 +160,17 @@ static wsync_status refuse_lacking(const wsync_update *update, uint32_t index, w
                          : "this consumer did not take when the producer last sent it");
 }
 
+/* `writer` is NO_TENSOR if it is not known. */
+static wsync_status refuse_overwrite(const wsync_update *update, uint32_t index, uint32_t writer,
+                                     wsync_error *error) {
+    return error_set(
+        error, WSYNC_ERR_MISMATCH,
+        "the partial update leaves out %.300s, but would overwrite it, since it shares "
+        "its memory with %.300s in the consumer; send both",
+        manifest_name(&update->consumer->held.names, index),
+        writer != NO_TENSOR ? manifest_name(update->tensors, writer) : "another destination");
+}
+
 static bool is_surely_tied(const wsync_update *update, uint32_t index, uint32_t tensor) {
     const held_tensors *self = &update->consumer->held;
     uint32_t other = manifest_find(&self->names, manifest_name_span(update->tensors, tensor));
@@ -161,12 +186,7 @@ static wsync_status check_destination(const wsync_update *update, uint32_t index
     uint32_t writer = binding_occupancy(bound, destination)->writer;
     if (writer != NO_TENSOR ? !is_surely_tied(update, index, writer)
                             : bound->writes_shared && binding_is_shared(bound, destination)) {
-        return error_set(error, WSYNC_ERR_MISMATCH,
-                         "the partial update leaves out %.300s, but would overwrite it, since it "
-                         "shares its memory with %.300s in the consumer; send both",
-                         manifest_name(&consumer->held.names, index),
-                         writer != NO_TENSOR ? manifest_name(update->tensors, writer)
-                                             : "another destination");
+        return refuse_overwrite(update, index, writer, error);
     }
     if (writer != NO_TENSOR) {
         return WSYNC_OK;
@@ -179,19 +199,44 @@ static wsync_status check_destination(const wsync_update *update, uint32_t index
                : refuse_lacking(update, index, error);
 }
 
+/* For a tensor that was taken, and that the present target lacks: it is where it was put then. */
+static wsync_status check_unbound(const wsync_update *update, uint32_t index, wsync_error *error) {
+    const held_tensors *self = &update->consumer->held;
+    const held_tensor *row = &self->rows[index];
+    const binding *bound = &update->consumer->binding;
+    size_t count = row->is_aliased || row->is_overlapped ? self->names.count : 0;
+    for (const held_tensor *other = self->rows; other < self->rows + count; other++) {
+        uint32_t first = other->sent_as != NO_TENSOR ? bound->firsts[other->sent_as] : NO_TENSOR;
+        if (first == NO_TENSOR) {
+            continue;
+        }
+        if (marks_of(bound, first).place == row->marks.place) {
+            return is_surely_tied(update, index, other->sent_as)
+                       ? WSYNC_OK
+                       : refuse_overwrite(update, index, other->sent_as, error);
+        }
+        if (row->is_overlapped && (other->is_overlapped || !other->is_taken)) {
+            return refuse_overwrite(update, index, NO_TENSOR, error);
+        }
+    }
+    return self->rows[row->tie].tie_sent_as != NO_TENSOR ? refuse_tied(update, index, error)
+                                                         : WSYNC_OK;
+}
+
 static wsync_status check_left_out(const wsync_update *update, uint32_t index, wsync_error *error) {
     const wsync_consumer *consumer = update->consumer;
     const held_tensor *row = &consumer->held.rows[index];
     span name = manifest_name_span(&consumer->held.names, index);
+    if (!selection_takes(&consumer->selection, name.data)) {
+        return WSYNC_OK;
+    }
     if (update->applies) {
-        FOR_PARTS(part, &consumer->binding, find_destination(consumer, name)) {
+        uint32_t first = find_destination(consumer, name);
+        FOR_PARTS(part, &consumer->binding, first) {
             bool has_bytes = consumer->binding.list.described.entries[part].bytes > 0;
             TRY(has_bytes ? check_destination(update, index, part, error) : WSYNC_OK);
         }
-        return WSYNC_OK;
-    }
-    if (!selection_takes(&consumer->selection, name.data)) {
-        return WSYNC_OK;
+        return first == NO_TENSOR && row->is_taken ? check_unbound(update, index, error) : WSYNC_OK;
     }
     if (consumer->held.rows[row->tie].tie_sent_as != NO_TENSOR) {
         return refuse_tied(update, index, error);
@@ -275,13 +320,13 @@ static void describe(const wsync_update *update, uint32_t index) {
     row->has_bytes = is_sent ? update->tensors->entries[row->sent_as].bytes > 0 : row->has_bytes;
     row->has_digest = false;
     row->bind = 0;
-    row->marks = (tensor_marks){0};
     if (update->applies) {
         row->destination = find_destination(consumer, name);
         row->is_taken = row->destination != NO_TENSOR;
-        row->marks = marks_of(&consumer->binding, row->destination);
+        note_place(&consumer->binding, row, row->destination);
         return;
     }
+    row->marks = (tensor_marks){0};
     row->is_taken = is_sent && selection_takes(&consumer->selection, name.data);
     if (row->is_taken) {
         wsync_view whole = manifest_view(update->tensors, row->sent_as);

@@ -22,6 +22,8 @@ typedef struct held_tensor {
     bool is_split; /* of that one: they have since been sent separately, so may be tied no more */
     bool has_bytes;
     bool is_taken;
+    bool is_aliased;    /* another name had the same destination */
+    bool is_overlapped; /* or one that may overlap it */
     bool has_digest;
     uint64_t digest;
     tensor_marks marks;

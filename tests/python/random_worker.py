@@ -7,7 +7,17 @@ from random_trainer import NAMES, SHAPE, values_of
 
 TARGETS = ["plain"] * 6 + ["tied"] * 3 + ["numpy", "view", "transposed", "overlapping", "some"]
 READS = ["apply"] * 14 + ["load"] * 4
-READS += ["borrow", "abort", "abort", "only", "misnamed", "failing load", "abort late"]
+READS += [
+    "narrow",
+    "narrow",
+    "borrow",
+    "abort",
+    "abort",
+    "only",
+    "misnamed",
+    "failing load",
+    "abort late",
+]
 
 
 def make_target(kind):
@@ -87,6 +97,8 @@ class RandomWorker:
         loads = way in ("load", "borrow", "failing load")
         if loads and not (self._kind == "plain" and (self._is_home or not update.partial)):
             way = "apply"
+        if way == "narrow" and not (update.partial and self._is_home and self.mode == "in-place"):
+            way = "apply"
         if way == "borrow" and self._random.random() < 0.05:
             way = "close while borrowing"
         self._log(f"{way}, of version {update.version}")
@@ -108,6 +120,10 @@ class RandomWorker:
         target, strict = self._target, self._kind != "some"
         if way == "apply":
             update.apply(target, strict=strict)
+        elif way == "narrow":
+            sent = [each.name for each in update.tensors or ()] or target
+            update.apply({name: target[name] for name in sent if name in target}, strict=strict)
+            return self._claimed
         elif way == "only":
             update.apply(target, only=["a", "head"], strict=strict)
             return {name: target[name] for name in ("a", "head")}

@@ -178,7 +178,8 @@ def test_names_that_one_side_ties_must_be_sent_together(link, trainer_ties, matc
     target = pair(0, not trainer_ties)
     link.consumer.bind(target)
     link.apply(pair(1, trainer_ties), target)
-    assert_refused(link, {"embed": torch.full((4,), 2.0)}, target, match)
+    for given in (target, {"embed": target["embed"]}):
+        assert_refused(link, {"embed": torch.full((4,), 2.0)}, given, match)
     assert_same(target, pair(1, False))
     apply_partial(link, pair(3, trainer_ties), target)
     assert_same(target, pair(3, False))
