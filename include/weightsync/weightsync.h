@@ -57,10 +57,10 @@ typedef struct wsync_report {
     double waiting_seconds;  /* for consumers to connect, map and accept */
     double planning_seconds; /* checking views, building plans and allocating rings */
     double copying_seconds;  /* from the first chunk to the last commit */
-    size_t committed;        /* how many of `consumers` did */
+    size_t committed;        /* how many of `consumers` committed */
     size_t consumer_count;
     const wsync_consumer_report *const *consumers;
-    size_t staged; /* how many did that instead; they too count towards the `consumers` setting */
+    size_t staged; /* how many staged it instead; they too count towards the `consumers` setting */
 } wsync_report;
 
 WSYNC_API void wsync_report_destroy(wsync_report *report);
