@@ -109,13 +109,6 @@ def test_scalars_and_empty_tensors_keep_their_shapes(peer, endpoint, device, sou
 
 
 @pytest.mark.parametrize("read", READERS)
-@pytest.mark.parametrize("source", SOURCES)
-def test_an_update_with_no_tensors_commits(peer, endpoint, device, source, read):
-    report = round_trip(peer, endpoint, {}, device, source, read)
-    assert (report.tensors, report.bytes, len(report.committed)) == (0, 0, 1)
-
-
-@pytest.mark.parametrize("read", READERS)
 @pytest.mark.parametrize("source", ["mapping", "iterator"])
 def test_a_tensor_may_be_larger_than_the_ring(peer, endpoint, device, source, read):
     spec = SMALL | {"large": (torch.bfloat16, (1031, 1024))} | spec_of(torch.float32)

@@ -212,7 +212,9 @@ uint64_t draw_destinations(catalog *into, draw_terms terms) {
             add_ties(into, tensor, !terms.selects && draw_one_in(2));
             continue;
         }
-        int64_t parts = draw_one_in(8) ? 0 : whole || tensor->ndim == 0 ? 1 : 1 + draw_below(2);
+        /* A selection that takes none of the destinations is refused, and all take the first. */
+        bool is_left_out = draw_one_in(8) && !(terms.selects && i == 0);
+        int64_t parts = is_left_out ? 0 : whole || tensor->ndim == 0 ? 1 : 1 + draw_below(2);
         for (int64_t part = 0; part < parts; part++) {
             add_destination(into, tensor, terms, whole);
         }
