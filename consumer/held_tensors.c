@@ -334,6 +334,15 @@ static void describe(const wsync_update *update, uint32_t index) {
     }
 }
 
+/* For a tensor that is left out. An apply has already refused to overwrite one that is selected. */
+static bool may_be_overwritten(const wsync_update *update, uint32_t index) {
+    const wsync_consumer *consumer = update->consumer;
+    const held_tensor *row = &consumer->held.rows[index];
+    const char *name = manifest_name(&consumer->held.names, index);
+    return (row->is_aliased || row->is_overlapped) &&
+           !(update->applies && selection_takes(&consumer->selection, name));
+}
+
 static void note_written(const wsync_consumer *consumer, held_tensor *row) {
     const binding *bound = &consumer->binding;
     row->bind = consumer->binds;
@@ -357,6 +366,9 @@ wsync_status held_tensors_record(wsync_update *update, wsync_error *error) {
             row->destination = NO_TENSOR;
             if (row->sent_as != NO_TENSOR || self->rows[row->tie].tie_sent_as != NO_TENSOR) {
                 describe(update, i);
+            } else if (may_be_overwritten(update, i)) {
+                row->bind = 0;
+                row->is_taken &= row->has_digest;
             }
         }
         self->recorded = basis_of(update);

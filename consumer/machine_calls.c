@@ -55,7 +55,7 @@ wsync_status consumer_machine_check_base(const consumer_machine *self, wsync_err
     return error_set(
         error, WSYNC_ERR_MISMATCH,
         "the update is partial, but this consumer holds version %" PRId64
-        ", and has missed a change to tensors that the update leaves out; it needs a full update",
+        ", and has missed a change that the update may leave out; it needs a full update",
         self->version);
 }
 

@@ -102,7 +102,8 @@ static bool has_same_shards(const handed_out *last, const handed_out *next) {
            count_kept_shards(last, next) == next->shard_count;
 }
 
-/* The index was rewritten after all the shards, or they were all rewritten after it. */
+/* Every shard is new, and the index was rewritten after them all or they all after it. One rank may
+ * write the index while another has yet to begin its shard. */
 static bool has_replaced_all(const handed_out *last, const handed_out *next) {
     size_t after_index = 0;
     for (size_t i = 0; i < next->shard_count; i++) {
@@ -110,8 +111,8 @@ static bool has_replaced_all(const handed_out *last, const handed_out *next) {
     }
     bool index_came_last =
         after_index == 0 && !file_stamp_same_contents(&last->index, &next->index);
-    bool all_followed = after_index == next->shard_count && count_kept_shards(last, next) == 0;
-    return index_came_last || all_followed;
+    bool all_followed = after_index == next->shard_count;
+    return count_kept_shards(last, next) == 0 && (index_came_last || all_followed);
 }
 
 /* The index is the newest file, or it is the oldest and the shards follow in their order. A save
@@ -193,8 +194,8 @@ static wsync_status open_complete(const watch *self, const watch_source *source,
     TRY(take_record(source, *model, record, reason));
     if (!is_one_save(self, *model, record)) {
         return error_set(reason, WSYNC_ERR_CORRUPT,
-                         "%s may mix two saves: its index was not written after all its shards; if "
-                         "they do belong together, touch %s",
+                         "%s may mix two saves: not every shard was written anew before its index; "
+                         "if they do belong together, touch the shards and then %s",
                          source->path, (*model)->index.path);
     }
     return WSYNC_OK;

@@ -348,6 +348,26 @@ PyObject *tensor_refuse_change(const char *name) {
         name);
 }
 
+static PyObject *refuse_change(PyObject *Py_UNUSED(module), PyObject *name) {
+    const char *text = PyUnicode_AsUTF8AndSize(name, NULL);
+    return text ? tensor_refuse_change(text) : NULL;
+}
+
+/* Gives -1 for a value whose changes are not counted. */
+static PyObject *change_counts(PyObject *Py_UNUSED(module), PyObject *values) {
+    Py_ssize_t count = PyList_Size(values);
+    PyObject *counts = count >= 0 ? PyList_New(count) : NULL;
+    for (Py_ssize_t i = 0; counts && i < count; i++) {
+        PyObject *value = PyList_GetItem(values, i);
+        PyObject *number =
+            PyLong_FromLongLong(tensor_counts_changes(value) ? tensor_change_count(value) : -1);
+        if (!number || PyList_SetItem(counts, i, number) < 0) {
+            Py_CLEAR(counts);
+        }
+    }
+    return counts;
+}
+
 /* Those of a list that are PyTorch's. */
 static PyObject *torch_tensors(PyObject *Py_UNUSED(module), PyObject *values) {
     Py_ssize_t count = PyList_Size(values);
@@ -420,6 +440,8 @@ bool tensor_install(PyObject *module) {
     static PyMethodDef functions[] = {
         {"use_torch", use_torch, METH_VARARGS, NULL},
         {"torch_tensors", torch_tensors, METH_O, NULL},
+        {"change_counts", change_counts, METH_O, NULL},
+        {"refuse_change", refuse_change, METH_O, NULL},
         {"use_numpy", use_numpy, METH_VARARGS, NULL},
         {0},
     };

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import inspect
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Literal, NoReturn, overload
 
 from weightsync import _native
-from weightsync._change_counters import check_unchanged, has_other_threads
 from weightsync._checks import checked_integer, checked_numbers
 from weightsync._delivery import Delivery
 from weightsync._errors import (
@@ -22,8 +21,10 @@ from weightsync._handle import Handle, Path
 from weightsync._report import Report, conclude
 from weightsync._status import ConsumerStatus, make_status
 from weightsync._stream_sender import StreamSender, Transform
+from weightsync._stream_sources import Ties, check_ties
 from weightsync._tensor_list import TensorList, TensorListReader
 from weightsync._tensors import Tensor
+from weightsync._weight_changes import checking_changes, has_other_threads
 from weightsync._weights import Snapshot, Weights, WeightsReader, is_listable, is_module
 
 BeforeOffer = Callable[[int], object]
@@ -78,6 +79,8 @@ class Producer(Handle[_native.Producer]):
         self._declared = TensorListReader()
         self._registered: Weights | None = None
         self._registered_table: _native.Table | None = None
+        self._hidden_ties: Ties = []
+        """Those that the last full update did not show, since its tensors went one at a time."""
 
     @property
     def endpoint(self) -> str:
@@ -167,7 +170,12 @@ class Producer(Handle[_native.Producer]):
         try:
             if not (self._is_alone and _is_streamed(source, transform)):
                 return self._publish_listed(weights, terms, transform, tensors, before_offer, wait)
-            sender = StreamSender(self._iterate(source), transform, notes_names=partial)
+            sender = StreamSender(
+                self._iterate(source),
+                transform,
+                are_all_at_hand=is_module(source) or isinstance(source, Sized),
+                partial_of=self._hidden_ties if partial else None,
+            )
             return self._publish_stream(sender, terms, tensors, before_offer, wait)
         except BaseException:
             # The trainer has these values all the same, and no consumer may go on without them.
@@ -209,6 +217,10 @@ class Producer(Handle[_native.Producer]):
                     native.alert()
                 snapshot = self._register(source) if weights is None else self._passed.read(source)
                 options = *_checked_terms(*terms), self._streams.after(snapshot.place)
+                if not options[1]:
+                    self._hidden_ties = []
+                elif self._hidden_ties:
+                    check_ties(self._hidden_ties, set(snapshot.rows.names))
             except Exception as error:
                 # The other ranks would wait for this one, and then take its next call for this.
                 if not self._is_alone and not isinstance(error, CancelledError):
@@ -216,11 +228,11 @@ class Producer(Handle[_native.Producer]):
                 raise
             table = None if weights is None else snapshot.table
             may_change = before_offer is not None or has_other_threads()
-            check = check_unchanged(snapshot) if may_change else None
-            if not wait:
-                return Delivery(native.snapshot(options, table, check), options[0])
-            checking = time.perf_counter() - started
-            outcome = native.publish(options, table, before_offer, check)
+            with checking_changes(snapshot) if may_change else contextlib.nullcontext() as check:
+                if not wait:
+                    return Delivery(native.snapshot(options, table, check), options[0])
+                checking = time.perf_counter() - started
+                outcome = native.publish(options, table, before_offer, check)
         return conclude(outcome, checking)
 
     def _decline(self, reason: bytes, version: int, wait: bool) -> None:
@@ -275,6 +287,8 @@ class Producer(Handle[_native.Producer]):
                             "tensors= needs wait=True: a snapshot is offered with its list anyway"
                         )
                     sender.send(native, self._streams)
+                    if not options[1]:
+                        self._hidden_ties = sender.sources.ties
                     if not wait:
                         return Delivery(native.finish_snapshot(), options[0])
                     outcome = native.finish()

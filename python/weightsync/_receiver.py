@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from weightsync import _frameworks, _native
-from weightsync._change_counters import count_write, forget_casts, has_other_threads
 from weightsync._errors import Error, InvalidError
 from weightsync._frameworks import DTYPE_NAMES, FrameworkName
 from weightsync._shards import FixedShards
 from weightsync._status import STATES
 from weightsync._streams import PINNED, Streams
+from weightsync._target_writes import count_write, counts_of, forget_casts
 from weightsync._tensors import Tensor
+from weightsync._weight_changes import has_other_threads, without_published
 from weightsync._weights import Snapshot, Weights, WeightsReader
 
 if TYPE_CHECKING:
@@ -55,6 +56,8 @@ class Receiver:
         self._targets = WeightsReader(writable=True)
         self._allowed = (False, False, False)
         self._bound: tuple[_native.Table, int, Allowed] | None = None
+        self._counts: list[int] | None = None
+        """Of changes to the target when the last apply ended, if that was of a partial update."""
         self._listing = 0
         self._tensors: tuple[TensorInfo, ...] = ()
 
@@ -84,9 +87,14 @@ class Receiver:
             self._listing = listing
         return self._tensors
 
-    def bind(self, target: Weights, allowed: Allowed | None = None) -> Snapshot:
+    def bind(
+        self, target: Weights, allowed: Allowed | None = None, *, is_partial: bool = False
+    ) -> Snapshot:
         """By default, what was allowed before still is."""
         views = self._targets.read(target)
+        if is_partial and not isinstance(target, FixedShards) and self._may_have_changed(views):
+            # After a bind, the library compares the tensors that are left out with their digests.
+            self._bound = None
         self._allowed = allowed or self._allowed
         bound = views.table, views.probe.renewals(), self._allowed
         if self._bound != bound:
@@ -94,6 +102,9 @@ class Receiver:
             self.native.bind(views.table, *self._allowed)
             self._bound = bound
         return views
+
+    def _may_have_changed(self, views: Snapshot) -> bool:
+        return self._counts is None or -1 in self._counts or counts_of(views) != self._counts
 
     def select(self, only: Names) -> None:
         if only is None:
@@ -114,17 +125,19 @@ class Receiver:
         missing: bool,
         unexpected: bool,
         cast: bool,
+        is_partial: bool = False,
     ) -> Snapshot:
         """Selects and binds, by the arguments of `Update.apply`."""
         self.select(only)
-        return self.bind(target, (missing or not strict, unexpected or not strict, cast))
+        allowed = missing or not strict, unexpected or not strict, cast
+        return self.bind(target, allowed, is_partial=is_partial)
 
-    def write(self, target: Weights, views: Snapshot) -> None:
+    def write(self, target: Weights, views: Snapshot, is_partial: bool) -> None:
         """Applies the current update to the target, which has been bound as `views`."""
         is_fixed = isinstance(target, FixedShards)
         is_watched = has_other_threads() and not is_fixed
         # Fixed shards are aliases, with counts of their own that nothing reads.
-        uncounted = [] if is_fixed else [views.rows.tensors, views.wrappers]
+        uncounted = [] if is_fixed else [without_published(views), views.wrappers]
 
         def count() -> None:
             while uncounted:
@@ -132,6 +145,7 @@ class Receiver:
 
         def after_writes() -> None:
             count()
+            self._counts = counts_of(views) if is_partial and not is_fixed else None
             if is_watched and self._targets.has_moved(target, views):
                 raise InvalidError(
                     "a tensor of the target was replaced or given other memory during apply, so it "

@@ -143,6 +143,15 @@ def resolve(rows: Rows, alone: bool) -> Rows:
     return resolved
 
 
+def address_of(value: Any) -> int:
+    """Where the first element of a PyTorch tensor or a NumPy array is, and otherwise 0."""
+    tensor = getattr(value, "_local_tensor", value)
+    try:
+        return int(tensor.data_ptr() if hasattr(tensor, "data_ptr") else tensor.ctypes.data)
+    except (AttributeError, RuntimeError):
+        return 0
+
+
 def is_sharded(value: object) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and isinstance(value[0], Shard)

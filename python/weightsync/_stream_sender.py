@@ -8,8 +8,10 @@ from typing import Any
 from weightsync import _native
 from weightsync._errors import InvalidError, reason_for_peer
 from weightsync._shards import is_sharded, whole_tensor
+from weightsync._stream_sources import StreamSources, Ties, check_ties
 from weightsync._streams import Streams
 from weightsync._tensors import Tensor, admit, is_capsule
+from weightsync._weight_changes import StepCheck, has_other_threads
 
 Transform = Callable[[str, Tensor], Any]
 """Gives a tensor; a (name, tensor) pair; a mapping or an iterable of such pairs; or None."""
@@ -53,19 +55,34 @@ class StreamSender:
     """
 
     def __init__(
-        self, items: Iterator[Any], transform: Transform | None, *, notes_names: bool = False
+        self,
+        items: Iterator[Any],
+        transform: Transform | None,
+        *,
+        are_all_at_hand: bool = False,
+        partial_of: Ties | None = None,
     ) -> None:
+        """A partial update is `partial_of` a model with those ties."""
+        self.sources = StreamSources(are_all_at_hand)
+        self._ties = partial_of
         self._items: Iterator[Any] | None = items
         self._transform = transform
         self._target: tuple[_native.Producer, Streams] | None = None
         self._failure: Exception | None = None
-        self._names: list[Any] | None = [] if notes_names else None
+        self._names: list[Any] | None = None if partial_of is None else []
         self._has_ended = False
 
     def send(self, producer: _native.Producer, streams: Streams) -> None:
         """Ends by raising the first failure, unless it is the library's, which `finish` reports."""
         self._target = producer, streams
+        steps = StepCheck() if has_other_threads() else None
         self.drain()
+        if self._target is None:
+            return
+        if steps:
+            steps.check(self.sources.names_by_address)
+        if self._ties:
+            check_ties(self._ties, set(self._names or ()))
 
     def drain(self) -> None:
         """Runs what `send` would, for an update that could not begin. It does so only once."""
@@ -74,10 +91,11 @@ class StreamSender:
             return
         try:
             for item in items:
+                sent = self.sources.note(item)
                 if self._transform is None:
-                    self._add(item)
+                    self._add(item, sent)
                 else:
-                    self._add_transformed(item, self._transform)
+                    self._add_transformed(item, self._transform, sent)
                 # Otherwise two gathered tensors would be alive at once.
                 del item
             self._has_ended = True
@@ -91,16 +109,16 @@ class StreamSender:
         """Of the tensors that were given, sent or not. None if there may have been others."""
         return self._names if self._has_ended else None
 
-    def _add_transformed(self, item: Any, transform: Transform) -> None:
+    def _add_transformed(self, item: Any, transform: Transform, sent: list[str]) -> None:
         try:
             for pair in _transformed(item, transform):
-                self._add(pair)
+                self._add(pair, sent)
                 del pair
         except Exception as error:
             self._names = None
             self._fail(error)
 
-    def _add(self, item: Any) -> None:
+    def _add(self, item: Any, sent: list[str]) -> None:
         if self._names is not None:
             self._names.append(item[0] if isinstance(item, tuple | list) and item else None)
         if self._target is None:
@@ -110,6 +128,7 @@ class StreamSender:
             goes_on = producer.add_ordinary(item, streams.known_gpu)
             if not (_add_any(producer, streams, item) if goes_on is None else goes_on):
                 self._target = None
+            sent.append(item[0])
         except Exception as error:
             self._fail(error)
 

@@ -112,8 +112,9 @@ class Update:
         """
 
         def write(_: _native.Consumer) -> None:
-            views = self._receiver.aim(target, only, strict, allow_missing, allow_unexpected, cast)
-            self._receiver.write(target, views)
+            options = only, strict, allow_missing, allow_unexpected, cast
+            views = self._receiver.aim(target, *options, is_partial=self._partial)
+            self._receiver.write(target, views, self._partial)
 
         self._step(write)
 

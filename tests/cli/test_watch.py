@@ -70,6 +70,20 @@ def test_a_pause_between_two_shards_never_gives_a_mix(watch, tmp_path, output):
     assert_holds(output, load_folder(tmp_path / "next"))
 
 
+def test_an_index_that_is_written_before_a_slow_ranks_shard_gives_no_mix(watch, tmp_path, output):
+    folder, draft = write_sharded(tmp_path / "run"), write_sharded(tmp_path / "draft", seed=3)
+    producer, consumer = watch("run")
+    consumer.next_result()
+    slow, *others = sorted(draft.glob("model*"))
+    for path in others:
+        shutil.copy(path, folder)
+    producer.await_log("may mix two saves")
+    for path in slow, others[-1]:
+        shutil.copy(path, folder)
+    assert consumer.next_result()["version"] == 2
+    assert_holds(output, weights(3))
+
+
 def set_times(folder, order):
     """Gives the shards, and then the index, times that are as many minutes after an hour ago."""
     for path, minutes in zip(sorted(folder.glob("model*")), order, strict=True):
@@ -121,7 +135,7 @@ def test_files_that_were_downloaded_in_any_order_can_be_watched(way, watch, tmp_
         for path in draft.iterdir():
             (tmp_path / "run" / path.name).symlink_to(path)
     else:
-        producer.await_log("touch draft/model.safetensors.index.json")
+        producer.await_log("and then draft/model.safetensors.index.json")
         (draft / "model.safetensors.index.json").touch()
     consumer.next_result()
     assert_holds(output, weights(2))

@@ -86,7 +86,7 @@ class RandomTrainer:
         self._version += random.random() < 0.75
         self._changed = set()
         if not partial:
-            self._has_shown_ties = way in ("mapping", "registered", "snapshot")
+            self._has_shown_ties = way in ("mapping", "registered", "snapshot", "transform")
         # While a snapshot is served, an offer does not show that this publish has begun.
         self.offers_once = not self._serves_snapshot
         self.may_be_stepped = way in ("mapping", "registered") and self.offers_once

@@ -7,17 +7,7 @@ from random_trainer import NAMES, SHAPE, values_of
 
 TARGETS = ["plain"] * 6 + ["tied"] * 3 + ["numpy", "view", "transposed", "overlapping", "some"]
 READS = ["apply"] * 14 + ["load"] * 4
-READS += [
-    "narrow",
-    "narrow",
-    "borrow",
-    "abort",
-    "abort",
-    "only",
-    "misnamed",
-    "failing load",
-    "abort late",
-]
+READS += ["narrow", "abort"] * 2 + ["borrow", "only", "misnamed", "failing load", "abort late"]
 
 
 def make_target(kind):
@@ -84,7 +74,11 @@ class RandomWorker:
         elif chance < 0.18 and self.mode == "atomic":
             self._log("bind")
             self.consumer.bind(self._random.choice([{}, self._target]), strict=False)
-        elif chance < 0.181:
+        elif 0.18 <= chance < 0.21:
+            self._log("it overwrites a tensor")
+            self._target[self._random.choice(["a", "head"])][...] = -2
+            self._claimed, self._is_home = None, False
+        elif 0.21 <= chance < 0.211:
             self._log("it restarts")
             self.consumer.close()
             self._open()
@@ -111,7 +105,8 @@ class RandomWorker:
             self.consumer.close()
             self._open()
         elif taken is not None:
-            self._claimed, self._is_home = taken, way != "misnamed"
+            self._claimed = taken
+            self._is_home = self._is_home if way == "only" else way != "misnamed"
             self.commits += 1
             self.partial_commits += update.partial
 

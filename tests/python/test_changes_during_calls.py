@@ -5,7 +5,9 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import weightsync
 from job import Job, wait_until
@@ -58,6 +60,63 @@ def test_a_change_in_place_fails_the_publish_and_commits_nowhere(link, way, devi
         sent.result(PATIENCE)
     assert link.consumer.version is None
     assert_same(link.load(GIVEN[way](model)), model.state_dict())
+
+
+STEPPED = GIVEN | {
+    "data": lambda model: {"weight": model.weight.data},
+    "fresh views": lambda model: ((n, p.detach()) for n, p in model.named_parameters()),
+}
+
+
+def optimiser_of(model):
+    model.weight.requires_grad_().grad = torch.ones_like(model.weight)
+    return torch.optim.AdamW(model.parameters(), fused=True)
+
+
+@pytest.mark.parametrize("way", STEPPED)
+def test_a_fused_optimisers_step_fails_the_publish(link, way, device):
+    model = layer(1, device)
+    optimiser = optimiser_of(model)
+    if way == "registered":
+        link.producer.register(model)
+    sent, update = link.offer(STEPPED[way](model))
+    optimiser.step()
+    with pytest.raises(weightsync.AbortedError, match="'weight' was changed"):
+        update.apply(layer(0, device))
+    assert isinstance(outcome_of(sent.result, PATIENCE), weightsync.InvalidError)
+    assert link.consumer.version is None
+
+
+@pytest.mark.parametrize("way", ["module", "iterator"])
+def test_a_step_of_another_model_does_no_harm_even_if_it_is_compiled(link, way):
+    optimiser = optimiser_of(layer(2))
+    sent, update = link.offer(GIVEN[way](layer(1)))
+    optimiser.step()
+    optimiser = torch.optim.SGD(optimiser.param_groups[0]["params"])
+    torch.compile(optimiser.step, backend="eager")()
+    assert_same(load_all(update), layer(1).state_dict())
+    sent.result(PATIENCE)
+
+
+def test_a_dtensor_that_is_changed_in_place_fails_the_publish(link, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        weight = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (1,)), [Shard(0)])
+        sent, update = link.offer({"weight": weight})
+        weight.add_(1)
+        with pytest.raises(weightsync.AbortedError, match="'weight' was changed"):
+            load_all(update)
+        assert isinstance(outcome_of(sent.result, PATIENCE), weightsync.InvalidError)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_trainer_and_a_worker_in_one_process_may_share_a_tensor(link):
+    base = torch.ones(4)
+    target = {"base": base, "adapter": torch.zeros(4)}
+    link.apply({"base": base, "adapter": torch.ones(4)}, target)
+    assert (target["adapter"] == 1).all()
 
 
 def test_a_storage_that_is_resized_after_it_was_read_fails_the_publish(link):

@@ -185,6 +185,54 @@ def test_names_that_one_side_ties_must_be_sent_together(link, trainer_ties, matc
     assert_same(target, pair(3, False))
 
 
+STREAMS = {
+    "transform": lambda weights: (weights, {"transform": lambda _, tensor: tensor.clone()}),
+    "views": lambda weights: (iter([(n, t.detach()) for n, t in weights.items()]), {}),
+    "parameters": lambda weights: (iter(weights.items()), {}),
+}
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize("given", [dict, lambda weights: iter(weights.items())])
+def test_a_tie_counts_though_its_names_were_sent_one_at_a_time(in_place, stream, given):
+    tied = dict.fromkeys(["embed", "head"], torch.nn.Parameter(torch.ones(4)))
+    weights, options = STREAMS[stream](tied)
+    target = pair(0, False)
+    sent, update = in_place.offer(weights, **options)
+    update.apply(target)
+    sent.result(PATIENCE)
+    reader = in_place.thread.submit(lambda: (u := in_place.consumer.poll(1)) and u.apply(target))
+    with pytest.raises(weightsync.MismatchError, match="has embed, but not head"):
+        in_place.producer.publish(given({"embed": tied["embed"]}), version=9, partial=True)
+    outcome_of(reader.result, PATIENCE)
+    assert in_place.consumer.version != 9
+
+
+def test_a_buffer_that_an_iterator_fills_again_is_no_tie(in_place):
+    buffer, target = torch.empty(4), pair(0, False)
+    in_place.apply(((name, buffer.fill_(1)) for name in target), target)
+    apply_partial(in_place, {"embed": torch.full((4,), 2.0)}, target)
+    assert (target["embed"][0], target["head"][0]) == (2, 1)
+
+
+def test_a_tensor_that_was_overwritten_through_a_selected_name_is_not_held(in_place):
+    target = pair(0, True) | {"norm": torch.zeros(1)}
+    in_place.apply(pair(1, False) | {"norm": torch.ones(1)}, target)
+    apply_partial(in_place, {"head": torch.full((4,), 2.0)}, target, only="head")
+    assert_refused(in_place, {"norm": torch.ones(1)}, target, "leaves out embed")
+
+
+@pytest.mark.parametrize("kind", [torch.clone, lambda tensor: tensor.numpy().copy()])
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_tensor_that_the_worker_has_overwritten_is_not_held(link, kind, earlier):
+    target = {name: kind(tensor) for name, tensor in pair(0, False).items()}
+    link.apply(pair(1, False), target)
+    for _ in range(earlier):
+        apply_partial(link, {"embed": torch.ones(4)}, target)
+    target["head"][0] = 5
+    assert_refused(link, {"embed": torch.ones(4)}, target, "leaves out head")
+
+
 def test_one_name_is_enough_where_both_sides_tie(link):
     target = pair(0, True)
     link.consumer.bind(target)

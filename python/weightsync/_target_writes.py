@@ -1,26 +1,17 @@
-"""PyTorch counts each tensor's changes in place. This reads those counts, and adds to them."""
+"""Tells PyTorch that a target has been written, and notices when something else writes to it."""
 
 from __future__ import annotations
 
 import sys
-import threading
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from weightsync import _native
 from weightsync._weights import Snapshot
 
 
-def has_other_threads() -> bool:
-    """If not, nothing can touch a tensor during a call, and checking for that would only cost."""
-    return threading.active_count() > 1
-
-
-def check_unchanged(views: Snapshot) -> Callable[[], object]:
-    """Gives a function that raises if a tensor has been changed since this call."""
-    count = partial(views.probe.count_changes, views.rows.tensors)
-    return partial(count, count(None))
+def counts_of(views: Snapshot) -> list[int]:
+    """PyTorch's counts of changes. It is -1 for a tensor that has none."""
+    return _native.change_counts([*views.rows.tensors, *_native.torch_tensors(views.wrappers)])
 
 
 def count_write(values: list[Any]) -> None:
