@@ -51,11 +51,13 @@ static wsync_status record_digests(wsync_update *update, wsync_error *error) {
         for (uint32_t into = NO_TENSOR; (into = binding_next(bound, tensor, into)) != NO_TENSOR;) {
             occupancy *memory = binding_occupancy(bound, into);
             if (!bound->assignments[into].stores && sums[digest_as_held(into)] != memory->digest) {
-                return error_set(error, WSYNC_ERR_MISMATCH,
-                                 "%.300s and %.300s share their memory in the consumer, but the "
-                                 "producer sends different values for them",
-                                 manifest_name(update->tensors, memory->writer),
-                                 manifest_name(update->tensors, tensor));
+                return error_set(
+                    error, WSYNC_ERR_MISMATCH,
+                    "%.300s and %.300s share their memory in the consumer, but the "
+                    "producer sends different values for them; tie them on both sides or "
+                    "on neither, as tie_word_embeddings does in a config.json",
+                    manifest_name(update->tensors, memory->writer),
+                    manifest_name(update->tensors, tensor));
             }
             memory->digest = sums[digest_as_held(into)];
             memory->has_digest = true;

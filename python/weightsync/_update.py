@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from numbers import Real
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from weightsync import _native
 from weightsync._checks import checked_integer, checked_numbers
@@ -14,6 +14,9 @@ from weightsync._errors import CancelledError, InvalidError, reason_for_peer
 from weightsync._frameworks import FrameworkName
 from weightsync._receiver import Batch, BatchReader, Names, Receiver, TensorInfo
 from weightsync._weights import Weights
+
+if TYPE_CHECKING:
+    from weightsync._consumer import Consumer
 
 __all__ = ["Batch", "TensorInfo", "Update"]
 
@@ -39,7 +42,7 @@ class Update:
     over.
     """
 
-    def __init__(self, consumer: object, receiver: Receiver, version: int, partial: bool) -> None:
+    def __init__(self, consumer: Consumer, receiver: Receiver, version: int, partial: bool) -> None:
         self._consumer = consumer  # which would close if it were collected
         self._receiver = receiver
         self._turn = receiver.turn

@@ -3,6 +3,7 @@
 import random
 import re
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -192,14 +193,114 @@ def test_wrong_tensors_are_refused_before_any_write(link, shapes, message, step)
     assert_same(recorder.model.state_dict(), before)
 
 
-def test_a_tensor_that_is_read_only_in_part_is_refused(link):
-    model = Model({"w": (4,)}, {"w": lambda model, tensor: model.w.copy_(tensor[:4])})
+@pytest.mark.parametrize(
+    "cut", [lambda t: t[:4], lambda t: t[:4] * 2, lambda t: (t * 2)[:4], lambda t: t.half()[:4]]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_tensor_that_is_read_only_in_part_is_refused(link, cut, dtype):
+    model = Model({"w": (4,)}, {"w": lambda model, tensor: model.w.copy_(cut(tensor))})
     with pytest.raises(weightsync.MismatchError, match="reads only a part of w"):
-        sync(link, Recorder(model), checkpoint({"w": (6,)}))
+        sync(link, Recorder(model), {"w": torch.ones(6, dtype=dtype)})
+
+
+class Interleaved(Model):
+    def __init__(self, way):
+        super().__init__({"w": (4, 2)}, {})
+        self.way = way
+
+    def load_weights(self, tensors):
+        into = torch.empty_like(self.w) if "temporary" in self.way else self.w
+        for name, tensor in tensors:
+            rows = slice("qk".index(name), None, 2)
+            into[torch.arange(4)[rows] if "index" in self.way else rows] = tensor
+        if "temporary" in self.way:
+            self.w.copy_(into)
+
+
+@pytest.mark.parametrize("way", ["index", "temporary", "index into a temporary"])
+def test_a_gap_shows_though_the_loader_writes_by_index_or_through_a_temporary(link, way):
+    recorder, tensors = Recorder(Interleaved(way)), checkpoint({"q": (2, 2), "k": (2, 2)})
+    with pytest.raises(weightsync.MismatchError, match="engine's w"):
+        sync(link, recorder, {"q": tensors["q"]})
+    sync(link, recorder, tensors)
+    assert_same(recorder.model.state_dict(), loaded(Interleaved(way), tensors))
+
+
+@pytest.mark.parametrize("is_one", [lambda t: t.item() == 1, lambda t: not (t != 1).any()])
+def test_a_copy_that_depends_on_another_tensors_value_is_not_replayed(link, is_one):
+    class Scaled(Model):
+        def load_weights(self, tensors):
+            given = dict(tensors)
+            self.w.copy_(given["w"] if is_one(given["scale"]) else given["w"] * given["scale"])
+
+    recorder = Recorder(Scaled({"w": (2,)}, {}))
+    for scale in 3.0, 1.0:
+        sync(link, recorder, {"scale": torch.tensor(scale), "w": torch.ones(2)})
+        assert recorder.model.w.tolist() == [scale] * 2
+
+
+def test_a_test_of_values_that_only_raises_leaves_the_other_tensors_replayed(link):
+    def checked(model, tensor):
+        assert (tensor == tensor).all()
+        model.w.copy_(tensor)
+
+    model = Model({"w": (2,), "b": (2,)}, {"w": checked, "b": lambda m, t: m.b.copy_(t)})
+    assert sync(link, Recorder(model), checkpoint({"w": (2,), "b": (2,)})).loader_tensors == 1
+
+
+def test_a_tensor_that_the_loader_keeps_in_a_helper_is_a_real_one(link):
+    def keep(model, tensor):
+        model.w.copy_(tensor)
+        model.kernel.packed = tensor.t().contiguous()
+
+    recorder, tensors = Recorder(Model({"w": (2, 3)}, {"w": keep})), checkpoint({"w": (2, 3)})
+    kernel = recorder.model.kernel = SimpleNamespace(packed=None)
+    sent, update = link.offer(tensors)
+    recorder.check(update)
+    assert kernel.packed is None
+    recorder.apply(link.consumer.poll(PATIENCE))
+    sent.result(PATIENCE)
+    assert torch.equal(kernel.packed, tensors["w"].t())
+
+
+def test_the_record_is_made_again_when_a_table_that_steers_the_loader_changes(link):
+    rules = {str(i): lambda m, t, i=i: m.w[int(m.slots[i])].copy_(t) for i in range(2)}
+    recorder = Recorder(Model({"w": (2, 1)}, rules))
+    recorder.model.register_buffer("slots", torch.zeros(2, dtype=torch.int64), persistent=False)
+    for slots in [0, 1], [1, 0]:
+        recorder.model.slots.copy_(torch.tensor(slots))
+        sync(link, recorder, {"0": torch.zeros(1), "1": torch.ones(1)})
+        assert recorder.model.w.flatten().tolist() == slots
+
+
+@pytest.mark.parametrize("given", [dict, lambda tensors: iter(tensors.items())])
+def test_tied_layers_must_get_the_same_values(link, given):
+    names = "layers.0.weight", "layers.1.weight"
+    model = Model({}, dict.fromkeys(names, lambda m, t: m.layers[0].weight.copy_(t)))
+    model.layers = torch.nn.ModuleList([torch.nn.Linear(2, 2, bias=False)] * 2)
+    with pytest.raises(weightsync.MismatchError, match="tie_word_embeddings"):
+        sync(link, Recorder(model), given(checkpoint(dict.fromkeys(names, (2, 2)))))
+
+
+@pytest.mark.parametrize("is_overwritten", [True, False])
+def test_an_ignored_weight_that_a_failed_update_wrote_must_be_sent(link, is_overwritten):
+    recorder, tensors = Recorder(fused(), ignore="o"), checkpoint(FUSED)
+    trained = {name: tensors[name] for name in "qk"}
+    with pytest.raises(weightsync.MismatchError, match="qk"):
+        sync(link, recorder, ((name, tensors[name]) for name in ("qo" if is_overwritten else "q")))
+    if is_overwritten:
+        with pytest.raises(weightsync.MismatchError, match="leaves out o, which an update that"):
+            sync(link, recorder, trained)
+        sync(link, recorder, tensors)
+    sync(link, recorder, trained)
+    assert_same(
+        recorder.model.state_dict(), loaded(fused(), tensors if is_overwritten else trained)
+    )
 
 
 def test_ignored_weights_and_spare_tensors_are_let_through(link):
     recorder = Recorder(fused(), ignore="o", spare="v_head.*")
+    recorder.model.rules["v_head.weight"] = lambda model, _: model.get_parameter("v_head.weight")
     tensors = checkpoint({"q": (4, 5), "k": (2, 5), "v_head.weight": (3,)})
     sync(link, recorder, tensors)
     assert_same(recorder.model.state_dict(), loaded(fused(), tensors))

@@ -37,6 +37,8 @@ def _written(trace: Trace) -> dict[int, Ranges]:
     for copy in trace.copies:
         loaded[copy.target.storage].append(copy.target)
     for view, origin in trace.computed:
+        if origin.has_gap:
+            continue
         if origin.names or (origin.reads and view.storage not in origin.reads):
             (loaded if origin.names else beside)[view.storage].append(view)
         elif not origin.reads and view.storage in trace.writers:

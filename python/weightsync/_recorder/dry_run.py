@@ -7,13 +7,16 @@ import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
+from weightsync._errors import MismatchError
+from weightsync._recorder.guesses import Guesses, Site
 from weightsync._recorder.messages import loader_failure
-from weightsync._recorder.model_state import preserved, weights_of
+from weightsync._recorder.model_state import helpers_preserved, preserved, weights_of
 from weightsync._recorder.strides import storage_of
 from weightsync._recorder.tracer import Trace, Tracer, tensors_in
 from weightsync._update import TensorInfo
@@ -89,6 +92,7 @@ def _watching_attributes(model: Any, tracer: Tracer, notes: Container[str]) -> I
 
     with (
         preserved(model) as changed,
+        helpers_preserved(model),
         patch.object(torch.nn.Module, "__setattr__", assign_attribute),
         patch.object(torch.Tensor, "data", property(data.__get__, assign_data)),
     ):
@@ -100,6 +104,32 @@ def _watching_attributes(model: Any, tracer: Tracer, notes: Container[str]) -> I
             tracer.trace.note((f"sets {key}", id(owner)), list(_storages_under(owner)))
 
 
+def _attempt(
+    model: Any,
+    load: Loader,
+    tensors: Sequence[TensorInfo],
+    notes: Container[str],
+    guesses: Guesses,
+) -> Trace:
+    weights = weights_of(model)
+    tracer = Tracer({storage_of(weight.tensor) for weight in weights}, guesses)
+    last: TensorInfo | None = None
+
+    def placeholders() -> Tensors:
+        nonlocal last
+        for last in tensors:
+            yield last.name, tracer.placeholder(last.name, dtype_of(last), last.shape)
+        last = None
+
+    try:
+        with _watching_attributes(model, tracer, notes), _watching(tracer):
+            run_loader(load, placeholders())
+            tracer.note_kept()
+    except Exception as error:
+        raise loader_failure(last, error, [each.name for each in weights]) from error
+    return tracer.trace
+
+
 def dry_run(
     model: Any, load: Loader, tensors: Sequence[TensorInfo], notes: Container[str]
 ) -> Trace:
@@ -107,27 +137,29 @@ def dry_run(
 
     `notes` are attributes in which the loader only keeps track of itself.
     """
-    weights = weights_of(model)
-    storages = {storage_of(weight.tensor) for weight in weights}
-    last: TensorInfo | None = None
+    attempt = partial(_attempt, model, load, tensors, notes)
+    guesses = Guesses()
+    try:
+        trace = attempt(guesses)
+    except MismatchError:
+        # A loader may assert that something is true of the values, or raise if it is.
+        if not guesses.tests:
+            raise
+        guesses = Guesses(truth=True)
+        trace = attempt(guesses)
 
-    def placeholders(tracer: Tracer) -> Tensors:
-        nonlocal last
-        for last in tensors:
-            yield last.name, tracer.placeholder(last.name, dtype_of(last), last.shape)
-        last = None
+    def replayed(of: Trace) -> object:
+        copies = [copy for copy in of.copies if copy.name not in trace.reasons]
+        return copies, of.fills, {*of.reasons, *trace.reasons}
 
-    # A loader may assert that something is true of the values, or raise if it is.
-    for guess in (False, True):
-        tracer = Tracer(storages, guess)
+    def steers(test: Site) -> bool:
         try:
-            with _watching_attributes(model, tracer, notes), _watching(tracer):
-                run_loader(load, placeholders(tracer))
-            break
-        except Exception as error:
-            if guess or not tracer.has_guessed:
-                raise loader_failure(last, error, [each.name for each in weights]) from error
-    return tracer.trace
+            return replayed(attempt(Guesses(guesses.truth, test))) != replayed(trace)
+        except MismatchError:
+            return False
+
+    trace.rests_on_guess = guesses.numbers > 0 or any(map(steers, guesses.tests))
+    return trace
 
 
 def run_loader(load: Loader, tensors: Tensors) -> None:

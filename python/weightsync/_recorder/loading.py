@@ -25,6 +25,10 @@ def _fingerprint(matrix: Any) -> Any:
     return torch.cat([sum(columns for columns, _ in sums), *(rows for _, rows in sums)]).cpu()
 
 
+def _dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def _room_on(device: Any) -> int:
     free, _ = torch.cuda.mem_get_info(device)
     return int(free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)) // 2
@@ -63,6 +67,7 @@ class Loading:
         self._may_be_tied = may_be_tied
         self._fingerprints: dict[str, Any] = {}
         self._last: TensorInfo | None = None
+        self.given: list[TensorInfo] = []
 
     def _tensors(self, batches: Iterable[Batch]) -> Tensors:
         held = _Held()
@@ -71,7 +76,8 @@ class Loading:
             batch.reverse()
             while batch:
                 name, tensor = batch.pop()
-                self._last = TensorInfo(name, str(tensor.dtype), tuple(tensor.shape))
+                self._last = TensorInfo(name, _dtype_name(tensor), tuple(tensor.shape))
+                self.given.append(self._last)
                 if tensor.ndim and tensor.numel() and self._may_be_tied(name):
                     self._fingerprints[name] = _fingerprint(tensor.reshape(len(tensor), -1))
                 tensor = held.admit(tensor)

@@ -37,6 +37,8 @@ def _remedy_for_name(name: str) -> str | None:
         return f'"{wrapper[1]}" comes from a wrapper, so send the names without it'
     if _PACKED_EXPERTS.search(name):
         return "send each expert as its checkpoints have it, or for SGLang set unpack_experts=True"
+    if name.endswith("_scale_inv"):
+        return "fp8= on the trainer needs an engine with block FP8 in that layer"
     return None
 
 
@@ -54,6 +56,8 @@ def loader_failure(
     if len(reason) > _LONGEST_QUOTE:
         reason = reason[:_LONGEST_QUOTE] + "..."
     remedy = "send the names, shapes and dtypes of the engine's checkpoint"
+    if re.search(r"\bmeta\b", reason):
+        remedy = "a loader that needs values, as for numpy() or a mask, cannot be recorded"
     if last is None:
         return MismatchError(
             f"the engine's loader fails after the last tensor ({reason}); {remedy}"
@@ -95,6 +99,13 @@ def unused(names: Sequence[str], is_cut: bool, weights: Sequence[str]) -> Mismat
     remedy = "leave it out, or list it in spare= if the engine computes the same without it"
     return MismatchError(
         f"the engine has no use for {some(names)}; {_advice_on(names[0], weights, remedy)}"
+    )
+
+
+def spoilt(names: Sequence[str]) -> MismatchError:
+    return MismatchError(
+        f"ignore= leaves out {some(names)}, which an update that failed may have overwritten; "
+        "send that once, or let the engine load its checkpoint again"
     )
 
 

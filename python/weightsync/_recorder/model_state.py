@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from weightsync._recorder.strides import view_of
+import torch
+
+from weightsync._recorder.strides import storage_of, view_of
+from weightsync._recorder.tracer import tensors_in
 
 
 class Weight(NamedTuple):
@@ -37,10 +40,20 @@ def weights_of(model: Any) -> list[Weight]:
 
 
 class Outline:
-    """Tells, quickly enough for every update, whether a model still has the same weights."""
+    """Tells, quickly enough for every update, whether a model still has the same weights.
 
-    def __init__(self, model: Any) -> None:
+    Its tensors in the `consulted` storages must also have the same values.
+    """
+
+    def __init__(self, model: Any, consulted: Container[int]) -> None:
         self._modules = list(model.modules())
+        self._tables = [
+            (members, key, value.detach().clone())
+            for module in self._modules
+            for members in (vars(module), module._buffers, module._parameters)
+            for key, value in members.items()
+            if isinstance(value, torch.Tensor) and storage_of(value) in consulted
+        ]
         self._weights = weights_of(model)
         self._form = self._read_form()
 
@@ -51,11 +64,17 @@ class Outline:
 
     def is_current(self) -> bool:
         """Their memory may have moved."""
-        return self._read_form() == self._form
+        return self._read_form() == self._form and all(
+            _has_values(members.get(key), values) for members, key, values in self._tables
+        )
 
     def addresses(self) -> list[int]:
         tensors = (weight.tensor for weight in self._weights)
         return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def _has_values(tensor: Any, values: Any) -> bool:
+    return getattr(tensor, "device", None) == values.device and bool(tensor.equal(values))
 
 
 def _is_unchanged(container: Any, saved: Any) -> bool:
@@ -80,6 +99,25 @@ def _changed_attributes(owner: Any, saved: Any) -> list[str]:
 def _put_back(container: Any, saved: Any) -> None:
     container.clear()
     (container.extend if isinstance(container, list) else container.update)(saved)
+
+
+@contextmanager
+def helpers_preserved(model: Any) -> Iterator[None]:
+    """Takes a dry run's tensors out of the plain objects that the modules hold, such as kernels.
+
+    Their other attributes are left alone, since other threads may use such an object.
+    """
+    attributes = (each for module in model.modules() for each in vars(module).values())
+    members = (getattr(each, "__dict__", None) for each in attributes)
+    helpers = {id(each): (each, each.copy()) for each in members if isinstance(each, dict)}
+    try:
+        yield
+    finally:
+        for now, saved in helpers.values():
+            for key, value in now.copy().items():
+                if value is not saved.get(key) and any(t.is_meta for t in tensors_in(value)):
+                    del now[key]
+                    now.update({key: saved[key]} if key in saved else {})
 
 
 @contextmanager

@@ -43,6 +43,20 @@ class Origin:
     shape: Sizes = ()
     dtype: Any = None
     parts: tuple[Part, ...] = ()
+    ends: frozenset[str] = frozenset()
+    """Those of `names` whose last element it depends on,"""
+    extent: int = 0
+    """and how many of its bytes a view must reach to do so too, if that is known."""
+    has_gap: bool = False
+    """Some of its elements were never given a value."""
+
+    def ends_in(self, view: View) -> frozenset[str]:
+        return self.ends if view.end >= self.extent else frozenset()
+
+    def __or__(self, earlier: Origin) -> Origin:
+        names, reads = self.names | earlier.names, self.reads | earlier.reads
+        has_gap = self.has_gap or earlier.has_gap
+        return Origin(names, reads, self.computed, ends=self.ends | earlier.ends, has_gap=has_gap)
 
 
 class NotCopiesError(Exception):

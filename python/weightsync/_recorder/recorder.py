@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from weightsync._recorder.dry_run import Tensors
 from weightsync._recorder.loading import Loading
 from weightsync._recorder.model_state import Outline, Weight, preserved, weights_of
 from weightsync._recorder.recording import Recording, record
+from weightsync._recorder.strides import storage_of
 from weightsync._update import TensorInfo, Update
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ class Recorder:
         self.model = model
         self._is_ignored = _matcher(ignore)
         self._is_listed_spare = _matcher(spare)
+        self._spoilt: set[str] = set()
+        """The weights that a failed update may have written."""
         self._recording: Recording | None = None
         self._outline: Outline | None = None
         self._unused: list[int] = []
@@ -103,6 +106,15 @@ class Recorder:
 
     # ---- Recording ----
 
+    def _give_to_loader(self, tensors: Tensors) -> Any:
+        """Some loaders fail at a name that they do not know, even a spare one."""
+        own = {weight.name for weight in weights_of(self.model)}
+
+        def is_given(pair: tuple[str, Any]) -> bool:
+            return pair[0] in own or not self._is_listed_spare(pair[0])
+
+        return self._load_weights(filter(is_given, tensors))
+
     @contextmanager
     def _as_for_loading(self) -> Iterator[None]:
         with preserved(self.model), self._seeming_started():
@@ -118,10 +130,10 @@ class Recorder:
         self._recording = self._destinations = self._iterator_source = None
         with self._as_for_loading():
             head = self._tied_embedding()
-            made = record(self.model, self._load_weights, tensors, self._need, head, self._notes)
-        self._recording, self._outline = made, Outline(self.model)
+            made = record(self.model, self._give_to_loader, tensors, self._need, head, self._notes)
+        self._recording, self._outline = made, Outline(self.model, made.consulted)
         self._unused = [i for i in made.unused if not self._is_spare(tensors[i].name)]
-        written = {weight.name for weight, _ in made.layouts}
+        written = _weights_written(made)
         unwritten = (each for each in weights_of(self.model) if each.name not in written)
         self._left_alone = [each for each in unwritten if self._is_ignored(each.name)]
         self._why_no_replay = self._why_only_loader()
@@ -138,6 +150,8 @@ class Recorder:
         elif recording.refusal:
             raise MismatchError(recording.refusal)
         elif self._left_alone:
+            if spoilt := [each.name for each in self._left_alone if each.name in self._spoilt]:
+                raise messages.spoilt(spoilt)
             self._check_left_alone(self._left_alone, recording)
         if names := [tensors[index].name for index in update.find_unused(self._unused)]:
             weights = [weight.name for weight in weights_of(self.model)]
@@ -175,12 +189,28 @@ class Recorder:
                 if update.partial:
                     self._check_partial(None)
             if recording and not self._why_no_replay:
-                self._replay(update, recording)
+                with self._noting_damage(update, lambda: recording):
+                    self._replay(update, recording)
+                    update.commit()
             else:
                 self._load(update, recording if tensors else None)
-            update.commit()
         if tensors is None and not update.partial:
             self._iterator_source = update._consumer
+
+    @contextmanager
+    def _noting_damage(self, update: Update, written_by: Callable[[], Recording]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            update.abort(error)
+            if update._consumer.dirty:
+                try:
+                    self._spoilt |= _weights_written(written_by())
+                except MismatchError:
+                    self._spoilt |= {weight.name for weight in weights_of(self.model)}
+            raise
+        if self._spoilt and self._recording and not update.partial:
+            self._spoilt -= _weights_written(self._recording)
 
     @contextmanager
     def _started(self, update: Update, recording: Recording | None) -> Iterator[None]:
@@ -198,18 +228,18 @@ class Recorder:
         is_listed = update._listing() is not None
         if self._writes_before_start:
             destinations = self._bind_before_start(recording)
-            self._write(update, recording, destinations)
+            self._write(update, destinations)
         else:
             update.begin()
         with self._started(update, recording):
             if not self._writes_before_start:
                 destinations = self._bind(recording)
-                self._write(update, recording, destinations)
+                self._write(update, destinations)
             elif places_of(recording) != destinations.places:
                 raise MismatchError("the engine moved its weights while they were written")
             destinations.fill_padding()
             if recording.calls_loader:
-                loading = Loading(self.model, self._load_weights, _in_ties(recording))
+                loading = Loading(self.model, self._give_to_loader, _in_ties(recording))
                 loading.run([list(destinations.staged.items())])
                 loading.check_ties(recording.tied)
             self._finish(recording)
@@ -236,15 +266,9 @@ class Recorder:
         if addresses != self._addresses:
             self._destinations, self._addresses = None, addresses
 
-    def _write(self, update: Update, recording: Recording, destinations: Destinations) -> None:
-        try:
-            # The names are checked against the recording, which knows more than the library.
-            update.apply(destinations.shards, strict=False, cast=True)
-        except MismatchError as error:
-            for name, other in recording.tied.items():
-                if name in str(error) and "different values" in str(error):
-                    raise messages.untied(name, other) from error
-            raise
+    def _write(self, update: Update, destinations: Destinations) -> None:
+        # The names are checked against the recording, which knows more than the library.
+        update.apply(destinations.shards, strict=False, cast=True)
 
     def _confirm_iterator(self, update: Update, replayed: Recording) -> None:
         arrived = update._listing() or ()
@@ -267,14 +291,16 @@ class Recorder:
         first = next(batches, None)
         if first is None:
             raise MismatchError(f"version {update.version} has no tensors")
-        with self._started(update, recording):
-            may_be_tied = _in_ties(recording) if recording else _is_outside_layers
-            loading = Loading(self.model, self._load_weights, may_be_tied)
-            loading.run(chain([first], batches))
-            self._finish(recording)
-        recording = recording or self._approve(update, update._listing() or ())
-        loading.check_ties(recording.tied)
-        update.report_loader(len(recording.tensors), why)
+        may_be_tied = _in_ties(recording) if recording else _may_be_tied_in(self.model)
+        loading = Loading(self.model, self._give_to_loader, may_be_tied)
+        with self._noting_damage(update, lambda: recording or self._record(loading.given)):
+            with self._started(update, recording):
+                loading.run(chain([first], batches))
+                self._finish(recording)
+            approved = recording or self._approve(update, update._listing() or ())
+            loading.check_ties(approved.tied)
+            update.report_loader(len(approved.tensors), why)
+            update.commit()
 
 
 @contextmanager
@@ -287,8 +313,16 @@ def _aborting(update: Update, seconds: float) -> Iterator[None]:
         raise
 
 
-def _is_outside_layers(name: str) -> bool:
-    return not any(map(str.isdigit, name.split(".")))
+def _may_be_tied_in(model: Any) -> Callable[[str], bool]:
+    """A head may have no weight of its own, so every name outside the layers may be tied too."""
+    homes = {weight.name: storage_of(weight.tensor) for weight in weights_of(model)}
+    counts = Counter(homes.values())
+    shared = {name for name, home in homes.items() if counts[home] > 1}
+    return lambda name: name in shared or not any(map(str.isdigit, name.split(".")))
+
+
+def _weights_written(recording: Recording) -> set[str]:
+    return {weight.name for weight, _ in recording.layouts}
 
 
 def _in_ties(recording: Recording) -> Any:

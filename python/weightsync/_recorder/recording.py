@@ -45,6 +45,8 @@ class Recording:
     """Of those, the ones that it reads some of."""
     layouts: list[tuple[Weight, View]]
     """The weights that are written."""
+    consulted: set[int]
+    """The storages whose values steered the loader, less those that it writes."""
     gaps: list[Gap]
     refusal: str
     """Names the gaps, if there are any."""
@@ -140,7 +142,7 @@ def _choose_for_loader(
 def _find_unused(tensors: Sequence[TensorInfo], trace: Trace, tied: dict[str, str]) -> list[int]:
     """A loader takes the first rows of a tensor that is too large, and says nothing."""
     shapes = {tensor.name: tensor.shape for tensor in tensors}
-    used = {*trace.reasons, *tied}
+    used = {*trace.ends, *tied}
     for name, start, target in trace.copies:
         if tuple(map(sum, zip(start, target.shape, strict=True))) == shapes[name]:
             used.add(name)
@@ -170,6 +172,8 @@ def record(
     copies = [copy for copy in dict.fromkeys(trace.copies) if copy.name not in tied]
     loaded = dict.fromkeys(_overlapping(trace, copies), "writes over it")
     loaded |= dict.fromkeys(_repeated(tensors, copies), "copies it twice") | trace.reasons
+    if trace.rests_on_guess:
+        loaded = dict.fromkeys((each.name for each in tensors), "acts on values") | loaded
     loaded = _choose_for_loader(run, tensors, trace, loaded)
     loaded |= {name: loaded[other] for name, other in tied.items() if other in loaded}
     copies += [
@@ -180,17 +184,19 @@ def record(
     writers = {w.name: trace.writers[v.storage] for w, v in views if v.storage in trace.writers}
     written = {*trace.writers, *(view.storage for view, _ in trace.fills)}
     unused = _find_unused(tensors, trace, tied)
+    read = {*trace.reasons, *(copy.name for copy in copies)}
     gaps = list(find_gaps(trace, weights, need))
     return Recording(
         tensors=tensors,
         copies=[copy for copy in copies if copy.name not in loaded],
-        fills=trace.fills,
+        fills=[] if trace.rests_on_guess else trace.fills,
         loaded=loaded,
         calls_loader=bool(loaded or _effects(trace, set(trace.writers))),
         tied=tied,
         unused=unused,
-        read_in_part={tensors[index].name for index in unused} & {copy.name for copy in copies},
+        read_in_part={tensors[index].name for index in unused} & read,
         layouts=[(weight, view) for weight, view in views if view.storage in written],
+        consulted=trace.consulted - written,
         gaps=gaps,
         refusal=_refusal(model, gaps, writers, {each.name for each in tensors}) if gaps else "",
     )

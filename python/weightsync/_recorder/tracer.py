@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
+from math import prod
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from weightsync._checks import Sizes
+from weightsync._recorder.filling import Filling
+from weightsync._recorder.guesses import Guesses
 from weightsync._recorder.origins import Copy, NotCopiesError, Origin, Part, copies_of
 from weightsync._recorder.strides import View, storage_of, view_of
 
@@ -35,6 +39,12 @@ class Trace:
     """The other writes to the model's weights."""
     reasons: dict[str, str] = field(default_factory=dict)
     """What the loader does with each tensor that it does not merely copy."""
+    ends: set[str] = field(default_factory=set)
+    """Those of them whose last element it uses."""
+    consulted: set[int] = field(default_factory=set)
+    """The storages outside the checkpoint whose values it reads, such as a table of experts."""
+    rests_on_guess: bool = False
+    """With real values, the loader might make other copies."""
     writers: dict[int, set[str]] = field(default_factory=dict)
     """For each storage, the tensors that go into it, even if this worker's part is empty."""
     effects: Counter[Effect] = field(default_factory=Counter)
@@ -88,14 +98,14 @@ def _without_data(value: Any) -> Any:
 
 
 class Tracer(TorchDispatchMode):  # type: ignore[misc]
-    """`weights` are the storages of the model. `guess` answers every question about values."""
+    """`weights` are the storages of the model."""
 
-    def __init__(self, weights: set[int], guess: bool = False) -> None:
+    def __init__(self, weights: set[int], guesses: Guesses | None = None) -> None:
         super().__init__()
         self.trace = Trace()
-        self.has_guessed = False
+        self.guesses = guesses or Guesses()
         self._weights = weights
-        self._guess = guess
+        self._filling = Filling()
         self._origins: dict[int, Origin] = {}
         self._last_read: Origin | None = None
         """Of the number that `item` has given for the present tensor, if it has."""
@@ -105,7 +115,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
     def placeholder(self, name: str, dtype: Any, shape: Sizes) -> Any:
         """Stands for a tensor of the checkpoint."""
         self._last_read = None
-        return self._make(Origin(frozenset([name]), shape=shape, dtype=dtype))
+        names, extent = frozenset([name]), prod(shape) * dtype.itemsize
+        return self._make(Origin(names, shape=shape, dtype=dtype, ends=names, extent=extent))
 
     def _make(self, origin: Origin) -> Any:
         with torch._C._DisableTorchDispatch():
@@ -113,9 +124,13 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._adopt(tensor, origin)
         return tensor
 
-    def _adopt(self, made: Any, origin: Origin | None) -> None:
+    def _adopt(self, made: Any, origin: Origin | None, operation: Any = None) -> None:
         for tensor in tensors_in(made):
             storage = storage_of(tensor)
+            if operation is None:
+                self._filling.note_filled(storage)
+            else:
+                self._filling.note_made(operation, tensor)
             self._temporaries[storage] = StorageWeakRef(tensor.untyped_storage())
             if origin is not None:
                 self._origins[storage] = origin
@@ -123,16 +138,20 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
     def _read(self, tensors: Iterable[Any], how: str) -> Origin:
         """The origin of what is computed from them."""
         names: frozenset[str] = frozenset()
+        ends: frozenset[str] = frozenset()
         reads: frozenset[int] = frozenset()
+        has_gap = False
         for view in map(view_of, tensors):
             if origin := self._origins.get(view.storage):
                 names, reads = names | origin.names, reads | origin.reads
+                ends, has_gap = ends | origin.ends_in(view), has_gap or origin.has_gap
             elif view.storage in self._weights:
                 reads |= {view.storage}
                 self.trace.note(("reads it back", view), [view.storage])
-        return Origin(names, reads, how)
+        return Origin(names, reads, how, ends=ends, has_gap=has_gap)
 
     def _need_loader(self, origin: Origin, why: str) -> None:
+        self.trace.ends |= origin.ends
         for name in origin.names:
             self.trace.reasons.setdefault(name, why)
 
@@ -141,6 +160,18 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         origin = self._read(tensors_in(value), how)
         self._need_loader(origin, how)
         return origin
+
+    def note_kept(self) -> None:
+        """After the loader has returned: whatever is still alive, it has put somewhere."""
+
+        def alive() -> list[Origin]:
+            named = ((key, each) for key, each in self._origins.items() if each.names)
+            return [each for key, each in named if not self._temporaries[key].expired()]
+
+        if any(each.names - self.trace.reasons.keys() for each in alive()):
+            gc.collect()
+            for origin in alive():
+                self._need_loader(origin, "keeps it")
 
     def skip_kernel(self, arguments: Any) -> None:
         """In place of a launch that PyTorch does not see. Any temporary may be its output."""
@@ -162,7 +193,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
                 return operation.decompose(*arguments, **keywords)
         if _reads_no_values(operation):
             made = operation(*arguments, **keywords)
-            self._adopt(made, None)
+            self._adopt(made, None, operation)
             return made
         if _is_view(operation):
             return operation(*arguments, **keywords)
@@ -186,7 +217,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             self.trace.copies += copies_of(view_of(expanded), origin, into)
             self.trace.writers.setdefault(into.storage, set()).update(origin.names)
         except NotCopiesError as error:
-            self._write(target, Origin(origin.names, computed=str(error)))
+            self._write(target, self._read([source], str(error)))
         return True
 
     def _fill(self, target: Any, value: Any = 0) -> bool:
@@ -194,6 +225,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         if into.storage in self._weights and self._last_read and into.count == value == 1:
             # Loaders copy a single number as `fill_(tensor.item())`.
             self._write(target, self._last_read)
+            self._last_read = None
+            self.guesses.numbers -= 1
         elif into.storage in self._weights and into.count:
             self.trace.fills.append((into, value))
         return into.storage in self._weights
@@ -215,15 +248,14 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
                 shape[dim] = reached[dim] = reached[dim] + view.shape[dim]
         names = frozenset().union(*(part.origin.names for part in parts))
         kind = dtype or tensors[0].dtype
-        return self._make(Origin(names, shape=tuple(shape), dtype=kind, parts=tuple(parts)))
+        ends = frozenset().union(*(part.origin.ends_in(part.view) for part in parts))
+        joined = Origin(names, shape=tuple(shape), dtype=kind, parts=tuple(parts), ends=ends)
+        return self._make(replace(joined, extent=prod(shape) * kind.itemsize * (len(parts) == 1)))
 
     def _write(self, target: Any, origin: Origin) -> None:
         into = view_of(target)
         if into.storage in self._temporaries:
-            if earlier := self._origins.get(into.storage):
-                names, reads = earlier.names | origin.names, earlier.reads | origin.reads
-                origin = Origin(names, reads, origin.computed)
-            self._origins[into.storage] = origin
+            self._origins[into.storage] = origin | self._origins.get(into.storage, origin)
             return
         self._need_loader(origin, origin.computed)
         self.trace.note(("computes other tensors from it", into), origin.reads | {into.storage})
@@ -241,6 +273,9 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             source = self._origins.get(storage_of(inputs[1]))
             how = (source and source.computed) or "pads or rebuilds it"
         origin = self._read(inputs[1:] if is_copy else inputs, how)
+        sources = (each for each in inputs if not any(each is target for target in written))
+        if any(self._filling.has_gap(view_of(each)) for each in sources):
+            origin = replace(origin, has_gap=True)
         is_real = (
             not origin.names
             and not any(tensor.is_meta for tensor in inputs)
@@ -249,13 +284,13 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         )
         if is_real:
             made = operation(*arguments, **keywords)
+            self.trace.consulted |= set(map(storage_of, inputs)) - self._temporaries.keys()
         elif operation in (_aten._local_scalar_dense.default, _aten.equal.default):
             self._need_loader(origin, "reads its values")
-            self.has_guessed = True
-            if operation is _aten.equal.default:
-                return True
-            self._last_read = Origin(origin.names, origin.reads, "reads its values")
-            return self._guess if inputs[0].dtype == torch.bool else 1
+            if operation is _aten.equal.default or inputs[0].dtype == torch.bool:
+                return self.guesses.test(True if operation is _aten.equal.default else None)
+            self._last_read = replace(origin, computed="reads its values")
+            return self.guesses.number()
         else:
             if is_copy:
                 arguments[1].expand(arguments[0].shape)
@@ -264,8 +299,13 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             )
         is_constant = is_real and not (origin.names or origin.reads)
         if not written:
-            self._adopt(made, None if is_constant else origin)
+            if torch.Tag.pointwise in operation.tags and isinstance(made, torch.Tensor):
+                origin = replace(origin, extent=view_of(made).end)
+            self._adopt(made, None if is_constant else origin, operation)
             return made
-        for tensor in [] if is_constant else written:
-            self._write(tensor, origin)
+        for tensor in written:
+            is_whole = self._filling.note_write(operation, tensor, inputs)
+            if not is_constant:
+                has_gap = not is_whole and storage_of(tensor) in self._weights
+                self._write(tensor, replace(origin, has_gap=True) if has_gap else origin)
         return None if made is None else written[0] if len(written) == 1 else tuple(written)

@@ -87,14 +87,17 @@ class Driver:
     def _check_arguments(self) -> None:
         if not isinstance(self.deadlines, Deadlines):
             raise InvalidError(f"deadlines must be a Deadlines, not {self.deadlines!r}")
-        names = set()
+        names, servers = set(), set()
         for engine in self.engines:
             if not isinstance(engine, Engine):
                 kind = type(engine).__name__
                 raise InvalidError(f"expected an Engine, such as vllm.Vllm(url), not a {kind}")
             if engine.name in names:
                 raise InvalidError(f"two engines are called {engine.name}")
+            if engine._server in servers:
+                raise InvalidError(f"the engine at {engine.url} is listed twice")
             names.add(engine.name)
+            servers.add(engine._server)
 
     def register(self, weights: Weights) -> None:
         """Names the module or mapping that `update` sends when it is given none.
@@ -218,9 +221,11 @@ class Driver:
         """Ends an update: resumes each engine that holds the version, or that wrote nothing."""
         started = time.perf_counter()
         current = self._round
-        if current is None or current.version is None:
-            raise InvalidError("resume must come after a pause and a transfer")
-        if not self._is_abandoned:
+        if current is None:
+            raise InvalidError("resume must come once after each pause")
+        if current.version is None:
+            self._abandon(current, "nothing was transferred")
+        elif not self._is_abandoned:
             current.conclude()
         self._round = None
         engines = [each.report(current.transfer) for each in current.engines]
@@ -262,5 +267,9 @@ class Driver:
     def __enter__(self) -> Driver:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is not None and self._round and self._round.version is None:
+                self.resume()
+        finally:
+            self.close()

@@ -92,6 +92,7 @@ class Engine(ABC):
         self._port = parts.port or self._connection.default_port
         self._prefix = parts.path.rstrip("/")
         self._headers = {"Content-Type": "application/json", **(headers or {})}
+        self._server = self._host, self._port, self._prefix, *self._headers.items()
         self.url = url
         self.name = name or parts.netloc + self._prefix
         _check_name(self.name)

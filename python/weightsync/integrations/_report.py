@@ -31,7 +31,8 @@ class EngineReport:
 class DriverReport:
     """One update. On a trainer's ranks above 0 it lists no engines."""
 
-    version: int
+    version: int | None
+    """None if the engines were paused and resumed with no transfer."""
     stall_seconds: float
     """How long the trainer spent in the driver's calls."""
     transfer: Report | None

@@ -147,7 +147,7 @@ class Round:
         elif progress.transfer is not None:
             wait([progress.transfer])
         if progress.failure:
-            if progress.failure[0] in ("check", "transfer") and progress.paused_at:
+            if progress.failure[0] in ("check", "pause", "transfer") and progress.paused_at:
                 self._resume_unwritten(progress)
             return
         assert self.version is not None

@@ -29,6 +29,8 @@ class Worker:
         """One of SGLang's own routes has written to them since our last full update."""
         self._is_from_checkpoint: bool | None = None
         self._has_defaults = True
+        self._spoilt: set[str] = set()
+        """The recorder's, which must outlive it."""
         self._consumer: Consumer | None = None
         self._options: dict[str, Any] = {}
         self._recorder: SglangRecorder | None = None
@@ -36,6 +38,7 @@ class Worker:
     def note_checkpoint(self, is_held: bool) -> None:
         """Whether the weights that no update writes are a checkpoint's from now on."""
         self._is_from_checkpoint = self._has_defaults = is_held
+        self._spoilt.clear()
 
     def run(self, model: Any, device: Any, step: str, **arguments: Any) -> None:
         if step == "connect":
@@ -79,6 +82,7 @@ class Worker:
             if self._recorder is None or self._recorder.model is not model:
                 self._recorder = SglangRecorder(model, device, **self._options)
             self._recorder.is_from_checkpoint = bool(self._is_from_checkpoint)
+            self._recorder._spoilt = self._spoilt
             if not writes:
                 self._recorder.check(update, seconds=seconds)
                 return

@@ -92,6 +92,8 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.consumer: Consumer | None = None
+        self._spoilt: dict[Any, set[str]] = {}
+        """For each model, its recorder's, which must outlive that."""
         self.note_checkpoint(self.vllm_config.load_config.load_format != "dummy")
         self._served = self.model
         self._patterns: dict[str, Any] = {}
@@ -103,6 +105,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def note_checkpoint(self, is_held: bool) -> None:
         """The engine's core calls it when the weights are discarded, or loaded from a file."""
         self._is_from_checkpoint = self._has_defaults = is_held
+        self._spoilt.clear()
 
     def take_state(self) -> WorkerState:
         """For the engine's core."""
@@ -198,6 +201,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
             )
         recorder = self._recorders[self.model]
         recorder.is_from_checkpoint = self._is_from_checkpoint
+        recorder._spoilt = self._spoilt.setdefault(self.model, set())
         return recorder
 
     def finish_weight_update(self) -> None:

@@ -86,7 +86,8 @@ class Vllm(Engine):
             workers = self.request("/get_world_size", deadline, method="GET")["world_size"]
         except EngineError as error:
             if error.status == _NOT_FOUND:
-                raise EngineError(f"{error}; start vLLM with VLLM_SERVER_DEV_MODE=1") from None
+                remedy = "start vLLM with VLLM_SERVER_DEV_MODE=1, and give its URL without /v1"
+                raise EngineError(f"{error}; {remedy}") from None
             raise
         init_info = {**settings, **self._patterns}
         self.request("/init_weight_transfer_engine", deadline, {"init_info": init_info})
