@@ -227,6 +227,11 @@ static wsync_status check_left_out(const wsync_update *update, uint32_t index, w
     const wsync_consumer *consumer = update->consumer;
     const held_tensor *row = &consumer->held.rows[index];
     span name = manifest_name_span(&consumer->held.names, index);
+    /* The engine behind a spare may yet want this name, and is not told of such a tie. */
+    const held_tensor *tie = &consumer->held.rows[row->tie];
+    if (fills_spare(consumer) && (tie->is_split || tie->is_late) && tie->tie_sent_as != NO_TENSOR) {
+        return refuse_tied(update, index, error);
+    }
     if (!selection_takes(&consumer->selection, name.data)) {
         return WSYNC_OK;
     }
@@ -238,7 +243,7 @@ static wsync_status check_left_out(const wsync_update *update, uint32_t index, w
         }
         return first == NO_TENSOR && row->is_taken ? check_unbound(update, index, error) : WSYNC_OK;
     }
-    if (consumer->held.rows[row->tie].tie_sent_as != NO_TENSOR) {
+    if (tie->tie_sent_as != NO_TENSOR) {
         return refuse_tied(update, index, error);
     }
     return row->is_taken || fills_spare(consumer) ? WSYNC_OK : refuse_lacking(update, index, error);
@@ -282,6 +287,7 @@ static wsync_status list_full(held_tensors *self, const manifest *tensors, wsync
 }
 
 static void merge_ties(held_tensors *self, uint32_t kept, uint32_t merged) {
+    self->rows[kept].is_late = true;
     self->rows[kept].is_split |= self->rows[merged].is_split;
     self->rows[kept].tie_sent_as =
         SMALLER(self->rows[kept].tie_sent_as, self->rows[merged].tie_sent_as);

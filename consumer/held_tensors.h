@@ -20,6 +20,7 @@ typedef struct tensor_marks {
 typedef struct held_tensor {
     uint32_t tie;  /* one of the names that the producer has sent as tied to it, or itself */
     bool is_split; /* of that one: they have since been sent separately, so may be tied no more */
+    bool is_late;  /* of that one: it was a partial update that tied them */
     bool has_bytes;
     bool is_taken;
     bool is_aliased;    /* another name had the same destination */

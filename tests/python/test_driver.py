@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -255,6 +256,21 @@ def test_engines_that_connect_and_poll_by_themselves_need_neither_step(servers, 
     assert_serves(server, 1)
 
 
+def test_a_worker_that_connects_by_itself_a_little_later_is_waited_for(servers, endpoint):
+    server = servers[0]
+
+    def serve(rank):
+        time.sleep(0.3 * rank)
+        with weightsync.Consumer(endpoint, name=f"good/{rank}") as consumer:
+            consumer.poll(PATIENCE).apply(server.weights[rank])
+
+    off = Deadlines(connect=None, transfer=None)
+    with Driver([server.engine], endpoint, deadlines=off) as driver, ThreadPoolExecutor() as pool:
+        pool.map(serve, range(2))
+        update(driver, 1)
+    assert server.holds(1)
+
+
 def test_an_engine_that_connects_by_itself_stays_paused_if_any_worker_fails(servers, endpoint):
     server = servers[0]
     server.hides_errors = True
@@ -430,9 +446,9 @@ def test_an_update_that_cannot_work_pauses_nothing(servers, driver, options):
 def test_the_phases_can_be_called_apart_but_only_in_order(servers, driver):
     with pytest.raises(weightsync.InvalidError, match="after each pause"):
         driver.transfer(weights_for(1), version=1)
-    driver.pause()
-    with pytest.raises(weightsync.InvalidError, match="after a pause and a transfer"):
+    with pytest.raises(weightsync.InvalidError, match="after each pause"):
         driver.resume()
+    driver.pause()
     driver.transfer(weights_for(1), version=1)
     assert servers[0].is_paused
     driver.resume()

@@ -197,3 +197,32 @@ def test_registered_weights_are_sent_when_an_update_names_none(server, driver):
     driver.unregister()
     with pytest.raises(weightsync.InvalidError, match="nothing to publish"):
         driver.update(version=3)
+
+
+def test_an_engine_that_pauses_too_late_is_resumed(server, driver):
+    def pause_slowly(_):
+        server.is_paused = True
+        server.hang(None)
+
+    server.before["pause"] = pause_slowly
+    driver.deadlines = Deadlines(pause=0.5)
+    with pytest.raises(EngineError) as raised:
+        driver.update(weights_for(2), version=2)
+    (failed,) = raised.value.engines.failed
+    assert (failed.step, failed.is_paused) == ("pause", False)
+    assert (server.is_paused, server.version, server.holds(1)) == (False, 1, True)
+
+
+def test_a_pause_with_no_transfer_is_undone_by_resume_or_an_exception(server, driver):
+    driver.pause()
+    assert driver.resume().version is None
+    assert (server.is_paused, server.version, server.holds(1)) == (False, 1, True)
+    with pytest.raises(weightsync.InvalidError, match="partal"), driver:
+        driver.pause()
+        driver.transfer(weights_for(2), version=2, partal=True)
+    assert (server.is_paused, server.version, server.holds(1)) == (False, 1, True)
+
+
+def test_an_engine_that_is_listed_twice_is_refused(server):
+    with pytest.raises(weightsync.InvalidError, match="listed twice"):
+        Driver([server.engine, type(server.engine)(server.engine.url, name="again")])

@@ -250,6 +250,18 @@ def test_staged_names_that_are_no_longer_tied_do_not_fit_tied_destinations(endpo
             link.consumer.poll(0).apply(pair(0, True))
 
 
+def test_a_spare_refuses_half_of_a_tie_that_its_engine_does_not_know(endpoint):
+    with Link(endpoint, consumer={"apply": "atomic"}) as link:
+        link.consumer.poll(0)
+        link.producer.publish(pair(1, True), version=1)
+        link.producer.publish(iter(pair(2, True).items()), version=2, partial=True)
+        target = pair(0, False)
+        link.consumer.poll(0).apply(target)
+        link.consumer.bind(target, only="head")
+        link.version = 2
+        assert_refused(link, {"head": torch.ones(4)}, target, "has head, but not embed")
+
+
 def test_a_worker_may_need_none_of_a_partial_update(link):
     target = some(0, FIRST)
     link.apply(weights_of(SMALL, 1), target, allow_unexpected=True)

@@ -127,7 +127,7 @@ class Driver:
             last = self._last.get(progress.engine)
             # An engine that was restarted has lost its consumers.
             present = len(_workers.connected(status, progress.engine.name))
-            if last and (last.is_unharmed or not last.failure) and present >= last.workers:
+            if last and (last.is_unharmed or not last.failure) and present >= last.workers > 0:
                 progress.workers, progress.checked = last.workers, last.checked
             else:
                 unconnected.append(progress)

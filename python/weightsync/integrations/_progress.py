@@ -47,7 +47,7 @@ class Progress:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.workers = 1
+        self.workers = 0
         self.consumers: list[int] = []
         """The ids of its workers' consumers, once they have been invited."""
         self.checked: object = None

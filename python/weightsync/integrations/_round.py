@@ -58,6 +58,7 @@ class Round:
             unchecked = (each for each in self._alive if each.checked != (listing, is_partial))
             side_by_side(bind(self._check, version, (listing, is_partial)), unchecked)
         self.pause()
+        side_by_side(self._count_workers, (each for each in self._alive if not each.workers))
         for progress in self._alive:
             self._invite(progress)
         for progress in self.engines:
@@ -69,13 +70,23 @@ class Round:
         others = [row.id for row in self._producer.status() if not _workers.engine_of(row.name)]
         self._producer.invite(others, awaited=False)
 
+    def _count_workers(self, progress: Progress) -> None:
+        """Workers that connect by themselves are all there once no more have come for a while."""
+
+        def count(status: list[ConsumerStatus]) -> int:
+            return len(_workers.connected(status, progress.engine.name))
+
+        def has_more(status: list[ConsumerStatus]) -> bool:
+            return count(status) > progress.workers
+
+        seconds = self._patience
+        while has_more(status := _workers.watch(self._producer, seconds, has_more)):
+            progress.workers, seconds = count(status), _LINGER_SECONDS
+        if not progress.workers:
+            progress.fail("transfer", "none of its workers connected")
+
     def _invite(self, progress: Progress) -> None:
-        name = progress.engine.name
-        patience = self._patience if self._deadlines.connect is None else 0
-        status = _workers.watch(
-            self._producer, patience, lambda s: bool(_workers.connected(s, name))
-        )
-        rows = _workers.connected(status, name)
+        rows = _workers.connected(self._producer.status(), progress.engine.name)
         progress.workers = max(progress.workers, len(rows))
         progress.consumers = [row.id for row in rows]
         if len(rows) < progress.workers:
@@ -109,6 +120,8 @@ class Round:
                 raise EngineError("; ".join(_workers.explain(refusals)))
 
         if type(progress.engine).check is not Engine.check:
+            if not progress.workers:
+                self._count_workers(progress)
             self._invite(progress)
             progress.run("check", self._deadlines.check, check)
             progress.checked = None if progress.failure else terms
@@ -179,7 +192,7 @@ class Round:
             return False
         # A new consumer is empty, whatever an earlier one did to the weights.
         clean = ("ready", "empty") if progress.engine.guards_weights else ("ready",)
-        return len(rows) >= progress.workers and all(row.state in clean for row in rows)
+        return len(rows) >= max(progress.workers, 1) and all(row.state in clean for row in rows)
 
     def _resume_unwritten(self, progress: Progress) -> None:
         engine, deadlines = progress.engine, self._deadlines
