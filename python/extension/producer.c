@@ -303,13 +303,14 @@ static PyObject *producer_begin(PyObject *object, PyObject *arguments) {
 }
 
 /* Gives whether the update goes on. If it does not, finish tells why. */
-static PyObject *add(handle *self, PyObject *tensor, const wsync_view *view, wsync_stream stream) {
+static PyObject *add(handle *self, PyObject *tensor, const wsync_view *view, wsync_stream stream,
+                     bool may_change) {
     /* The first add waits for the consumers, and other threads run meanwhile. */
     PyObject *owner = handle_check(self) ? tensor_owner(tensor) : NULL;
     if (!owner) {
         return NULL;
     }
-    bool is_counted = tensor_counts_changes(tensor);
+    bool is_counted = may_change && tensor_counts_changes(tensor);
     int64_t changes = is_counted ? tensor_change_count(tensor) : 0;
     handle_begin_call(self);
     wsync_status status = wsync_producer_add(self->pointer, view, stream, NULL);
@@ -332,15 +333,16 @@ static PyObject *producer_add(PyObject *object, PyObject *arguments) {
         !tensor_view(name, tensor, false, &layout, &view)) {
         return NULL;
     }
-    return add((handle *)object, tensor, &view, as_pointer(stream));
+    return add((handle *)object, tensor, &view, as_pointer(stream), true);
 }
 
-/* Takes what an iterator gave, and this end's GPU if it is known. Gives None, and does nothing,
- * unless that is a name and an ordinary tensor. */
+/* Takes what an iterator gave, this end's GPU if it is known, and whether another thread may change
+ * the tensor. Gives None, and does nothing, unless that is a name and an ordinary tensor. */
 static PyObject *producer_add_ordinary(PyObject *object, PyObject *arguments) {
     PyObject *pair = NULL;
     PyObject *number = NULL;
-    if (!PyArg_UnpackTuple(arguments, "add_ordinary", 2, 2, &pair, &number)) {
+    PyObject *may_change = NULL;
+    if (!PyArg_UnpackTuple(arguments, "add_ordinary", 3, 3, &pair, &number, &may_change)) {
         return NULL;
     }
     wsync_device gpu = number == Py_None ? WSYNC_CPU : WSYNC_CUDA((int)PyLong_AsLong(number));
@@ -352,7 +354,7 @@ static PyObject *producer_add_ordinary(PyObject *object, PyObject *arguments) {
                             &stream)) {
         return Py_NewRef(Py_None);
     }
-    return add((handle *)object, PyTuple_GetItem(pair, 1), &view, stream);
+    return add((handle *)object, PyTuple_GetItem(pair, 1), &view, stream, may_change == Py_True);
 }
 
 static PyObject *producer_finish(PyObject *object, PyObject *Py_UNUSED(arguments)) {

@@ -65,6 +65,7 @@ class StreamSender:
         """A partial update is `partial_of` a model with those ties."""
         self.sources = StreamSources(are_all_at_hand)
         self._ties = partial_of
+        self._steps: StepCheck | None = None
         self._items: Iterator[Any] | None = items
         self._transform = transform
         self._target: tuple[_native.Producer, Streams] | None = None
@@ -75,12 +76,12 @@ class StreamSender:
     def send(self, producer: _native.Producer, streams: Streams) -> None:
         """Ends by raising the first failure, unless it is the library's, which `finish` reports."""
         self._target = producer, streams
-        steps = StepCheck() if has_other_threads() else None
+        self._steps = StepCheck() if has_other_threads() else None
         self.drain()
         if self._target is None:
             return
-        if steps:
-            steps.check(self.sources.names_by_address)
+        if self._steps:
+            self._steps.check(lambda: self.sources.names_by_address)
         if self._ties:
             check_ties(self._ties, set(self._names or ()))
 
@@ -91,11 +92,10 @@ class StreamSender:
             return
         try:
             for item in items:
-                sent = self.sources.note(item)
                 if self._transform is None:
-                    self._add(item, sent)
+                    self._add(item)
                 else:
-                    self._add_transformed(item, self._transform, sent)
+                    self._add_transformed(item, self._transform)
                 # Otherwise two gathered tensors would be alive at once.
                 del item
             self._has_ended = True
@@ -109,26 +109,30 @@ class StreamSender:
         """Of the tensors that were given, sent or not. None if there may have been others."""
         return self._names if self._has_ended else None
 
-    def _add_transformed(self, item: Any, transform: Transform, sent: list[str]) -> None:
+    def _add_transformed(self, item: Any, transform: Transform) -> None:
         try:
+            self.sources.note(*_pair_of(item))
+            sent = self.sources.renamed[item[0]] = []
             for pair in _transformed(item, transform):
-                self._add(pair, sent)
+                self._add(pair)
+                sent.append(_pair_of(pair)[0])
                 del pair
         except Exception as error:
             self._names = None
             self._fail(error)
 
-    def _add(self, item: Any, sent: list[str]) -> None:
+    def _add(self, item: Any) -> None:
         if self._names is not None:
             self._names.append(item[0] if isinstance(item, tuple | list) and item else None)
         if self._target is None:
             return
         producer, streams = self._target
         try:
-            goes_on = producer.add_ordinary(item, streams.known_gpu)
+            goes_on = producer.add_ordinary(item, streams.known_gpu, self._steps is not None)
             if not (_add_any(producer, streams, item) if goes_on is None else goes_on):
                 self._target = None
-            sent.append(item[0])
+            elif self._transform is None:
+                self.sources.note(*item)
         except Exception as error:
             self._fail(error)
 

@@ -18,25 +18,26 @@ class StreamSources:
     def __init__(self, are_all_at_hand: bool) -> None:
         """Unless they `are_all_at_hand`, one tensor may be a buffer that is filled again."""
         self._are_all_at_hand = are_all_at_hand
-        self._by_address: dict[int, tuple[weakref.ref[Any], str, list[str]]] = {}
-        self._ties: dict[int, list[str]] = {}
+        self.names_by_address: dict[int, str] = {}
+        self.renamed: dict[str, list[str]] = {}
+        """What a transform sent for each name."""
+        self._tensors: dict[int, weakref.ref[Any]] = {}
+        self._tied: dict[str, list[str]] = {}
 
-    def note(self, item: Any) -> list[str]:
-        """Takes what the iterator gave, and gives a list for the names that are sent for it."""
-        if not isinstance(item, tuple | list):
-            return []
+    def note(self, name: str, tensor: Any) -> None:
+        """It runs for every tensor, so it leaves all that it can for later."""
         try:
-            name, tensor = item
-            address, reference = address_of(tensor), weakref.ref(tensor)
-        except (TypeError, ValueError):
-            return []
-        earlier = self._by_address.get(address)
-        if earlier and address and self._is_tie(earlier[0](), tensor):
-            self._ties[id(earlier[2])] = earlier[2]
-            return earlier[2]
-        sent: list[str] = []
-        self._by_address[address] = reference, name, sent
-        return sent
+            address = tensor.data_ptr()
+        except (AttributeError, RuntimeError):
+            address = 0
+        if not (address := address or address_of(tensor)):
+            return
+        if address in self._tensors and self._is_tie(self._tensors[address](), tensor):
+            first = self.names_by_address[address]
+            self._tied.setdefault(first, [first]).append(name)
+        else:
+            self._tensors[address] = weakref.ref(tensor)
+            self.names_by_address[address] = name
 
     def _is_tie(self, earlier: Any, tensor: Any) -> bool:
         if earlier is None or earlier.shape != tensor.shape:
@@ -46,12 +47,12 @@ class StreamSources:
         torch = sys.modules.get("torch")
         return self._are_all_at_hand or bool(torch and isinstance(tensor, torch.nn.Parameter))
 
-    def names_by_address(self) -> dict[int, str]:
-        return {address: name for address, (_, name, _) in self._by_address.items()}
-
     @property
     def ties(self) -> Ties:
-        return list(self._ties.values())
+        return [
+            [sent for name in names for sent in self.renamed.get(name, [name])]
+            for names in self._tied.values()
+        ]
 
 
 def check_ties(ties: Ties, sent: Container[str]) -> None:

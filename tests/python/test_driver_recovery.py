@@ -217,8 +217,8 @@ def test_a_pause_with_no_transfer_is_undone_by_resume_or_an_exception(server, dr
     driver.pause()
     assert driver.resume().version is None
     assert (server.is_paused, server.version, server.holds(1)) == (False, 1, True)
+    driver.pause()
     with pytest.raises(weightsync.InvalidError, match="partal"), driver:
-        driver.pause()
         driver.transfer(weights_for(2), version=2, partal=True)
     assert (server.is_paused, server.version, server.holds(1)) == (False, 1, True)
 
