@@ -306,7 +306,9 @@ static PyObject *producer_begin(PyObject *object, PyObject *arguments) {
 static PyObject *add(handle *self, PyObject *tensor, const wsync_view *view, wsync_stream stream,
                      bool may_change) {
     /* The first add waits for the consumers, and other threads run meanwhile. */
-    PyObject *owner = handle_check(self) ? tensor_owner(tensor) : NULL;
+    PyObject *owner = !handle_check(self) ? NULL
+                      : may_change        ? tensor_owner(tensor)
+                                          : Py_NewRef(tensor);
     if (!owner) {
         return NULL;
     }
@@ -336,13 +338,26 @@ static PyObject *producer_add(PyObject *object, PyObject *arguments) {
     return add((handle *)object, tensor, &view, as_pointer(stream), true);
 }
 
-/* Takes what an iterator gave, this end's GPU if it is known, and whether another thread may change
- * the tensor. Gives None, and does nothing, unless that is a name and an ordinary tensor. */
+/* Gives True, or the name that `addresses` already has for the view's. */
+static PyObject *note_address(PyObject *addresses, PyObject *name, const wsync_view *view) {
+    PyObject *address = PyLong_FromVoidPtr(view->data);
+    PyObject *first = address ? PyDict_GetItemWithError(addresses, address) : NULL;
+    bool ok = first || (!PyErr_Occurred() && PyDict_SetItem(addresses, address, name) == 0);
+    Py_XDECREF(address);
+    return ok ? Py_NewRef(first ? first : Py_True) : NULL;
+}
+
+/* Takes what an iterator gave, this end's GPU, anything if another thread may change the tensor,
+ * and a dict of names by address; each of the last three may be None. Gives None, and does nothing,
+ * unless the first is a name and an ordinary tensor. Otherwise gives False as `add` does, or what
+ * `note_address` gives. */
 static PyObject *producer_add_ordinary(PyObject *object, PyObject *arguments) {
     PyObject *pair = NULL;
     PyObject *number = NULL;
     PyObject *may_change = NULL;
-    if (!PyArg_UnpackTuple(arguments, "add_ordinary", 3, 3, &pair, &number, &may_change)) {
+    PyObject *addresses = NULL;
+    if (!PyArg_UnpackTuple(arguments, "add_ordinary", 4, 4, &pair, &number, &may_change,
+                           &addresses)) {
         return NULL;
     }
     wsync_device gpu = number == Py_None ? WSYNC_CPU : WSYNC_CUDA((int)PyLong_AsLong(number));
@@ -354,7 +369,13 @@ static PyObject *producer_add_ordinary(PyObject *object, PyObject *arguments) {
                             &stream)) {
         return Py_NewRef(Py_None);
     }
-    return add((handle *)object, PyTuple_GetItem(pair, 1), &view, stream, may_change == Py_True);
+    PyObject *goes_on =
+        add((handle *)object, PyTuple_GetItem(pair, 1), &view, stream, may_change != Py_None);
+    if (goes_on != Py_True || addresses == Py_None || !view.data) {
+        return goes_on;
+    }
+    Py_DECREF(goes_on);
+    return note_address(addresses, PyTuple_GetItem(pair, 0), &view);
 }
 
 static PyObject *producer_finish(PyObject *object, PyObject *Py_UNUSED(arguments)) {

@@ -126,6 +126,7 @@ static bool fill(table *self, PyObject *names, PyObject *tensors, PyObject *regi
                            .type = Py_TYPE(tensor),
                            .kind = tensor_kind_of(tensor),
                            .is_shard = is_shard,
+                           .hints = tensor_hints_of(tensor),
                            .counts_changes = !self->writable && tensor_counts_changes(tensor)};
     }
     point_at_sizes(self);
@@ -217,15 +218,16 @@ static bool row_matches(const table *self, size_t row, PyObject *name, PyObject 
            tensor_holds_its_values(tensor, origin->kind, &layout);
 }
 
-/* After a training step none of this is in the cache, and the misses cost more than the work. A
- * PyTorch tensor's first field points to its layout; were that to change, the hint is only lost. */
-static void prefetch_layout(PyObject *tensor, const table_origin *origin) {
-    if (tensor && Py_TYPE(tensor) == origin->type && origin->kind == TENSOR_TORCH) {
-        const char *layout = *(const char *const *)(tensor + 1);
-        __builtin_prefetch(layout);
-        __builtin_prefetch(layout + 64);
-        __builtin_prefetch(layout + 128);
-        __builtin_prefetch(layout + 176);
+/* After a training step none of this is in the cache, and the misses cost more than the work. */
+static void prefetch_row(PyObject *tensor, const table_origin *origin, bool counts) {
+    __builtin_prefetch(tensor);
+    __builtin_prefetch(origin->hints.layout);
+    __builtin_prefetch(origin->hints.layout + 64);
+    __builtin_prefetch(origin->hints.layout + 128);
+    __builtin_prefetch(origin->hints.layout + 176);
+    __builtin_prefetch(origin->hints.storage + 16);
+    if (counts) {
+        __builtin_prefetch(origin->hints.change_count);
     }
 }
 
@@ -258,7 +260,7 @@ static bool all_match(table *self, PyObject *names, PyObject *tensors, PyObject 
     for (Py_ssize_t i = 0; same && i < count; i++) {
         if (i + LOOKAHEAD < count) {
             const table_origin *ahead = &self->origins[i + LOOKAHEAD];
-            prefetch_layout(PyList_GetItem(tensors, i + LOOKAHEAD), ahead);
+            prefetch_row(PyList_GetItem(tensors, i + LOOKAHEAD), ahead, false);
             if (owners) {
                 __builtin_prefetch(ahead->memory);
                 __builtin_prefetch(ahead->nearby);
@@ -339,8 +341,8 @@ static PyObject *table_count_changes(PyObject *object, PyObject *arguments) {
     PyObject *counts = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(self->count * sizeof(int64_t)));
     for (size_t i = 0, at = 0; counts && i < self->count; i++, at += sizeof(int64_t)) {
         if (i + LOOKAHEAD < self->count) {
-            prefetch_layout(PyList_GetItem(tensors, (Py_ssize_t)(i + LOOKAHEAD)),
-                            &self->origins[i + LOOKAHEAD]);
+            prefetch_row(PyList_GetItem(tensors, (Py_ssize_t)(i + LOOKAHEAD)),
+                         &self->origins[i + LOOKAHEAD], true);
         }
         PyObject *tensor = PyList_GetItem(tensors, (Py_ssize_t)i);
         int64_t count = tensor && self->origins[i].counts_changes ? tensor_change_count(tensor) : 0;

@@ -16,6 +16,7 @@ typedef struct table_origin {
     bool counts_changes;
     PyObject *memory;   /* a weak reference to its tensor_origin; NULL until it is first held */
     const void *nearby; /* where that was, as a hint for the cache */
+    tensor_hints hints;
 } table_origin;
 
 typedef struct table {

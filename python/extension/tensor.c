@@ -14,8 +14,8 @@ static const dlpack_exchange *torch_exchange; /* if this PyTorch has one */
 static PyObject *torch_parameter;
 
 static struct {
-    PyObject *array_struct, *base, *data_ptr, *dtype, *get_device, *is_conj, *is_inference, *is_neg,
-        *is_pinned, *nbytes, *shape, *storage_offset, *stride, *untyped_storage, *version;
+    PyObject *array_struct, *base, *cdata, *data_ptr, *dtype, *get_device, *is_conj, *is_inference,
+        *is_neg, *is_pinned, *nbytes, *shape, *storage_offset, *stride, *untyped_storage, *version;
 } attributes;
 
 /* What NumPy's __array_struct__ points to. */
@@ -339,6 +339,16 @@ int64_t tensor_change_count(PyObject *object) {
     return count;
 }
 
+/* The second two are fields of a TensorImpl. Were they to move, the hints would only be lost. */
+tensor_hints tensor_hints_of(PyObject *object) {
+    PyObject *address =
+        tensor_kind_of(object) == TENSOR_TORCH ? PyObject_GetAttr(object, attributes.cdata) : NULL;
+    const char *const *fields = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
+    PyErr_Clear();
+    return fields ? (tensor_hints){(const char *)fields, fields[2], fields[5]} : (tensor_hints){0};
+}
+
 PyObject *tensor_refuse_change(const char *name) {
     return module_raise(
         WSYNC_ERR_INVALID,
@@ -446,7 +456,7 @@ bool tensor_install(PyObject *module) {
         {0},
     };
     return module_intern(&attributes.array_struct, "__array_struct__") &&
-           module_intern(&attributes.base, "base") &&
+           module_intern(&attributes.base, "base") && module_intern(&attributes.cdata, "_cdata") &&
            module_intern(&attributes.is_inference, "is_inference") &&
            module_intern(&attributes.version, "_version") &&
            module_intern(&attributes.data_ptr, "data_ptr") &&

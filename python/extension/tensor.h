@@ -63,4 +63,13 @@ PyObject *tensor_describe(const wsync_view *view);
 /* Reads a tuple of at most WSYNC_MAX_DIMS ints. */
 bool tensor_read_sizes(PyObject *tuple, int64_t *sizes, int32_t *count);
 
+/* Where PyTorch keeps what it knows of a tensor. They are only hints for the cache. */
+typedef struct tensor_hints {
+    const char *layout;
+    const char *storage;
+    const char *change_count;
+} tensor_hints;
+
+tensor_hints tensor_hints_of(PyObject *object);
+
 #endif

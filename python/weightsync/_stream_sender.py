@@ -128,11 +128,16 @@ class StreamSender:
             return
         producer, streams = self._target
         try:
-            goes_on = producer.add_ordinary(item, streams.known_gpu, self._steps is not None)
-            if not (_add_any(producer, streams, item) if goes_on is None else goes_on):
+            addresses = None if self._transform else self.sources.names_by_address
+            outcome = producer.add_ordinary(item, streams.known_gpu, self._steps, addresses)
+            if outcome is None:
+                outcome = _add_any(producer, streams, item)
+                if addresses is not None:
+                    self.sources.note(*item)
+            if outcome is False:
                 self._target = None
-            elif self._transform is None:
-                self.sources.note(*item)
+            elif outcome is not True:
+                self.sources.note_repeat(outcome, *item)
         except Exception as error:
             self._fail(error)
 

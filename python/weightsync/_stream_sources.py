@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Container
 from typing import Any
 
@@ -14,6 +13,16 @@ Ties = list[list[str]]
 """Each has the names that were sent for one of the trainer's tensors, which it ties."""
 
 
+def _is_models_own(tensor: Any) -> bool:
+    """A parameter, or its alias in a `state_dict`, and so not a buffer or a temporary."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(tensor) is not torch.Tensor:
+        return torch is not None and isinstance(tensor, torch.nn.Parameter)
+    # This tensor and the storage's own object are two of the users.
+    storage = tensor.untyped_storage()
+    return tensor._base is None and torch._C._storage_Use_Count(storage._cdata) > 2
+
+
 class StreamSources:
     def __init__(self, are_all_at_hand: bool) -> None:
         """Unless they `are_all_at_hand`, one tensor may be a buffer that is filled again."""
@@ -21,31 +30,17 @@ class StreamSources:
         self.names_by_address: dict[int, str] = {}
         self.renamed: dict[str, list[str]] = {}
         """What a transform sent for each name."""
-        self._tensors: dict[int, weakref.ref[Any]] = {}
         self._tied: dict[str, list[str]] = {}
 
     def note(self, name: str, tensor: Any) -> None:
-        """It runs for every tensor, so it leaves all that it can for later."""
-        try:
-            address = tensor.data_ptr()
-        except (AttributeError, RuntimeError):
-            address = 0
-        if not (address := address or address_of(tensor)):
-            return
-        if address in self._tensors and self._is_tie(self._tensors[address](), tensor):
-            first = self.names_by_address[address]
-            self._tied.setdefault(first, [first]).append(name)
-        else:
-            self._tensors[address] = weakref.ref(tensor)
-            self.names_by_address[address] = name
+        address = address_of(tensor)
+        if address and (first := self.names_by_address.setdefault(address, name)) is not name:
+            self.note_repeat(first, name, tensor)
 
-    def _is_tie(self, earlier: Any, tensor: Any) -> bool:
-        if earlier is None or earlier.shape != tensor.shape:
-            return False
-        if earlier is not tensor:
-            return address_of(earlier) == address_of(tensor)
-        torch = sys.modules.get("torch")
-        return self._are_all_at_hand or bool(torch and isinstance(tensor, torch.nn.Parameter))
+    def note_repeat(self, first: str, name: str, tensor: Any) -> None:
+        """The tensor has the address that `first` had."""
+        if self._are_all_at_hand or _is_models_own(tensor):
+            self._tied.setdefault(first, [first]).append(name)
 
     @property
     def ties(self) -> Ties:
