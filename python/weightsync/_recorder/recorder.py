@@ -176,7 +176,7 @@ class Recorder:
         It raises `MismatchError` unless every weight is written whole, and every tensor is used by
         some rank of the replica. With an iterator that has no list, that shows only afterwards.
         """
-        is_expected = self._iterator_source is update._consumer and not update.partial
+        is_expected = self._is_expected(update)
         self._iterator_source = None
         with _aborting(update, seconds):
             tensors = update._listing()
@@ -196,6 +196,10 @@ class Recorder:
                 self._load(update, recording if tensors else None)
         if tensors is None and not update.partial:
             self._iterator_source = update._consumer
+
+    def _is_expected(self, update: Update) -> bool:
+        """Whether an update with no list is taken to have the recorded tensors."""
+        return self._iterator_source is update._consumer and not update.partial
 
     @contextmanager
     def _noting_damage(self, update: Update, written_by: Callable[[], Recording]) -> Iterator[None]:

@@ -263,6 +263,8 @@ class Driver:
     def close(self) -> None:
         """Closes the producer. The engines stay as they are, and can serve another driver."""
         self.producer.close()
+        for engine in self._last:
+            engine._hang_up()
 
     def __enter__(self) -> Driver:
         return self

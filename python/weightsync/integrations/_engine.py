@@ -5,9 +5,12 @@ from __future__ import annotations
 import http.client
 import json
 import re
+import select
+import socket
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
@@ -23,6 +26,7 @@ _LONGEST_ANSWER = 1 << 20
 _LONGEST_QUOTE = 1000
 # A consumer's name has 255 bytes, and the worker's place must fit after the engine's.
 _LONGEST_NAME = 200
+_LONGEST_IDLE_SECONDS = 0.5
 _VISIBLE = re.compile(r"[!-~]*")
 _HEADER_NAME = re.compile(r"[!-9;-~]+")
 _HEADER_VALUE = re.compile(r"[\t -~]*")
@@ -60,6 +64,15 @@ def _check_headers(headers: Mapping[str, str]) -> None:
             raise InvalidError(f"header {key} must be a str of ASCII, with no line break")
 
 
+def _is_open(idle: socket.socket | None) -> bool:
+    """An idle connection is readable only once the server has closed it."""
+    if idle is None:
+        return False
+    poller = select.poll()
+    poller.register(idle, select.POLLIN)
+    return not poller.poll(0)
+
+
 def _quote(answer: bytes) -> str:
     """Engines wrap their reason in JSON, as its `message`."""
     text = answer.decode(errors="replace")
@@ -93,23 +106,45 @@ class Engine(ABC):
         self._prefix = parts.path.rstrip("/")
         self._headers = {"Content-Type": "application/json", **(headers or {})}
         self._server = self._host, self._port, self._prefix, *self._headers.items()
+        self._idle: list[tuple[http.client.HTTPConnection, float]] = []
         self.url = url
         self.name = name or parts.netloc + self._prefix
         _check_name(self.name)
+
+    def _take_connection(self, seconds: float) -> http.client.HTTPConnection:
+        """The steps of one update share one. A server may close any that is idle for longer."""
+        with suppress(IndexError):
+            connection, since = self._idle.pop()
+            if time.monotonic() - since < _LONGEST_IDLE_SECONDS and _is_open(connection.sock):
+                connection.sock.settimeout(seconds)
+                return connection
+            connection.close()
+        return self._connection(self._host, self._port, timeout=seconds)
+
+    def _hang_up(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop()[0].close()
 
     def request(self, path: str, deadline: Deadline, body: Any = None, method: str = "POST") -> Any:
         """Sends `body` as JSON, and gives the answer's JSON, or None if it is something else."""
         what = f"{method} {path.partition('?')[0]}"
         data = None if body is None else json.dumps(body).encode()
-        connection = self._connection(self._host, self._port, timeout=deadline.left())
+        connection = self._take_connection(deadline.left())
         try:
-            with closing(connection):
-                connection.request(method, self._prefix + path, data, self._headers)
-                with connection.getresponse() as response:
-                    answer = response.read(_LONGEST_ANSWER)
+            connection.request(method, self._prefix + path, data, self._headers)
+            # A server may hold its answer's body until the head has been acknowledged.
+            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+            response = connection.getresponse()
+            answer = response.read(_LONGEST_ANSWER)
         except (OSError, http.client.HTTPException) as error:
+            connection.close()
             deadline.left()
             raise EngineError(f"{what} got no answer: {error}") from None
+        if response.isclosed() and response.status // 100 == 2:
+            self._idle.append((connection, time.monotonic()))
+        else:
+            connection.close()
         if response.status // 100 != 2:
             refusal = EngineError(f"{what} gave {response.status}: {_quote(answer)}")
             refusal.status = response.status

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from functools import partial as bind
-from typing import TypeVar
 
 from weightsync._errors import reason_for_peer
 from weightsync._report import Report
@@ -15,22 +13,7 @@ from weightsync.integrations import _workers
 from weightsync.integrations._deadlines import Deadline
 from weightsync.integrations._engine import Engine
 from weightsync.integrations._report import EngineReport
-
-Result = TypeVar("Result")
-
-
-def spawn(work: Callable[[], Result]) -> Future[Result]:
-    """Runs it on a thread that, unlike an executor's, does not keep Python from exiting."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="weightsync-driver", daemon=True).start()
-    return future
+from weightsync.integrations._threads import spawn
 
 
 def side_by_side(work: Callable[[Progress], None], engines: Iterable[Progress]) -> None:

@@ -13,8 +13,9 @@ from weightsync._report import Report
 from weightsync.integrations import _workers
 from weightsync.integrations._deadlines import Deadline, Deadlines
 from weightsync.integrations._engine import Engine
-from weightsync.integrations._progress import Progress, side_by_side, spawn
+from weightsync.integrations._progress import Progress, side_by_side
 from weightsync.integrations._report import EngineError
+from weightsync.integrations._threads import spawn
 
 # How long a request, or a worker's message, may take to arrive once its outcome is known.
 _LINGER_SECONDS = 2.0

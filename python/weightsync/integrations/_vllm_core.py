@@ -15,6 +15,7 @@ from weightsync._errors import AbortedError
 from weightsync.integrations._models import DAMAGED, NO_VERSION
 
 CHECK = "weightsync_check"
+UPDATE = "weightsync_update"
 CANCEL = "weightsync_cancel"
 
 
@@ -24,7 +25,6 @@ class WorkerState(NamedTuple):
     has_written: bool
     """To the served model, in that request."""
     is_damaged: bool
-    needs_memory: bool
 
 
 def _state_of(worker: Any) -> WorkerState:
@@ -34,6 +34,14 @@ def _state_of(worker: Any) -> WorkerState:
 
 def _check(worker: Any, update_info: dict[str, Any]) -> None:
     worker.weight_transfer_engine.check(update_info)
+
+
+def _needs_memory(worker: Any, update_info: dict[str, Any]) -> bool:
+    return bool(worker.weight_transfer_engine.needs_memory(update_info))
+
+
+def _drop_session(worker: Any) -> None:
+    worker._end_weight_update(refresh=False)
 
 
 def _note_checkpoint(worker: Any, is_held: bool) -> None:
@@ -48,7 +56,6 @@ class _Guard:
         self._call = core.model_executor.collective_rpc
         self._session: str | None = None
         self._is_damaged = False
-        self._needs_memory = True
         self._is_discarded = False
 
     def discard(self) -> None:
@@ -70,6 +77,8 @@ class _Guard:
             self._call(_check, timeout, args, kwargs)
             self._hear()
             return []
+        if method == UPDATE:
+            return self._update(timeout, *args)
         if method == CANCEL:
             if self._is_discarded or self._core.model_executor.is_sleeping:
                 raise AbortedError("the engine was asleep, so it has no version to go back to")
@@ -85,15 +94,34 @@ class _Guard:
     def _start(self, method: str, timeout: Any) -> Any:
         """A trainer that failed or died has left its session open, and no route tells of that."""
         if self._session == method:
-            return []
-        if self._session is not None:
+            self._session = None
+            self._call(_drop_session, timeout)
+        elif self._session is not None:
             self._finish(timeout)
-        if not self._needs_memory and method == "start_weight_update":
-            # Lending the cache's memory, and taking it back, would cost several times the copy.
-            self._core._set_kv_cache_reclaimable(False)
         results = self._call(method, timeout)
         self._session = method
         return results
+
+    def _update(self, timeout: Any, info: dict[str, Any], workers: int) -> list[dict[str, bool]]:
+        """Several of vLLM's calls in one request, since each costs a good part of the copy.
+
+        It ends the update too, and names the version, if it has that many `workers` and all commit.
+        """
+        needs_memory = self._call(_needs_memory, timeout, (info,))
+        if self._hear():
+            return [{"has_ended": False}]
+        if not any(needs_memory):
+            # Lending the cache's memory, and taking it back, would cost several times the copy.
+            self._core._set_kv_cache_reclaimable(False)
+        self._start("start_weight_update", timeout)
+        self._call("update_weights", timeout, ({**info, "raise_errors": False},))
+        # Only the driver knows how the workers of other data-parallel cores have fared.
+        is_alone = len(needs_memory) == workers
+        has_ended = not self._hear() and is_alone
+        if has_ended:
+            self._finish(timeout)
+            self._core.set_weight_version(str(info["version"]))
+        return [{"has_ended": has_ended}]
 
     def _request(self, method: str, timeout: Any, info: dict[str, Any]) -> Any:
         if method == "update_weights":
@@ -106,7 +134,6 @@ class _Guard:
 
     def _hear(self) -> list[str]:
         states: list[WorkerState] = self._call(_state_of)
-        self._needs_memory = any(state.needs_memory for state in states)
         if any(state.has_written for state in states):
             self._is_damaged = any(state.is_damaged for state in states)
             self._is_discarded = False

@@ -30,7 +30,7 @@ from weightsync._recorder.dry_run import writing_nothing
 from weightsync._recorder.model_state import Weight
 from weightsync._recorder.recorder import Recorder
 from weightsync._recorder.recording import Recording
-from weightsync._update import TensorInfo
+from weightsync._update import TensorInfo, Update
 from weightsync.integrations import _models
 from weightsync.integrations._vllm_defaults import has_default
 from weightsync.integrations._vllm_layerwise import LayersWithoutData
@@ -98,9 +98,12 @@ class VllmRecorder(Recorder):
             if isinstance(each, StageMissingLayer)
         )
 
-    def needs_memory(self) -> bool:
-        """Whether the next update, if it is like the last that was checked, takes GPU memory."""
-        return not self._is_plain or self._recording is None or bool(self._why_no_replay)
+    def needs_memory(self, update: Update) -> bool:
+        """Whether applying it may take GPU memory."""
+        tensors, last = update._listing(), self._recording
+        if last is None or self._why_no_replay or not self._is_plain:
+            return True
+        return not self._is_expected(update) if tensors is None else tensors is not last.tensors
 
     def _start(self, recording: Recording | None) -> None:
         if self._is_plain:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ from weightsync._errors import (
     SettingsError,
     reason_for_peer,
 )
+from weightsync._update import Update
 from weightsync.integrations._models import DAMAGED
 from weightsync.integrations._polling import polled
 from weightsync.integrations._vllm_core import WorkerState
@@ -109,9 +110,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def take_state(self) -> WorkerState:
         """For the engine's core."""
-        recorder = self._recorders.get(self._served)
-        needs_memory = recorder is None or recorder.needs_memory()
-        state = WorkerState(self._error, self._has_written, bool(self._damaged), needs_memory)
+        state = WorkerState(self._error, self._has_written, bool(self._damaged))
         self._error, self._has_written = "", False
         return state
 
@@ -155,6 +154,14 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         with self._reporting(raise_errors=False), set_current_vllm_config(self.vllm_config):
             self._take(UpdateInfo(**update_info), VllmRecorder.check)
 
+    def needs_memory(self, update_info: dict[str, Any]) -> bool:
+        """Whether the update on offer will take GPU memory."""
+        wanted = UpdateInfo(**update_info)
+        with self._reporting(raise_errors=False), self._offer(wanted) as update:
+            recorder = self._recorders.get(self._served)
+            return recorder is None or recorder.needs_memory(update)
+        return True
+
     def receive_weights(self, update_info: UpdateInfo) -> None:
         with self._reporting(update_info.raise_errors), set_current_vllm_config(self.vllm_config):
             try:
@@ -174,13 +181,15 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
             if consumer.transport == "nccl" and is_short:
                 consumer.release()
 
-    def _take(self, wanted: UpdateInfo, how: Callable[..., None]) -> Consumer:
-        consumer = self.consumer
-        if consumer is None:
+    def _offer(self, wanted: UpdateInfo) -> AbstractContextManager[Update]:
+        if self.consumer is None:
             raise InvalidError("call init_weight_transfer_engine first, with the endpoint")
-        with polled(consumer, wanted.version, wanted.timeout) as update:
+        return polled(self.consumer, wanted.version, wanted.timeout)
+
+    def _take(self, wanted: UpdateInfo, how: Callable[..., None]) -> Consumer:
+        with self._offer(wanted) as update:
             how(self._recorder(), update, seconds=wanted.seconds)
-        return consumer
+        return update._consumer
 
     def _recorder(self) -> VllmRecorder:
         if _weights_are_asleep():

@@ -15,7 +15,7 @@ from weightsync.integrations import _models
 from weightsync.integrations._deadlines import Deadline
 from weightsync.integrations._engine import Engine
 from weightsync.integrations._report import EngineError
-from weightsync.integrations._vllm_core import CANCEL, CHECK, install
+from weightsync.integrations._vllm_core import CANCEL, CHECK, UPDATE, install
 
 __all__ = ["Vllm", "register"]
 
@@ -79,7 +79,8 @@ class Vllm(Engine):
             "ignore": _models.checked_patterns("ignore", ignore),
             "spare": _models.checked_patterns("spare", spare),
         }
-        self._is_cleared = False
+        self._is_cleared = self._has_ended = False
+        self._world_size = 0
 
     def connect(self, settings: Mapping[str, Any], deadline: Deadline) -> int:
         try:
@@ -89,15 +90,17 @@ class Vllm(Engine):
                 remedy = "start vLLM with VLLM_SERVER_DEV_MODE=1, and give its URL without /v1"
                 raise EngineError(f"{error}; {remedy}") from None
             raise
+        self._world_size = int(workers)
         init_info = {**settings, **self._patterns}
         self.request("/init_weight_transfer_engine", deadline, {"init_info": init_info})
-        return self._workers or int(workers)
+        return self._workers or self._world_size
 
     def check(self, version: int, deadline: Deadline) -> None:
         update_info = {"version": version, "seconds": deadline.left()}
         self.request("/collective_rpc", deadline, {"method": CHECK, "args": [update_info]})
 
     def pause(self, deadline: Deadline) -> None:
+        self._has_ended = False
         # vLLM lends an update its cache's memory only after a pause that has cleared the cache.
         self._is_cleared = self.deadlines.reset_cache is not None
         path = f"/pause?mode={self._pause_mode}&clear_cache="
@@ -111,19 +114,27 @@ class Vllm(Engine):
             self.request(path + "false", deadline)
 
     def transfer(self, version: int, deadline: Deadline) -> None:
-        self.request("/start_weight_update", deadline)
+        steps, self._has_ended = self.deadlines, False
+        may_end = steps.finish and steps.set_version and not (steps.reset_cache and self._has_cache)
         # The producer hears of each worker's failure.
-        update_info = {"version": version, "seconds": deadline.left(), "raise_errors": False}
-        self.request("/update_weights", deadline, {"update_info": update_info})
+        update_info = {"version": version, "seconds": deadline.left()}
+        body = {"method": UPDATE, "args": [update_info, self._world_size if may_end else 0]}
+        answer = self.request("/collective_rpc", deadline, body)
+        self._has_ended = answer["results"][0]["has_ended"]
+
+    @property
+    def _has_cache(self) -> bool:
+        return not self._is_cleared or self.deadlines.pause is None
 
     def finish(self, deadline: Deadline) -> None:
-        self.request("/finish_weight_update", deadline)
+        if not self._has_ended:
+            self.request("/finish_weight_update", deadline)
 
     def cancel(self, deadline: Deadline) -> None:
         self.request("/collective_rpc", deadline, {"method": CANCEL})
 
     def reset_cache(self, deadline: Deadline) -> None:
-        if self._is_cleared and self.deadlines.pause is not None:
+        if not self._has_cache:
             return
         # A KV connector would give the old prefixes back.
         path = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
@@ -133,7 +144,8 @@ class Vllm(Engine):
         self.request("/reset_encoder_cache", deadline)
 
     def set_version(self, version: int, deadline: Deadline) -> None:
-        self.request("/update_weight_version", deadline, {"new_version": str(version)})
+        if not self._has_ended:
+            self.request("/update_weight_version", deadline, {"new_version": str(version)})
 
     def resume(self, deadline: Deadline) -> None:
         self.request("/resume", deadline)

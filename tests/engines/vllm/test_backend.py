@@ -14,6 +14,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 import weightsync
 from tiny_checkpoints import differences, quantising_nothing, tensors_of, write_checkpoint
+from weightsync.integrations import _vllm_model
 from weightsync.integrations.vllm import register
 
 
@@ -203,3 +204,16 @@ def test_a_release_that_is_not_tested_is_refused(dummy, endpoint, monkeypatch, r
         connected(*dummy, endpoint),
     ):
         pass
+
+
+def test_only_an_update_that_will_be_replayed_needs_no_memory(checkpoint, endpoint, monkeypatch):
+    monkeypatch.setattr(_vllm_model, "_needs_no_reload", lambda *_: True)
+    with connected(*load(checkpoint.folder), endpoint) as (sync, backend):
+        receive, answers = backend.receive_weights, []
+        backend.receive_weights = lambda info: (
+            answers.append(backend.needs_memory({})),
+            receive(info),
+        )
+        for source in dict, dict, iter, iter:
+            sync(source(checkpoint.tensors.items()))
+    assert answers == [True, False, True, False]
