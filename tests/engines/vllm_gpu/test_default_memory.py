@@ -21,7 +21,7 @@ def test_a_full_gpu_takes_an_update_through_the_loader_and_by_replay(tmp_path):
     try:
         server.wait()
         with Driver([Vllm(server.url)]) as driver:
-            for source in (iter, dict, iter, dict):
+            for source in (dict, iter, iter, dict):
                 version = trainer.step()
                 driver.update(source(trainer.weights.items()), version=version)
                 trainer.verify(server)
