@@ -6,6 +6,7 @@ import pytest
 import requests
 from serving import PATIENCE, URL, serving
 
+import weightsync
 from small_llama import greedy, small_model
 from weightsync.integrations import Deadlines, Driver, EngineError
 from weightsync.integrations.sglang import Sglang
@@ -59,7 +60,7 @@ def test_connecting_leaves_an_engine_serving(server):
 
 def test_an_update_with_no_tensors_is_refused(server):
     with server.drive() as driver:
-        with pytest.raises(EngineError, match="has no tensors"):
+        with pytest.raises(weightsync.InvalidError, match="must have some weights"):
             driver.update(iter(()), version=1)
         driver.update(small_model(6), version=2)
 
