@@ -16,7 +16,7 @@ include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Library.cmake)
 
-weightsync_sources(sources cli)
+weightsync_sources(sources cli bench/commands)
 add_executable(weightsync ${sources})
 target_link_libraries(weightsync PRIVATE weightsync_internal)
 

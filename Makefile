@@ -46,8 +46,8 @@ compare:
 	@scripts/compare.sh
 
 docs:
-	@scripts/build.sh common_base_settings_page
-	TEST_WRITE_DOCS=1 $(BUILD)/tests/common_base_settings_page
+	@scripts/build.sh common_settings_page
+	TEST_WRITE_DOCS=1 $(BUILD)/tests/common_settings_page
 
 lint:
 	@scripts/lint.sh

@@ -2,9 +2,9 @@
 find_package(MPI QUIET COMPONENTS C)
 
 # They also use the stand-in models and the timing of the `weightsync bench` commands.
-weightsync_sources(shared bench/support cli)
+weightsync_sources(shared bench/support bench/commands cli/trial)
 list(FILTER shared INCLUDE REGEX
-     "/(support/[^/]*|cli/(model[^/]*|(median|local_job|bench_collectives_rank)\\.c))$")
+     "/(support/[^/]*|trial/model[^/]*|(median|local_job|bench_collectives_rank)\\.c)$")
 add_library(bench_support STATIC ${shared})
 target_link_libraries(bench_support PUBLIC weightsync_internal)
 set_target_properties(bench_support PROPERTIES LINKER_LANGUAGE C)

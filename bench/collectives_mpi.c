@@ -9,8 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/bench_collectives_rank.h"
-#include "cli/local_job.h"
+#include "bench/commands/bench_collectives_rank.h"
+#include "cli/trial/local_job.h"
 #include "common/collective/call.h"
 
 static reduce_type current_type;

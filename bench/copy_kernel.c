@@ -4,12 +4,12 @@
 #include <stdlib.h>
 
 #include "bench/support/harness.h"
-#include "cli/median.h"
+#include "cli/trial/median.h"
 #include "common/base/clock.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/device/device.h"
-#include "common/transport/staging.h"
+#include "common/memory/staging.h"
 #include "kernels/fp8.h"
 
 enum {

@@ -11,9 +11,9 @@
 #include <stdlib.h>
 
 #include "bench/support/harness.h"
-#include "cli/median.h"
+#include "cli/trial/median.h"
 #include "common/base/clock.h"
-#include "producer/lane.h"
+#include "producer/send/lane.h"
 
 enum {
     MOST_LAYERS = 36,
@@ -117,8 +117,8 @@ static double run_lane(lane *self, const source *listed, bool has_base, bool enc
     uint64_t chunks = route_chunk_count(&self->route, listed->sent.stream_bytes);
     int64_t start = clock_now();
     lane_start(self, true);
-    baseline_start(self->baseline, (baseline_terms){1, 1, &listed->sent, has_base, false});
-    must(mover_use(&self->mover, GPU, stream, &failure));
+    delta_base_start(self->delta_base, (delta_base_terms){1, 1, &listed->sent, has_base, false});
+    must(plan_runner_use(&self->plan_runner, GPU, stream, &failure));
     must(lane_plan(self, listed, &failure));
     for (self->acked = 0; self->acked < chunks;) {
         bool passed = false;
@@ -127,12 +127,13 @@ static double run_lane(lane *self, const source *listed, bool has_base, bool enc
             continue;
         }
         must(chunk_marks_passed(&self->marks, self->acked, &passed, &failure));
-        must(passed && encodes ? baseline_take(self->baseline, self->acked, &failure) : WSYNC_OK);
+        must(passed && encodes ? delta_base_take(self->delta_base, self->acked, &failure)
+                               : WSYNC_OK);
         self->acked += passed;
     }
     must(lane_close(self, &listed->sent, &failure));
-    must(mover_drain(&self->mover, &failure));
-    must(baseline_finish(self->baseline, &failure));
+    must(plan_runner_drain(&self->plan_runner, &failure));
+    must(delta_base_finish(self->delta_base, &failure));
     return clock_seconds(clock_now() - start);
 }
 
@@ -146,10 +147,10 @@ static void time_finding(const char *chunk_size, double floor) {
                        &(narrowing){.tables = &(scale_tables){{NULL}}}, &failure));
     listed.id = 1;
     lane used = {.kind = TRANSPORT_TCP};
-    mover_init(&used.mover, true, values, NULL, pool);
+    plan_runner_init(&used.plan_runner, true, values, NULL, pool);
     must(tcp_transport.serve(&used.route, &(route_supply){.values = values, .gpu = GPU},
                              &used.ticket, &failure));
-    must(baseline_create(&used.baseline, &used.route, &used.mover, GPU, &failure));
+    must(delta_base_create(&used.delta_base, &used.route, &used.plan_runner, GPU, &failure));
     (void)run_lane(&used, &listed, false, false);
     double seconds[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
@@ -160,7 +161,7 @@ static void time_finding(const char *chunk_size, double floor) {
     double unchanged = run_lane(&used, &listed, true, false);
     train();
     double encoding = run_lane(&used, &listed, true, true);
-    double share = (double)baseline_bytes_in(used.baseline, UINT64_MAX) / (double)trained.bytes;
+    double share = (double)delta_base_bytes_in(used.delta_base, UINT64_MAX) / (double)trained.bytes;
     require(share > 0.01 && share < 0.015, "the patches are not those of the changes made");
     printf("chunk_size %-7s finding %6.1f ms, %.2f x the floor; with no changes %6.1f ms; with "
            "encoding %6.1f ms, to %.3f%%\n",

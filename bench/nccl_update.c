@@ -14,10 +14,10 @@
 #include <unistd.h>
 
 #include "bench/support/harness.h"
-#include "cli/local_job.h"
-#include "cli/median.h"
-#include "cli/model.h"
-#include "common/collective/nccl.h"
+#include "cli/trial/local_job.h"
+#include "cli/trial/median.h"
+#include "cli/trial/model.h"
+#include "common/collective/gpu/nccl.h"
 #include "common/device/device.h"
 
 #define PATIENCE (120 * SECOND)
@@ -28,17 +28,17 @@ enum {
 };
 
 /* Shared by all the ranks. */
-typedef struct board {
+typedef struct shm_rounds {
     model_shape shape;
     int ranks;
     int rounds;
     local_endpoint endpoint;
     nccl_id id;
     atomic_int arrivals;
-} board;
+} shm_rounds;
 
 typedef struct runner {
-    board *shared;
+    shm_rounds *shared;
     int rank;
     int meetings;
     wsync_device device;
@@ -91,8 +91,9 @@ static wsync_status open_bare(runner *self, wsync_error *error) {
         TRY(nccl_make_id(self->device, &self->shared->id, error));
     }
     TRY(meet(self, error));
-    nccl_seat seat = {.id = self->shared->id, .rank = self->rank, .ranks = self->shared->ranks};
-    return nccl_open(&self->bare, self->device, &seat,
+    nccl_rank_slot rank_slot = {
+        .id = self->shared->id, .rank = self->rank, .ranks = self->shared->ranks};
+    return nccl_open(&self->bare, self->device, &rank_slot,
                      (nccl_patience){PATIENCE, keep_waiting, NULL}, error);
 }
 
@@ -169,7 +170,7 @@ static double print_row(const runner *self, const char *name, double *seconds) {
 
 static wsync_status print_results(const runner *self, double *bare, double *ours,
                                   wsync_error *error) {
-    const board *shared = self->shared;
+    const shm_rounds *shared = self->shared;
     gpu_uuid uuid;
     char card[128];
     int version = 0;
@@ -201,7 +202,7 @@ static wsync_status run(runner *self, wsync_error *error) {
     return self->rank == 0 ? print_results(self, bare, ours, error) : WSYNC_OK;
 }
 
-static _Noreturn void become_rank(board *shared, int rank) {
+static _Noreturn void become_rank(shm_rounds *shared, int rank) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     runner self = {.shared = shared, .rank = rank};
     wsync_error error = WSYNC_ERROR_INIT;
@@ -220,7 +221,7 @@ static _Noreturn void become_rank(board *shared, int rank) {
 }
 
 int main(int count, char **arguments) {
-    board *shared =
+    shm_rounds *shared =
         mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     require(shared != MAP_FAILED, "out of memory");
     const char *usage = "usage: nccl_update [MODEL [CONSUMERS [ROUNDS]]]";

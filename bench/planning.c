@@ -7,11 +7,11 @@
 #include <stdlib.h>
 
 #include "bench/support/harness.h"
-#include "cli/model.h"
+#include "cli/trial/model.h"
 #include "common/base/clock.h"
-#include "common/protocol/atlas_codec.h"
+#include "common/plan/plan.h"
 #include "common/protocol/piece_codec.h"
-#include "common/tensor/plan.h"
+#include "common/protocol/shard_map_codec.h"
 
 enum {
     RUNS = 5,
@@ -61,21 +61,21 @@ static void hold_shards(manifest *held, int64_t rank, int64_t ranks) {
     }
 }
 
-static blob encode_atlas(int64_t ranks) {
+static blob encode_shard_map(int64_t ranks) {
     manifest held = {0};
     blob encoded = {0};
     blob first = {0};
     blob other = {0};
     blob regions = {0};
-    atlas_card card = {"tcp://10.128.100.100:45678", UINT64_MAX, true, {0}};
-    must(atlas_encode_header((size_t)ranks, &encoded, &failure));
+    shard_map_rank_info card = {"tcp://10.128.100.100:45678", UINT64_MAX, true, {0}};
+    must(shard_map_encode_header((size_t)ranks, &encoded, &failure));
     for (int64_t rank = 0; rank < ranks; rank++) {
         blob *catalog = rank == 0 ? &first : &other;
         hold_shards(&held, rank, ranks);
-        must(atlas_encode_holdings(&held, catalog, &regions, &failure));
+        must(shard_map_encode_holdings(&held, catalog, &regions, &failure));
         bool is_alike = rank > 0 && span_equals(blob_span(&first), blob_span(&other));
-        must(atlas_encode_rank(&card, is_alike ? 0 : NO_RANK, blob_span(&regions), &encoded,
-                               &failure));
+        must(shard_map_encode_rank(&card, is_alike ? 0 : NO_RANK, blob_span(&regions), &encoded,
+                                   &failure));
         require(is_alike || blob_append(&encoded, catalog->data, catalog->size), "out of memory");
     }
     manifest_destroy(&held);
@@ -113,7 +113,7 @@ static void build_table(plan *copies, const piece_list *list) {
 
 typedef enum phase {
     DECODING,
-    SOURCING,
+    SOURCE_CHOICE,
     ENCODING,
     TABLES,
     PHASES
@@ -139,14 +139,14 @@ static int64_t lap(void) {
 /* From nothing, as in a consumer's first update. */
 static result plan_once(span encoded) {
     result run = {0};
-    atlas holders = {0};
-    sourcing sources = {0};
+    shard_map holders = {0};
+    source_choice sources = {0};
     blob asked = {0};
     lap();
-    must(atlas_decode(&holders, encoded, &failure));
+    must(shard_map_decode(&holders, encoded, &failure));
     run.times[DECODING] = lap();
-    must(sourcing_build(&sources, &holders, wants, engine.count, NULL, &failure));
-    run.times[SOURCING] = lap();
+    must(source_choice_build(&sources, &holders, wants, engine.count, NULL, &failure));
+    run.times[SOURCE_CHOICE] = lap();
     for (size_t rank = 0; rank < sources.rank_count; rank++) {
         must(piece_list_encode(&sources.lists[rank], &asked, &failure));
     }
@@ -171,8 +171,8 @@ static result plan_once(span encoded) {
     run.wants_bytes = asked.size;
     free(plans);
     blob_destroy(&asked);
-    sourcing_destroy(&sources);
-    atlas_destroy(&holders);
+    source_choice_destroy(&sources);
+    shard_map_destroy(&holders);
     return run;
 }
 
@@ -189,10 +189,11 @@ int main(int argc, char **argv) {
     describe_model();
     printf("Qwen3-30B-A3B, %zu tensors; rank %d of %d wants %.1f GB. CPU time, median of %d.\n\n",
            engine.count, CONSUMER_RANK, CONSUMER_RANKS, (double)wanted_bytes / 1e9, RUNS);
-    printf("| Producers | Atlas, kB | Wants, kB | Pieces | Decode, ms | Source, ms | Encode, ms | "
-           "Tables, ms | Total, ms |\n|--:|--:|--:|--:|--:|--:|--:|--:|--:|\n");
+    printf(
+        "| Producers | Shard map, kB | Wants, kB | Pieces | Decode, ms | Source, ms | Encode, ms | "
+        "Tables, ms | Total, ms |\n|--:|--:|--:|--:|--:|--:|--:|--:|--:|\n");
     for (int64_t ranks = 1; ranks <= most; ranks *= 4) {
-        blob encoded = encode_atlas(ranks);
+        blob encoded = encode_shard_map(ranks);
         result runs[RUNS];
         for (int i = 0; i < RUNS; i++) {
             runs[i] = plan_once(blob_span(&encoded));

@@ -19,10 +19,10 @@
 #include <zmq.h>
 
 #include "bench/support/harness.h"
-#include "cli/median.h"
+#include "cli/trial/median.h"
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "common/protocol/key.h"
+#include "common/control/key.h"
 
 #define MIB (UINT64_C(1) << 20)
 

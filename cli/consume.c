@@ -1,15 +1,15 @@
 /* weightsync consume: writes what a producer sends to a safetensors file. */
 #include <inttypes.h>
 
+#include "checkpoint/file_sink.h"
 #include "cli/interrupt.h"
 #include "cli/options.h"
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"
-#include "common/base/settings.h"
-#include "consumer/file_sink.h"
-#include "consumer/pieces.h"
+#include "common/settings/settings.h"
+#include "consumer/output/pieces.h"
 
 #define REOFFER_POLL_SECONDS 0.05
 
@@ -49,8 +49,8 @@ static wsync_status print_update(const receiver *self, int64_t version, const fi
 }
 
 /* A producer that withdraws an offer and stays has a newer one coming. If it does not come, this
- * gives the failure that is already in `error`. An offer that is polled is kept for the next poll.
- */
+ * gives the failure that is already in `error`. An offer that is polled is kept for the next
+ * poll. */
 static wsync_status await_newer_offer(receiver *self, const wsync_update *failed,
                                       wsync_error *error) {
     int64_t deadline = clock_now() + self->accept_timeout;

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "cli/output.h"
-#include "cli/trial.h"
+#include "cli/trial/trial.h"
 
 enum {
     VERSIONS = 4

@@ -5,7 +5,7 @@
 
 #include "cli/interrupt.h"
 #include "cli/output.h"
-#include "cli/trial.h"
+#include "cli/trial/trial.h"
 #include "common/device/device.h"
 #include "common/transport/transport.h"
 

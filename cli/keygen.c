@@ -1,7 +1,7 @@
 /* weightsync keygen: makes the key that both ends of a tcp:// endpoint hold. */
 #include "cli/options.h"
 #include "cli/output.h"
-#include "common/protocol/key.h"
+#include "common/control/key.h"
 
 static const command_flag flags[] = {
     {"json", NULL, "print one JSON object", false},

@@ -6,7 +6,7 @@
 #include "cli/output.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/base/spelling.h"
+#include "common/settings/spelling.h"
 
 enum {
     EXIT_USAGE = 2

@@ -8,8 +8,8 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/base/settings_value.h"
-#include "common/base/spelling.h"
+#include "common/settings/settings_value.h"
+#include "common/settings/spelling.h"
 
 enum {
     MAX_OWN_FLAGS = 32,

@@ -1,12 +1,12 @@
 /* weightsync produce: serves a checkpoint on disk, or each one that a trainer saves. */
 #include <inttypes.h>
 
+#include "checkpoint/watch.h"
 #include "cli/interrupt.h"
 #include "cli/options.h"
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "common/base/log.h"
-#include "producer/watch.h"
 
 #define WATCH_INTERVAL (20 * MILLISECOND)
 
@@ -153,7 +153,7 @@ static wsync_status publish_next(server *self, wsync_error *error) {
 
 static wsync_status catch_up(server *self, wsync_error *error) {
     int64_t version = 0;
-    checkpoint *model = producer_has_laggard(self->producer)
+    checkpoint *model = producer_has_consumer_behind(self->producer)
                             ? watch_reopen(self->watcher, clock_now(), &version)
                             : NULL;
     if (!model) {

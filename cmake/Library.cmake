@@ -30,7 +30,9 @@ set_source_files_properties(common/base/version.c PROPERTIES
                             COMPILE_DEFINITIONS WSYNC_RELEASE="${PROJECT_VERSION}")
 
 # Everything, with internal names visible: for the program, the tests and the benchmarks.
-add_library(weightsync_internal STATIC)
+# Only it reads and writes checkpoints.
+weightsync_sources(checkpoint_sources checkpoint)
+add_library(weightsync_internal STATIC ${checkpoint_sources})
 target_link_libraries(weightsync_internal PUBLIC weightsync_objects weightsync_dependencies)
 set_target_properties(weightsync_internal PROPERTIES LINKER_LANGUAGE C)
 

@@ -1,4 +1,5 @@
-/* A consumer between updates: its life, its wishes, and its wait for an offer. */
+/* A consumer between updates: opening and closing, binding and selecting, and waiting for an
+ * offer. */
 #include "consumer/consumer.h"
 
 #include <math.h>
@@ -6,26 +7,26 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/protocol/atlas_codec.h"
-#include "consumer/assembly.h"
+#include "common/protocol/shard_map_codec.h"
 #include "consumer/atomic/atomic.h"
-#include "consumer/load.h"
+#include "consumer/output/load.h"
+#include "consumer/transfer/assembly.h"
 
 static wsync_status start(wsync_consumer *self, const wsync_settings *chosen,
                           wsync_observer inner_observer, void *context, wsync_error *error) {
-    party *own = &self->party;
-    TRY(party_init(own, chosen, error));
+    resources *own = &self->resources;
+    TRY(resources_init(own, chosen, error));
     if (own->values.name[0] == '\0') {
         char host[128] = "";
         (void)gethostname(host, sizeof(host) - 1);
         (void)snprintf(own->values.name, sizeof(own->values.name), "%s:%d", host, (int)getpid());
     }
-    TRY(party_check_replica(&own->values, error));
-    TRY(feed_set_init(&self->feeds, own, error));
-    self->machine = &self->feeds.feeds[0]->machine;
+    TRY(resources_check_replica(&own->values, error));
+    TRY(connection_set_init(&self->connections, own, error));
+    self->machine = &self->connections.connections[0]->machine;
     self->transport = "";
     self->update = (wsync_update){.consumer = self, .tensors = &self->streamed};
-    mover_init(&self->mover, false, &own->values, &own->pump.waiter, own->pool);
+    plan_runner_init(&self->plan_runner, false, &own->values, &own->event_loop.waiter, own->pool);
     if (inner_observer != NULL) {
         own->values.observer = inner_observer;
         own->values.observer_context = context;
@@ -34,7 +35,8 @@ static wsync_status start(wsync_consumer *self, const wsync_settings *chosen,
     }
     channel *connector = NULL;
     TRY(channel_connect(&own->values, "sync", &connector, error));
-    return pump_start(&own->pump, connector, &own->values, feed_set_hooks(&self->feeds), error);
+    return event_loop_start(&own->event_loop, connector, &own->values,
+                            connection_set_hooks(&self->connections), error);
 }
 
 static void release_memory(wsync_consumer *self) {
@@ -42,18 +44,18 @@ static void release_memory(wsync_consumer *self) {
     patching_release(&self->patching);
     kept_plan_destroy(&self->apply_plan);
     kept_plan_destroy(&self->verify_plan);
-    for (size_t i = 0; i < self->feeds.count; i++) {
-        kept_plan_destroy(&self->feeds.feeds[i]->plan);
-        chunk_marks_destroy(&self->feeds.feeds[i]->marks);
+    for (size_t i = 0; i < self->connections.count; i++) {
+        kept_plan_destroy(&self->connections.connections[i]->plan);
+        chunk_marks_destroy(&self->connections.connections[i]->marks);
     }
-    mover_release(&self->mover);
+    plan_runner_release(&self->plan_runner);
 }
 
 static void destroy(wsync_consumer *self) {
     atomic_destroy(self->atomic);
-    party_destroy(&self->party);
+    resources_destroy(&self->resources);
     release_memory(self);
-    feed_set_destroy(&self->feeds);
+    connection_set_destroy(&self->connections);
     assembly_destroy(&self->assembly);
     manifest_destroy(&self->listed);
     manifest_destroy(&self->streamed);
@@ -87,52 +89,52 @@ wsync_status wsync_consumer_open(const wsync_settings *chosen, wsync_consumer **
 }
 
 void wsync_consumer_close(wsync_consumer *consumer) {
-    if (consumer == NULL || party_is_inherited(&consumer->party)) {
+    if (consumer == NULL || resources_is_inherited(&consumer->resources)) {
         return;
     }
     if (consumer->atomic != NULL) {
         atomic_close(consumer);
     } else {
         wsync_update_abort(&consumer->update, "the consumer was closed");
-        pump_stop(&consumer->party.pump);
-        feed_set_say_goodbye(&consumer->feeds);
+        event_loop_stop(&consumer->resources.event_loop);
+        connection_set_say_goodbye(&consumer->connections);
     }
     destroy(consumer);
 }
 
 void wsync_consumer_cancel(wsync_consumer *consumer) {
-    pump_cancel(&consumer->party.pump);
+    event_loop_cancel(&consumer->resources.event_loop);
 }
 
 wsync_state wsync_consumer_state(wsync_consumer *consumer, int64_t *version) {
     /* A forked child may have inherited the lock held. */
-    bool locks = !party_is_inherited(&consumer->party);
+    bool locks = !resources_is_inherited(&consumer->resources);
     if (locks) {
-        pump_lock(&consumer->party.pump);
+        event_loop_lock(&consumer->resources.event_loop);
     }
     wsync_state state = consumer->machine->state;
     if (state == WSYNC_READY && version != NULL) {
         *version = consumer->machine->version;
     }
     if (locks) {
-        pump_unlock(&consumer->party.pump);
+        event_loop_unlock(&consumer->resources.event_loop);
     }
     return state;
 }
 
-void consumer_spoil(wsync_consumer *self) {
-    pump_lock(&self->party.pump);
-    consumer_machine_spoil(self->machine);
-    pump_unlock(&self->party.pump);
+void consumer_mark_dirty(wsync_consumer *self) {
+    event_loop_lock(&self->resources.event_loop);
+    consumer_machine_mark_dirty(self->machine);
+    event_loop_unlock(&self->resources.event_loop);
 }
 
 /* Pieces of several ranks are put together in scratch memory, so only rank 0's route is lent. */
 void consumer_lend(wsync_consumer *consumer, bool is_lent) {
     if (consumer->atomic == NULL) {
-        pump_lock(&consumer->party.pump);
+        event_loop_lock(&consumer->resources.event_loop);
         consumer->update.lead->routes.is_lent = is_lent;
         route_set_tidy(&consumer->update.lead->routes);
-        pump_unlock(&consumer->party.pump);
+        event_loop_unlock(&consumer->resources.event_loop);
     }
 }
 
@@ -141,7 +143,7 @@ const char *wsync_consumer_transport(const wsync_consumer *consumer) {
 }
 
 wsync_status consumer_check_idle(const wsync_consumer *self, wsync_error *error) {
-    if (party_is_inherited(&self->party)) {
+    if (resources_is_inherited(&self->resources)) {
         return error_set(error, WSYNC_ERR_INVALID, "a consumer cannot be used after a fork");
     }
     if (self->update.stage == UPDATE_READING) {
@@ -161,13 +163,13 @@ wsync_status wsync_consumer_bind(wsync_consumer *consumer, const wsync_view *vie
     if (!view_list_equals(&bound->list, views, count)) {
         TRY(binding_replace(bound, views, count, error));
         consumer->verify_plan.is_built = false;
-        consumer->wishes++;
+        consumer->binding_generation++;
     }
     consumer->binds++;
-    consumer->wishes += bound->flags != flags;
+    consumer->binding_generation += bound->flags != flags;
     bound->flags = flags;
-    TRY(party_claim_gpu(&consumer->party, bound->list.gpu, NULL, error));
-    return atomic_note_wishes(consumer, error);
+    TRY(resources_claim_gpu(&consumer->resources, bound->list.gpu, NULL, error));
+    return atomic_note_binding(consumer, error);
 }
 
 static bool selects_the_same(const name_filter *selection, const char *const *patterns,
@@ -198,16 +200,16 @@ wsync_status wsync_consumer_select(wsync_consumer *consumer, const char *const *
     name_filter_destroy(status == WSYNC_OK ? &consumer->selection : &made);
     if (status == WSYNC_OK) {
         consumer->selection = made;
-        consumer->wishes++;
+        consumer->binding_generation++;
     }
-    return status == WSYNC_OK ? atomic_note_wishes(consumer, error) : status;
+    return status == WSYNC_OK ? atomic_note_binding(consumer, error) : status;
 }
 
 wsync_status wsync_consumer_release(wsync_consumer *consumer, wsync_error *error) {
     TRY(consumer_check_idle(consumer, error));
     release_memory(consumer);
-    for (size_t i = 0; i < consumer->feeds.count; i++) {
-        route_set_release(&consumer->feeds.feeds[i]->routes);
+    for (size_t i = 0; i < consumer->connections.count; i++) {
+        route_set_release(&consumer->connections.connections[i]->routes);
     }
     if (consumer->atomic != NULL) {
         atomic_release(consumer);
@@ -217,12 +219,12 @@ wsync_status wsync_consumer_release(wsync_consumer *consumer, wsync_error *error
 
 /* With the lock held. */
 static wsync_status await_offer(wsync_consumer *self, int64_t patience, wsync_error *error) {
-    pump *post = &self->party.pump;
+    event_loop *post = &self->resources.event_loop;
     int64_t deadline = clock_now() + patience;
-    pump_deliver(post);
+    event_loop_deliver(post);
     /* Only now, since a drop that came before this poll is not meant for it. The worker that fills
      * a spare copy always polls, and is not to be stopped. */
-    self->machine->is_polling = !self->party.values.atomic;
+    self->machine->is_polling = !self->resources.values.atomic;
     self->machine->interruption.status = WSYNC_OK;
     while (self->machine->pending.update == 0) {
         if (self->machine->interruption.status != WSYNC_OK) {
@@ -232,13 +234,13 @@ static wsync_status await_offer(wsync_consumer *self, int64_t patience, wsync_er
         if (self->machine->refusal.status != WSYNC_OK) {
             return error_set(error, WSYNC_ERR_PROTOCOL,
                              "the producer on endpoint %s refuses this consumer: %s",
-                             self->party.values.endpoint, self->machine->refusal.message);
+                             self->resources.values.endpoint, self->machine->refusal.message);
         }
         int64_t left = deadline - clock_now();
         if (left <= 0) {
             break;
         }
-        TRY(pump_pause(post, left, error));
+        TRY(event_loop_wait(post, left, error));
         post->hooks.tidy(post->hooks.context);
     }
     return WSYNC_OK;
@@ -257,11 +259,11 @@ static wsync_status take_offer(wsync_consumer *self, wsync_error *error) {
         self->arrived = self->streamed;
         self->streamed = spare;
     }
-    self->feeds.held_until = 0;
+    self->connections.held_until = 0;
     self->update = (wsync_update){.consumer = self,
                                   .offer = self->machine->taken,
                                   .tensors = &self->streamed,
-                                  .lead = self->feeds.feeds[0],
+                                  .lead = self->connections.connections[0],
                                   .stage = UPDATE_UNREAD,
                                   .failure = WSYNC_ERROR_INIT};
     return !needs_listing(self) || blob_assign(&self->encoded, blob_span(&self->machine->manifest))
@@ -273,29 +275,29 @@ static wsync_status list_tensors(wsync_consumer *self, wsync_error *error) {
     wsync_update *update = &self->update;
     manifest_clear(&self->streamed);
     if (update->offer.epoch != self->listed_epoch) {
-        TRY(feed_set_arrange(&self->feeds, NULL, NULL, error));
+        TRY(connection_set_arrange(&self->connections, NULL, NULL, error));
     }
     if (needs_listing(self)) {
         self->listed_id = 0;
         self->listings++;
         manifest_clear(&self->listed);
         wsync_status status =
-            update->offer.atlas
-                ? atlas_decode(&self->assembly.holders, blob_span(&self->encoded), error)
+            update->offer.shard_map
+                ? shard_map_decode(&self->assembly.holders, blob_span(&self->encoded), error)
                 : message_decode_entries(&self->listed, blob_span(&self->encoded), error);
         TRY(status);
         self->listed_id = update->offer.manifest;
         self->listed_epoch = update->offer.epoch;
     }
     if (update->offer.manifest != 0) {
-        update->tensors = update->offer.atlas ? &self->assembly.holders.tensors : &self->listed;
+        update->tensors = update->offer.shard_map ? &self->assembly.holders.tensors : &self->listed;
     }
     return WSYNC_OK;
 }
 
 static wsync_status explain_silence(const wsync_consumer *self, bool has_joined,
                                     wsync_error *error) {
-    const settings *values = &self->party.values;
+    const settings *values = &self->resources.values;
     return error_set(error, WSYNC_ERR_TIMEOUT,
                      has_joined ? "the producer on endpoint %s offered nothing within %g s"
                                 : "no producer appeared on endpoint %s within %g s",
@@ -316,7 +318,7 @@ wsync_status wsync_consumer_poll(wsync_consumer *consumer, double seconds, wsync
     }
     wsync_update_abort(own, "the consumer polled again before it had finished the update");
     TRY(consumer_check_idle(consumer, error));
-    int64_t patience = insists ? consumer->party.values.accept_timeout
+    int64_t patience = insists ? consumer->resources.values.accept_timeout
                                : (int64_t)(fmin(seconds, clock_seconds(LONGEST_DURATION)) * SECOND);
     if (consumer->atomic != NULL) {
         TRY(atomic_poll(consumer, patience, error));
@@ -325,7 +327,7 @@ wsync_status wsync_consumer_poll(wsync_consumer *consumer, double seconds, wsync
                    ? explain_silence(consumer, atomic_has_joined(consumer), error)
                    : WSYNC_OK;
     }
-    pump_lock(&consumer->party.pump);
+    event_loop_lock(&consumer->resources.event_loop);
     wsync_status status = await_offer(consumer, patience, error);
     consumer->machine->is_polling = false;
     bool is_taken = status == WSYNC_OK && consumer_machine_take(consumer->machine);
@@ -333,7 +335,7 @@ wsync_status wsync_consumer_poll(wsync_consumer *consumer, double seconds, wsync
     if (is_taken) {
         status = take_offer(consumer, &own->failure);
     }
-    pump_unlock(&consumer->party.pump);
+    event_loop_unlock(&consumer->resources.event_loop);
     if (!is_taken) {
         return status == WSYNC_OK && insists ? explain_silence(consumer, has_joined, error)
                                              : status;

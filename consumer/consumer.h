@@ -4,12 +4,12 @@
 
 #include <weightsync/weightsync.h>
 
-#include "consumer/binding.h"
-#include "consumer/feed_set.h"
-#include "consumer/held_tensors.h"
+#include "consumer/input/connection_set.h"
 #include "consumer/language_binding.h"
-#include "consumer/patching.h"
-#include "consumer/scratch.h"
+#include "consumer/output/binding.h"
+#include "consumer/output/held_tensors.h"
+#include "consumer/output/scratch.h"
+#include "consumer/transfer/patching.h"
 
 typedef enum update_stage {
     UPDATE_OVER, /* committed or failed, and nothing of it is still running */
@@ -29,21 +29,21 @@ struct wsync_update {
     bool is_touched;
     wsync_error failure;
 
-    feed *lead;
+    connection *lead;
     bool applies;
     write_hook hook;
     bool is_reread; /* the destinations, before asking for a delta */
     bool is_assembled;
     bool has_digests;
-    uint32_t digest_base; /* how many of the mover's digests are of destinations */
+    uint32_t digest_base; /* how many of the plan runner's digests are of destinations */
     uint64_t received;    /* bytes of the chunks started */
-    size_t turn;          /* among the feeds */
+    size_t turn;          /* among the connections */
 };
 
 /* What a match and a plan for apply were made from. */
 typedef struct apply_basis {
     uint64_t manifest;
-    uint64_t wishes;
+    uint64_t binding_generation;
     uint64_t partial;
     uint64_t route;
 } apply_basis;
@@ -59,7 +59,7 @@ typedef struct use {
 
 /* What is wanted of an update in pieces, and who sends each. Starts zeroed. */
 typedef struct assembly {
-    atlas holders;
+    shard_map holders;
     want *wants;
     uint32_t *first_uses; /* for each want */
     size_t count;
@@ -68,13 +68,13 @@ typedef struct assembly {
     use *uses; /* in the producer's order */
     size_t use_count;
     size_t use_capacity;
-    sourcing sourced;
+    source_choice sourced;
     blob sources; /* a bit for each rank that is read */
     uint64_t bytes;
 
     uint64_t plans;   /* how many there have been */
     uint64_t listing; /* that the last was made from, like the next two; 0 if it failed */
-    uint64_t wishes;
+    uint64_t binding_generation;
     bool applies;
 } assembly;
 
@@ -102,13 +102,13 @@ typedef struct atomic_side atomic_side;
 
 struct wsync_consumer {
     atomic_side *atomic; /* NULL unless it reads from a spare copy */
-    party party;
-    feed_set feeds;
-    consumer_machine *machine; /* rank 0's, under the pump's lock */
-    mover mover;
+    resources resources;
+    connection_set connections;
+    consumer_machine *machine; /* rank 0's, under the event loop's lock */
+    plan_runner plan_runner;
     const char *transport;
 
-    manifest listed; /* the last that came with an offer, unless that was an atlas */
+    manifest listed; /* the last that came with an offer, unless that was a shard map */
     uint64_t listed_epoch;
     uint64_t listed_id;
     uint64_t listings; /* how many there have been */
@@ -119,8 +119,8 @@ struct wsync_consumer {
 
     name_filter selection;
     binding binding;
-    uint64_t wishes; /* rises when either changes */
-    uint64_t binds;  /* and this with every bind, since new memory may have the old addresses */
+    uint64_t binding_generation; /* rises when either changes */
+    uint64_t binds; /* and this with every bind, since new memory may have the old addresses */
     held_tensors held;
     apply_basis matched;
     apply_basis planned;
@@ -142,9 +142,9 @@ WSYNC_MUST_USE wsync_status consumer_open_inner(const wsync_settings *chosen,
 WSYNC_MUST_USE wsync_status consumer_check_idle(const wsync_consumer *self, wsync_error *error);
 
 /* Without the lock: what it holds was found to be wrong. */
-void consumer_spoil(wsync_consumer *self);
+void consumer_mark_dirty(wsync_consumer *self);
 
-/* Rereads the destinations. The mover's digest number i is then that of holder i. */
+/* Rereads the destinations. The plan runner's digest number i is then that of holder i. */
 WSYNC_MUST_USE wsync_status consumer_take_digests(wsync_consumer *self, wsync_stream stream,
                                                   wsync_error *error);
 

@@ -1,5 +1,5 @@
 /* Asking the producer which tensors no rank of a replica uses. */
-#include "consumer/reading.h"
+#include "consumer/transfer/reading.h"
 
 /* Sets a bit of `bits`, which starts empty, for each index. */
 static wsync_status pack(const wsync_update *update, const size_t *indices, size_t count,
@@ -38,7 +38,7 @@ static wsync_status ask(wsync_consumer *self, span own, size_t *indices, size_t 
     span common = own;
     while (machine->awaits_unused) {
         TRY(consumer_machine_check(machine, error));
-        TRY(pump_pause(&self->party.pump, WAITER_INTERVAL, error));
+        TRY(event_loop_wait(&self->resources.event_loop, WAITER_INTERVAL, error));
         common = blob_span(&machine->unused);
     }
     *count = unpack(own, common, indices);
@@ -62,9 +62,9 @@ static wsync_status find_unused(wsync_update *update, size_t *indices, size_t *c
     blob own = {0};
     wsync_status status = *count > 0 ? pack(update, indices, *count, &own, error) : WSYNC_OK;
     if (status == WSYNC_OK) {
-        pump_lock(&self->party.pump);
+        event_loop_lock(&self->resources.event_loop);
         status = ask(self, blob_span(&own), indices, count, error);
-        pump_unlock(&self->party.pump);
+        event_loop_unlock(&self->resources.event_loop);
     }
     blob_destroy(&own);
     return status;

@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "consumer/atomic/atomic.h"
-#include "consumer/pieces.h"
-#include "consumer/reading.h"
+#include "consumer/output/pieces.h"
+#include "consumer/transfer/reading.h"
 
 int64_t wsync_update_version(const wsync_update *update) {
     return update->offer.version;
@@ -54,9 +54,9 @@ static wsync_status begin(wsync_update *update, wsync_error *error) {
     bool is_under_way = update->is_held && update->stage != UPDATE_UNREAD;
     TRY(is_under_way ? reading_check(update, error) : reading_check_unread(update, error));
     update->is_begun = true;
-    pump_lock(&self->party.pump);
+    event_loop_lock(&self->resources.event_loop);
     consumer_machine_touch(self->machine, clock_now());
-    pump_unlock(&self->party.pump);
+    event_loop_unlock(&self->resources.event_loop);
     atomic_show_state(self);
     return WSYNC_OK;
 }
@@ -74,10 +74,10 @@ static wsync_status hold(wsync_update *update, double seconds, wsync_error *erro
         return error_set(error, WSYNC_ERR_INVALID, "cannot hold an update for %g seconds", seconds);
     }
     update->is_held = true;
-    pump_lock(&self->party.pump);
-    self->feeds.held_until =
+    event_loop_lock(&self->resources.event_loop);
+    self->connections.held_until =
         clock_now() + (int64_t)(fmin(seconds, clock_seconds(LONGEST_DURATION)) * SECOND);
-    pump_unlock(&self->party.pump);
+    event_loop_unlock(&self->resources.event_loop);
     return WSYNC_OK;
 }
 
@@ -89,10 +89,10 @@ wsync_status wsync_update_report_loader(wsync_update *update, uint64_t count, co
                                         wsync_error *error) {
     wsync_consumer *self = update->consumer;
     TRY(reading_conclude(update, reading_check(update, &update->failure), error));
-    pump_lock(&self->party.pump);
+    event_loop_lock(&self->resources.event_loop);
     self->machine->loader_tensors = count;
     error_write(&self->machine->why_loader, WSYNC_OK, "%s", why != NULL ? why : "");
-    pump_unlock(&self->party.pump);
+    event_loop_unlock(&self->resources.event_loop);
     return WSYNC_OK;
 }
 
@@ -125,15 +125,15 @@ void wsync_update_abort(wsync_update *update, const char *reason) {
 
 void update_note_progress(wsync_update *update) {
     wsync_consumer *self = update->consumer;
-    pump_lock(&self->party.pump);
+    event_loop_lock(&self->resources.event_loop);
     self->machine->worked_at = clock_now();
-    pump_unlock(&self->party.pump);
+    event_loop_unlock(&self->resources.event_loop);
 }
 
 bool update_is_withdrawn(const wsync_update *update) {
     wsync_consumer *self = update->consumer;
-    pump_lock(&self->party.pump);
+    event_loop_lock(&self->resources.event_loop);
     bool is_connected = self->machine->epoch == update->offer.epoch;
-    pump_unlock(&self->party.pump);
+    event_loop_unlock(&self->resources.event_loop);
     return update->stage == UPDATE_OVER && !update->is_touched && is_connected;
 }

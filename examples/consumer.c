@@ -28,8 +28,8 @@ static wsync_status receive_in_place(wsync_consumer *consumer, wsync_error *erro
     wsync_update *update = NULL;
     wsync_status status = wsync_consumer_bind(consumer, views, 2, 0, error);
     if (status == WSYNC_OK) {
-        /* An engine would poll for 0 seconds between batches, and go on serving if update is NULL.
-         */
+        /* An engine would poll for 0 seconds between batches, and go on serving if update is
+         * NULL. */
         status = wsync_consumer_poll(consumer, WSYNC_ACCEPT_TIMEOUT, &update, error);
     }
     if (status == WSYNC_OK) {

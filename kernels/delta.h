@@ -41,8 +41,8 @@ typedef struct delta_search {
     delta_changes found;
 } delta_search;
 
-/* Where a run's words lie: word i is element `first + i`, in row-major order, of a strided block.
- */
+/* Where a run's words lie: word i is element `first + i`, in row-major order, of a strided
+ * block. */
 typedef struct delta_target {
     delta_run run;
     uint64_t address; /* of the block's first element; a multiple of the width */

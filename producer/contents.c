@@ -27,9 +27,9 @@ wsync_status contents_check_full(const narrowing *rule, const manifest *tensors,
 wsync_status contents_check(wsync_producer *self, wsync_error *error) {
     const sending *update = &self->update;
     const manifest *tensors = producer_all_tensors(self);
-    uint64_t listing = update->atlas.size > 0   ? self->concert.atlas_id
-                       : update->listed != NULL ? update->listed->manifest_id
-                                                : 0;
+    uint64_t listing = update->shard_map.size > 0 ? self->rank_update.shard_map_id
+                       : update->listed != NULL   ? update->listed->manifest_id
+                                                  : 0;
     if (!update->options.partial) {
         if (listing == 0 || listing != self->checked_listing) {
             TRY(contents_check_full(&self->narrowing, tensors, error));
@@ -37,11 +37,11 @@ wsync_status contents_check(wsync_producer *self, wsync_error *error) {
         self->checked_listing = listing;
         return WSYNC_OK;
     }
-    pump_lock(&self->party.pump);
+    event_loop_lock(&self->resources.event_loop);
     wsync_status status = changes_list(&self->changes, tensors, listing, error);
     if (update->is_offered) {
         self->machine.offer.base = changes_base(&self->changes);
     }
-    pump_unlock(&self->party.pump);
+    event_loop_unlock(&self->resources.event_loop);
     return status;
 }

@@ -4,8 +4,8 @@
 
 #include "producer/producer.h"
 
-/* Once all the names are known, and without the pump's lock. A full update must have some bytes,
- * and a tensor for each pattern of the settings. A partial one gets its base. */
+/* Once all the names are known, and without the event loop's lock. A full update must have some
+ * bytes, and a tensor for each pattern of the settings. A partial one gets its base. */
 WSYNC_MUST_USE wsync_status contents_check(wsync_producer *self, wsync_error *error);
 
 /* Fails if a full update has these tensors. */

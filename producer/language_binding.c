@@ -3,21 +3,21 @@
 #include "producer/producer.h"
 
 uint64_t producer_revision(wsync_producer *producer) {
-    pump_lock(&producer->party.pump);
+    event_loop_lock(&producer->resources.event_loop);
     uint64_t revision = producer->changes.revision;
-    pump_unlock(&producer->party.pump);
+    event_loop_unlock(&producer->resources.event_loop);
     return revision;
 }
 
 void producer_note_failure(wsync_producer *producer, uint64_t revision, const char *const *names,
                            size_t count) {
     /* A rank does not know what the others would have sent. */
-    bool is_known = names != NULL && producer->party.values.world_size == 1;
+    bool is_known = names != NULL && producer->resources.values.world_size == 1;
     name_filter listed = {0};
     for (size_t i = 0; is_known && i < count; i++) {
         is_known = name_filter_add(&listed, span_of_text(names[i]), NULL) == WSYNC_OK;
     }
-    pump_lock(&producer->party.pump);
+    event_loop_lock(&producer->resources.event_loop);
     if (producer->changes.revision == revision) {
         (void)changes_begin(&producer->changes, is_known);
     }
@@ -25,7 +25,7 @@ void producer_note_failure(wsync_producer *producer, uint64_t revision, const ch
         /* If this fails, every tensor counts as changed. */
         (void)!changes_list(&producer->changes, &listed.patterns, 0, NULL);
     }
-    pump_unlock(&producer->party.pump);
+    event_loop_unlock(&producer->resources.event_loop);
     name_filter_destroy(&listed);
 }
 

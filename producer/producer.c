@@ -5,12 +5,12 @@
 
 #include "common/base/identity.h"
 #include "common/base/log.h"
-#include "producer/background.h"
-#include "producer/concert.h"
-#include "producer/dispatch.h"
-#include "producer/lanes.h"
+#include "producer/ranks/rank_update.h"
 #include "producer/reader.h"
-#include "producer/sending.h"
+#include "producer/send/dispatch.h"
+#include "producer/send/lanes.h"
+#include "producer/send/sending.h"
+#include "producer/snapshot/background.h"
 
 #define DIRECT_LANE (1U << TRANSPORT_CUDA_DIRECT)
 #define ALL_LANES ((1U << TRANSPORT_COUNT) - 1)
@@ -22,7 +22,7 @@ static void on_message(void *context, channel_peer from, const message *received
     if (carried != TRANSPORT_AUTO) {
         dispatch_receive(self, carried, from, received);
     } else if (received->type == MESSAGE_LOCATE) {
-        crew_receive(self->crew, from, received);
+        rank_group_receive(self->rank_group, from, received);
     } else {
         producer_machine_receive(&self->machine, from, received, now);
     }
@@ -34,40 +34,43 @@ static int64_t on_tick(void *context, int64_t now) {
     dispatch_review(self);
     /* The publishing thread is in the caller's `before_offer`. */
     if (self->machine.is_inviting) {
-        crew_keep_waiting(self->crew);
+        rank_group_keep_waiting(self->rank_group);
     }
     return next;
 }
 
 static wsync_status start(wsync_producer *self, const wsync_settings *chosen, wsync_error *error) {
-    party *own = &self->party;
-    TRY(party_init(own, chosen, error));
+    resources *own = &self->resources;
+    TRY(resources_init(own, chosen, error));
     self->mappable = &self->registered;
     self->narrowing.dtype = own->values.dtype;
     TRY(name_filter_add_list(&self->narrowing.spared, own->values.keep_dtype, error));
     TRY(name_filter_add_list(&self->narrowing.quantized, own->values.fp8, error));
     self->narrowing.tables = &self->quantizer.tables;
-    mover_init(&self->quantizer.mover, true, &own->values, &own->pump.waiter, own->pool);
-    mover_init(&self->copies.mover, true, &own->values, &own->pump.waiter, own->pool);
+    plan_runner_init(&self->quantizer.plan_runner, true, &own->values, &own->event_loop.waiter,
+                     own->pool);
+    plan_runner_init(&self->copies.plan_runner, true, &own->values, &own->event_loop.waiter,
+                     own->pool);
     TRY(lanes_create(self, error));
-    TRY(crew_create(&self->crew, own, error));
-    producer_machine_init(&self->machine, &own->values, identity_random(), pump_outbox(&own->pump));
+    TRY(rank_group_create(&self->rank_group, own, error));
+    producer_machine_init(&self->machine, &own->values, identity_random(),
+                          event_loop_outbox(&own->event_loop));
     channel *listener = NULL;
     settings listening = own->values;
-    TRY(crew_own_endpoint(&own->values, listening.endpoint, error));
+    TRY(rank_group_own_endpoint(&own->values, listening.endpoint, error));
     TRY(channel_listen(&listening, "sync", &listener, error));
-    pump_hooks hooks = {.receive = on_message, .tick = on_tick, .context = self};
-    return pump_start(&own->pump, listener, &own->values, hooks, error);
+    event_loop_hooks hooks = {.receive = on_message, .tick = on_tick, .context = self};
+    return event_loop_start(&own->event_loop, listener, &own->values, hooks, error);
 }
 
 static void destroy(wsync_producer *self) {
     dispatch_dismiss(self, ALL_LANES);
-    crew_destroy(self->crew);
-    party_destroy(&self->party);
+    rank_group_destroy(self->rank_group);
+    resources_destroy(&self->resources);
     lanes_destroy(self);
     quantizer_release(&self->quantizer);
     copies_release(&self->copies);
-    concert_destroy(&self->concert);
+    rank_update_destroy(&self->rank_update);
     changes_destroy(&self->changes);
     producer_machine_destroy(&self->machine);
     name_filter_destroy(&self->narrowing.spared);
@@ -97,58 +100,59 @@ wsync_status wsync_producer_open(const wsync_settings *chosen, wsync_producer **
 }
 
 void wsync_producer_close(wsync_producer *producer) {
-    if (producer == NULL || party_is_inherited(&producer->party)) {
+    if (producer == NULL || resources_is_inherited(&producer->resources)) {
         return;
     }
-    pump *feed = &producer->party.pump;
+    event_loop *loop = &producer->resources.event_loop;
     wsync_producer_abort(producer, "the producer was closed");
     background_end(producer);
     /* The caller may be closing because of a cancel, and is about to free what consumers map. */
-    waiter_init(&feed->waiter, NULL, NULL);
+    waiter_init(&loop->waiter, NULL, NULL);
     wsync_error error = WSYNC_ERROR_INIT;
-    int64_t patience = SMALLER(producer->party.values.timeout, CLOSING_PATIENCE);
+    int64_t patience = SMALLER(producer->resources.values.timeout, CLOSING_PATIENCE);
     if (producer_detach(producer, ALL_LANES, patience, &error) != WSYNC_OK) {
         log_write(WSYNC_LOG_WARNING, "closing although %s", error.message);
     }
-    pump_stop(feed);
-    pump_lock(feed);
+    event_loop_stop(loop);
+    event_loop_lock(loop);
     producer_machine_say_goodbye(&producer->machine);
-    pump_unlock(feed);
+    event_loop_unlock(loop);
     destroy(producer);
 }
 
 const char *wsync_producer_endpoint(const wsync_producer *producer) {
-    return channel_endpoint(producer->party.pump.channel);
+    return channel_endpoint(producer->resources.event_loop.channel);
 }
 
 void wsync_producer_cancel(wsync_producer *producer) {
-    pump_cancel(&producer->party.pump);
+    event_loop_cancel(&producer->resources.event_loop);
 }
 
 /* With the lock held. */
 static wsync_status await_unmapping(wsync_producer *self, int64_t patience, wsync_error *error) {
     int64_t deadline = clock_now() + patience;
-    for (const peer *holdout; (holdout = producer_machine_holdout(&self->machine)) != NULL;) {
+    for (const peer *still_mapped;
+         (still_mapped = producer_machine_still_mapped(&self->machine)) != NULL;) {
         int64_t left = deadline - clock_now();
         if (left <= 0) {
             return error_set(error, WSYNC_ERR_TIMEOUT,
                              "consumer %s has not unmapped the producer's memory within %g s",
-                             holdout->name, clock_seconds(patience));
+                             still_mapped->name, clock_seconds(patience));
         }
-        TRY(pump_pause(&self->party.pump, left, error));
+        TRY(event_loop_wait(&self->resources.event_loop, left, error));
     }
     return WSYNC_OK;
 }
 
 wsync_status producer_detach(wsync_producer *self, unsigned transports, int64_t patience,
                              wsync_error *error) {
-    pump_lock(&self->party.pump);
+    event_loop_lock(&self->resources.event_loop);
     /* A consumer whose goodbye is still unread would otherwise be taken for dead. */
-    pump_deliver(&self->party.pump);
+    event_loop_deliver(&self->resources.event_loop);
     producer_machine_detach(&self->machine, transports);
     wsync_status status = await_unmapping(self, patience, error);
     producer_machine_detach(&self->machine, 0);
-    pump_unlock(&self->party.pump);
+    event_loop_unlock(&self->resources.event_loop);
     self->routes++;
     if (status == WSYNC_OK) {
         lanes_release(self, transports);
@@ -159,7 +163,7 @@ wsync_status producer_detach(wsync_producer *self, unsigned transports, int64_t 
 wsync_status producer_make_mappable(wsync_producer *self, const source *wanted,
                                     wsync_error *error) {
     if (self->mappable != wanted) {
-        TRY(producer_detach(self, DIRECT_LANE, self->party.values.timeout, error));
+        TRY(producer_detach(self, DIRECT_LANE, self->resources.values.timeout, error));
         self->mappable = wanted;
     }
     return WSYNC_OK;
@@ -167,14 +171,14 @@ wsync_status producer_make_mappable(wsync_producer *self, const source *wanted,
 
 static wsync_status unmap_registered(wsync_producer *self, wsync_error *error) {
     return self->mappable == &self->registered
-               ? producer_detach(self, DIRECT_LANE, self->party.values.timeout, error)
+               ? producer_detach(self, DIRECT_LANE, self->resources.values.timeout, error)
                : WSYNC_OK;
 }
 
-bool producer_has_laggard(wsync_producer *self) {
-    pump_lock(&self->party.pump);
-    bool found = producer_machine_has_laggard(&self->machine, clock_now());
-    pump_unlock(&self->party.pump);
+bool producer_has_consumer_behind(wsync_producer *self) {
+    event_loop_lock(&self->resources.event_loop);
+    bool found = producer_machine_has_consumer_behind(&self->machine, clock_now());
+    event_loop_unlock(&self->resources.event_loop);
     return found;
 }
 
@@ -189,7 +193,7 @@ static wsync_status make_source(wsync_producer *self, source *made, const wsync_
             made->manifest_id = earlier[i]->manifest_id;
         }
     }
-    return party_claim_gpu(background_callers_party(self), made->list.gpu, NULL, error);
+    return resources_claim_gpu(background_callers_resources(self), made->list.gpu, NULL, error);
 }
 
 /* Keeps `made` if all went well. */
@@ -236,7 +240,8 @@ wsync_status wsync_producer_unregister(wsync_producer *producer, wsync_error *er
 wsync_status wsync_producer_release(wsync_producer *producer, wsync_error *error) {
     TRY(sending_check_idle(producer, error));
     TRY(background_release(producer, error));
-    TRY(producer_detach(producer, ALL_LANES & ~DIRECT_LANE, producer->party.values.timeout, error));
+    TRY(producer_detach(producer, ALL_LANES & ~DIRECT_LANE, producer->resources.values.timeout,
+                        error));
     quantizer_release(&producer->quantizer);
     copies_release(&producer->copies);
     return WSYNC_OK;

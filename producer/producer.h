@@ -4,34 +4,34 @@
 
 #include <weightsync/weightsync.h>
 
-#include "common/tensor/atlas.h"
-#include "common/transport/party.h"
+#include "common/shard/shard_map.h"
+#include "common/transport/resources.h"
 #include "producer/changes.h"
-#include "producer/copies.h"
-#include "producer/crew.h"
-#include "producer/lane.h"
 #include "producer/language_binding.h"
-#include "producer/machine.h"
-#include "producer/quantizer.h"
+#include "producer/machine/machine.h"
+#include "producer/ranks/copies.h"
+#include "producer/ranks/rank_group.h"
+#include "producer/send/lane.h"
+#include "producer/send/quantizer.h"
 
 /* The next step that the other ranks expect of this one. */
-typedef enum concert_duty {
-    DUTY_NONE,
-    DUTY_ROSTER,
-    DUTY_OUTCOME
-} concert_duty;
+typedef enum rank_update_next_step {
+    NEXT_STEP_NONE,
+    NEXT_STEP_CONSUMER_LIST,
+    NEXT_STEP_OUTCOME
+} rank_update_next_step;
 
 /* What the ranks share. Starts zeroed. */
-typedef struct concert {
-    atlas holders;
-    uint64_t atlas_id;
+typedef struct rank_update {
+    shard_map holders;
+    uint64_t shard_map_id;
     uint64_t *consumers; /* that accepted from rank 0 */
     size_t count;
     size_t capacity;
     uint64_t *expected; /* those of them that read this rank */
     size_t expected_capacity;
     blob encoded;
-} concert;
+} rank_update;
 
 /* What the routes on offer depend on. */
 typedef struct offered_supply {
@@ -41,14 +41,14 @@ typedef struct offered_supply {
 } offered_supply;
 
 /* How updates are offered when no caller of the library waits for them. Zeroed otherwise. */
-typedef struct manner {
+typedef struct offer_policy {
     bool catches_up; /* it is the latest update again, for the consumers that lack it */
-    /* Whether to recall the offer. It is called with the pump's lock held. */
+    /* Whether to recall the offer. It is called with the event loop's lock held. */
     bool (*gives_way)(void *context);
     void *context;
-} manner;
+} offer_policy;
 
-/* A courier's last refusal of a consumer. */
+/* A sender's last refusal of a consumer. */
 typedef struct standing_refusal {
     bool stands;
     uint64_t members; /* the sum of the ids of those that it had admitted */
@@ -71,10 +71,10 @@ typedef struct sending {
     size_t added;            /* how many of `listed` it has given, */
     uint32_t entries;        /* and how many entries of the stream those make */
 
-    gpu_uuid gpu; /* that the offer names */
-    span atlas;   /* empty unless there are shards or several ranks */
-    concert_duty duty;
-    unsigned couriers; /* a bit for each transport whose courier has been started */
+    gpu_uuid gpu;   /* that the offer names */
+    span shard_map; /* empty unless there are shards or several ranks */
+    rank_update_next_step next_step;
+    unsigned started_senders; /* a bit for each transport whose sender has been started */
     uint64_t wire_bytes;
     uint64_t earlier_wire_bytes; /* of its earlier rounds */
 
@@ -89,8 +89,8 @@ typedef struct sending {
 } sending;
 
 struct wsync_producer {
-    party party;
-    producer_machine machine; /* under the pump's lock */
+    resources resources;
+    producer_machine machine; /* under the event loop's lock */
     changes changes;          /* and so is this */
     read_check read_check;
     narrowing narrowing;
@@ -105,8 +105,8 @@ struct wsync_producer {
     manifest added;
     blob added_entries;
 
-    crew *crew;
-    concert concert;
+    rank_group *rank_group;
+    rank_update rank_update;
     copies copies;
 
     lane *lanes[PRODUCER_MOST_LANES];
@@ -117,9 +117,9 @@ struct wsync_producer {
     offered_supply offered;
     standing_refusal refusals[TRANSPORT_COUNT];
 
-    manner manner;
-    uint64_t
-        edition; /* the first update with the present contents; those that catch up repeat it */
+    offer_policy offer_policy;
+    uint64_t first_update; /* the first update with the present contents; those that catch up repeat
+                              it */
     sending update;
 
     struct background *background; /* NULL until a publish does not wait; see background.h */
@@ -127,7 +127,8 @@ struct wsync_producer {
 
 /* Of the whole model, once the update is listed or all its tensors have been added. */
 static inline const manifest *producer_all_tensors(const wsync_producer *self) {
-    return self->update.atlas.size > 0 ? &self->concert.holders.tensors : self->update.tensors;
+    return self->update.shard_map.size > 0 ? &self->rank_update.holders.tensors
+                                           : self->update.tensors;
 }
 
 /* Makes `transient` the views, unless it is already. */

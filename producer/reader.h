@@ -22,7 +22,7 @@ WSYNC_MUST_USE wsync_status producer_publish_reader(wsync_producer *producer,
                                                     wsync_report **report, wsync_error *error);
 
 /* Whether some consumer lacks the latest update, and can be offered it now. */
-bool producer_has_laggard(wsync_producer *self);
+bool producer_has_consumer_behind(wsync_producer *self);
 
 /* Offers the latest update again, to those consumers only; the other arguments must be as they were
  * for it. The offer stands for busy ones until `gives_way`, which must not wait, gives true. */

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 #include "common/base/log.h"
-#include "producer/deltas.h"
-#include "producer/lanes.h"
+#include "producer/send/deltas.h"
+#include "producer/send/lanes.h"
 
 /* A report is one allocation: itself, the pointers to its rows, and the rows. */
 typedef struct row {
@@ -157,7 +157,7 @@ static bool gave_way(const wsync_producer *self, const wsync_report *report) {
 }
 
 static void explain(const wsync_producer *self, const wsync_report *report, wsync_error *error) {
-    const settings *values = &self->party.values;
+    const settings *values = &self->resources.values;
     const char *endpoint = wsync_producer_endpoint(self);
     uint32_t quorum = self->update.options.consumers;
     if (gave_way(self, report)) {
@@ -210,7 +210,7 @@ void report_make(wsync_producer *self) {
         (void)error_no_memory(&update->failure);
         return;
     }
-    if (report_takers(report) < update->options.consumers && !self->manner.catches_up) {
+    if (report_takers(report) < update->options.consumers && !self->offer_policy.catches_up) {
         explain(self, report, &update->failure);
         if (self->machine.refusal.status != WSYNC_OK) {
             error_write(&update->failure, update->failure.status, "%s; %s", update->failure.message,

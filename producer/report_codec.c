@@ -1,5 +1,5 @@
 /* A report on its way from rank 0 to the others: one map for itself, and one for each consumer. */
-#include "common/protocol/codec.h"
+#include "common/control/codec.h"
 #include "producer/report.h"
 
 #define MOST_ROWS (1 << 20)

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "common/protocol/message.h"
+#include "common/shard/overlaps.h"
 #include "common/tensor/dtype.h"
-#include "common/tensor/overlaps.h"
 #include "common/tensor/view.h"
 
 wsync_status narrowing_apply(const narrowing *self, const wsync_view *view, wsync_dtype *dtype,

@@ -2,8 +2,8 @@
 #ifndef PRODUCER_SOURCE_H
 #define PRODUCER_SOURCE_H
 
+#include "common/plan/plan.h"
 #include "common/tensor/name_filter.h"
-#include "common/tensor/plan.h"
 #include "common/tensor/view_list.h"
 
 /* Where a producer keeps the scales of tensors on the host, and of those on its GPU. */
@@ -27,8 +27,8 @@ typedef struct narrowing {
 WSYNC_MUST_USE wsync_status narrowing_apply(const narrowing *self, const wsync_view *view,
                                             wsync_dtype *dtype, wsync_error *error);
 
-/* The scales that go with a view which is quantised. `view` points into the rest, and has no data.
- */
+/* The scales that go with a view which is quantised. `view` points into the rest, and has no
+ * data. */
 typedef struct scales_view {
     wsync_view view;
     blocks owned;
@@ -51,7 +51,7 @@ typedef struct source {
     const scale_tables *tables;
     uint64_t *table_offsets; /* for each entry that is quantised: of the blocks that it touches */
     uint64_t table_bytes[2];
-    blob encoded; /* empty if there are shards, which travel in an atlas */
+    blob encoded; /* empty if there are shards, which travel in a shard map */
 } source;
 
 /* `self` must be zeroed, and stays so on failure. */

@@ -3,9 +3,13 @@
 source "$(dirname "$0")/common.sh"
 
 # A folder may include its own headers, and those of lower levels.
-declare -A level=([kernels]=0 [common/base]=0 [common/tensor]=1 [common/device]=2
-    [common/protocol]=2 [common/collective]=3 [common/transport]=4 [producer]=5 [consumer]=5
-    [cli]=6 [python]=6)
+declare -A level=([kernels]=0 [common/base]=0
+    [common/tensor]=1 [common/device]=1 [common/settings]=1
+    [common/shard]=2 [common/plan]=2 [common/control]=2
+    [common/protocol]=3 [common/memory]=3
+    [common/collective]=4 [common/transport]=5 [common/copy]=6 [common/delta]=6
+    [producer]=7 [consumer]=7 [checkpoint]=8 [cli]=9 [python]=9 [bench]=10)
+folders=(bench/commands checkpoint cli common consumer kernels producer python/extension)
 
 folder_of() { [[ $1 =~ ^(common/[^/]+|[^/]+) ]] && folder=${BASH_REMATCH[1]}; }
 
@@ -18,16 +22,16 @@ check_layers() {
             echo "${place%:*}: $from may not include $header"
             broken=1
         fi
-    done < <(grep -rn '^#include "' cli common consumer kernels producer python/extension)
+    done < <(grep -rn '^#include "' "${folders[@]}")
     return $broken
 }
 
 # Usage: check_owner HEADER PATTERN    Only files that match include that library's header.
 check_owner() {
-    ! grep -rlF "#include <$1>" cli common consumer kernels producer python/extension |
+    ! grep -rlF "#include <$1>" "${folders[@]}" |
         grep -vE "$2" | sed "s|$|: only $2 may include $1|" | grep .
 }
 
 check_layers
-check_owner zmq.h '^common/protocol/channel'
-check_owner msgpack.h '^common/protocol/codec'
+check_owner zmq.h '^common/control/channel'
+check_owner msgpack.h '^common/control/codec'

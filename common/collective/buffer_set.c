@@ -59,7 +59,7 @@ static wsync_status make_own(buffer_set *self, const group_link *link, bool regi
     } else {
         TRY(shared_buffer_create(buffer, self->shown.device, self->shown.size, error));
         if (buffer->device != WSYNC_CPU) {
-            TRY(zero_gpu_memory(buffer, link->venue.values.timeout, error));
+            TRY(zero_gpu_memory(buffer, link->rendezvous.values.timeout, error));
         }
     }
     blob ticket = {0};

@@ -2,7 +2,7 @@
 #ifndef COMMON_COLLECTIVE_BUFFER_SET_H
 #define COMMON_COLLECTIVE_BUFFER_SET_H
 
-#include "common/collective/rounds.h"
+#include "common/collective/host/rounds.h"
 
 typedef struct buffer_set {
     wsync_shared_buffer shown;

@@ -68,7 +68,7 @@ void wsync_group_close(wsync_group *group) {
         buffer_set_unmap(set);
     }
     if (exported) {
-        link_linger(&group->link, SMALLER(LONGEST_LINGER, group->link.venue.values.timeout));
+        link_linger(&group->link, SMALLER(LONGEST_LINGER, group->link.rendezvous.values.timeout));
     }
     while (group->buffers) {
         buffer_set *set = group->buffers;
@@ -100,7 +100,7 @@ void wsync_group_cancel(wsync_group *group) {
 
 wsync_status group_refuse(const wsync_group *self, call_kind kind, wsync_status status,
                           wsync_error *error) {
-    error_add_context(error, "%s in group %s", call_name(kind), self->link.venue.name);
+    error_add_context(error, "%s in group %s", call_name(kind), self->link.rendezvous.name);
     return status;
 }
 
@@ -120,7 +120,7 @@ wsync_status group_check_handle(const wsync_group *self, wsync_error *error) {
     if (self->process != identity_of_process()) {
         return error_set(error, WSYNC_ERR_INVALID,
                          "group %s was opened before a fork, and the child cannot use it",
-                         self->link.venue.name);
+                         self->link.rendezvous.name);
     }
     return WSYNC_OK;
 }
@@ -167,14 +167,14 @@ static wsync_status await_stream(wsync_group *self, wsync_stream stream, wsync_e
         return WSYNC_OK;
     }
     /* Shared buffers need no preparing, and the stream may be writing to them. */
-    const settings *values = &self->link.venue.values;
+    const settings *values = &self->link.rendezvous.values;
     const device_ops *ops = device_ops_of(self->device);
     device_fence *fence = NULL;
     TRY(ops->fence_create(self->device, &fence, error));
     wsync_status status = ops->fence_record(self->device, fence, stream, error);
     if (status == WSYNC_OK) {
         status = device_wait(self->device, fence, values->accept_timeout + values->timeout,
-                             &self->link.pump.waiter, error);
+                             &self->link.event_loop.waiter, error);
     }
     ops->fence_destroy(self->device, fence);
     return status;

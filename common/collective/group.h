@@ -3,8 +3,8 @@
 #define COMMON_COLLECTIVE_GROUP_H
 
 #include "common/collective/buffer_set.h"
-#include "common/collective/gpu.h"
-#include "common/collective/host.h"
+#include "common/collective/gpu/gpu.h"
+#include "common/collective/host/host.h"
 
 struct wsync_group {
     uint64_t process; /* that opened it */

@@ -20,8 +20,8 @@ static wsync_status nobody_came(const group_link *self, wsync_error *error) {
     enum {
         NAMED_RANKS = 8
     };
-    double seconds = clock_seconds(self->venue.values.accept_timeout);
-    const char *endpoint = self->venue.values.endpoint;
+    double seconds = clock_seconds(self->rendezvous.values.accept_timeout);
+    const char *endpoint = self->rendezvous.values.endpoint;
     if (self->rank != 0) {
         return error_set(error, WSYNC_ERR_TIMEOUT,
                          "rank 0 did not gather all %d ranks at endpoint %s in %g s",
@@ -31,7 +31,7 @@ static wsync_status nobody_came(const group_link *self, wsync_error *error) {
     int missing = 0;
     for (int32_t rank = 1; rank < self->ranks; rank++) {
         size_t used = strlen(names);
-        if (self->seats[rank].peer == 0 && missing++ < NAMED_RANKS) {
+        if (self->rank_slots[rank].peer == 0 && missing++ < NAMED_RANKS) {
             snprintf(names + used, sizeof names - used, "%s%d", used ? ", " : "", (int)rank);
         }
     }
@@ -41,18 +41,18 @@ static wsync_status nobody_came(const group_link *self, wsync_error *error) {
 }
 
 static wsync_status await_ranks(group_link *self, wsync_error *error) {
-    int64_t deadline = clock_now() + self->venue.values.accept_timeout;
+    int64_t deadline = clock_now() + self->rendezvous.values.accept_timeout;
     while (!self->formed) {
         TRY(check_own(self, error));
         if (link_is_gone(self, 0)) {
             return link_explain(self, 0, error);
         }
-        TRY(channel_check(self->pump.channel, error));
+        TRY(channel_check(self->event_loop.channel, error));
         int64_t left = deadline - clock_now();
         if (left <= 0) {
             return nobody_came(self, error);
         }
-        TRY(pump_pause(&self->pump, left, error));
+        TRY(event_loop_wait(&self->event_loop, left, error));
     }
     return WSYNC_OK;
 }
@@ -64,7 +64,7 @@ static int32_t awaited_rank(const group_link *self) {
     }
     int32_t awaited = -1;
     for (int32_t rank = self->ranks - 1; rank > 0; rank--) {
-        if (!self->seats[rank].has_part && (awaited < 0 || !link_is_gone(self, awaited))) {
+        if (!self->rank_slots[rank].has_part && (awaited < 0 || !link_is_gone(self, awaited))) {
             awaited = rank;
         }
     }
@@ -73,7 +73,7 @@ static int32_t awaited_rank(const group_link *self) {
 
 static wsync_status exchange(group_link *self, span own, wsync_error *error) {
     /* Only rank 0 can tell who is late, so the others give it time to say. */
-    int64_t timeout = self->venue.values.timeout;
+    int64_t timeout = self->rendezvous.values.timeout;
     int64_t deadline = clock_now() + timeout + (self->rank == 0 ? 0 : SMALLER(timeout, SECOND));
     if (self->rank != 0) {
         TRY(link_send_part(self, own, error));
@@ -85,7 +85,7 @@ static wsync_status exchange(group_link *self, span own, wsync_error *error) {
             return link_explain(self, awaited, error);
         }
         TRY(link_check_progress(self, clock_now(), error));
-        TRY(pump_pause(&self->pump, left, error));
+        TRY(event_loop_wait(&self->event_loop, left, error));
     }
     if (self->rank == 0) {
         TRY(link_send_bundle(self, own, error));
@@ -109,7 +109,7 @@ static wsync_status find_trouble(group_link *self, bool needs_all, wsync_error *
 /* The rest take the lock themselves. */
 
 static wsync_status open_channel(const group_link *self, channel **opened, wsync_error *error) {
-    const settings *values = &self->venue.values;
+    const settings *values = &self->rendezvous.values;
     wsync_status status = self->rank == 0 ? channel_listen(values, "group", opened, error)
                                           : channel_connect(values, "group", opened, error);
     if (status == WSYNC_ERR_IN_USE) {
@@ -118,29 +118,30 @@ static wsync_status open_channel(const group_link *self, channel **opened, wsync
     return status;
 }
 
-static wsync_status set_seats(group_link *self, const settings *given, bool standalone,
-                              wsync_error *error) {
-    TRY((standalone ? venue_find_standalone : venue_find)(&self->venue, given, error));
-    self->rank = self->venue.values.rank;
-    self->ranks = self->venue.values.world_size;
+static wsync_status set_rank_slots(group_link *self, const settings *given, bool standalone,
+                                   wsync_error *error) {
+    TRY((standalone ? rendezvous_find_standalone : rendezvous_find)(&self->rendezvous, given,
+                                                                    error));
+    self->rank = self->rendezvous.values.rank;
+    self->ranks = self->rendezvous.values.world_size;
     self->parts = calloc((size_t)self->ranks, sizeof *self->parts);
-    self->seats = self->parts ? calloc((size_t)self->ranks, sizeof *self->seats) : NULL;
-    return self->seats ? WSYNC_OK : error_no_memory(error);
+    self->rank_slots = self->parts ? calloc((size_t)self->ranks, sizeof *self->rank_slots) : NULL;
+    return self->rank_slots ? WSYNC_OK : error_no_memory(error);
 }
 
 wsync_status link_open(group_link *self, const settings *given, group_tuning tuning,
                        wsync_error *error) {
-    const settings *values = &self->venue.values;
+    const settings *values = &self->rendezvous.values;
     channel *opened = tuning.listener;
-    wsync_status status = set_seats(self, given, tuning.standalone, error);
+    wsync_status status = set_rank_slots(self, given, tuning.standalone, error);
     if (status != WSYNC_OK || self->ranks == 1) {
         channel_close(opened);
     }
     TRY(status);
     if (self->ranks == 1) {
-        /* A rank alone has no channel, and uses only the pump's lock and waiter. */
-        self->pump = (pump){.lock = PTHREAD_MUTEX_INITIALIZER, .caller_bell = -1};
-        waiter_init(&self->pump.waiter, values->observer, values->observer_context);
+        /* A rank alone has no channel, and uses only the event loop's lock and waiter. */
+        self->event_loop = (event_loop){.lock = PTHREAD_MUTEX_INITIALIZER, .caller_wakeup_fd = -1};
+        waiter_init(&self->event_loop.waiter, values->observer, values->observer_context);
         return WSYNC_OK;
     }
     if (!opened) {
@@ -149,19 +150,19 @@ wsync_status link_open(group_link *self, const settings *given, group_tuning tun
     if (tuning.patient) {
         link_make_patient(self);
     }
-    TRY(pump_start(&self->pump, opened, values, link_hooks(self), error));
-    pump_lock(&self->pump);
+    TRY(event_loop_start(&self->event_loop, opened, values, link_hooks(self), error));
+    event_loop_lock(&self->event_loop);
     status = await_ranks(self, error);
-    pump_unlock(&self->pump);
+    event_loop_unlock(&self->event_loop);
     link_begin_wait(self, false);
     return status == WSYNC_OK ? WSYNC_OK : link_fail(self, error);
 }
 
 void link_leave(group_link *self) {
-    if (self->pump.running) {
-        pump_lock(&self->pump);
+    if (self->event_loop.running) {
+        event_loop_lock(&self->event_loop);
         link_announce_leaving(self);
-        pump_unlock(&self->pump);
+        event_loop_unlock(&self->event_loop);
     }
 }
 
@@ -170,9 +171,9 @@ void link_linger(group_link *self, int64_t longest) {
     for (int32_t rank = 0; rank < self->ranks; rank++) {
         /* With rank 0's connection goes all news of the others. */
         while (!link_is_gone(self, rank) && clock_now() < deadline) {
-            pump_lock(&self->pump);
-            bool cut_off = self->seats[0].unreachable;
-            pump_unlock(&self->pump);
+            event_loop_lock(&self->event_loop);
+            bool cut_off = self->rank_slots[0].unreachable;
+            event_loop_unlock(&self->event_loop);
             if (cut_off) {
                 return;
             }
@@ -182,11 +183,11 @@ void link_linger(group_link *self, int64_t longest) {
 }
 
 void link_close(group_link *self) {
-    pump_destroy(&self->pump);
-    for (int32_t rank = 0; self->seats && rank < self->ranks; rank++) {
-        blob_destroy(&self->seats[rank].part);
+    event_loop_destroy(&self->event_loop);
+    for (int32_t rank = 0; self->rank_slots && rank < self->ranks; rank++) {
+        blob_destroy(&self->rank_slots[rank].part);
     }
-    free(self->seats);
+    free(self->rank_slots);
     free(self->parts);
     blob_destroy(&self->bundle);
     blob_destroy(&self->encoded);
@@ -197,17 +198,17 @@ wsync_status link_exchange(group_link *self, span own, wsync_error *error) {
         self->parts[0] = own;
         return WSYNC_OK;
     }
-    pump_lock(&self->pump);
+    event_loop_lock(&self->event_loop);
     wsync_status status = exchange(self, own, error);
-    pump_unlock(&self->pump);
+    event_loop_unlock(&self->event_loop);
     return status;
 }
 
 wsync_status link_fail(group_link *self, wsync_error *error) {
-    pump_lock(&self->pump);
+    event_loop_lock(&self->event_loop);
     link_announce_failure(self, error);
     wsync_status status = error_copy(error, &self->failure);
-    pump_unlock(&self->pump);
+    event_loop_unlock(&self->event_loop);
     return status;
 }
 
@@ -215,18 +216,18 @@ wsync_status link_check(group_link *self, bool needs_all, wsync_error *error) {
     if (!atomic_load(&self->troubled)) {
         return WSYNC_OK;
     }
-    pump_lock(&self->pump);
+    event_loop_lock(&self->event_loop);
     wsync_status status = find_trouble(self, needs_all, error);
-    pump_unlock(&self->pump);
+    event_loop_unlock(&self->event_loop);
     return status;
 }
 
 wsync_status link_check_wait(group_link *self, int64_t now, wsync_error *error) {
-    TRY(waiter_check(&self->pump.waiter, now, error));
+    TRY(waiter_check(&self->event_loop.waiter, now, error));
     if (self->patience != 0) {
-        pump_lock(&self->pump);
+        event_loop_lock(&self->event_loop);
         wsync_status status = link_check_progress(self, now, error);
-        pump_unlock(&self->pump);
+        event_loop_unlock(&self->event_loop);
         TRY(status);
     }
     bool stopped = atomic_load(&self->cancelled) || link_is_gone(self, self->rank);
@@ -234,24 +235,24 @@ wsync_status link_check_wait(group_link *self, int64_t now, wsync_error *error) 
 }
 
 wsync_status link_blame(group_link *self, int32_t rank, wsync_error *error) {
-    pump_lock(&self->pump);
+    event_loop_lock(&self->event_loop);
     wsync_status status = link_explain(self, rank, error);
-    pump_unlock(&self->pump);
+    event_loop_unlock(&self->event_loop);
     return status;
 }
 
 void link_watch(group_link *self, link_watcher watcher, void *context) {
-    pump_lock(&self->pump);
+    event_loop_lock(&self->event_loop);
     self->watcher = watcher;
     self->watcher_context = context;
     if (watcher) {
         watcher(context, clock_now());
     }
-    pump_unlock(&self->pump);
+    event_loop_unlock(&self->event_loop);
 }
 
 void link_cancel(group_link *self) {
     atomic_store(&self->cancelled, true);
     atomic_store(&self->troubled, true);
-    pump_cancel(&self->pump);
+    event_loop_cancel(&self->event_loop);
 }

@@ -7,26 +7,26 @@
 #ifndef COMMON_COLLECTIVE_LINK_H
 #define COMMON_COLLECTIVE_LINK_H
 
+#include "common/collective/rendezvous.h"
 #include "common/collective/tuning.h"
-#include "common/collective/venue.h"
-#include "common/protocol/pump.h"
+#include "common/protocol/event_loop.h"
 
-typedef enum rank_fate {
+typedef enum rank_state {
     RANK_PRESENT,
     RANK_LEFT,
     RANK_DIED,
     RANK_FAILED
-} rank_fate;
+} rank_state;
 
-typedef struct link_seat {
-    _Atomic(rank_fate) fate;
+typedef struct link_rank_slot {
+    _Atomic(rank_state) state;
     channel_peer peer; /* rank 0 knows each rank's connection; 0 before it has joined */
     bool unreachable;  /* a ping could not be sent */
     bool has_part;
     blob part;
     int64_t heard_at;  /* its last ping */
     int64_t worked_at; /* its last ping that said it was at work */
-} link_seat;
+} link_rank_slot;
 
 /* Called with the lock held, so it may use link_protocol.h: at least every WAITER_INTERVAL, and
  * after any news. */
@@ -34,11 +34,11 @@ typedef void (*link_watcher)(void *context, int64_t now);
 
 /* Starts zeroed. */
 typedef struct group_link {
-    pump pump;
-    venue venue;
+    event_loop event_loop;
+    rendezvous rendezvous;
     int32_t rank;
     int32_t ranks;
-    link_seat *seats;
+    link_rank_slot *rank_slots;
     span *parts; /* of the last exchange, by rank */
     atomic_bool cancelled;
     atomic_bool failed;   /* some rank has */
@@ -50,9 +50,9 @@ typedef struct group_link {
     int64_t wait_began;  /* like the next, only for the caller's thread */
     bool awaits_arrival;
 
-    /* The rest is under the pump's lock. */
+    /* The rest is under the event loop's lock. */
     bool formed;
-    int32_t seated;
+    int32_t has_slot;
     bool awaits_bundle;
     blob bundle;
     blob encoded;
@@ -92,7 +92,7 @@ int64_t link_ping_interval(const group_link *self);
 
 /* Any thread. What the rank wrote to shared memory before it went is visible after this. */
 static inline bool link_is_gone(const group_link *self, int32_t rank) {
-    return atomic_load(&self->seats[rank].fate) != RANK_PRESENT;
+    return atomic_load(&self->rank_slots[rank].state) != RANK_PRESENT;
 }
 
 /* Any thread. Whether to stop waiting for something that `rank` has not yet done. */

@@ -6,9 +6,9 @@ static int64_t shortest_patience(const group_link *self) {
 }
 
 void link_make_patient(group_link *self) {
-    self->patience = LARGER(2 * self->venue.values.timeout, shortest_patience(self));
+    self->patience = LARGER(2 * self->rendezvous.values.timeout, shortest_patience(self));
     /* link_check_progress ends the waits in its place. */
-    self->venue.values.timeout = LONGEST_DURATION;
+    self->rendezvous.values.timeout = LONGEST_DURATION;
 }
 
 void link_begin_wait(group_link *self, bool awaits_arrival) {
@@ -19,16 +19,16 @@ void link_begin_wait(group_link *self, bool awaits_arrival) {
 
 static wsync_status check_rank(const group_link *self, int32_t rank, int64_t now,
                                wsync_error *error) {
-    const link_seat *seat = &self->seats[rank];
-    int64_t sign = self->awaits_arrival ? seat->heard_at : seat->worked_at;
+    const link_rank_slot *rank_slot = &self->rank_slots[rank];
+    int64_t sign = self->awaits_arrival ? rank_slot->heard_at : rank_slot->worked_at;
     if (now - LARGER(sign, self->wait_began) > self->patience) {
         return error_set(error, WSYNC_ERR_TIMEOUT,
                          "rank %d has made no progress for %g s; it is stopped or stuck", (int)rank,
                          clock_seconds(self->patience));
     }
-    int64_t allowed = self->venue.values.accept_timeout;
+    int64_t allowed = self->rendezvous.values.accept_timeout;
     if (self->awaits_arrival && now - self->wait_began > allowed &&
-        now - LARGER(seat->worked_at, self->wait_began) > shortest_patience(self)) {
+        now - LARGER(rank_slot->worked_at, self->wait_began) > shortest_patience(self)) {
         return error_set(error, WSYNC_ERR_TIMEOUT, "rank %d did not come in %g s", (int)rank,
                          clock_seconds(allowed));
     }

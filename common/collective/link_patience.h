@@ -8,7 +8,7 @@
 
 #include "common/collective/link.h"
 
-/* Before the pump starts. */
+/* Before the event loop starts. */
 void link_make_patient(group_link *self);
 
 /* Any thread. */

@@ -1,10 +1,10 @@
-/* What a link says and does on each message. Everything here needs the pump's lock. */
+/* What a link says and does on each message. Everything here needs the event loop's lock. */
 #ifndef COMMON_COLLECTIVE_LINK_PROTOCOL_H
 #define COMMON_COLLECTIVE_LINK_PROTOCOL_H
 
 #include "common/collective/link.h"
 
-pump_hooks link_hooks(group_link *self);
+event_loop_hooks link_hooks(group_link *self);
 
 /* Sends this rank's part of an exchange to rank 0. */
 WSYNC_MUST_USE wsync_status link_send_part(group_link *self, span part, wsync_error *error);

@@ -5,7 +5,7 @@
 
 #include <weightsync/collective.h>
 
-#include "common/base/settings.h"
+#include "common/settings/settings.h"
 
 typedef enum group_algorithm {
     ALGORITHM_AUTO,

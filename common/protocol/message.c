@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "common/protocol/codec.h"
+#include "common/control/codec.h"
 #include "common/tensor/dtype.h"
 
 static const char *const type_names[MESSAGE_TYPE_COUNT] = {
@@ -38,9 +38,9 @@ static const codec_field message_fields[] = {
     CODEC_FIELD(message, ranks, CODEC_UINT),          CODEC_FIELD(message, endpoint, CODEC_TEXT),
     CODEC_FIELD(message, offset, CODEC_UINT),         CODEC_FIELD(message, replica, CODEC_TEXT),
     CODEC_FIELD(message, host, CODEC_UINT),           CODEC_FIELD(message, cuts, CODEC_BOOL),
-    CODEC_FIELD(message, atlas, CODEC_BOOL),          CODEC_FIELD(message, lead_epoch, CODEC_UINT),
+    CODEC_FIELD(message, shard_map, CODEC_BOOL),      CODEC_FIELD(message, lead_epoch, CODEC_UINT),
     CODEC_FIELD(message, lead_update, CODEC_UINT),    CODEC_FIELD(message, wants, CODEC_BYTES),
-    CODEC_FIELD(message, papers, CODEC_BYTES),        CODEC_FIELD(message, sources, CODEC_BYTES),
+    CODEC_FIELD(message, peer_info, CODEC_BYTES),     CODEC_FIELD(message, sources, CODEC_BYTES),
     CODEC_FIELD(message, unsent, CODEC_BOOL),         CODEC_FIELD(message, state, CODEC_UINT),
     CODEC_FIELD(message, held_epoch, CODEC_UINT),     CODEC_FIELD(message, held_update, CODEC_UINT),
     CODEC_FIELD(message, delta, CODEC_BOOL),          CODEC_FIELD(message, why_full, CODEC_TEXT),

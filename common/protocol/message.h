@@ -3,7 +3,7 @@
 #define COMMON_PROTOCOL_MESSAGE_H
 
 #include "common/base/clock.h"
-#include "common/protocol/channel.h"
+#include "common/control/channel.h"
 #include "common/tensor/manifest.h"
 
 #define PROTOCOL_VERSION 2
@@ -84,7 +84,7 @@ typedef struct message {
     uint64_t routes;
     uint64_t host;
     bool cuts;
-    bool atlas; /* `entries` is one */
+    bool shard_map; /* `entries` is one */
     uint64_t lead_epoch;
     uint64_t lead_update;
 
@@ -92,7 +92,7 @@ typedef struct message {
     uint64_t generation;
     span ticket;
     span wants;
-    span papers;
+    span peer_info;
     span sources;
 
     uint64_t index;

@@ -12,8 +12,8 @@
 
 enum {
     NUDGE_PARTNERS = 8, /* one for each GPU of a host */
-    /* How many a partner gets without a word in return, so that a stopped one's queue cannot fill.
-     */
+    /* How many a partner gets without a word in return, so that a stopped one's queue cannot
+     * fill. */
     NUDGE_ALLOWANCE = 32
 };
 

@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-#include "common/tensor/tiling.h"
+#include "common/shard/partition.h"
 
 enum {
     NUMBER_BYTES = 10,

@@ -3,7 +3,7 @@
 #ifndef COMMON_PROTOCOL_PIECE_CODEC_H
 #define COMMON_PROTOCOL_PIECE_CODEC_H
 
-#include "common/tensor/sourcing.h"
+#include "common/shard/source_choice.h"
 
 /* Appends at least one byte. Lists with the same pieces give the same bytes. */
 WSYNC_MUST_USE wsync_status piece_list_encode(const piece_list *self, blob *out,

@@ -2,7 +2,7 @@
 #ifndef COMMON_PROTOCOL_SURVEY_H
 #define COMMON_PROTOCOL_SURVEY_H
 
-#include "common/protocol/codec.h"
+#include "common/control/codec.h"
 
 typedef struct survey_head {
     span activity;     /* "idle", "gathering" or "sending" */

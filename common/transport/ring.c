@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/protocol/codec.h"
+#include "common/control/codec.h"
 #include "common/transport/transport.h"
 
 #define LARGEST_CHUNK_BYTES (UINT64_C(1) << 50)
@@ -88,8 +88,8 @@ static uint64_t choose_chunk_bytes(const route_supply *supply, ring_shape usual,
     if (supply->pieces != NULL) {
         bytes = SMALLER(bytes, round_up(supply->pieces->stream_bytes + 1, 256));
     }
-    /* No element is split between chunks, and a tensor's alignment in the stream holds in a slot.
-     */
+    /* No element is split between chunks, and a tensor's alignment in the stream holds in a
+     * slot. */
     return bytes - bytes % (bytes >= 4096 ? 256 : 16);
 }
 

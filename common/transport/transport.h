@@ -1,16 +1,16 @@
 /* How bytes move between a producer and a consumer: memory that both can reach, or a ring at each
- * end and a courier between them.
+ * end with a sender and a receiver between them.
  *
- * The producer serves a route and gets a ticket for it; a consumer opens the route by that ticket.
- */
+ * The producer serves a route and gets a ticket for it; a consumer opens the route by that
+ * ticket. */
 #ifndef COMMON_TRANSPORT_TRANSPORT_H
 #define COMMON_TRANSPORT_TRANSPORT_H
 
-#include "common/base/settings.h"
-#include "common/collective/shared_buffer.h"
-#include "common/tensor/plan.h"
+#include "common/memory/shared_buffer.h"
+#include "common/plan/plan.h"
+#include "common/settings/settings.h"
 #include "common/tensor/view_list.h"
-#include "common/transport/courier.h"
+#include "common/transport/sender_receiver.h"
 
 /* Starts zeroed. */
 typedef struct route {
@@ -71,10 +71,11 @@ extern const transport_ops tcp_transport;
 const transport_ops *transport_ops_of(transport_kind kind);
 /* TRANSPORT_AUTO for a name that is no transport's. */
 transport_kind transport_from_name(span name);
-/* The transport whose courier a message is for; TRANSPORT_AUTO if it is for a state machine. */
+/* The transport whose sender or receiver a message is for; TRANSPORT_AUTO if it is for a state
+ * machine. */
 transport_kind transport_of_message(const message *received);
 
-/* After the device has finished with it, and without the pump's lock. Leaves it zeroed. */
+/* After the device has finished with it, and without the event loop's lock. Leaves it zeroed. */
 void route_close(route *self);
 
 /* How many chunks a stream of this size is cut into, and the part of it that one of them holds. */

@@ -3,7 +3,7 @@
 
 #include "common/base/log.h"
 #include "consumer/atomic/atomic_parts.h"
-#include "consumer/reading.h"
+#include "consumer/transfer/reading.h"
 
 /* What the engine's machine takes for its producer's epoch, its update and its manifest. */
 #define FROM_SPARE 1
@@ -13,80 +13,80 @@
 
 wsync_status atomic_start(wsync_consumer *consumer, const wsync_settings *chosen,
                           wsync_error *error) {
-    party *own = &consumer->party;
+    resources *own = &consumer->resources;
     atomic_side *self = consumer->atomic = calloc(1, sizeof(*self));
     if (self == NULL) {
         return error_no_memory(error);
     }
-    TRY(pump_start_alone(&own->pump, &own->values, error));
+    TRY(event_loop_start_alone(&own->event_loop, &own->values, error));
     if (own->values.spare_device == PLACEMENT_CUDA) {
         wsync_status status = own->values.device == WSYNC_CPU
                                   ? error_set(error, WSYNC_ERR_SETTINGS, "`device` is cpu")
-                                  : party_claim_current_gpu(own, error);
+                                  : resources_claim_current_gpu(own, error);
         if (status != WSYNC_OK) {
             error_add_context(error, "spare_device = cuda needs a GPU");
             return status;
         }
     }
-    TRY(council_init(&self->council, own, error));
-    return stager_start(&self->stager, chosen, own, error);
+    TRY(replica_group_init(&self->replica_group, own, error));
+    return receive_thread_start(&self->receive_thread, chosen, own, error);
 }
 
 void atomic_close(wsync_consumer *consumer) {
     const char *reason = "the consumer was closed";
     if (consumer->update.stage != UPDATE_OVER) {
-        council_walk_out(&consumer->atomic->council, reason);
+        replica_group_leave(&consumer->atomic->replica_group, reason);
     }
     wsync_update_abort(&consumer->update, reason);
 }
 
 void atomic_destroy(atomic_side *self) {
     if (self != NULL) {
-        council_destroy(&self->council);
-        stager_destroy(&self->stager);
+        replica_group_destroy(&self->replica_group);
+        receive_thread_destroy(&self->receive_thread);
         free(self->sources);
         free(self);
     }
 }
 
 void atomic_release(wsync_consumer *consumer) {
-    stager_release(&consumer->atomic->stager);
+    receive_thread_release(&consumer->atomic->receive_thread);
 }
 
 /* `is_settled` lets a worker start that has been waiting to hear what the engine wants. */
 static wsync_status tell_worker(wsync_consumer *consumer, bool is_settled, wsync_error *error) {
     atomic_side *self = consumer->atomic;
-    stager *worker = &self->stager;
-    if (self->wishes != consumer->wishes) {
-        TRY(stager_wish(worker, &consumer->binding, &consumer->selection, error));
-        self->wishes = consumer->wishes;
+    receive_thread *worker = &self->receive_thread;
+    if (self->binding_generation != consumer->binding_generation) {
+        TRY(receive_thread_set_target(worker, &consumer->binding, &consumer->selection, error));
+        self->binding_generation = consumer->binding_generation;
     }
     pthread_mutex_lock(&worker->lock);
-    worker->next_gpu = consumer->party.gpu;
+    worker->next_gpu = consumer->resources.gpu;
     worker->starts_at = is_settled ? 0 : worker->starts_at;
-    stager_wake(worker);
+    receive_thread_wake(worker);
     pthread_mutex_unlock(&worker->lock);
     return WSYNC_OK;
 }
 
-wsync_status atomic_note_wishes(wsync_consumer *consumer, wsync_error *error) {
+wsync_status atomic_note_binding(wsync_consumer *consumer, wsync_error *error) {
     return consumer->atomic != NULL && consumer->update.stage == UPDATE_OVER
                ? tell_worker(consumer, consumer->binding.list.views != NULL, error)
                : WSYNC_OK;
 }
 
-/* An update that `has_ended` is not offered again, so an engine that it leaves dirty needs another.
- */
+/* An update that `has_ended` is not offered again, so an engine that it leaves dirty needs
+ * another. */
 static void show_state(wsync_consumer *consumer, bool has_ended) {
     int64_t version = 0;
     wsync_state state = wsync_consumer_state(consumer, &version);
-    wsync_consumer *inner = consumer->atomic->stager.inner;
-    pump_lock(&inner->party.pump);
+    wsync_consumer *inner = consumer->atomic->receive_thread.inner;
+    event_loop_lock(&inner->resources.event_loop);
     inner->machine->is_spent |=
         state == WSYNC_DIRTY && (has_ended || inner->machine->engine_state != state);
     inner->machine->engine_state = state;
     inner->machine->engine_version = version;
-    pump_unlock(&inner->party.pump);
+    event_loop_unlock(&inner->resources.event_loop);
 }
 
 void atomic_show_state(wsync_consumer *consumer) {
@@ -98,65 +98,66 @@ void atomic_show_state(wsync_consumer *consumer) {
 /* ---- Polls ---- */
 
 /* Pins what is staged, unless this rank has a `failure`, which it may take over from the worker. */
-static ballot vote(wsync_consumer *consumer, wsync_error *failure) {
-    stager *worker = &consumer->atomic->stager;
-    ballot cast = {0};
+static replica_vote vote(wsync_consumer *consumer, wsync_error *failure) {
+    receive_thread *worker = &consumer->atomic->receive_thread;
+    replica_vote cast = {0};
     pthread_mutex_lock(&worker->lock);
     if (failure->status == WSYNC_OK && worker->failure.status != WSYNC_OK) {
         *failure = worker->failure;
         worker->failure.status = WSYNC_OK;
     }
     if (failure->status == WSYNC_OK) {
-        turns_vote(&worker->turns, &cast, clock_now());
+        spare_owner_vote(&worker->spare_owner, &cast, clock_now());
     } else {
-        ballot_set_failure(&cast, failure);
+        replica_vote_set_failure(&cast, failure);
     }
-    consumer->party.pump.waiter.progress = worker->progress;
+    consumer->resources.event_loop.waiter.progress = worker->progress;
     pthread_mutex_unlock(&worker->lock);
     return cast;
 }
 
-static void settle(stager *worker, const poll_verdict *verdict) {
+static void settle(receive_thread *worker, const poll_verdict *verdict) {
     pthread_mutex_lock(&worker->lock);
-    turns_settle(&worker->turns, verdict, clock_now());
-    stager_wake(worker);
+    spare_owner_settle(&worker->spare_owner, verdict, clock_now());
+    receive_thread_wake(worker);
     pthread_mutex_unlock(&worker->lock);
 }
 
-static void let_worker_start(stager *worker) {
+static void let_worker_start(receive_thread *worker) {
     pthread_mutex_lock(&worker->lock);
     if (worker->starts_at != 0) {
         worker->starts_at = 0;
-        stager_wake(worker);
+        receive_thread_wake(worker);
     }
     pthread_mutex_unlock(&worker->lock);
 }
 
 /* Votes until there is an offer, a failure, or a rank whose time is up. */
-static wsync_status deliberate(wsync_consumer *consumer, int64_t patience, bool *is_offered,
-                               wsync_error *error) {
-    council *ranks = &consumer->atomic->council;
-    const settings *values = &consumer->party.values;
+static wsync_status vote_until_decided(wsync_consumer *consumer, int64_t patience, bool *is_offered,
+                                       wsync_error *error) {
+    replica_group *ranks = &consumer->atomic->replica_group;
+    const settings *values = &consumer->resources.values;
     int64_t deadline = clock_now() + patience;
     int64_t for_ranks = LARGER(patience, values->timeout);
-    TRY(council_convene(ranks, for_ranks, error));
+    TRY(replica_group_form(ranks, for_ranks, error));
     for (wsync_error failure = WSYNC_ERROR_INIT;; for_ranks = values->timeout) {
-        ballot cast = vote(consumer, &failure);
+        replica_vote cast = vote(consumer, &failure);
         int64_t left = deadline - clock_now();
         cast.waits = left > 0;
-        wsync_status status = council_exchange(ranks, &cast, for_ranks, error);
+        wsync_status status = replica_group_exchange(ranks, &cast, for_ranks, error);
         if (status == WSYNC_OK &&
-            ballots_decide_poll(ranks->votes, ranks->ranks).result == POLL_OFFER) {
-            status = council_confirm(ranks, error);
+            replica_votes_decide_poll(ranks->votes, ranks->ranks).result == POLL_OFFER) {
+            status = replica_group_confirm(ranks, error);
         }
-        poll_verdict verdict = status == WSYNC_OK ? ballots_decide_poll(ranks->votes, ranks->ranks)
-                                                  : (poll_verdict){.result = POLL_FAILED};
-        settle(&consumer->atomic->stager, &verdict);
+        poll_verdict verdict = status == WSYNC_OK
+                                   ? replica_votes_decide_poll(ranks->votes, ranks->ranks)
+                                   : (poll_verdict){.result = POLL_FAILED};
+        settle(&consumer->atomic->receive_thread, &verdict);
         TRY(failure.status != WSYNC_OK ? error_copy(error, &failure) : WSYNC_OK);
         TRY(status);
         if (verdict.result == POLL_FAILED) {
-            return ballot_failure(&ranks->votes[verdict.culprit], verdict.culprit, values->replica,
-                                  error);
+            return replica_vote_failure(&ranks->votes[verdict.failed_rank], verdict.failed_rank,
+                                        values->replica, error);
         }
         if (verdict.result != POLL_AGAIN) {
             *is_offered = verdict.result == POLL_OFFER;
@@ -165,13 +166,14 @@ static wsync_status deliberate(wsync_consumer *consumer, int64_t patience, bool 
         int64_t pause = ranks->ranks > 1 && update_id_is_set(verdict.awaited) ? BUSY_REVOTE_INTERVAL
                                                                               : WAITER_INTERVAL;
         /* A cancel goes into the next vote, so that the group outlives it. */
-        failure.status = pump_rest(&consumer->party.pump, SMALLER(left, pause), &failure);
+        failure.status =
+            event_loop_sleep(&consumer->resources.event_loop, SMALLER(left, pause), &failure);
     }
 }
 
 /* The engine's own copy, since the worker changes the spare's as soon as the update ends. */
 static wsync_status list_tensors(wsync_consumer *consumer, bool only_new, wsync_error *error) {
-    const spare *copy = &consumer->atomic->stager.spare;
+    const spare *copy = &consumer->atomic->receive_thread.spare;
     if (!only_new && manifests_equal(&consumer->listed, &copy->listed)) {
         return WSYNC_OK;
     }
@@ -186,9 +188,9 @@ static wsync_status list_tensors(wsync_consumer *consumer, bool only_new, wsync_
 }
 
 static wsync_status open_update(wsync_consumer *consumer, wsync_error *error) {
-    const spare *copy = &consumer->atomic->stager.spare;
+    const spare *copy = &consumer->atomic->receive_thread.spare;
     consumer_machine *machine = consumer->machine;
-    pump_lock(&consumer->party.pump);
+    event_loop_lock(&consumer->resources.event_loop);
     /* The spare has the whole version even after a partial update, and so mends a dirty engine. */
     bool is_partial = !copy->full_is_new && (machine->state == WSYNC_READY || !copy->has_full);
     machine->pending = (offer){.epoch = FROM_SPARE,
@@ -205,27 +207,27 @@ static wsync_status open_update(wsync_consumer *consumer, wsync_error *error) {
     *update = (wsync_update){.consumer = consumer,
                              .offer = machine->taken,
                              .tensors = &consumer->listed,
-                             .lead = consumer->feeds.feeds[0],
+                             .lead = consumer->connections.connections[0],
                              .stage = UPDATE_UNREAD,
                              .failure = WSYNC_ERROR_INIT};
-    pump_unlock(&consumer->party.pump);
+    event_loop_unlock(&consumer->resources.event_loop);
     consumer->transport = copy->transport;
     consumer->atomic->has_voted = false;
     return reading_conclude(update, list_tensors(consumer, is_partial, &update->failure), error);
 }
 
 wsync_status atomic_poll(wsync_consumer *consumer, int64_t patience, wsync_error *error) {
-    let_worker_start(&consumer->atomic->stager);
+    let_worker_start(&consumer->atomic->receive_thread);
     bool is_offered = false;
-    TRY(deliberate(consumer, patience, &is_offered, error));
+    TRY(vote_until_decided(consumer, patience, &is_offered, error));
     return is_offered ? open_update(consumer, error) : WSYNC_OK;
 }
 
 bool atomic_has_joined(wsync_consumer *consumer) {
-    wsync_consumer *inner = consumer->atomic->stager.inner;
-    pump_lock(&inner->party.pump);
+    wsync_consumer *inner = consumer->atomic->receive_thread.inner;
+    event_loop_lock(&inner->resources.event_loop);
     bool has_joined = inner->machine->epoch != 0;
-    pump_unlock(&inner->party.pump);
+    event_loop_unlock(&inner->resources.event_loop);
     return has_joined;
 }
 
@@ -243,33 +245,33 @@ void atomic_touch(wsync_update *update) {
  * if that is the verdict, and fails unless it is to be ready. */
 static wsync_status agree(wsync_update *update, const wsync_error *failure, wsync_error *error) {
     wsync_consumer *consumer = update->consumer;
-    const settings *values = &consumer->party.values;
-    council *ranks = &consumer->atomic->council;
-    ballot cast = {.touched = consumer->machine->touched};
+    const settings *values = &consumer->resources.values;
+    replica_group *ranks = &consumer->atomic->replica_group;
+    replica_vote cast = {.touched = consumer->machine->touched};
     if (failure != NULL) {
-        ballot_set_failure(&cast, failure);
+        replica_vote_set_failure(&cast, failure);
     }
     consumer->atomic->has_voted = true;
-    wsync_status status = council_exchange(ranks, &cast, values->timeout, error);
-    status = status == WSYNC_OK ? council_confirm(ranks, error) : status;
+    wsync_status status = replica_group_exchange(ranks, &cast, values->timeout, error);
+    status = status == WSYNC_OK ? replica_group_confirm(ranks, error) : status;
     end_verdict verdict =
-        ballots_decide_end(status == WSYNC_OK ? ranks->votes : NULL, ranks->ranks);
+        replica_votes_decide_end(status == WSYNC_OK ? ranks->votes : NULL, ranks->ranks);
     if (verdict.result == END_DIRTY) {
-        consumer_spoil(consumer);
+        consumer_mark_dirty(consumer);
     }
     return status != WSYNC_OK || verdict.result == END_READY
                ? status
-               : ballot_failure(&ranks->votes[verdict.culprit], verdict.culprit, values->replica,
-                                error);
+               : replica_vote_failure(&ranks->votes[verdict.failed_rank], verdict.failed_rank,
+                                      values->replica, error);
 }
 
 wsync_status atomic_commit(wsync_update *update, wsync_error *error) {
     wsync_consumer *consumer = update->consumer;
     TRY(agree(update, NULL, error));
-    pump_lock(&consumer->party.pump);
+    event_loop_lock(&consumer->resources.event_loop);
     consumer_machine_commit_alone(consumer->machine);
-    pump_unlock(&consumer->party.pump);
-    spare_clear_news(&consumer->atomic->stager.spare);
+    event_loop_unlock(&consumer->resources.event_loop);
+    spare_clear_news(&consumer->atomic->receive_thread.spare);
     return WSYNC_OK;
 }
 
@@ -278,7 +280,7 @@ void atomic_end(wsync_update *update) {
     atomic_side *self = consumer->atomic;
     if (!self->has_voted) {
         if (update->failure.status == WSYNC_ERR_CANCELLED) {
-            council_walk_out(&self->council, update->failure.message);
+            replica_group_leave(&self->replica_group, update->failure.message);
         }
         (void)agree(update, &update->failure, NULL);
     }
@@ -289,8 +291,8 @@ void atomic_end(wsync_update *update) {
         tell_worker(consumer, true, &error) != WSYNC_OK) {
         log_write(WSYNC_LOG_WARNING, "the spare copy keeps its layout: %s", error.message);
     }
-    pthread_mutex_lock(&self->stager.lock);
-    turns_end(&self->stager.turns, clock_now());
-    stager_wake(&self->stager);
-    pthread_mutex_unlock(&self->stager.lock);
+    pthread_mutex_lock(&self->receive_thread.lock);
+    spare_owner_end(&self->receive_thread.spare_owner, clock_now());
+    receive_thread_wake(&self->receive_thread);
+    pthread_mutex_unlock(&self->receive_thread.lock);
 }

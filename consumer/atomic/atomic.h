@@ -16,7 +16,7 @@ void atomic_destroy(atomic_side *self);
 void atomic_release(wsync_consumer *consumer);
 
 /* After a bind or a select: tells the worker, unless an update is open. */
-WSYNC_MUST_USE wsync_status atomic_note_wishes(wsync_consumer *consumer, wsync_error *error);
+WSYNC_MUST_USE wsync_status atomic_note_binding(wsync_consumer *consumer, wsync_error *error);
 /* After the machine's state has changed: lets the producer know with the next ping. */
 void atomic_show_state(wsync_consumer *consumer);
 

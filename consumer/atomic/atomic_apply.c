@@ -1,9 +1,9 @@
 /* Writing the bound destinations from the spare. */
-#include "consumer/apply.h"
 #include "consumer/atomic/atomic_parts.h"
+#include "consumer/output/apply.h"
 
 static spare *spare_of(const wsync_update *update) {
-    return &update->consumer->atomic->stager.spare;
+    return &update->consumer->atomic->receive_thread.spare;
 }
 
 static bool is_fetched(const wsync_update *update, uint32_t destination) {
@@ -89,8 +89,8 @@ static wsync_status plan_ahead(wsync_update *update, wsync_error *error) {
     TRY(find_sources(update, error));
     device_trace_begin("weightsync plan");
     wsync_status status =
-        mover_keep(&self->mover, &self->apply_plan, NULL, &self->binding.list.described,
-                   plan_destination, update, error);
+        plan_runner_keep(&self->plan_runner, &self->apply_plan, NULL, &self->binding.list.described,
+                         plan_destination, update, error);
     device_trace_end();
     return status;
 }
@@ -104,34 +104,34 @@ static wsync_status fetch(wsync_update *update, uint32_t destination, wsync_erro
     char *fetched = NULL;
     scratch_start(&self->load.scratch, WSYNC_CPU);
     TRY(scratch_take(&self->load.scratch, bytes, 0, 1, &fetched, error));
-    mover_follow_caller(&self->mover);
+    plan_runner_follow_caller(&self->plan_runner);
     TRY(device_ops_of(held.device)
-            ->copy(held.device, fetched, held.data, bytes, self->mover.stream, error));
-    TRY(mover_drain(&self->mover, error));
+            ->copy(held.device, fetched, held.data, bytes, self->plan_runner.stream, error));
+    TRY(plan_runner_drain(&self->plan_runner, error));
     plan_copy step = copy_of(update, destination, fetched);
-    TRY(plan_add(mover_start_once(&self->mover, NULL), &step,
+    TRY(plan_add(plan_runner_start_once(&self->plan_runner, NULL), &step,
                  stream_range_of(&self->binding.list.described.entries[destination]), error));
-    return mover_run_once(&self->mover, NULL, 0, error);
+    return plan_runner_run_once(&self->plan_runner, NULL, 0, error);
 }
 
 wsync_status atomic_apply(wsync_update *update, wsync_stream stream, wsync_error *error) {
     wsync_consumer *self = update->consumer;
     const manifest *destinations = &self->binding.list.described;
-    mover *copier = &self->mover;
+    plan_runner *copier = &self->plan_runner;
     TRY(reading_begin(update, stream, error));
-    copy_pool_set_alone(self->party.pool, true);
-    TRY(mover_use(copier, self->party.gpu, stream, error));
+    copy_pool_set_alone(self->resources.pool, true);
+    TRY(plan_runner_use(copier, self->resources.gpu, stream, error));
     TRY(plan_ahead(update, error));
     TRY(digests_extend(&copier->digests, update->has_digests ? destinations->count : 0, error));
     TRY(apply_await_caller(update, stream, error));
     atomic_touch(update);
     if (destinations->stream_bytes > 0) {
-        TRY(mover_replay(copier, &self->apply_plan, NULL, 0, error));
+        TRY(plan_runner_replay(copier, &self->apply_plan, NULL, 0, error));
     }
     for (uint32_t i = 0; self->atomic->fetches && i < destinations->count; i++) {
         TRY(is_fetched(update, i) ? fetch(update, i, error) : WSYNC_OK);
     }
-    TRY(mover_fetch_digests(copier, error));
+    TRY(plan_runner_fetch_digests(copier, error));
     TRY(reading_note_queued(update, error));
-    return mover_drain(copier, error);
+    return plan_runner_drain(copier, error);
 }

@@ -1,10 +1,10 @@
 /* Handing the spare over as batches of whole tensors. */
 #include "consumer/atomic/atomic_parts.h"
-#include "consumer/load.h"
-#include "consumer/reading.h"
+#include "consumer/output/load.h"
+#include "consumer/transfer/reading.h"
 
 static spare *spare_of(const wsync_update *update) {
-    return &update->consumer->atomic->stager.spare;
+    return &update->consumer->atomic->receive_thread.spare;
 }
 
 /* The tensor as the spare has it. */
@@ -25,8 +25,8 @@ static wsync_status start(wsync_update *update, wsync_error *error) {
     wsync_consumer *self = update->consumer;
     loading *load = &self->load;
     TRY(reading_begin(update, load->options.stream, error));
-    copy_pool_set_alone(self->party.pool, true);
-    TRY(mover_use(&self->mover, self->party.gpu, load->options.stream, error));
+    copy_pool_set_alone(self->resources.pool, true);
+    TRY(plan_runner_use(&self->plan_runner, self->resources.gpu, load->options.stream, error));
     if (!array_reserve(&load->views, &load->view_capacity, update->tensors->count,
                        sizeof(wsync_view))) {
         return error_no_memory(error);
@@ -76,10 +76,10 @@ static wsync_status queue_copy(wsync_update *update, size_t tensor, const wsync_
     wsync_consumer *self = update->consumer;
     const manifest_entry *entry = &update->tensors->entries[tensor];
     if (held->device != self->load.device) {
-        wsync_device gpu = self->party.gpu;
-        mover_follow_caller(&self->mover);
-        return device_ops_of(gpu)->copy(gpu, target, held->data, entry->bytes, self->mover.stream,
-                                        error);
+        wsync_device gpu = self->resources.gpu;
+        plan_runner_follow_caller(&self->plan_runner);
+        return device_ops_of(gpu)->copy(gpu, target, held->data, entry->bytes,
+                                        self->plan_runner.stream, error);
     }
     plan_copy copy = {.tensors = update->tensors,
                       .tensor = (uint32_t)tensor,
@@ -89,7 +89,7 @@ static wsync_status queue_copy(wsync_update *update, size_t tensor, const wsync_
                       .store = true,
                       .source_digest = COPY_NO_DIGEST,
                       .target_digest = COPY_NO_DIGEST};
-    return plan_add(&self->mover.once, &copy, stream_range_of(entry), error);
+    return plan_add(&self->plan_runner.once, &copy, stream_range_of(entry), error);
 }
 
 static wsync_status fill_batch(wsync_update *update, size_t end, uint64_t lacking,
@@ -102,7 +102,7 @@ static wsync_status fill_batch(wsync_update *update, size_t end, uint64_t lackin
     } else if (lacking > 0) {
         TRY(scratch_take(&load->scratch, lacking, load->handed, end, &room, error));
     }
-    (void)mover_start_once(&self->mover, NULL);
+    (void)plan_runner_start_once(&self->plan_runner, NULL);
     wsync_view *view = load->views;
     for (; load->handed < end; load->handed++) {
         wsync_view held;
@@ -123,8 +123,8 @@ static wsync_status fill_batch(wsync_update *update, size_t end, uint64_t lackin
         view->data = data;
         view++->device = load->device;
     }
-    TRY(mover_run_once(&self->mover, NULL, 0, error));
-    return mover_drain(&self->mover, error);
+    TRY(plan_runner_run_once(&self->plan_runner, NULL, 0, error));
+    return plan_runner_drain(&self->plan_runner, error);
 }
 
 wsync_status atomic_next_batch(wsync_update *update, const wsync_batch **batch,
@@ -142,8 +142,8 @@ wsync_status atomic_next_batch(wsync_update *update, const wsync_batch **batch,
         return WSYNC_OK;
     }
     /* The version counts, and the spare is free, only once the caller's own copies have run. */
-    mover_follow_caller(&self->mover);
-    TRY(mover_drain(&self->mover, error));
+    plan_runner_follow_caller(&self->plan_runner);
+    TRY(plan_runner_drain(&self->plan_runner, error));
     binding_forget_digests(&self->binding);
     return reading_finish(update, error);
 }

@@ -3,14 +3,14 @@
 #define CONSUMER_ATOMIC_ATOMIC_PARTS_H
 
 #include "consumer/atomic/atomic.h"
-#include "consumer/atomic/council.h"
-#include "consumer/atomic/stager.h"
+#include "consumer/atomic/receive_thread.h"
+#include "consumer/atomic/replica_group.h"
 
 struct atomic_side {
-    stager stager;
-    council council;
-    uint64_t wishes; /* the consumer's count, when the worker was last told */
-    bool has_voted;  /* on how the update ends */
+    receive_thread receive_thread;
+    replica_group replica_group;
+    uint64_t binding_generation; /* the consumer's count, when the worker was last told */
+    bool has_voted;              /* on how the update ends */
 
     /* For each destination, the entry of the spare that it is copied from. */
     uint32_t *sources;

@@ -4,8 +4,8 @@
 #define CONSUMER_ATOMIC_SPARE_H
 
 #include "consumer/atomic/arena.h"
-#include "consumer/binding.h"
-#include "consumer/machine.h"
+#include "consumer/machine/machine.h"
+#include "consumer/output/binding.h"
 
 typedef struct spare_home {
     char *data;

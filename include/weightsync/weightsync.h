@@ -408,8 +408,8 @@ WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_find_unused(wsync_update *upd
                                                                size_t *indices, size_t *count,
                                                                wsync_error *error);
 /* Before the commit, for the producer's report: `count` tensors went through the engine's own
- * loader instead of being copied into place. With apply = atomic that report has already been made.
- */
+ * loader instead of being copied into place. With apply = atomic that report has already been
+ * made. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_report_loader(wsync_update *update,
                                                                  uint64_t count, const char *why,
                                                                  wsync_error *error);

@@ -1,5 +1,5 @@
-/* The FP8 kernel and its launch. It is apart from the copy kernel, which has no registers to spare.
- */
+/* The FP8 kernel and its launch. It is apart from the copy kernel, which has no registers to
+ * spare. */
 #include "kernels/cuda/block_sum.cuh"
 #include "kernels/cuda/fp8_launch.cuh"
 #include "kernels/cuda/fp8_tile.cuh"

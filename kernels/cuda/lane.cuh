@@ -239,9 +239,9 @@ class lane {
     }
 
     /* Gives false. A trap would poison the process's whole context. */
-    LANE_INLINE bool report(lane_fault fault, int culprit) const {
+    LANE_INLINE bool report(lane_fault fault, int failed_rank) const {
         if (atomicExch(&space(group.rank)->broken, 1) == 0) {
-            *(volatile uint32_t *)&group.alarm->report = fault + 256 * culprit;
+            *(volatile uint32_t *)&group.alarm->report = fault + 256 * failed_rank;
             __threadfence_system();
         }
         return false;

@@ -9,7 +9,7 @@ PyObject *producer_describe_report(const wsync_report *report);
 /* Takes over the delivery, even if it fails. */
 PyObject *delivery_wrap(wsync_delivery *made);
 
-/* Methods of the producer, from steering.c. */
+/* Methods of the producer, from invite.c. */
 PyObject *producer_survey(PyObject *object, PyObject *arguments);
 PyObject *producer_invite(PyObject *object, PyObject *arguments);
 PyObject *producer_drop(PyObject *object, PyObject *arguments);

@@ -1,7 +1,7 @@
 #include "python/extension/settings.h"
 
-#include "common/base/settings_value.h"
-#include "common/transport/party.h"
+#include "common/settings/settings_value.h"
+#include "common/transport/resources.h"
 
 bool settings_read(wsync_role role, PyObject *file, PyObject *values, wsync_settings **made) {
     const char *path = NULL;
@@ -32,8 +32,9 @@ bool settings_read(wsync_role role, PyObject *file, PyObject *values, wsync_sett
 static PyObject *list_values(wsync_settings *chosen) {
     wsync_error error = WSYNC_ERROR_INIT;
     settings values = *settings_values(chosen);
-    if (party_settle_rank(&values, &error) != WSYNC_OK ||
-        (values.role == WSYNC_ROLE_CONSUMER && party_check_replica(&values, &error) != WSYNC_OK)) {
+    if (resources_settle_rank(&values, &error) != WSYNC_OK ||
+        (values.role == WSYNC_ROLE_CONSUMER &&
+         resources_check_replica(&values, &error) != WSYNC_OK)) {
         return module_raise(error.status, "%s", error.message);
     }
     PyObject *texts = PyDict_New();

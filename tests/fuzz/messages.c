@@ -1,9 +1,9 @@
 /* The input is messages, each after a byte of its length. Every one goes to the decoders of what it
  * carries, and to both state machines in the middle of an update. */
-#include "common/protocol/atlas_codec.h"
 #include "common/protocol/piece_codec.h"
-#include "consumer/machine.h"
-#include "producer/machine.h"
+#include "common/protocol/shard_map_codec.h"
+#include "consumer/machine/machine.h"
+#include "producer/machine/machine.h"
 #include "tests/fuzz/target.h"
 
 enum {
@@ -25,27 +25,27 @@ static channel_result check_sent(void *context, channel_peer to, const message *
     return CHANNEL_SENT;
 }
 
-static void read_atlas(span encoded) {
-    atlas holders = {0};
-    sourcing sourced = {0};
+static void read_shard_map(span encoded) {
+    shard_map holders = {0};
+    source_choice sourced = {0};
     manifest held = {0};
     wsync_error error = WSYNC_ERROR_INIT;
-    if (atlas_decode(&holders, encoded, &error) == WSYNC_OK && holders.tensors.count > 0) {
+    if (shard_map_decode(&holders, encoded, &error) == WSYNC_OK && holders.tensors.count > 0) {
         want all = {0, manifest_region(&holders.tensors, 0)};
-        wsync_status status = sourcing_build(&sourced, &holders, &all, 1, NULL, &error);
+        wsync_status status = source_choice_build(&sourced, &holders, &all, 1, NULL, &error);
         REQUIRE(status == WSYNC_OK || status == WSYNC_ERR_MISMATCH);
-        wsync_status listed = atlas_holdings(&holders, holders.rank_count - 1, &held, &error);
+        wsync_status listed = shard_map_holdings(&holders, holders.rank_count - 1, &held, &error);
         REQUIRE(listed == WSYNC_OK || listed == WSYNC_ERR_INVALID);
     }
     manifest_destroy(&held);
-    sourcing_destroy(&sourced);
-    atlas_destroy(&holders);
+    source_choice_destroy(&sourced);
+    shard_map_destroy(&holders);
 }
 
 static void read_contents(const message *received, manifest *tensors) {
     wsync_error error = WSYNC_ERROR_INIT;
-    if (received->atlas) {
-        read_atlas(received->entries);
+    if (received->shard_map) {
+        read_shard_map(received->entries);
     } else if (message_decode_entries(tensors, received->entries, &error) != WSYNC_OK) {
         manifest_clear(tensors);
     }

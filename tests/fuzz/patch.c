@@ -3,7 +3,7 @@
  * past zstd. Whatever is accepted must apply within its runs, and survive being encoded again. */
 #include <zstd.h>
 
-#include "common/transport/patch.h"
+#include "common/delta/patch.h"
 #include "tests/fuzz/target.h"
 
 enum {

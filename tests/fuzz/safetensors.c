@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "common/tensor/safetensors.h"
+#include "checkpoint/safetensors.h"
 #include "tests/fuzz/target.h"
 
 static wsync_status read_file(span start, span rest, uint64_t data_size,

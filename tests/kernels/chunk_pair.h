@@ -2,7 +2,7 @@
 #ifndef TESTS_KERNELS_CHUNK_PAIR_H
 #define TESTS_KERNELS_CHUNK_PAIR_H
 
-#include "common/transport/patch.h"
+#include "common/delta/patch.h"
 
 typedef struct chunk_pair {
     patch_layout layout;

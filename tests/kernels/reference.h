@@ -1,5 +1,5 @@
-/* What the copy kernels must compute, written one element at a time and sharing no code with them.
- */
+/* What the copy kernels must compute, written one element at a time and sharing no code with
+ * them. */
 #ifndef TESTS_KERNELS_REFERENCE_H
 #define TESTS_KERNELS_REFERENCE_H
 

@@ -36,7 +36,7 @@ def play(end, conversation, role):
     chosen, heard = {}, []
     kinds = {each["fields"]["type"] for each in VECTORS[conversation] if each["from"] != role}
     for recorded in VECTORS[conversation]:
-        fields, *cargo = frames_of(recorded)
+        fields, *bulk_frames = frames_of(recorded)
         fields = msgpack.unpackb(fields)
         if fields["type"] == "inquire":
             return
@@ -44,7 +44,7 @@ def play(end, conversation, role):
             continue
         if recorded["from"] == role:
             fields |= {key: chosen[key] for key in fields if key in chosen}
-            end.send_frames(msgpack.packb(fields), *cargo)
+            end.send_frames(msgpack.packb(fields), *bulk_frames)
         else:
             # Parts and announcements may pass each other.
             while place_of(fields) not in map(place_of, heard):
@@ -54,10 +54,10 @@ def play(end, conversation, role):
                 chosen |= {key: got[key] for key in CHOSEN & set(fields)}
             # What an error says is not part of the protocol, and padding may hold anything.
             for key in set(fields) - CHOSEN - {"reason"}:
-                assert got.get(key) == fields[key] or (key == "entries" and fields.get("atlas")), (
-                    key
-                )
-            assert len(got.get("cargo", b"")) == sum(map(len, cargo))
+                assert got.get(key) == fields[key] or (
+                    key == "entries" and fields.get("shard_map")
+                ), key
+            assert len(got.get("bulk_frame", b"")) == sum(map(len, bulk_frames))
 
 
 def shard_of(array, offset):

@@ -68,21 +68,21 @@ class End:
     def __exit__(self, *failure):
         self.socket.close()
 
-    def send(self, kind, *cargo, **fields):
-        self.send_frames(pack(type=kind, **self.common | fields), *cargo)
+    def send(self, kind, *bulk_frames, **fields):
+        self.send_frames(pack(type=kind, **self.common | fields), *bulk_frames)
 
     def send_frames(self, *frames):
         self.socket.send_multipart([*self.peer, *frames])
 
     def receive(self, *kinds):
-        """The next message of one of these types, with any second frame as its `cargo`."""
+        """The next message of one of these types, with any second frame as its `bulk_frame`."""
         deadline = time.monotonic() + PATIENCE
         while self.socket.poll(1000 * max(deadline - time.monotonic(), 0)):
             frames = self.socket.recv_multipart()
             if self.socket.type == zmq.ROUTER:
                 sender = [frames.pop(0)]
                 self.peer = self.peer or sender
-            message = msgpack.unpackb(frames[0]) | ({"cargo": frames[1]} if frames[1:] else {})
+            message = msgpack.unpackb(frames[0]) | ({"bulk_frame": frames[1]} if frames[1:] else {})
             if message["type"] in kinds:
                 return message
             assert message["type"] in CHATTER | {"hello", "stripe"}, message
@@ -108,7 +108,7 @@ def read_chunks(end, ticket):
         entries += message.get("entries", b"")
         if message["type"] == "part":
             parts.setdefault(message.get("index", 0), {})[message.get("offset", 0)] = message[
-                "cargo"
+                "bulk_frame"
             ]
         elif message["type"] == "chunk":
             sizes.append(message["size"])

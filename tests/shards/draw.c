@@ -40,7 +40,7 @@ static void draw_tensor(item *self, bool may_be_empty) {
 }
 
 void draw_model(void) {
-    catalog *model = scene.items;
+    catalog *model = fixture.items;
     model->count = 0;
     for (int64_t i = 0, count = 1 + draw_below(8); i < count; i++) {
         item *added = catalog_add(model, "", WSYNC_UINT8, "");
@@ -141,8 +141,8 @@ void draw_holdings(bool whole) {
     for (size_t rank = 0; rank < trainers.count; rank++) {
         holdings_of((int64_t)rank)->count = 0;
     }
-    for (size_t i = 0; i < scene.items->count; i++) {
-        const item *tensor = &scene.items->items[i];
+    for (size_t i = 0; i < fixture.items->count; i++) {
+        const item *tensor = &fixture.items->items[i];
         for (size_t rank = 0; tensor->tied_to && rank < trainers.count; rank++) {
             add_ties(holdings_of((int64_t)rank), tensor, false);
         }
@@ -205,8 +205,8 @@ static uint64_t count_wanted(catalog *wanted, draw_terms terms) {
 uint64_t draw_destinations(catalog *into, draw_terms terms) {
     into->count = 0;
     bool all_whole = draw_one_in(6);
-    for (size_t i = 0; i < scene.items->count; i++) {
-        const item *tensor = &scene.items->items[i];
+    for (size_t i = 0; i < fixture.items->count; i++) {
+        const item *tensor = &fixture.items->items[i];
         bool whole = all_whole || is_packed(tensor) || draw_one_in(5);
         if (tensor->tied_to && !draw_one_in(3)) {
             add_ties(into, tensor, !terms.selects && draw_one_in(2));

@@ -2,7 +2,7 @@
 #ifndef TESTS_SHARDS_DRAW_H
 #define TESTS_SHARDS_DRAW_H
 
-#include "tests/shards/troupe.h"
+#include "tests/shards/sharded_job.h"
 
 /* The pattern of a selection: some tensors of every model match it. */
 #define DRAW_SELECTION "a.*"
@@ -12,7 +12,7 @@ void draw_seed(uint64_t seed);
 int64_t draw_below(int64_t end);
 bool draw_one_in(int64_t odds);
 
-/* Fills the stage's catalog. */
+/* Fills the fixture's catalog. */
 void draw_model(void);
 /* Fills the ranks' catalogs so that they cover it; with `whole`, no tensor is cut. */
 void draw_holdings(bool whole);

@@ -16,10 +16,10 @@ static wsync_status take(void *context, const wsync_batch *batch, wsync_error *e
     return loader_take(context, batch, error);
 }
 
-wsync_status engine_load_after_stopping(actor *self, wsync_error *error) {
+wsync_status engine_load_after_stopping(child_process *self, wsync_error *error) {
     loader *loaded = &self->own.loaded;
     TRY(engine_poll(self, error));
-    TRY(loader_start(loaded, scene.items, self->script.version, self->script.device,
+    TRY(loader_start(loaded, fixture.items, self->script.version, self->script.device,
                      self->own.stream, true, error));
     wsync_load_options options = loaded->options;
     options.allocate = stop_and_allocate;
@@ -27,36 +27,36 @@ wsync_status engine_load_after_stopping(actor *self, wsync_error *error) {
     return loader_check(loaded, error);
 }
 
-void halt_await(actor *engine) {
+void halt_await(child_process *engine) {
     int status = 0;
     ck_assert_int_eq(waitpid(engine->process, &status, WUNTRACED), engine->process);
     ck_assert(WIFSTOPPED(status));
 }
 
-wsync_status engine_apply_uncommitted(actor *self, wsync_error *error) {
+wsync_status engine_apply_uncommitted(child_process *self, wsync_error *error) {
     TRY(engine_poll(self, error));
     TRY(engine_bind(self, error));
     TRY(wsync_update_begin(self->own.update, error));
     return wsync_update_apply(self->own.update, self->own.stream, error);
 }
 
-wsync_status engine_commit(actor *self, wsync_error *error) {
+wsync_status engine_commit(child_process *self, wsync_error *error) {
     return wsync_update_commit(self->own.update, error);
 }
 
-void halt_start_update(int64_t version, actor *halted, actor_step *step) {
-    troupe_set_version(version);
-    for (size_t i = 0; i < scene.engine_count; i++) {
-        if (scene.engines[i] != halted || step) {
-            stage_post(scene.engines[i], scene.engines[i] == halted ? step : engine_receive);
+void halt_start_update(int64_t version, child_process *halted, child_process_step *step) {
+    sharded_job_set_version(version);
+    for (size_t i = 0; i < fixture.engine_count; i++) {
+        if (fixture.engines[i] != halted || step) {
+            fixture_post(fixture.engines[i], fixture.engines[i] == halted ? step : engine_receive);
         }
     }
-    troupe_post(trainer_publish);
+    sharded_job_post(trainer_publish);
 }
 
-void halt_expect_to_hold(actor *engine, int64_t version) {
+void halt_expect_to_hold(child_process *engine, int64_t version) {
     engine->script.version = version;
-    stage_do(engine, engine_check);
+    fixture_do(engine, engine_check);
     ck_assert_int_eq(engine->seen.state, WSYNC_READY);
     ck_assert_int_eq(engine->seen.held, version);
 }

@@ -3,21 +3,21 @@
 #ifndef TESTS_SHARDS_HALT_H
 #define TESTS_SHARDS_HALT_H
 
-#include "tests/shards/troupe.h"
+#include "tests/shards/sharded_job.h"
 
 /* Loads its whole tensors, but stops its own process once every rank has been accepted and before
  * any chunk is read. halt_await returns when it has. */
-actor_step engine_load_after_stopping;
-void halt_await(actor *engine);
+child_process_step engine_load_after_stopping;
+void halt_await(child_process *engine);
 
 /* Polls, begins and applies. */
-actor_step engine_apply_uncommitted;
-actor_step engine_commit;
+child_process_step engine_apply_uncommitted;
+child_process_step engine_commit;
 
 /* Posts `step`, if any, to `halted`, engine_receive to the other engines, and trainer_publish. */
-void halt_start_update(int64_t version, actor *halted, actor_step *step);
+void halt_start_update(int64_t version, child_process *halted, child_process_step *step);
 
 /* That it says so, and that its destinations hold that version. */
-void halt_expect_to_hold(actor *engine, int64_t version);
+void halt_expect_to_hold(child_process *engine, int64_t version);
 
 #endif

@@ -15,7 +15,7 @@ static pid_t start_program(const char *verb, const char *flag, const char *file,
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         if (freopen("/dev/null", "w", stdout)) {
             execl(PROGRAM_PATH, "weightsync", verb, flag, file, option, value, "--endpoint",
-                  scene.endpoint, "--device", "cpu", (char *)NULL);
+                  fixture.endpoint, "--device", "cpu", (char *)NULL);
         }
         _exit(EXIT_FAILURE);
     }
@@ -37,8 +37,8 @@ static void expect_file_to_hold(const char *file, int64_t version) {
     ck_assert_int_eq(fseek(opened, (long)header_size, SEEK_CUR), 0);
     static char found[1 << 16];
     static char expected[sizeof found];
-    for (const item *next = scene.items->items; next < scene.items->items + scene.items->count;
-         next++) {
+    for (const item *next = fixture.items->items;
+         next < fixture.items->items + fixture.items->count; next++) {
         wsync_view view = {.dtype = next->dtype, .ndim = next->ndim, .shape = next->shape};
         size_t size = shard_bytes(next, next->dtype);
         oracle_draw(next, version, &view, expected);
@@ -49,7 +49,7 @@ static void expect_file_to_hold(const char *file, int64_t version) {
     fclose(opened);
 }
 
-static wsync_status engine_receive_any_version(actor *self, wsync_error *error) {
+static wsync_status engine_receive_any_version(child_process *self, wsync_error *error) {
     TRY(wsync_consumer_poll(self->own.consumer, WSYNC_ACCEPT_TIMEOUT, &self->own.update, error));
     return engine_read(self, error);
 }
@@ -59,38 +59,39 @@ START_TEST(shards_become_a_file_and_the_file_becomes_other_shards) {
     ck_assert_ptr_nonnull(mkdtemp(folder));
     char file[64];
     snprintf(file, sizeof file, "%s/model.safetensors", folder);
-    stage_open(_i);
-    catalog_add_model(scene.items);
-    catalog_find(scene.items, "head")->tied_to = scene.items->items;
-    troupe_cast_ranks(3, "");
+    fixture_open(_i);
+    catalog_add_model(fixture.items);
+    catalog_find(fixture.items, "head")->tied_to = fixture.items->items;
+    sharded_job_cast_ranks(3, "");
     for (size_t rank = 0; rank < trainers.count; rank++) {
         catalog *held = trainers.ranks[rank]->script.items;
         shard_add_parts(held, 1, rank, trainers.count);
         catalog_find(held, "head")->tied_to = held->items;
     }
-    troupe_do(trainer_open);
+    sharded_job_do(trainer_open);
     pid_t consumer = start_program("consume", "--output", file, "--updates", "1");
-    troupe_set_version(7);
-    troupe_do(trainer_publish);
+    sharded_job_set_version(7);
+    sharded_job_do(trainer_publish);
     expect_success(consumer);
-    ck_assert_uint_eq(scene.trainer->seen.entries[0].bytes, catalog_bytes(scene.items));
+    ck_assert_uint_eq(fixture.trainer->seen.entries[0].bytes, catalog_bytes(fixture.items));
     expect_file_to_hold(file, 7);
-    troupe_do(actor_close);
+    sharded_job_do(child_process_close);
 
-    actor *engines[] = {troupe_engine(0, 2, "verify=true replica=a rank=0 world_size=2"),
-                        troupe_engine(1, 2, "replica=a rank=1 world_size=2")};
+    child_process *engines[] = {
+        sharded_job_engine(0, 2, "verify=true replica=a rank=0 world_size=2"),
+        sharded_job_engine(1, 2, "replica=a rank=1 world_size=2")};
     pid_t producer = start_program("produce", "--model", file, "--chunk-size", "1000");
-    troupe_set_version(7);
-    stage_post(engines[0], engine_receive_any_version);
-    stage_do(engines[1], engine_receive_any_version);
-    stage_expect(engines[0], WSYNC_OK, "");
+    sharded_job_set_version(7);
+    fixture_post(engines[0], engine_receive_any_version);
+    fixture_do(engines[1], engine_receive_any_version);
+    fixture_expect(engines[0], WSYNC_OK, "");
     expect_success(producer);
     ck_assert(unlink(file) == 0 && rmdir(folder) == 0);
 }
 END_TEST
 
 void add_tests(Suite *suite) {
-    tcase_add_loop_test(troupe_case(suite, "cpu"),
+    tcase_add_loop_test(sharded_job_case(suite, "cpu"),
                         shards_become_a_file_and_the_file_becomes_other_shards, HOST_TO_HOST,
                         GPU_BY_TCP);
 }

@@ -8,18 +8,18 @@
 
 #include "consumer/consumer.h"
 #include "tests/producer/isolation.h"
-#include "tests/shards/troupe.h"
+#include "tests/shards/sharded_job.h"
 
 #define HOST "trainer.test"
 
-static atomic_bool *has_moved; /* shared with the actors */
+static atomic_bool *has_moved; /* shared with the child processes */
 
 /* In the engine's process, once it has joined rank 0. */
-static pump *_Atomic watched;
+static event_loop *_Atomic watched;
 static atomic_int lookups;
 static atomic_int lookups_under_lock;
 
-static bool can_lock(pump *self) {
+static bool can_lock(event_loop *self) {
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += 10;
@@ -50,29 +50,30 @@ static void open_stage(int port) {
     has_moved =
         mmap(NULL, sizeof *has_moved, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     ck_assert(has_moved != MAP_FAILED);
-    stage_open(HOST_BY_TCP);
-    catalog_add_model(scene.items);
-    snprintf(scene.endpoint, sizeof scene.endpoint, "tcp://" HOST ":%d", port);
+    fixture_open(HOST_BY_TCP);
+    catalog_add_model(fixture.items);
+    snprintf(fixture.endpoint, sizeof fixture.endpoint, "tcp://" HOST ":%d", port);
 }
 
 static void cast_two_ranks(const char *more) {
-    troupe_cast_ranks(2, more);
+    sharded_job_cast_ranks(2, more);
     for (size_t rank = 0; rank < 2; rank++) {
         shard_add_parts(trainers.ranks[rank]->script.items, 0, rank, 2);
     }
 }
 
-static wsync_status poll_and_watch(actor *self, wsync_error *error) {
+static wsync_status poll_and_watch(child_process *self, wsync_error *error) {
     TRY(engine_poll(self, error));
-    watched = &self->own.consumer->party.pump;
+    watched = &self->own.consumer->resources.event_loop;
     return WSYNC_OK;
 }
 
-static wsync_status check_lookups(actor *self, wsync_error *error) {
+static wsync_status check_lookups(child_process *self, wsync_error *error) {
     (void)self;
     watched = NULL;
     if (lookups_under_lock > 0) {
-        return error_set(error, WSYNC_ERR_INVALID, "a name was looked up under the pump's lock");
+        return error_set(error, WSYNC_ERR_INVALID,
+                         "a name was looked up under the event loop's lock");
     }
     /* For rank 1's control connection, and for each rank's stripes. */
     return lookups == 3 ? WSYNC_OK : error_set(error, WSYNC_ERR_INVALID, "%d lookups", lookups);
@@ -81,22 +82,22 @@ static wsync_status check_lookups(actor *self, wsync_error *error) {
 START_TEST(further_connections_share_a_lookup_that_holds_no_lock) {
     open_stage(0);
     cast_two_ranks("security=none");
-    stage_do(trainers.ranks[0], trainer_open_handle);
-    snprintf(scene.endpoint, sizeof scene.endpoint, "%s", trainers.ranks[0]->seen.endpoint);
-    actor_script *follower = &trainers.ranks[1]->script;
+    fixture_do(trainers.ranks[0], trainer_open_handle);
+    snprintf(fixture.endpoint, sizeof fixture.endpoint, "%s", trainers.ranks[0]->seen.endpoint);
+    child_process_script *follower = &trainers.ranks[1]->script;
     snprintf(follower->settings, sizeof follower->settings,
              "endpoint=%s transport=tcp timeout=60 security=none rank=1 world_size=2",
-             scene.endpoint);
-    stage_do(trainers.ranks[1], trainer_open_handle);
-    troupe_do(trainer_remake_tensors);
-    actor *engine = troupe_engine(0, 1, "security=none stripes=4");
+             fixture.endpoint);
+    fixture_do(trainers.ranks[1], trainer_open_handle);
+    sharded_job_do(trainer_remake_tensors);
+    child_process *engine = sharded_job_engine(0, 1, "security=none stripes=4");
 
-    troupe_set_version(1);
-    troupe_post(trainer_publish);
-    stage_do(engine, poll_and_watch);
-    stage_do(engine, engine_read);
-    troupe_expect(WSYNC_OK, "");
-    stage_do(engine, check_lookups);
+    sharded_job_set_version(1);
+    sharded_job_post(trainer_publish);
+    fixture_do(engine, poll_and_watch);
+    fixture_do(engine, engine_read);
+    sharded_job_expect(WSYNC_OK, "");
+    fixture_do(engine, check_lookups);
 }
 END_TEST
 
@@ -108,24 +109,24 @@ START_TEST(every_rank_is_found_again_when_the_trainer_restarts_at_another_addres
     }
     open_stage(7000);
     cast_two_ranks("security=none base_port=7100");
-    troupe_do(trainer_open);
-    troupe_engine(0, 1, "security=none");
-    troupe_sync(1);
+    sharded_job_do(trainer_open);
+    sharded_job_engine(0, 1, "security=none");
+    sharded_job_sync(1);
 
     for (size_t rank = 0; rank < 2; rank++) {
-        stage_signal(trainers.ranks[rank], SIGKILL);
+        fixture_signal(trainers.ranks[rank], SIGKILL);
     }
     *has_moved = true;
     for (size_t rank = 0; rank < 2; rank++) {
-        stage_do(troupe_recast_rank(rank), trainer_open);
+        fixture_do(sharded_job_recast_rank(rank), trainer_open);
     }
-    troupe_sync(2);
-    troupe_sync(3);
+    sharded_job_sync(2);
+    sharded_job_sync(3);
 }
 END_TEST
 
 void add_tests(Suite *suite) {
-    TCase *names = troupe_case(suite, "cpu");
+    TCase *names = sharded_job_case(suite, "cpu");
     tcase_add_test(names, further_connections_share_a_lookup_that_holds_no_lock);
     tcase_add_test(names, every_rank_is_found_again_when_the_trainer_restarts_at_another_address);
 }

@@ -21,15 +21,17 @@ typedef struct trial {
 
 static size_t patched_updates;
 
-static void everyone(const trial *self, actor_step *for_ranks, actor_step *for_engines) {
+static void everyone(const trial *self, child_process_step *for_ranks,
+                     child_process_step *for_engines) {
     for (size_t i = 0; i < self->engine_count; i++) {
-        stage_post(scene.engines[i], for_engines);
+        fixture_post(fixture.engines[i], for_engines);
     }
-    troupe_post(for_ranks);
+    sharded_job_post(for_ranks);
     bool all_well = true;
     for (size_t i = 0; i < trainers.count + self->engine_count; i++) {
-        actor *next = i < trainers.count ? trainers.ranks[i] : scene.engines[i - trainers.count];
-        if (stage_wait(next) != WSYNC_OK) {
+        child_process *next =
+            i < trainers.count ? trainers.ranks[i] : fixture.engines[i - trainers.count];
+        if (fixture_wait(next) != WSYNC_OK) {
             all_well = false;
             printf("%s (in %d, out %d, %s): %s\n", next->name, next->script.in, next->script.out,
                    next->script.settings, next->seen.error.message);
@@ -40,7 +42,7 @@ static void everyone(const trial *self, actor_step *for_ranks, actor_step *for_e
 
 /* Processes take turns on a real GPU, so there a chunk costs milliseconds. */
 static int64_t draw_chunk_size(void) {
-    int64_t least = scene.is_real ? 2000 : 64;
+    int64_t least = fixture.is_real ? 2000 : 64;
     return least + draw_below(INT64_C(64) << draw_below(12));
 }
 
@@ -53,7 +55,7 @@ static void draw_ranks(trial *self) {
     bool is_mixed = self->has_gpus && draw_one_in(4);
     bool digests = draw_one_in(2);
     for (size_t rank = 0; rank < trainers.count; rank++) {
-        actor_script *script = &trainers.ranks[rank]->script;
+        child_process_script *script = &trainers.ranks[rank]->script;
         script->in = is_mixed && self->lists ? (way_in)draw_below(IN_ADD) : in;
         script->device =
             self->has_gpus && (!is_mixed || draw_one_in(2)) ? WSYNC_CUDA(0) : WSYNC_CPU;
@@ -61,7 +63,7 @@ static void draw_ranks(trial *self) {
         snprintf(script->settings, sizeof script->settings,
                  "endpoint=%s rank=%zu world_size=%zu consumers=%zu timeout=10 chunk_size=%" PRId64
                  " slots=%" PRId64 " digest=%s delta=%s delta_device=%s%s%s",
-                 scene.endpoint, rank, trainers.count, self->engine_count, chunk_size,
+                 fixture.endpoint, rank, trainers.count, self->engine_count, chunk_size,
                  1 + draw_below(3), digests ? "true" : "false", self->deltas ? "true" : "false",
                  self->seed % 2 ? "cuda" : "cpu", self->terms.narrowed ? " dtype=" : "",
                  self->terms.narrowed ? wsync_dtype_name(self->terms.narrowed) : "");
@@ -69,7 +71,7 @@ static void draw_ranks(trial *self) {
 }
 
 static void draw_wants(trial *self, size_t index) {
-    actor_script *script = &scene.engines[index]->script;
+    child_process_script *script = &fixture.engines[index]->script;
     draw_terms terms = self->terms;
     terms.casts = draw_one_in(3);
     terms.selects = draw_one_in(4);
@@ -83,7 +85,7 @@ static void draw_wants(trial *self, size_t index) {
 }
 
 static void draw_engine(trial *self, size_t index, bool in_replica) {
-    actor *engine = scene.engines[index];
+    child_process *engine = fixture.engines[index];
     bool all_on_gpus = true;
     for (size_t rank = 0; rank < trainers.count; rank++) {
         all_on_gpus = all_on_gpus && trainers.ranks[rank]->script.device != WSYNC_CPU;
@@ -100,18 +102,18 @@ static void draw_engine(trial *self, size_t index, bool in_replica) {
     bool verifies = draw_one_in(2);
     snprintf(engine->script.settings, sizeof engine->script.settings,
              "endpoint=%s name=%s timeout=10 cast=true transport=%s verify=%s digest=%s %s",
-             scene.endpoint, engine->name, self->transports[index], verifies ? "true" : "false",
+             fixture.endpoint, engine->name, self->transports[index], verifies ? "true" : "false",
              draw_one_in(2) ? "true" : "false", place);
     draw_wants(self, index);
 }
 
 static void sync_and_count(const trial *self, int64_t version) {
-    troupe_set_version(version);
+    sharded_job_set_version(version);
     everyone(self, trainer_publish, engine_receive);
-    troupe_expect_one_report();
+    sharded_job_expect_one_report();
     for (size_t i = 0; i < self->engine_count; i++) {
-        const actor *engine = scene.engines[i];
-        const consumer_entry *entry = stage_entry(engine);
+        const child_process *engine = fixture.engines[i];
+        const consumer_entry *entry = fixture_entry(engine);
         ck_assert(engine->seen.state == WSYNC_READY && engine->seen.held == version);
         bool may_be_patched = self->deltas && strcmp(entry->transport, "tcp") == 0;
         patched_updates += may_be_patched && entry->bytes < self->wanted[i] / 2;
@@ -130,7 +132,7 @@ static void run_trial(uint64_t seed, size_t most, bool has_gpus) {
     trainers.count = 1 + (size_t)draw_below((int64_t)most);
     self.engine_count = 1 + (size_t)draw_below((int64_t)most);
     draw_model();
-    catalog_drift(scene.items, self.deltas ? 20 : 0);
+    catalog_drift(fixture.items, self.deltas ? 20 : 0);
     draw_ranks(&self);
     bool in_replica = draw_one_in(3);
     for (size_t i = 0; i < self.engine_count; i++) {
@@ -140,18 +142,18 @@ static void run_trial(uint64_t seed, size_t most, bool has_gpus) {
     sync_and_count(&self, 1);
     sync_and_count(&self, 2);
     if (draw_one_in(5)) {
-        everyone(&self, actor_release, actor_release);
+        everyone(&self, child_process_release, child_process_release);
     }
     if (self.lists && draw_one_in(4)) {
-        actor_script *script = &trainers.ranks[draw_below((int64_t)trainers.count)]->script;
+        child_process_script *script = &trainers.ranks[draw_below((int64_t)trainers.count)]->script;
         script->in = script->in == IN_VIEWS ? IN_REGISTER : IN_VIEWS;
     }
     if (draw_one_in(3)) {
         draw_wants(&self, 0);
-        stage_do(scene.engines[0], engine_remake_tensors);
+        fixture_do(fixture.engines[0], engine_remake_tensors);
     }
     if (trainers.count > 1 && draw_one_in(3)) {
-        troupe_do(trainer_unregister);
+        sharded_job_do(trainer_unregister);
         draw_holdings(false);
         for (size_t i = 0; i < self.engine_count; i++) {
             draw_wants(&self, i);
@@ -159,22 +161,22 @@ static void run_trial(uint64_t seed, size_t most, bool has_gpus) {
         everyone(&self, trainer_remake_tensors, engine_remake_tensors);
     }
     sync_and_count(&self, 1);
-    everyone(&self, actor_close_handle, actor_close_handle);
-    everyone(&self, actor_close, actor_close);
+    everyone(&self, child_process_close_handle, child_process_close_handle);
+    everyone(&self, child_process_close, child_process_close);
 }
 
 /* The same processes play every case, since a real GPU takes long to start. */
 START_TEST(engines_hold_exactly_their_shards_and_receive_no_more) {
-    stage_open(_i);
-    size_t most = scene.is_real ? 3 : MOST_RANKS;
-    troupe_cast_ranks(most, "");
+    fixture_open(_i);
+    size_t most = fixture.is_real ? 3 : MOST_RANKS;
+    sharded_job_cast_ranks(most, "");
     for (size_t i = 0; i < most; i++) {
-        troupe_cast_engine("");
+        sharded_job_cast_engine("");
     }
     uint64_t first = suite_number("TEST_SEED", 1 + 1000 * (uint64_t)_i);
-    uint64_t cases = suite_number("TEST_RUNS", scene.is_real ? 16 : 50);
+    uint64_t cases = suite_number("TEST_RUNS", fixture.is_real ? 16 : 50);
     for (uint64_t seed = first; seed < first + cases; seed++) {
-        run_trial(seed, most, scene.taken != HOST_TO_HOST);
+        run_trial(seed, most, fixture.taken != HOST_TO_HOST);
     }
     ck_assert(patched_updates > 0 || cases < 60);
     trainers.count = most;
@@ -183,8 +185,8 @@ END_TEST
 
 void add_tests(Suite *suite) {
     const TTest *test = engines_hold_exactly_their_shards_and_receive_no_more;
-    TCase *cases[] = {troupe_case(suite, "host"), troupe_case(suite, "fake-gpu"),
-                      troupe_gpu_case(suite, "gpu")};
+    TCase *cases[] = {sharded_job_case(suite, "host"), sharded_job_case(suite, "fake-gpu"),
+                      sharded_job_gpu_case(suite, "gpu")};
     const int paths[] = {HOST_TO_HOST, GPU_DIRECT, REAL_GPU + GPU_DIRECT};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         tcase_set_timeout(cases[i], 400 + (double)suite_number("TEST_RUNS", 0));

@@ -21,7 +21,7 @@ void engine_start(world *self, engine *started) {
 
 static const wsync_error given_up = {.status = WSYNC_ERR_ABORTED, .message = "it gave up"};
 
-static bool is_offered_in_concert(const engine *self, size_t rank) {
+static bool is_offered_by_all_ranks(const engine *self, size_t rank) {
     const consumer_machine *lead = self->machines;
     const offer *pending = &self->machines[rank].pending;
     return pending->update != 0 && lead->phase == CONSUMER_READING &&
@@ -45,7 +45,7 @@ static void attend(world *all, engine *self) {
         if (rank < self->joined && has_failed && all->bug != FOLLOWERS_UNASKED) {
             consumer_machine_fail(lead, &machine->outcome);
         }
-        if ((!is_offered_in_concert(self, rank) && consumer_machine_take(machine)) ||
+        if ((!is_offered_by_all_ranks(self, rank) && consumer_machine_take(machine)) ||
             lead->phase == CONSUMER_IDLE) {
             consumer_machine_fail(machine, &given_up);
         }
@@ -92,7 +92,7 @@ static void join_next_rank(world *all, engine *self) {
         self->waited_since = all->now;
         self->phase = self->joined == all->rank_count ? ENGINE_READING : ENGINE_JOINING;
     } else if (!self->has_attached &&
-               (self->joined == 0 || is_offered_in_concert(self, self->joined))) {
+               (self->joined == 0 || is_offered_by_all_ranks(self, self->joined))) {
         (void)(self->joined > 0 && consumer_machine_take(machine));
         consumer_machine_attach(machine, TRANSPORT_SHM, 0, (span){0}, (span){0}, all->now);
         self->has_attached = true;

@@ -40,7 +40,7 @@ static void plan_attempt(world *self) {
     next->last_full = next->partial ? last->last_full : self->attempt;
     next->epoch = lead->epoch;
     next->update = lead->offer.update + 1;
-    self->is_void = self->has_roster = false;
+    self->is_void = self->has_consumer_list = false;
     self->counted.attempts++;
 }
 
@@ -64,18 +64,19 @@ static void make_offer(world *self, trainer_rank *rank) {
     }
 }
 
-static void share_roster(world *self) {
+static void share_consumer_list(world *self) {
     const producer_machine *lead = &self->ranks[0].machine;
     for (trainer_rank *rank = self->ranks + 1; rank < self->ranks + self->rank_count; rank++) {
-        rank->machine.roster = rank->roster;
-        rank->machine.roster_count = 0;
+        rank->machine.consumer_list = rank->consumer_list;
+        rank->machine.consumer_list_count = 0;
         for (size_t i = 0; i < lead->peer_count; i++) {
-            if (lead->peers[i].phase == PEER_READING && rank->machine.roster_count < MOST_ENGINES) {
-                rank->roster[rank->machine.roster_count++] = lead->peers[i].id;
+            if (lead->peers[i].phase == PEER_READING &&
+                rank->machine.consumer_list_count < MOST_ENGINES) {
+                rank->consumer_list[rank->machine.consumer_list_count++] = lead->peers[i].id;
             }
         }
     }
-    self->has_roster = true;
+    self->has_consumer_list = true;
 }
 
 static void fill_ring(world *self, trainer_rank *rank) {
@@ -109,8 +110,8 @@ static void send_on(world *self, trainer_rank *rank) {
         producer_machine_route(machine, asker->id, ROUTE_GENERATION, (span){0}, NULL, self->now);
     }
     if (machine->phase == PRODUCER_SENDING && !self->is_void) {
-        if (rank->index == 0 && !self->has_roster) {
-            share_roster(self);
+        if (rank->index == 0 && !self->has_consumer_list) {
+            share_consumer_list(self);
         }
         fill_ring(self, rank);
     }
@@ -141,7 +142,7 @@ static void step_rank(world *self, trainer_rank *rank) {
     if (rank->attempt != self->attempt && self->is_void) {
         attempt *skipped = &self->attempts[rank->attempt = self->attempt];
         skipped->epoch = rank->index == 0 ? 0 : skipped->epoch;
-    } else if (rank->attempt != self->attempt && (rank->index == 0 || self->has_roster)) {
+    } else if (rank->attempt != self->attempt && (rank->index == 0 || self->has_consumer_list)) {
         make_offer(self, rank);
     }
     if (rank->is_sending) {
@@ -155,7 +156,7 @@ void trainer_step(world *self) {
         if (!is_stopped(rank)) {
             step_rank(self, rank);
         } else {
-            /* The others give up on it, as the crew does. */
+            /* The others give up on it, as the rank group does. */
             self->is_void |= self->rank_count > 1 && rank->stopped_until - self->now > 2 * TIMEOUT;
             rank->began_at = self->now;
         }

@@ -4,8 +4,8 @@
 #ifndef TESTS_SIMULATION_WORLD_H
 #define TESTS_SIMULATION_WORLD_H
 
-#include "consumer/machine.h"
-#include "producer/machine.h"
+#include "consumer/machine/machine.h"
+#include "producer/machine/machine.h"
 
 enum {
     MOST_RANKS = 3,
@@ -75,7 +75,7 @@ typedef struct trainer_rank {
     bool is_sending;
     int64_t began_at; /* or last woke */
     slot slots[MOST_SLOTS];
-    uint64_t roster[MOST_ENGINES];
+    uint64_t consumer_list[MOST_ENGINES];
 } trainer_rank;
 
 typedef enum engine_phase {
@@ -145,7 +145,7 @@ typedef struct world {
     attempt attempts[MOST_ATTEMPTS]; /* from 1 */
     uint64_t attempt;
     bool is_void; /* a rank has failed the present attempt for all */
-    bool has_roster;
+    bool has_consumer_list;
     int64_t next_publish;
 } world;
 

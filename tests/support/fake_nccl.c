@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
-#include "common/collective/nccl_backend.h"
+#include "common/collective/gpu/nccl_backend.h"
 #include "common/device/backends.h"
 #include "tests/support/fake_gpu.h"
 #include "tests/support/fake_stream.h"
@@ -59,7 +59,7 @@ typedef struct kernel {
 
 typedef struct communicator {
     fake_rank *ranks;
-    nccl_seat seat;
+    nccl_rank_slot rank_slot;
     kernel *connecting;
 } communicator;
 
@@ -89,20 +89,22 @@ static wsync_status make_id(wsync_device device, nccl_id *id, wsync_error *error
     return WSYNC_OK;
 }
 
-static wsync_status begin(wsync_device device, const nccl_seat *seat, void **handle,
+static wsync_status begin(wsync_device device, const nccl_rank_slot *rank_slot, void **handle,
                           wsync_error *error) {
     (void)device;
-    require(seat->rank >= 0 && seat->rank < seat->ranks && seat->ranks <= MOST_RANKS,
+    require(rank_slot->rank >= 0 && rank_slot->rank < rank_slot->ranks &&
+                rank_slot->ranks <= MOST_RANKS,
             "no such rank");
     fake_id id;
-    memcpy(&id, seat->id.bytes, sizeof id);
+    memcpy(&id, rank_slot->id.bytes, sizeof id);
     void *memory = id.ranks;
-    if (seat->rank != 0 && host_ops.import_memory(WSYNC_CPU, &id.handle, 1, &memory, NULL)) {
+    if (rank_slot->rank != 0 && host_ops.import_memory(WSYNC_CPU, &id.handle, 1, &memory, NULL)) {
         return error_set(error, WSYNC_ERR_TRANSPORT, "connection refused");
     }
     communicator *made = *handle = fake_allocate_zeroed(sizeof *made);
-    *made = (communicator){.ranks = memory, .seat = *seat};
-    require(atomic_exchange(&made->ranks[seat->rank].process, getpid()) == 0, "a rank came twice");
+    *made = (communicator){.ranks = memory, .rank_slot = *rank_slot};
+    require(atomic_exchange(&made->ranks[rank_slot->rank].process, getpid()) == 0,
+            "a rank came twice");
     return WSYNC_OK;
 }
 
@@ -153,10 +155,10 @@ static void add_flow(kernel *self, byte_pipe *pipe, const fake_rank *source, con
 
 static void add_call(kernel *made, const communicator *self, const nccl_call *call) {
     require(self->ranks != NULL, "the communicator is not open");
-    int rank = self->seat.rank;
+    int rank = self->rank_slot.rank;
     fake_rank *own = &self->ranks[rank];
     if (call->verb == NCCL_CALL_SEND) {
-        require(rank == 0 && call->peer > 0 && call->peer < self->seat.ranks, "no such peer");
+        require(rank == 0 && call->peer > 0 && call->peer < self->rank_slot.ranks, "no such peer");
         add_flow(made, &self->ranks[call->peer].from_root, NULL, call->input, call->size);
         return;
     }
@@ -170,7 +172,7 @@ static void add_call(kernel *made, const communicator *self, const nccl_call *ca
     if (rank > 0) {
         add_flow(made, &own->from_previous, own - 1, call->output, call->size);
     }
-    if (rank + 1 < self->seat.ranks) {
+    if (rank + 1 < self->rank_slot.ranks) {
         add_flow(made, &own[1].from_previous, NULL, call->output, call->size);
     }
 }
@@ -181,7 +183,7 @@ static wsync_status queue(wsync_device device, void *handle, const nccl_call *ca
     communicator *self = handle;
     require(!self->connecting, "a call came before the last one was carried out");
     kernel *made = self->connecting = fake_allocate_zeroed(sizeof *made);
-    made->own = &self->ranks[self->seat.rank];
+    made->own = &self->ranks[self->rank_slot.rank];
     made->stream = stream;
     for (size_t i = 0; i < count; i++) {
         add_call(made, self, &calls[i]);
@@ -193,7 +195,7 @@ static wsync_status queue(wsync_device device, void *handle, const nccl_call *ca
 static wsync_status progress(wsync_device device, void *handle, bool *is_busy, wsync_error *error) {
     communicator *self = handle;
     *is_busy = false;
-    for (int rank = 0; rank < self->seat.ranks; rank++) {
+    for (int rank = 0; rank < self->rank_slot.ranks; rank++) {
         pid_t process = self->ranks[rank].process;
         *is_busy = *is_busy || process == 0;
         if (reports_deaths && process != 0 && kill(process, 0) != 0) {
@@ -214,7 +216,7 @@ static wsync_status progress(wsync_device device, void *handle, bool *is_busy, w
 /* The real one frees memory, which waits for every stream of the device. */
 static void end(wsync_device device, void *handle) {
     communicator *self = handle;
-    self->ranks[self->seat.rank].aborted = true;
+    self->ranks[self->rank_slot.rank].aborted = true;
     fake_gpu_synchronize(device);
     host_ops.close_import(WSYNC_CPU, self->ranks);
     free(self->connecting);

@@ -27,8 +27,8 @@ wsync_status loader_start(loader *self, const catalog *items, int64_t version, w
                           wsync_stream stream, bool owning, wsync_error *error);
 void loader_destroy(loader *self);
 
-/* Fails unless the batch has the next items that are not stale, in order, aligned and well shaped.
- */
+/* Fails unless the batch has the next items that are not stale, in order, aligned and well
+ * shaped. */
 wsync_status loader_take(loader *self, const wsync_batch *batch, wsync_error *error);
 
 /* Fails unless every item came, and every value that was kept is right. */

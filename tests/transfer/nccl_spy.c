@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "common/collective/nccl_backend.h"
+#include "common/collective/gpu/nccl_backend.h"
 #include "tests/support/fake_gpu.h"
 #include "tests/support/fake_nccl.h"
 #include "tests/support/testbed.h"
@@ -15,7 +15,7 @@ enum {
 };
 
 static struct post {
-    const actor *watched;
+    const child_process *watched;
     nccl_spy spy;
 } * posts;
 static nccl_spy *own;
@@ -27,7 +27,7 @@ void nccl_spies_reset(void) {
     ck_assert(posts != MAP_FAILED);
 }
 
-nccl_spy *nccl_spy_of(const actor *watched) {
+nccl_spy *nccl_spy_of(const child_process *watched) {
     struct post *found = posts;
     while (found->watched && found->watched != watched) {
         found++;
@@ -36,7 +36,7 @@ nccl_spy *nccl_spy_of(const actor *watched) {
     return &found->spy;
 }
 
-void nccl_spy_await_hold(const actor *watched) {
+void nccl_spy_await_hold(const child_process *watched) {
     for (int64_t start = clock_now(); !nccl_spy_of(watched)->is_holding; clock_sleep(MILLISECOND)) {
         if (clock_now() - start > 60 * SECOND) {
             ck_abort_msg("%s never came to the call that was to be held", watched->name);
@@ -58,10 +58,10 @@ static wsync_status load(int *version, wsync_error *error) {
     return WSYNC_OK;
 }
 
-static wsync_status begin(wsync_device device, const nccl_seat *seat, void **handle,
+static wsync_status begin(wsync_device device, const nccl_rank_slot *rank_slot, void **handle,
                           wsync_error *error) {
     hold(&own->held_open, ++own->opens);
-    return inner->open(device, seat, handle, error);
+    return inner->open(device, rank_slot, handle, error);
 }
 
 static wsync_status queue(wsync_device device, void *handle, const nccl_call *calls, size_t count,
@@ -78,7 +78,7 @@ static wsync_status queue(wsync_device device, void *handle, const nccl_call *ca
     return inner->queue(device, handle, calls, count, stream, is_busy, error);
 }
 
-wsync_status nccl_spy_plant(actor *self, wsync_error *error) {
+wsync_status nccl_spy_plant(child_process *self, wsync_error *error) {
     (void)error;
     own = nccl_spy_of(self);
     if (own->host[0] == '\0') {
@@ -100,7 +100,7 @@ wsync_status nccl_spy_plant(actor *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
-wsync_status nccl_spy_measure(actor *self, wsync_error *error) {
+wsync_status nccl_spy_measure(child_process *self, wsync_error *error) {
     own->card_bytes = fake_gpu_is_installed() ? 0 : testbed_real_gpu_bytes(self->script.device);
-    return actor_measure(self, error);
+    return child_process_measure(self, error);
 }

@@ -1,10 +1,12 @@
-/* Stands between an actor and its NCCL, fake or real: counts the calls, and makes some go wrong. */
+/* Stands between a child process and its NCCL, fake or real: counts the calls, and makes some go
+ * wrong. */
 #ifndef TESTS_TRANSFER_NCCL_SPY_H
 #define TESTS_TRANSFER_NCCL_SPY_H
 
-#include "tests/transfer/actor.h"
+#include "tests/transfer/child_process.h"
 
-/* In memory that the actor shares with the test. Calls are numbered from 1; 0 stands for none. */
+/* In memory that the child process shares with the test. Calls are numbered from 1; 0 stands for
+ * none. */
 typedef struct nccl_spy {
     /* Set before it is planted. */
     char host[32]; /* NCCL_HOSTID; "" for one of its own */
@@ -24,14 +26,14 @@ typedef struct nccl_spy {
     uint64_t card_bytes; /* that all processes use on a real card, after nccl_spy_measure */
 } nccl_spy;
 
-/* Before any actor starts. */
+/* Before any child process starts. */
 void nccl_spies_reset(void);
-nccl_spy *nccl_spy_of(const actor *watched);
-void nccl_spy_await_hold(const actor *watched);
+nccl_spy *nccl_spy_of(const child_process *watched);
+void nccl_spy_await_hold(const child_process *watched);
 
-/* Before the actor opens its handle. With a host of its own, NCCL lets it share a card. */
-actor_step nccl_spy_plant;
+/* Before the child process opens its handle. With a host of its own, NCCL lets it share a card. */
+child_process_step nccl_spy_plant;
 /* Also fills `seen.used`. */
-actor_step nccl_spy_measure;
+child_process_step nccl_spy_measure;
 
 #endif

@@ -41,8 +41,8 @@ wsync_status oracle_create(oracle *self, const catalog *items, bool is_source, w
                            wsync_error *error);
 void oracle_destroy(oracle *self);
 
-/* Frees the tensors' memory, and then allocates other memory for them: often at the same address.
- */
+/* Frees the tensors' memory, and then allocates other memory for them: often at the same
+ * address. */
 wsync_status oracle_reallocate(oracle *self, wsync_error *error);
 
 /* Prepares a version, or POISON, and leaves the tensors alone. */

@@ -1,5 +1,6 @@
-/* Memory and streams for actors. Unlike the testbed's, these calls return their failures, and host
- * memory comes from the heap, so that all shared memory in an actor is the library's. */
+/* Memory and streams for child processes. Unlike the testbed's, these calls return their failures,
+ * and host memory comes from the heap, so that all shared memory in a child process is the
+ * library's. */
 #ifndef TESTS_TRANSFER_PLACE_H
 #define TESTS_TRANSFER_PLACE_H
 

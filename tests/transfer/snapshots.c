@@ -8,13 +8,13 @@
 /* The latest, by version. */
 static wsync_delivery *deliveries[8];
 
-static wsync_delivery **delivery_of(const actor *self) {
+static wsync_delivery **delivery_of(const child_process *self) {
     return &deliveries[(uint64_t)self->script.version % COUNT_OF(deliveries)];
 }
 
-static wsync_status add_all(actor *self, const wsync_publish_options *options,
+static wsync_status add_all(child_process *self, const wsync_publish_options *options,
                             wsync_delivery **delivery, wsync_error *error) {
-    actor_own *own = &self->own;
+    child_process_own *own = &self->own;
     TRY(wsync_producer_begin_snapshot(own->producer, options, error));
     wsync_status status = WSYNC_OK;
     for (size_t i = 0; status == WSYNC_OK && i < own->tensors.count; i++) {
@@ -23,11 +23,11 @@ static wsync_status add_all(actor *self, const wsync_publish_options *options,
     return wsync_producer_finish_snapshot(own->producer, delivery, error);
 }
 
-wsync_status trainer_snapshot(actor *self, wsync_error *error) {
-    actor_own *own = &self->own;
+wsync_status trainer_snapshot(child_process *self, wsync_error *error) {
+    child_process_own *own = &self->own;
     TRY(self->script.in == IN_REGISTER ? trainer_register(self, error) : WSYNC_OK);
     TRY(oracle_stage(&own->tensors, self->script.version, error));
-    TRY(actor_delay(self, error));
+    TRY(child_process_delay(self, error));
     TRY(oracle_queue_write(&own->tensors, own->stream, error));
     wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
     options.version = self->script.version;
@@ -45,22 +45,22 @@ wsync_status trainer_snapshot(actor *self, wsync_error *error) {
     return oracle_write(&own->tensors, POISON, error);
 }
 
-static wsync_status await_delivery(actor *self, double seconds, wsync_error *error) {
+static wsync_status await_delivery(child_process *self, double seconds, wsync_error *error) {
     const wsync_report *report = NULL;
     wsync_status status = wsync_delivery_wait(*delivery_of(self), seconds, &report, error);
     trainer_note_report(self, report);
     return status;
 }
 
-wsync_status trainer_await_delivery(actor *self, wsync_error *error) {
+wsync_status trainer_await_delivery(child_process *self, wsync_error *error) {
     return await_delivery(self, INFINITY, error);
 }
 
-wsync_status trainer_glance_at_delivery(actor *self, wsync_error *error) {
+wsync_status trainer_glance_at_delivery(child_process *self, wsync_error *error) {
     return await_delivery(self, 0, error);
 }
 
-wsync_status engine_expect_no_offer(actor *self, wsync_error *error) {
+wsync_status engine_expect_no_offer(child_process *self, wsync_error *error) {
     wsync_update *update = NULL;
     TRY(wsync_consumer_poll(self->own.consumer, 0.4, &update, error));
     return update == NULL ? WSYNC_OK
@@ -68,32 +68,33 @@ wsync_status engine_expect_no_offer(actor *self, wsync_error *error) {
                                       wsync_update_version(update));
 }
 
-void snapshots_take(actor *trainer, int64_t version) {
+void snapshots_take(child_process *trainer, int64_t version) {
     trainer->script.version = version;
-    stage_do(trainer, trainer_snapshot);
+    fixture_do(trainer, trainer_snapshot);
 }
 
-void snapshots_expect(actor *trainer, int64_t version, wsync_status status, const char *text) {
+void snapshots_expect(child_process *trainer, int64_t version, wsync_status status,
+                      const char *text) {
     trainer->script.version = version;
-    stage_post(trainer, trainer_await_delivery);
-    stage_expect(trainer, status, text);
+    fixture_post(trainer, trainer_await_delivery);
+    fixture_expect(trainer, status, text);
 }
 
-void snapshots_receive(actor *engine, int64_t version) {
+void snapshots_receive(child_process *engine, int64_t version) {
     engine->script.version = version;
-    stage_post(engine, engine_receive);
-    stage_expect_ready(engine, version);
+    fixture_post(engine, engine_receive);
+    fixture_expect_ready(engine, version);
 }
 
 void snapshots_sync(int64_t version) {
-    stage_set_version(version);
-    snapshots_take(scene.trainer, version);
-    for (size_t i = 0; i < scene.engine_count; i++) {
-        stage_post(scene.engines[i], engine_receive);
+    fixture_set_version(version);
+    snapshots_take(fixture.trainer, version);
+    for (size_t i = 0; i < fixture.engine_count; i++) {
+        fixture_post(fixture.engines[i], engine_receive);
     }
-    for (size_t i = 0; i < scene.engine_count; i++) {
-        stage_expect_ready(scene.engines[i], version);
+    for (size_t i = 0; i < fixture.engine_count; i++) {
+        fixture_expect_ready(fixture.engines[i], version);
     }
-    snapshots_expect(scene.trainer, version, WSYNC_OK, "");
-    ck_assert_int_eq(scene.trainer->seen.report.version, version);
+    snapshots_expect(fixture.trainer, version, WSYNC_OK, "");
+    ck_assert_int_eq(fixture.trainer->seen.report.version, version);
 }

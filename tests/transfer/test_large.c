@@ -1,8 +1,8 @@
 /* Tensors whose sizes and offsets do not fit in 32 bits. */
 #include <sys/mman.h>
 
+#include "tests/transfer/fixture.h"
 #include "tests/transfer/place.h"
-#include "tests/transfer/stage.h"
 
 #define MARK_STEP (UINT64_C(1) << 20)
 
@@ -24,7 +24,7 @@ static char *map_marked(uint64_t size) {
     return memory;
 }
 
-static wsync_view view_of(const actor *self, char *data) {
+static wsync_view view_of(const child_process *self, char *data) {
     wsync_view view = WSYNC_VIEW_INIT;
     view.name = "large";
     view.data = data;
@@ -34,8 +34,9 @@ static wsync_view view_of(const actor *self, char *data) {
     return view;
 }
 
-/* Gives `host` itself to an actor on the host, and otherwise a copy on its GPU. */
-static wsync_status hold(actor *self, char *host, uint64_t size, char **held, wsync_error *error) {
+/* Gives `host` itself to a child process on the host, and otherwise a copy on its GPU. */
+static wsync_status hold(child_process *self, char *host, uint64_t size, char **held,
+                         wsync_error *error) {
     *held = host;
     if (self->script.device == WSYNC_CPU) {
         return WSYNC_OK;
@@ -45,14 +46,14 @@ static wsync_status hold(actor *self, char *host, uint64_t size, char **held, ws
 }
 
 /* As the observer of a call: leaves in `seen.used` the moment with the largest heap. */
-static wsync_status note_peak(actor *self, wsync_error *error) {
+static wsync_status note_peak(child_process *self, wsync_error *error) {
     (void)error;
     usage now = usage_now();
     self->seen.used = now.heap_bytes >= self->seen.used.heap_bytes ? now : self->seen.used;
     return WSYNC_OK;
 }
 
-static wsync_status send_large(actor *self, wsync_error *error) {
+static wsync_status send_large(child_process *self, wsync_error *error) {
     uint64_t size = (uint64_t)sizes[self->script.version];
     char *marked = map_marked(size);
     char *held = NULL;
@@ -65,7 +66,7 @@ static wsync_status send_large(actor *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
-static wsync_status receive_large(actor *self, wsync_error *error) {
+static wsync_status receive_large(child_process *self, wsync_error *error) {
     uint64_t size = (uint64_t)sizes[self->script.version];
     char *found = memset(map_zeros(size + 1), POISON_BYTE, size + 1);
     char *held = NULL;
@@ -83,30 +84,30 @@ static wsync_status receive_large(actor *self, wsync_error *error) {
 }
 
 START_TEST(tensors_past_two_and_four_gibibytes_pass_in_bounded_memory) {
-    stage_open(_i);
-    actor *trainer = stage_trainer("chunk_size=24MiB");
-    actor *engine = stage_engine("");
+    fixture_open(_i);
+    child_process *trainer = fixture_trainer("chunk_size=24MiB");
+    child_process *engine = fixture_engine("");
     trainer->script.when_observed = engine->script.when_observed = note_peak;
     for (int64_t version = 0; version < 2; version++) {
-        stage_set_version(version);
-        stage_post(engine, receive_large);
-        stage_do(trainer, send_large);
-        stage_expect(engine, WSYNC_OK, "");
+        fixture_set_version(version);
+        fixture_post(engine, receive_large);
+        fixture_do(trainer, send_large);
+        fixture_expect(engine, WSYNC_OK, "");
     }
-    actor *ends[] = {trainer, engine};
-    for (size_t i = 0; i < 2 && !scene.is_real; i++) {
+    child_process *ends[] = {trainer, engine};
+    for (size_t i = 0; i < 2 && !fixture.is_real; i++) {
         ck_assert_uint_gt(ends[i]->seen.observations, 0);
         ck_assert_int_lt(ends[i]->seen.used.heap_bytes, 64 << 20);
     }
-    stage_do(trainer, actor_measure);
+    fixture_do(trainer, child_process_measure);
     ck_assert_int_lt(trainer->seen.used.resident_bytes, INT64_C(1) << 30);
 }
 END_TEST
 
 void add_tests(Suite *suite) {
-    tcase_add_test(stage_case(suite, "cpu"),
+    tcase_add_test(fixture_case(suite, "cpu"),
                    tensors_past_two_and_four_gibibytes_pass_in_bounded_memory);
-    tcase_add_loop_test(stage_gpu_case(suite, "gpu", 1),
+    tcase_add_loop_test(fixture_gpu_case(suite, "gpu", 1),
                         tensors_past_two_and_four_gibibytes_pass_in_bounded_memory,
                         REAL_GPU + GPU_BY_IPC, REAL_GPU + GPU_BY_SHM);
 }

@@ -1,6 +1,6 @@
 /* The two state machines against each other, with no socket, thread or clock. */
-#include "consumer/machine.h"
-#include "producer/machine.h"
+#include "consumer/machine/machine.h"
+#include "producer/machine/machine.h"
 #include "tests/support/suite.h"
 
 enum {

@@ -1,12 +1,12 @@
 /* The ends of the nccl transport, given what no honest peer would send. */
-#include "common/transport/courier.h"
-#include "common/transport/nccl_papers.h"
-#include "common/transport/nccl_worker.h"
+#include "common/transport/nccl/nccl_peer_info.h"
+#include "common/transport/nccl/nccl_worker.h"
+#include "common/transport/sender_receiver.h"
 #include "tests/support/fake_gpu.h"
 #include "tests/support/fake_nccl.h"
-#include "tests/transfer/stage.h"
+#include "tests/transfer/fixture.h"
 
-static party own;
+static resources own;
 static wsync_error loss = WSYNC_ERROR_INIT;
 
 static void ignore(void *context, channel_peer from, const message *received, int64_t now) {
@@ -18,26 +18,26 @@ static int64_t idle(void *context, int64_t now) {
     return now + SECOND;
 }
 
-/* Nobody connects to it: the tests hand messages straight to its courier. */
-static void open_party(void) {
+/* Nobody connects to it: the tests hand messages straight to its sender. */
+static void open_resources(void) {
     wsync_error error = WSYNC_ERROR_INIT;
-    stage_open(GPU_DIRECT);
+    fixture_open(GPU_DIRECT);
     fake_gpu_install("0");
     fake_nccl_install(FAKE_NCCL_VERSION);
     wsync_settings *configured = NULL;
     assert_ok(wsync_settings_create(WSYNC_ROLE_PRODUCER, &configured, &error));
-    assert_ok(wsync_settings_set(configured, "endpoint", scene.endpoint, &error));
+    assert_ok(wsync_settings_set(configured, "endpoint", fixture.endpoint, &error));
     assert_ok(wsync_settings_set(configured, "device", "cuda:0", &error));
-    assert_ok(party_init(&own, configured, &error));
+    assert_ok(resources_init(&own, configured, &error));
     wsync_settings_destroy(configured);
     channel *listener = NULL;
     assert_ok(channel_listen(&own.values, "sync", &listener, &error));
-    assert_ok(pump_start(&own.pump, listener, &own.values,
-                         (pump_hooks){.receive = ignore, .tick = idle}, &error));
+    assert_ok(event_loop_start(&own.event_loop, listener, &own.values,
+                               (event_loop_hooks){.receive = ignore, .tick = idle}, &error));
 }
 
-static void close_party(void) {
-    party_destroy(&own);
+static void close_resources(void) {
+    resources_destroy(&own);
 }
 
 START_TEST(a_malformed_invitation_ends_the_update) {
@@ -52,9 +52,9 @@ START_TEST(a_malformed_invitation_ends_the_update) {
     };
     wsync_error error = WSYNC_ERROR_INIT;
     receiver *end = NULL;
-    receiver_owner owner = {.party = &own, .line = 1, .endpoint = "", .slots = 1};
+    receiver_owner owner = {.resources = &own, .line = 1, .endpoint = "", .slots = 1};
     assert_ok(nccl_receiver.create(&end, owner, &error));
-    pump_lock(&own.pump);
+    event_loop_lock(&own.event_loop);
     for (size_t i = 0; i < COUNT_OF(joins); i++) {
         uint64_t count = 0;
         nccl_receiver.start(end, 1, i + 1);
@@ -64,7 +64,7 @@ START_TEST(a_malformed_invitation_ends_the_update) {
                      "invitation is malformed");
         nccl_receiver.stop(end);
     }
-    pump_unlock(&own.pump);
+    event_loop_unlock(&own.event_loop);
     nccl_receiver.destroy(end);
 }
 END_TEST
@@ -74,27 +74,28 @@ static void note_loss(void *context, uint64_t consumer, const wsync_error *cause
     (void)error_copy(&loss, cause);
 }
 
-/* A consumer may show other papers in its accept than those that it was admitted with. */
-START_TEST(papers_are_checked_at_admission_and_again_at_the_start) {
+/* A consumer may show other peer info in its accept than those that it was admitted with. */
+START_TEST(peer_info_are_checked_at_admission_and_again_at_the_start) {
     wsync_error error = WSYNC_ERROR_INIT;
     sender *end = NULL;
     assert_ok(nccl_sender.create(&end, (sender_owner){&own, note_loss, NULL}, &error));
-    nccl_papers same_gpu;
+    nccl_peer_info same_gpu;
     blob encoded = {0};
-    assert_ok(nccl_papers_own(&same_gpu, own.gpu, &error));
-    assert_ok(nccl_papers_encode(&same_gpu, &encoded, &error));
-    const span papers[] = {{0}, {"\x80", 1}, {encoded.data, encoded.size - 1}, blob_span(&encoded)};
-    pump_lock(&own.pump);
-    for (size_t i = 0; i < COUNT_OF(papers); i++) {
-        bool is_whole = i + 1 == COUNT_OF(papers);
+    assert_ok(nccl_peer_info_own(&same_gpu, own.gpu, &error));
+    assert_ok(nccl_peer_info_encode(&same_gpu, &encoded, &error));
+    const span peer_info[] = {
+        {0}, {"\x80", 1}, {encoded.data, encoded.size - 1}, blob_span(&encoded)};
+    event_loop_lock(&own.event_loop);
+    for (size_t i = 0; i < COUNT_OF(peer_info); i++) {
+        bool is_whole = i + 1 == COUNT_OF(peer_info);
         wsync_status status = is_whole ? WSYNC_ERR_TRANSPORT : WSYNC_ERR_PROTOCOL;
-        const char *reason = is_whole ? "two ranks on one GPU" : "papers are malformed";
-        assert_fails(nccl_sender.admit(end, papers[i], NULL, 0, &error), status, reason);
+        const char *reason = is_whole ? "two ranks on one GPU" : "peer info are malformed";
+        assert_fails(nccl_sender.admit(end, peer_info[i], NULL, 0, &error), status, reason);
         loss.status = WSYNC_OK;
-        assert_ok(nccl_sender.start(end, 1, i + 1, &(recipient){1, 7, 0, papers[i]}, 1, &error));
+        assert_ok(nccl_sender.start(end, 1, i + 1, &(recipient){1, 7, 0, peer_info[i]}, 1, &error));
         assert_fails(error_copy(&error, &loss), status, reason);
     }
-    pump_unlock(&own.pump);
+    event_loop_unlock(&own.event_loop);
     nccl_sender.destroy(end);
     blob_destroy(&encoded);
 }
@@ -102,7 +103,7 @@ END_TEST
 
 void add_tests(Suite *suite) {
     TCase *tests = suite_case(suite, "cpu");
-    tcase_add_checked_fixture(tests, open_party, close_party);
+    tcase_add_checked_fixture(tests, open_resources, close_resources);
     tcase_add_test(tests, a_malformed_invitation_ends_the_update);
-    tcase_add_test(tests, papers_are_checked_at_admission_and_again_at_the_start);
+    tcase_add_test(tests, peer_info_are_checked_at_admission_and_again_at_the_start);
 }

@@ -8,44 +8,44 @@
 #include "tests/support/fake_gpu.h"
 #include "tests/transfer/snapshots.h"
 
-static usage usage_of(actor *self) {
-    stage_do(self, actor_measure);
+static usage usage_of(child_process *self) {
+    fixture_do(self, child_process_measure);
     return self->seen.used;
 }
 
 static void open_with_model(int index) {
-    stage_open(index);
-    catalog_add_model(scene.items);
+    fixture_open(index);
+    catalog_add_model(fixture.items);
 }
 
 /* Leaves the version's transfer under way, until engine_read_rest. */
-static void start_transfer(actor *engine, int64_t version) {
-    snapshots_take(scene.trainer, version);
+static void start_transfer(child_process *engine, int64_t version) {
+    snapshots_take(fixture.trainer, version);
     engine->script.version = version;
-    stage_do(engine, engine_read_first_batch);
+    fixture_do(engine, engine_read_first_batch);
 }
 
-static void end_transfer(actor *engine) {
-    stage_post(engine, engine_read_rest);
-    stage_expect_ready(engine, engine->script.version);
+static void end_transfer(child_process *engine) {
+    fixture_post(engine, engine_read_rest);
+    fixture_expect_ready(engine, engine->script.version);
 }
 
 START_TEST(consumers_get_the_snapshot_though_the_trainer_overwrites_its_tensors) {
     open_with_model(_i);
-    catalog_add(scene.items, "turned", WSYNC_FLOAT32, "33 17")->source_layout = TRANSPOSED;
-    catalog_add(scene.items, "empty", WSYNC_INT8, "0 3");
-    item *tied = catalog_add(scene.items, "first", WSYNC_INT16, "100");
-    catalog_add(scene.items, "second", WSYNC_INT16, "100")->tied_to = tied;
-    actor *trainer = stage_trainer("");
-    actor *engine = stage_engine("");
+    catalog_add(fixture.items, "turned", WSYNC_FLOAT32, "33 17")->source_layout = TRANSPOSED;
+    catalog_add(fixture.items, "empty", WSYNC_INT8, "0 3");
+    item *tied = catalog_add(fixture.items, "first", WSYNC_INT16, "100");
+    catalog_add(fixture.items, "second", WSYNC_INT16, "100")->tied_to = tied;
+    child_process *trainer = fixture_trainer("");
+    child_process *engine = fixture_engine("");
     trainer->script.delay = 10 * MILLISECOND;
     for (way_in in = 0; in < WAYS_IN; in++) {
         trainer->script.in = in;
         snapshots_sync(2 * (int64_t)in);
         snapshots_sync(2 * (int64_t)in + 1);
         ck_assert_uint_eq(trainer->seen.report.bytes,
-                          catalog_bytes(scene.items) + (in == IN_ADD ? 200 : 0));
-        if (scene.taken == GPU_DIRECT) {
+                          catalog_bytes(fixture.items) + (in == IN_ADD ? 200 : 0));
+        if (fixture.taken == GPU_DIRECT) {
             ck_assert_str_eq(engine->seen.transport, "cuda-direct");
         }
     }
@@ -53,12 +53,12 @@ START_TEST(consumers_get_the_snapshot_though_the_trainer_overwrites_its_tensors)
 END_TEST
 
 START_TEST(a_snapshot_of_gpu_tensors_can_be_narrowed_into_host_memory) {
-    stage_open(_i);
-    item *weights = catalog_add(scene.items, "weights", WSYNC_FLOAT32, "70 50");
+    fixture_open(_i);
+    item *weights = catalog_add(fixture.items, "weights", WSYNC_FLOAT32, "70 50");
     weights->castable = true;
     weights->target_dtype = WSYNC_BFLOAT16;
-    actor *trainer = stage_trainer("snapshot_device=cpu dtype=bfloat16");
-    actor *engine = stage_engine("");
+    child_process *trainer = fixture_trainer("snapshot_device=cpu dtype=bfloat16");
+    child_process *engine = fixture_engine("");
     for (way_in in = 0; in < WAYS_IN; in++) {
         trainer->script.in = in;
         snapshots_sync(in);
@@ -70,8 +70,8 @@ END_TEST
 
 START_TEST(a_slow_consumer_skips_to_the_newest_and_nothing_is_mapped_again) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("");
-    actor *engine = stage_engine("");
+    child_process *trainer = fixture_trainer("");
+    child_process *engine = fixture_engine("");
     engine->script.out = OUT_NEXT_BATCH;
     usage before[2] = {0};
     for (int64_t first = 0; first < 12; first += 4) {
@@ -98,103 +98,103 @@ END_TEST
 
 START_TEST(with_one_snapshot_the_trainer_waits_for_the_transfer_in_flight) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("snapshots=1");
-    actor *engine = stage_engine("");
+    child_process *trainer = fixture_trainer("snapshots=1");
+    child_process *engine = fixture_engine("");
     start_transfer(engine, 1);
     trainer->script.version = 2;
-    stage_post(trainer, trainer_snapshot);
+    fixture_post(trainer, trainer_snapshot);
     while (trainer->seen.observations < 2) {
         clock_sleep(MILLISECOND);
     }
     end_transfer(engine);
-    stage_expect(trainer, WSYNC_OK, "");
+    fixture_expect(trainer, WSYNC_OK, "");
     /* It does not wait for a consumer that is busy. */
     snapshots_take(trainer, 3);
     snapshots_expect(trainer, 1, WSYNC_OK, "");
     snapshots_expect(trainer, 2, WSYNC_ERR_SUPERSEDED, "0 of 1");
-    ck_assert_int_eq(stage_entry(engine)->outcome, WSYNC_BUSY);
+    ck_assert_int_eq(fixture_entry(engine)->outcome, WSYNC_BUSY);
     snapshots_receive(engine, 3);
 }
 END_TEST
 
 START_TEST(an_offer_that_was_taken_is_not_withdrawn_for_a_newer_snapshot) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("accept_grace=30");
-    actor *engine = stage_engine("");
+    child_process *trainer = fixture_trainer("accept_grace=30");
+    child_process *engine = fixture_engine("");
     snapshots_take(trainer, 1);
     engine->script.version = 1;
-    stage_do(engine, engine_poll);
+    fixture_do(engine, engine_poll);
     snapshots_take(trainer, 2);
     clock_sleep(100 * MILLISECOND);
-    stage_post(engine, engine_read);
-    stage_expect_ready(engine, 1);
+    fixture_post(engine, engine_read);
+    fixture_expect_ready(engine, 1);
     snapshots_receive(engine, 2);
 }
 END_TEST
 
 START_TEST(with_no_consumer_a_delivery_times_out_and_its_snapshot_is_still_served) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("accept_timeout=300ms");
+    child_process *trainer = fixture_trainer("accept_timeout=300ms");
     snapshots_take(trainer, 1);
     snapshots_expect(trainer, 1, WSYNC_ERR_TIMEOUT, "no consumer connected");
     ck_assert_uint_eq(trainer->seen.observations, 0);
-    snapshots_receive(stage_engine(""), 1);
+    snapshots_receive(fixture_engine(""), 1);
 }
 END_TEST
 
 START_TEST(a_cancel_ends_the_callers_wait_and_not_the_delivery) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("");
+    child_process *trainer = fixture_trainer("");
     snapshots_take(trainer, 1);
-    stage_post(trainer, trainer_glance_at_delivery);
-    stage_expect(trainer, WSYNC_ERR_PENDING, "version 1 is still being published");
-    stage_do(trainer, actor_cancel);
+    fixture_post(trainer, trainer_glance_at_delivery);
+    fixture_expect(trainer, WSYNC_ERR_PENDING, "version 1 is still being published");
+    fixture_do(trainer, child_process_cancel);
     clock_sleep(2 * WAITER_INTERVAL);
     snapshots_expect(trainer, 1, WSYNC_ERR_CANCELLED, "");
-    snapshots_receive(stage_engine(""), 1);
+    snapshots_receive(fixture_engine(""), 1);
     snapshots_expect(trainer, 1, WSYNC_OK, "");
 }
 END_TEST
 
 START_TEST(blocking_publishes_and_snapshots_take_turns) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("");
-    actor *engine = stage_engine("");
+    child_process *trainer = fixture_trainer("");
+    child_process *engine = fixture_engine("");
     for (way_in in = 0; in < WAYS_IN; in++) {
         trainer->script.in = in;
         snapshots_sync(1);
-        stage_sync(2);
+        fixture_sync(2);
     }
     trainer->script.in = IN_REGISTER;
     trainer->script.partial = true;
-    stage_post(trainer, trainer_snapshot);
-    stage_expect(trainer, WSYNC_ERR_UNSUPPORTED, "must be whole");
+    fixture_post(trainer, trainer_snapshot);
+    fixture_expect(trainer, WSYNC_ERR_UNSUPPORTED, "must be whole");
     trainer->script.partial = false;
     snapshots_sync(3);
     trainer->script.partial = true;
-    stage_sync(4);
-    stage_do(engine, actor_close_handle);
-    stage_do(engine, engine_open_handle);
-    stage_do(engine, engine_expect_no_offer);
+    fixture_sync(4);
+    fixture_do(engine, child_process_close_handle);
+    fixture_do(engine, engine_open_handle);
+    fixture_do(engine, engine_expect_no_offer);
 }
 END_TEST
 
 START_TEST(a_partial_update_waits_for_the_snapshot_that_it_builds_on) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("");
-    actor *engine = stage_engine("");
+    child_process *trainer = fixture_trainer("");
+    child_process *engine = fixture_engine("");
     snapshots_take(trainer, 1);
     trainer->script.version = 2;
     trainer->script.partial = true;
-    stage_post(trainer, trainer_publish);
+    fixture_post(trainer, trainer_publish);
     clock_sleep(100 * MILLISECOND);
     snapshots_receive(engine, 1);
     snapshots_receive(engine, 2);
-    stage_expect(trainer, WSYNC_OK, "");
+    fixture_expect(trainer, WSYNC_OK, "");
 }
 END_TEST
 
-static wsync_status abort_a_snapshot(actor *self, wsync_error *error) {
+static wsync_status abort_a_snapshot(child_process *self, wsync_error *error) {
     TRY(wsync_producer_begin_snapshot(self->own.producer, NULL, error));
     wsync_producer_abort(self->own.producer, "no weights");
     return WSYNC_OK;
@@ -202,44 +202,44 @@ static wsync_status abort_a_snapshot(actor *self, wsync_error *error) {
 
 START_TEST(a_partial_update_does_not_build_on_the_version_before_a_failed_snapshot) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("");
-    actor *engine = stage_engine("");
+    child_process *trainer = fixture_trainer("");
+    child_process *engine = fixture_engine("");
     snapshots_sync(1);
-    stage_do(trainer, abort_a_snapshot);
+    fixture_do(trainer, abort_a_snapshot);
     trainer->script.partial = true;
-    stage_start_update(3);
-    stage_expect(engine, WSYNC_ERR_MISMATCH, "needs a full update");
-    stage_expect(trainer, WSYNC_ERR_MISMATCH, "");
+    fixture_start_update(3);
+    fixture_expect(engine, WSYNC_ERR_MISMATCH, "needs a full update");
+    fixture_expect(trainer, WSYNC_ERR_MISMATCH, "");
 }
 END_TEST
 
 START_TEST(other_tensors_can_be_registered_during_a_transfer) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("");
-    actor *engine = stage_engine("");
+    child_process *trainer = fixture_trainer("");
+    child_process *engine = fixture_engine("");
     start_transfer(engine, 1);
-    trainer->script.items = stage_catalog();
+    trainer->script.items = fixture_catalog();
     catalog_add_vector(trainer->script.items, WSYNC_FLOAT32, 50000);
-    stage_do(trainer, trainer_unregister);
-    stage_do(trainer, trainer_remake_tensors);
+    fixture_do(trainer, trainer_unregister);
+    fixture_do(trainer, trainer_remake_tensors);
     snapshots_take(trainer, 2);
     end_transfer(engine);
     engine->script.items = trainer->script.items;
-    stage_do(engine, engine_remake_tensors);
+    fixture_do(engine, engine_remake_tensors);
     snapshots_receive(engine, 2);
 }
 END_TEST
 
 START_TEST(close_lets_a_transfer_end_but_does_not_wait_for_a_busy_consumer) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("");
-    actor *engine = stage_engine("");
+    child_process *trainer = fixture_trainer("");
+    child_process *engine = fixture_engine("");
     start_transfer(engine, 1);
     snapshots_take(trainer, 2);
-    stage_post(trainer, actor_close_handle);
+    fixture_post(trainer, child_process_close_handle);
     clock_sleep(100 * MILLISECOND);
     end_transfer(engine);
-    stage_expect(trainer, WSYNC_OK, "");
+    fixture_expect(trainer, WSYNC_OK, "");
     snapshots_expect(trainer, 1, WSYNC_OK, "");
     snapshots_expect(trainer, 2, WSYNC_ERR_ABORTED, "the producer was closed when 0 of 1");
 }
@@ -247,16 +247,16 @@ END_TEST
 
 START_TEST(a_consumer_that_dies_in_a_transfer_is_named_in_the_delivery) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("");
-    actor *engine = stage_engine("");
+    child_process *trainer = fixture_trainer("");
+    child_process *engine = fixture_engine("");
     start_transfer(engine, 1);
-    stage_signal(engine, SIGKILL);
+    fixture_signal(engine, SIGKILL);
     snapshots_expect(trainer, 1, WSYNC_ERR_PEER, engine->name);
-    snapshots_receive(stage_engine(""), 1);
+    snapshots_receive(fixture_engine(""), 1);
 }
 END_TEST
 
-static wsync_status use_in_a_child(actor *self, wsync_error *error) {
+static wsync_status use_in_a_child(child_process *self, wsync_error *error) {
     pid_t child = fork();
     if (child == 0) {
         bool refuses =
@@ -272,22 +272,22 @@ static wsync_status use_in_a_child(actor *self, wsync_error *error) {
 
 START_TEST(a_forked_child_is_refused_and_leaves_the_delivery_alone) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("");
+    child_process *trainer = fixture_trainer("");
     snapshots_take(trainer, 1);
-    stage_do(trainer, use_in_a_child);
-    snapshots_receive(stage_engine(""), 1);
+    fixture_do(trainer, use_in_a_child);
+    snapshots_receive(fixture_engine(""), 1);
 }
 END_TEST
 
 START_TEST(snapshots_take_one_launch_leak_nothing_and_are_freed_by_release) {
     open_with_model(_i);
-    actor *trainer = stage_trainer("");
-    stage_engine("");
+    child_process *trainer = fixture_trainer("");
+    fixture_engine("");
     usage bare = usage_of(trainer);
     snapshots_sync(0);
     snapshots_sync(1);
     usage before = usage_of(trainer);
-    const int64_t updates = scene.is_real ? 50 : 200;
+    const int64_t updates = fixture.is_real ? 50 : 200;
     for (int64_t version = 0; version < updates; version++) {
         snapshots_sync(version);
     }
@@ -297,41 +297,41 @@ START_TEST(snapshots_take_one_launch_leak_nothing_and_are_freed_by_release) {
     ck_assert_int_lt(after.heap_bytes, before.heap_bytes + (128 << 10));
     ck_assert_int_eq(after.host_segment_ids, before.host_segment_ids);
     ck_assert_int_eq(after.gpu_allocations, before.gpu_allocations);
-    if (scene.taken == GPU_DIRECT) {
+    if (fixture.taken == GPU_DIRECT) {
         ck_assert_int_eq(after.gpu_launches - before.gpu_launches, updates);
     }
-    stage_do(trainer, actor_release);
+    fixture_do(trainer, child_process_release);
     after = usage_of(trainer);
     ck_assert_int_eq(after.host_segments, bare.host_segments);
     ck_assert_int_eq(after.gpu_objects, bare.gpu_objects);
-    ck_assert_int_eq(usage_of(scene.engines[0]).gpu_mappings, 0);
+    ck_assert_int_eq(usage_of(fixture.engines[0]).gpu_mappings, 0);
     snapshots_sync(1);
 }
 END_TEST
 
-static wsync_status count_gpu_bytes(actor *self, wsync_error *error) {
+static wsync_status count_gpu_bytes(child_process *self, wsync_error *error) {
     (void)error;
     self->seen.used.resident_bytes = (int64_t)fake_gpu_count().live_bytes;
     return WSYNC_OK;
 }
 
-static int64_t gpu_bytes_of(actor *self) {
-    stage_do(self, count_gpu_bytes);
+static int64_t gpu_bytes_of(child_process *self) {
+    fixture_do(self, count_gpu_bytes);
     return self->seen.used.resident_bytes;
 }
 
 START_TEST(memory_follows_the_size_of_the_model) {
-    stage_open(GPU_DIRECT);
-    actor *trainer = stage_trainer("accept_timeout=0");
+    fixture_open(GPU_DIRECT);
+    child_process *trainer = fixture_trainer("accept_timeout=0");
     trainer->script.in = (way_in)_i;
     int64_t spent = 0;
     for (int64_t round = 1; round <= 4; round++) {
-        trainer->script.items = stage_catalog();
+        trainer->script.items = fixture_catalog();
         for (int64_t i = 0; i < 8; i++) {
             catalog_add_vector(trainer->script.items, WSYNC_INT64, round * 30000 + i);
         }
-        stage_do(trainer, trainer_unregister);
-        stage_do(trainer, trainer_remake_tensors);
+        fixture_do(trainer, trainer_unregister);
+        fixture_do(trainer, trainer_remake_tensors);
         int64_t bare = gpu_bytes_of(trainer);
         snapshots_take(trainer, round);
         snapshots_expect(trainer, round, WSYNC_ERR_TIMEOUT, "");
@@ -343,7 +343,7 @@ START_TEST(memory_follows_the_size_of_the_model) {
 }
 END_TEST
 
-static wsync_status snapshot_on_a_full_gpu(actor *self, wsync_error *error) {
+static wsync_status snapshot_on_a_full_gpu(child_process *self, wsync_error *error) {
     TRY(oracle_write(&self->own.tensors, self->script.version, error));
     wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
     options.version = self->script.version;
@@ -357,16 +357,16 @@ static wsync_status snapshot_on_a_full_gpu(actor *self, wsync_error *error) {
 }
 
 START_TEST(a_full_gpu_fails_the_call_unless_the_host_may_be_used) {
-    stage_open(GPU_DIRECT);
-    catalog_add_vector(scene.items, WSYNC_FLOAT32, 1000);
-    actor *trainer = stage_trainer(_i ? "snapshot_device=cuda" : "");
-    actor *engine = stage_engine("");
-    stage_post(trainer, snapshot_on_a_full_gpu);
+    fixture_open(GPU_DIRECT);
+    catalog_add_vector(fixture.items, WSYNC_FLOAT32, 1000);
+    child_process *trainer = fixture_trainer(_i ? "snapshot_device=cuda" : "");
+    child_process *engine = fixture_engine("");
+    fixture_post(trainer, snapshot_on_a_full_gpu);
     if (_i) {
-        stage_expect(trainer, WSYNC_ERR_OUT_OF_MEMORY, "snapshot_device");
+        fixture_expect(trainer, WSYNC_ERR_OUT_OF_MEMORY, "snapshot_device");
         snapshots_take(trainer, 0);
     } else {
-        stage_expect(trainer, WSYNC_OK, "");
+        fixture_expect(trainer, WSYNC_OK, "");
     }
     snapshots_receive(engine, 0);
     ck_assert_str_eq(engine->seen.transport, _i ? "cuda-direct" : "cuda-ipc");
@@ -374,8 +374,8 @@ START_TEST(a_full_gpu_fails_the_call_unless_the_host_may_be_used) {
 END_TEST
 
 void add_tests(Suite *suite) {
-    TCase *tests = stage_case(suite, "cpu");
-    TCase *on_gpu = stage_gpu_case(suite, "gpu", 1);
+    TCase *tests = fixture_case(suite, "cpu");
+    TCase *on_gpu = fixture_gpu_case(suite, "gpu", 1);
     const TTest *on_any[] = {consumers_get_the_snapshot_though_the_trainer_overwrites_its_tensors,
                              a_slow_consumer_skips_to_the_newest_and_nothing_is_mapped_again,
                              snapshots_take_one_launch_leak_nothing_and_are_freed_by_release,

@@ -8,9 +8,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/protocol/channel_address.h"
+#include "common/control/channel_address.h"
 #include "common/protocol/message.h"
-#include "tests/transfer/stage.h"
+#include "tests/transfer/fixture.h"
 
 enum {
     NOBODY = 65534
@@ -19,11 +19,11 @@ enum {
 static wsync_error error = WSYNC_ERROR_INIT;
 
 static void open_and_sync(void) {
-    stage_open(HOST_TO_HOST);
-    catalog_add_model(scene.items);
-    stage_trainer("accept_grace=100ms");
-    stage_engine("");
-    stage_sync(1);
+    fixture_open(HOST_TO_HOST);
+    catalog_add_model(fixture.items);
+    fixture_trainer("accept_grace=100ms");
+    fixture_engine("");
+    fixture_sync(1);
 }
 
 /* -1, with errno, if the socket cannot be reached. */
@@ -43,13 +43,13 @@ static void send_patiently(channel *stranger, span bytes) {
 START_TEST(junk_and_messages_out_of_turn_do_not_disturb_the_next_update) {
     open_and_sync();
     channel_address address;
-    assert_ok(channel_address_parse(scene.endpoint, "sync", &address, &error));
+    assert_ok(channel_address_parse(fixture.endpoint, "sync", &address, &error));
     int plain = connect_plainly(&address);
     static const char huge_frame[] = "\xff\x7f\xff\xff\xff\xff\xff\xff\xff\0junk";
     ck_assert_int_gt(write(plain, huge_frame, sizeof huge_frame), 0);
 
     settings values = {.timeout = SECOND};
-    memcpy(values.endpoint, scene.endpoint, sizeof scene.endpoint);
+    memcpy(values.endpoint, fixture.endpoint, sizeof fixture.endpoint);
     channel *stranger = NULL;
     assert_ok(channel_connect(&values, "sync", &stranger, &error));
     send_patiently(stranger, (span){"", 0});
@@ -60,7 +60,7 @@ START_TEST(junk_and_messages_out_of_turn_do_not_disturb_the_next_update) {
         assert_ok(message_encode(&forged, &encoded, &error));
         send_patiently(stranger, blob_span(&encoded));
     }
-    stage_sync_thrice();
+    fixture_sync_thrice();
     blob_destroy(&encoded);
     channel_close(stranger);
     close(plain);
@@ -69,15 +69,15 @@ END_TEST
 
 START_TEST(other_users_reach_neither_the_socket_nor_the_ring) {
     open_and_sync();
-    stage_do(scene.trainer, actor_measure);
-    ck_assert_int_eq(scene.trainer->seen.used.host_segments, 1);
-    int ring = (int)scene.trainer->seen.used.host_segment_ids;
+    fixture_do(fixture.trainer, child_process_measure);
+    ck_assert_int_eq(fixture.trainer->seen.used.host_segments, 1);
+    int ring = (int)fixture.trainer->seen.used.host_segment_ids;
     struct shmid_ds segment;
     ck_assert_int_eq(shmctl(ring, IPC_STAT, &segment), 0);
     ck_assert_uint_eq(segment.shm_perm.mode & 0777, 0600);
     channel_address address;
     struct stat facts;
-    assert_ok(channel_address_parse(scene.endpoint, "sync", &address, &error));
+    assert_ok(channel_address_parse(fixture.endpoint, "sync", &address, &error));
     ck_assert_int_eq(stat(address.path, &facts), 0);
     ck_assert_uint_eq(facts.st_mode & 077, 0);
 
@@ -95,18 +95,18 @@ END_TEST
 
 START_TEST(the_ring_does_not_outlive_killed_processes) {
     open_and_sync();
-    stage_do(scene.trainer, actor_measure);
-    int ring = (int)scene.trainer->seen.used.host_segment_ids;
-    stage_signal(scene.engines[0], SIGKILL);
-    stage_signal(scene.trainer, SIGKILL);
+    fixture_do(fixture.trainer, child_process_measure);
+    int ring = (int)fixture.trainer->seen.used.host_segment_ids;
+    fixture_signal(fixture.engines[0], SIGKILL);
+    fixture_signal(fixture.trainer, SIGKILL);
     struct shmid_ds segment;
     ck_assert_int_eq(shmctl(ring, IPC_STAT, &segment), -1);
-    stage_trainer("");
+    fixture_trainer("");
 }
 END_TEST
 
 void add_tests(Suite *suite) {
-    TCase *tests = stage_case(suite, "cpu");
+    TCase *tests = fixture_case(suite, "cpu");
     tcase_add_test(tests, junk_and_messages_out_of_turn_do_not_disturb_the_next_update);
     tcase_add_test(tests, other_users_reach_neither_the_socket_nor_the_ring);
     tcase_add_test(tests, the_ring_does_not_outlive_killed_processes);

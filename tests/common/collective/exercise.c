@@ -101,7 +101,7 @@ static char byte_of(uint64_t key, uint64_t offset) {
     return (char)((key + offset) * UINT64_C(0x9e3779b97f4a7c15) >> 56);
 }
 
-static void stage_bytes(member *self, uint64_t seed, uint64_t size) {
+static void fixture_bytes(member *self, uint64_t seed, uint64_t size) {
     uint64_t key = oracle_hash(seed, (uint64_t)self->rank);
     for (uint64_t i = 0; i < size; i++) {
         staged(self)[i] = byte_of(key, i);
@@ -135,7 +135,7 @@ void exercise_gather(member *self, gather_case test) {
     input.ndim = test.ndim;
     output.ndim = LARGER(test.ndim, 1);
     poison(self, gathered, size * (uint64_t)self->ranks);
-    stage_bytes(self, test.seed, size);
+    fixture_bytes(self, test.seed, size);
     upload(self, own, size);
     expect_ok(
         wsync_group_all_gather(self->group, &input, &output, test.dim, self->stream, &self->error));
@@ -152,7 +152,7 @@ void exercise_gather(member *self, gather_case test) {
 
 void exercise_broadcast(member *self, int64_t size, int source, unsigned skew, uint64_t seed) {
     wsync_view tensor = member_vector(self, place_input(self, skew), WSYNC_UINT8, &size);
-    stage_bytes(self, seed, (uint64_t)size);
+    fixture_bytes(self, seed, (uint64_t)size);
     upload(self, tensor.data, (uint64_t)size);
     expect_ok(wsync_group_broadcast(self->group, &tensor, source, self->stream, &self->error));
     download(self, tensor.data, (uint64_t)size);

@@ -289,9 +289,9 @@ END_TEST
 
 /* Rank 0 holds the lock of rank 1's thread, so that rank 1 comes before the news does. */
 static void come_too_late(member *self) {
-    static pump *late;
+    static event_loop *late;
     if (self->rank == 1) {
-        late = &self->group->link.pump;
+        late = &self->group->link.event_loop;
     }
     team_meet(self);
     if (self->rank == 1) {
@@ -299,11 +299,11 @@ static void come_too_late(member *self) {
         expect(wsync_group_barrier(self->group, &self->error) != WSYNC_OK, "it passed alone");
         return;
     }
-    pump_lock(late);
+    event_loop_lock(late);
     expect(wsync_group_barrier(self->group, &self->error) != WSYNC_OK, "it passed alone");
     team_meet(self);
     clock_sleep(100 * MILLISECOND);
-    pump_unlock(late);
+    event_loop_unlock(late);
 }
 
 START_TEST(a_call_that_one_rank_gave_up_fails_on_a_rank_that_comes_late) {

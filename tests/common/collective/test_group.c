@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "common/collective/group.h"
-#include "common/protocol/key.h"
+#include "common/control/key.h"
 #include "tests/common/collective/exercise.h"
 
 static wsync_error error = WSYNC_ERROR_INIT;
@@ -59,8 +59,8 @@ static void start_like_torchrun(member *self) {
     expect(wsync_group_rank(self->group) == self->rank &&
                wsync_group_world_size(self->group) == self->ranks,
            "the variables were not read");
-    expect(spans_hosts == (strstr(self->group->link.venue.values.endpoint, "tcp://") != NULL),
-           "it met at %s", self->group->link.venue.values.endpoint);
+    expect(spans_hosts == (strstr(self->group->link.rendezvous.values.endpoint, "tcp://") != NULL),
+           "it met at %s", self->group->link.rendezvous.values.endpoint);
     use(self, 1);
 }
 
@@ -136,8 +136,8 @@ static void reopen(member *self) {
     for (uint64_t round = 0; round < 12; round++) {
         expect_ok(OPEN("timeout", "40s"));
         use(self, round);
-        /* So that the others knock while the old group still listens, or before the new one does.
-         */
+        /* So that the others knock while the old group still listens, or before the new one
+         * does. */
         clock_sleep(round % 6 == (uint64_t)self->rank ? 30 * MILLISECOND : 0);
         use_and_close(self, round);
     }
@@ -217,13 +217,13 @@ static void disturb(member *self) {
         expect(open_with(&second, (const char *const[]){NULL}) == WSYNC_ERR_IN_USE, "%s",
                second.error.message);
     } else {
-        static const char forged_death[] = "\x83\xa4kind\x07\xa4rank\x01\xa4"
-                                           "fate\x02";
+        static const char forged_death[] = "\x83\xa4kind\x07\xa4rank\x01\xa5"
+                                           "state\x02";
         static const char *const junk[] = {"", "\xc1", "\xdf\xff\xff\xff\xff", "\x81\xa4kind\x05",
                                            forged_death};
         channel *stranger = NULL;
-        expect_ok(
-            channel_connect(&self->group->link.venue.values, "group", &stranger, &self->error));
+        expect_ok(channel_connect(&self->group->link.rendezvous.values, "group", &stranger,
+                                  &self->error));
         for (size_t i = 0; i < COUNT_OF(junk); i++) {
             while (channel_send(stranger, 0, span_of_text(junk[i])) != CHANNEL_SENT) {
                 clock_sleep(MILLISECOND);

@@ -1,5 +1,5 @@
 #include "common/protocol/piece_codec.h"
-#include "tests/common/tensor/holdings.h"
+#include "tests/common/shard/holdings.h"
 #include "tests/support/suite.h"
 
 #define BYTES(literal) ((span){literal, sizeof(literal) - 1})

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "common/protocol/message.h"
-#include "common/transport/nccl_papers.h"
+#include "common/transport/nccl/nccl_peer_info.h"
 #include "tests/support/suite.h"
 
 static wsync_error error = WSYNC_ERROR_INIT;
@@ -72,16 +72,16 @@ START_TEST(every_type_has_a_vector_and_each_encodes_again_to_the_same_bytes) {
 }
 END_TEST
 
-START_TEST(the_status_and_papers_of_nccl_keep_their_bytes) {
+START_TEST(the_status_and_peer_info_of_nccl_keep_their_bytes) {
     ck_assert_int_eq(WSYNC_ERR_TRANSPORT, 12);
 
     blob packed =
         from_hex("84a776657273696f6ecd5919a4686f737405a3677075c41030313233343536373839616263646566"
                  "aa67656e65726174696f6e09");
-    nccl_papers papers;
-    assert_ok(nccl_papers_decode(&papers, blob_span(&packed), &error));
-    ck_assert(papers.version == 22809 && papers.host == 5 && papers.generation == 9);
-    ck_assert_mem_eq(papers.gpu.bytes, "0123456789abcdef", sizeof(papers.gpu));
+    nccl_peer_info peer_info;
+    assert_ok(nccl_peer_info_decode(&peer_info, blob_span(&packed), &error));
+    ck_assert(peer_info.version == 22809 && peer_info.host == 5 && peer_info.generation == 9);
+    ck_assert_mem_eq(peer_info.gpu.bytes, "0123456789abcdef", sizeof(peer_info.gpu));
     blob_destroy(&packed);
 }
 END_TEST
@@ -89,5 +89,5 @@ END_TEST
 void add_tests(Suite *suite) {
     TCase *vectors = suite_case(suite, "vectors");
     tcase_add_test(vectors, every_type_has_a_vector_and_each_encodes_again_to_the_same_bytes);
-    tcase_add_test(vectors, the_status_and_papers_of_nccl_keep_their_bytes);
+    tcase_add_test(vectors, the_status_and_peer_info_of_nccl_keep_their_bytes);
 }

@@ -1,9 +1,0 @@
-#ifndef CLI_MEDIAN_H
-#define CLI_MEDIAN_H
-
-#include <stddef.h>
-
-/* Sorts the values. */
-double median_of(double *values, size_t count);
-
-#endif

@@ -1,0 +1,39 @@
+/* Collectives on a GPU's memory: our own kernels where the ranks map each other, else NCCL. */
+#ifndef COMMON_COLLECTIVE_GPU_GPU_H
+#define COMMON_COLLECTIVE_GPU_GPU_H
+
+#include "common/collective/buffer_set.h"
+#include "common/collective/tuning.h"
+
+typedef struct gpu_collectives gpu_collectives;
+
+/* A broadcast, an allgather or an allreduce, whose arguments have been checked. */
+typedef struct gpu_call {
+    group_call call;
+    const char *input;
+    char *output;
+    const buffer_set *buffers; /* the caller's */
+    wsync_stream stream;
+} gpu_call;
+
+/* Collective. *self may be set on failure too, and must then be closed like any other. */
+WSYNC_MUST_USE wsync_status gpu_open(gpu_collectives **self, rounds *shared, wsync_device device,
+                                     group_algorithm algorithm, wsync_error *error);
+
+/* Closing takes three steps. The first waits for the queued calls. The second, after the rank has
+ * left, ends what still runs and unmaps; it tells whether other processes map this rank's
+ * memory. */
+void gpu_drain(gpu_collectives *self);
+bool gpu_stop(gpu_collectives *self);
+void gpu_close(gpu_collectives *self);
+
+bool gpu_is_capturing(wsync_device device, wsync_stream stream);
+
+WSYNC_MUST_USE wsync_status gpu_run(gpu_collectives *self, const gpu_call *queued,
+                                    wsync_error *error);
+
+/* When this returns, the link knows of any failure of the stream's calls. */
+WSYNC_MUST_USE wsync_status gpu_synchronize(gpu_collectives *self, wsync_stream stream,
+                                            wsync_error *error);
+
+#endif

@@ -1,0 +1,33 @@
+/* What nccl.c asks of NCCL. Only `abort` may wait for another rank, and it finds no other thread
+ * using the handle. */
+#ifndef COMMON_COLLECTIVE_GPU_NCCL_BACKEND_H
+#define COMMON_COLLECTIVE_GPU_NCCL_BACKEND_H
+
+#include "common/collective/gpu/nccl.h"
+
+typedef struct nccl_backend {
+    wsync_status (*load)(int *version, wsync_error *error);
+    wsync_status (*make_id)(wsync_device device, nccl_id *id, wsync_error *error);
+    /* These two only begin: `progress` says when the handle is no longer busy. *handle may be set
+     * on failure too. */
+    wsync_status (*open)(wsync_device device, const nccl_rank_slot *rank_slot, void **handle,
+                         wsync_error *error);
+    wsync_status (*queue)(wsync_device device, void *handle, const nccl_call *calls, size_t count,
+                          wsync_stream stream, bool *is_busy, wsync_error *error);
+    wsync_status (*progress)(wsync_device device, void *handle, bool *is_busy, wsync_error *error);
+    /* Ends the handle's kernels, and frees it. */
+    void (*abort)(wsync_device device, void *handle);
+
+    /* What each may take when all is well. */
+    int64_t time_to_connect;
+    int64_t time_to_abort;
+} nccl_backend;
+
+/* From nccl_cuda.c, or from nccl_no_cuda.c in a build without the toolkit. */
+extern const nccl_backend built_in_nccl;
+
+const nccl_backend *nccl_installed(void);
+/* Replaces the backend, before any handle is opened. Tests install one that needs no GPU. */
+void nccl_install(const nccl_backend *backend);
+
+#endif

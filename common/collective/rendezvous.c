@@ -1,0 +1,125 @@
+#include "common/collective/rendezvous.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <weightsync/collective.h>
+
+#include "common/base/memory.h"
+
+enum {
+    /* A job's groups take ports from this many after MASTER_PORT, or before it at the very top. */
+    PORT_CHOICES = 997
+};
+
+static const char *variable(const char *name) {
+    const char *text = getenv(name);
+    return text && text[0] != '\0' ? text : NULL;
+}
+
+/* Leaves *value alone if the variable is not set. */
+static wsync_status read_number(const char *name, long least, long most, int32_t *value,
+                                wsync_error *error) {
+    const char *text = variable(name);
+    if (!text) {
+        return WSYNC_OK;
+    }
+    char *end = NULL;
+    long number = strtol(text, &end, 10);
+    if (*end != '\0' || number < least || number > most) {
+        return error_set(error, WSYNC_ERR_SETTINGS,
+                         "the variable %s must be a whole number from %ld to %ld, not \"%s\"", name,
+                         least, most, text);
+    }
+    *value = (int32_t)number;
+    return WSYNC_OK;
+}
+
+/* `otherwise` ends the advice to one who gave no rank. */
+static wsync_status check_rank(settings *values, const char *otherwise, wsync_error *error) {
+    if (values->world_size > WSYNC_MAX_RANKS) {
+        return error_set(error, WSYNC_ERR_SETTINGS, "a group has at most %d ranks, not %d",
+                         WSYNC_MAX_RANKS, (int)values->world_size);
+    }
+    if (values->rank < 0 && values->world_size > 1) {
+        return error_set(error, WSYNC_ERR_SETTINGS, "a group of %d ranks needs `rank`%s",
+                         (int)values->world_size, otherwise);
+    }
+    values->rank = LARGER(values->rank, 0);
+    if (values->rank >= values->world_size) {
+        return error_set(error, WSYNC_ERR_SETTINGS, "rank is %d, but world_size is only %d",
+                         (int)values->rank, (int)values->world_size);
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status find_rank(settings *values, wsync_error *error) {
+    if (values->world_size < 0) {
+        values->world_size = 1;
+        TRY(read_number("WORLD_SIZE", 1, INT32_MAX, &values->world_size, error));
+    }
+    if (values->rank < 0) {
+        TRY(read_number("RANK", 0, INT32_MAX, &values->rank, error));
+    }
+    return check_rank(values, ", or the variable RANK", error);
+}
+
+static bool is_loopback(const char *host) {
+    return strcmp(host, "localhost") == 0 || strcmp(host, "::1") == 0 ||
+           strncmp(host, "127.", 4) == 0;
+}
+
+/* Only a group of the whole job is known to have its rank 0 at MASTER_ADDR. */
+static wsync_status may_span_hosts(const settings *values, const char *master, bool *spans,
+                                   wsync_error *error) {
+    int32_t whole = values->world_size;
+    TRY(read_number("WORLD_SIZE", 1, INT32_MAX, &whole, error));
+    int32_t local = is_loopback(master) ? whole : 0;
+    TRY(read_number("LOCAL_WORLD_SIZE", 1, INT32_MAX, &local, error));
+    *spans = values->world_size == whole && local != whole;
+    return WSYNC_OK;
+}
+
+static wsync_status place_in_job(rendezvous *self, const char *master, wsync_error *error) {
+    settings *values = &self->values;
+    int32_t master_port = 0;
+    bool spans = false;
+    TRY(read_number("MASTER_PORT", 0, UINT16_MAX, &master_port, error));
+    TRY(may_span_hosts(values, master, &spans, error));
+    int length = 0;
+    if (spans) {
+        uint64_t hash = span_hash(span_of_text(self->name));
+        int step = 1 + (int)(hash % PORT_CHOICES);
+        int port = master_port + (master_port + PORT_CHOICES > UINT16_MAX ? -step : step);
+        /* On its own host, the master's name may stand for an address that others cannot reach. */
+        const char *host = values->rank == 0 && !is_loopback(master) ? "*" : master;
+        bool bracket = host[0] != '[' && strchr(host, ':') != NULL;
+        self->identity = (hash + (uint64_t)master_port) | UINT64_C(1) << 63;
+        length = snprintf(values->endpoint, sizeof values->endpoint, "tcp://%s%s%s:%d",
+                          bracket ? "[" : "", host, bracket ? "]" : "", port);
+    } else {
+        length = snprintf(values->endpoint, sizeof values->endpoint, "%s@%s-%d", self->name, master,
+                          (int)master_port);
+    }
+    if (length >= (int)sizeof values->endpoint) {
+        return error_set(error, WSYNC_ERR_SETTINGS, "the endpoint and MASTER_ADDR are too long");
+    }
+    return WSYNC_OK;
+}
+
+wsync_status rendezvous_find(rendezvous *self, const settings *given, wsync_error *error) {
+    *self = (rendezvous){.values = *given};
+    memcpy(self->name, given->endpoint, sizeof self->name);
+    TRY(find_rank(&self->values, error));
+    const char *master = variable("MASTER_ADDR");
+    bool in_job = master && variable("MASTER_PORT") && !strstr(self->name, "://");
+    return in_job && self->values.world_size > 1 ? place_in_job(self, master, error) : WSYNC_OK;
+}
+
+wsync_status rendezvous_find_standalone(rendezvous *self, const settings *given,
+                                        wsync_error *error) {
+    *self = (rendezvous){.values = *given};
+    memcpy(self->name, given->endpoint, sizeof self->name);
+    self->values.world_size = LARGER(given->world_size, 1);
+    return check_rank(&self->values, "", error);
+}

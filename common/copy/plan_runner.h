@@ -1,0 +1,95 @@
+/* Runs plans between tensors and a route, on the host and on one GPU. One thread at a time. */
+#ifndef COMMON_COPY_PLAN_RUNNER_H
+#define COMMON_COPY_PLAN_RUNNER_H
+
+#include "common/copy/digests.h"
+#include "common/transport/transport.h"
+
+/* A plan that is replayed, with the GPU's copy of its table. Starts zeroed. */
+typedef struct kept_plan {
+    plan plan;
+    bool is_built;
+    wsync_device gpu;
+    void *uploaded;
+    size_t room;
+} kept_plan;
+
+/* Where in the stream the work on each chunk of one ring ends. Starts zeroed. */
+typedef struct chunk_marks {
+    wsync_device gpu;
+    device_fence *fences[SETTINGS_MAX_SLOTS];
+    bool is_set[SETTINGS_MAX_SLOTS];
+} chunk_marks;
+
+typedef struct plan_runner {
+    bool packs; /* into the ring; otherwise it unpacks */
+    int64_t timeout;
+    waiter *cancel;
+    copy_pool *pool;
+    digests digests;
+    plan once; /* for the owner's copies that are not worth keeping */
+
+    wsync_device gpu; /* WSYNC_CPU until it is given one */
+    wsync_stream stream;
+    bool has_queued; /* GPU work since the last drain */
+    device_fence *drained;
+
+    char *bounce; /* two halves */
+    device_fence *bounce_fences[2];
+    unsigned bounce_turn;
+} plan_runner;
+
+/* `cancel` and `pool` must outlive it. */
+void plan_runner_init(plan_runner *self, bool packs, const settings *values, waiter *cancel,
+                      copy_pool *pool);
+/* Frees everything but its settings; it can be used again. */
+void plan_runner_release(plan_runner *self);
+
+/* Further work goes on `stream` of `gpu`, after all that was queued before. The GPU never changes,
+ * except from WSYNC_CPU. */
+WSYNC_MUST_USE wsync_status plan_runner_use(plan_runner *self, wsync_device gpu,
+                                            wsync_stream stream, wsync_error *error);
+
+void kept_plan_destroy(kept_plan *self);
+/* Builds the plan of a whole update, by calling `add` for each name in each chunk of the route.
+ * With no route, there is one chunk. */
+WSYNC_MUST_USE wsync_status plan_runner_keep(plan_runner *self, kept_plan *kept, const route *over,
+                                             const manifest *tensors, plan_visitor add,
+                                             void *context, wsync_error *error);
+
+/* Moves chunk number `chunk` of the route by a kept plan, or by `once`. With no route, the plan's
+ * addresses are all absolute. The host's part is complete on return. */
+WSYNC_MUST_USE wsync_status plan_runner_replay(plan_runner *self, const kept_plan *kept,
+                                               route *over, uint64_t chunk, wsync_error *error);
+WSYNC_MUST_USE wsync_status plan_runner_run_once(plan_runner *self, route *over, uint64_t chunk,
+                                                 wsync_error *error);
+/* Empties `once`, to be built for a route or for none. */
+plan *plan_runner_start_once(plan_runner *self, const route *over);
+
+/* Marks the present point of the stream as the end of a chunk, and asks whether it has passed. */
+WSYNC_MUST_USE wsync_status plan_runner_mark(plan_runner *self, chunk_marks *marks, uint64_t chunk,
+                                             wsync_error *error);
+WSYNC_MUST_USE wsync_status chunk_marks_passed(const chunk_marks *self, uint64_t chunk,
+                                               bool *passed, wsync_error *error);
+void chunk_marks_destroy(chunk_marks *self);
+
+/* Makes marks and drains cover the caller's own work on the stream, though none is the plan
+ * runner's. */
+void plan_runner_follow_caller(plan_runner *self);
+
+/* Waits for the work that the caller has queued on `stream`, before the host touches its memory. */
+WSYNC_MUST_USE wsync_status plan_runner_await_caller(plan_runner *self, wsync_device gpu,
+                                                     wsync_stream stream, wsync_error *error);
+
+/* Waits until the GPU has finished, and merges digests that were fetched. */
+WSYNC_MUST_USE wsync_status plan_runner_drain(plan_runner *self, wsync_error *error);
+/* The same after a failure, so that no copy outlives its call. It cannot be cancelled. */
+void plan_runner_settle(plan_runner *self);
+
+/* In place of a drain, when a mark has shown that nothing of the plan runner's is queued. */
+void plan_runner_assume_drained(plan_runner *self);
+
+/* Queues the fetch of the GPU's digests; they are merged by the next drain. */
+WSYNC_MUST_USE wsync_status plan_runner_fetch_digests(plan_runner *self, wsync_error *error);
+
+#endif

@@ -1,0 +1,22 @@
+/* The part of planning that is for quantised entries and their scales. Private to plan.c. */
+#ifndef COMMON_PLAN_PLAN_FP8_H
+#define COMMON_PLAN_PLAN_FP8_H
+
+#include "common/plan/plan.h"
+
+static inline bool plan_quantizes(const plan_copy *copy) {
+    return blocks_are_made(copy->source.dtype, copy->tensors->entries[copy->tensor].dtype);
+}
+
+copy_type plan_float_type(wsync_dtype dtype);
+
+/* `values` begins at index `first` of the copy's entry. False if memory runs out. */
+bool plan_fp8_add_box(copy_table *table, const plan_copy *copy, const copy_box *values,
+                      const int64_t *first);
+
+/* For a copy whose source has FP8_FUSED, before its boxes are added: notes which scales a copy of
+ * weights will leave, or adds boxes for those that a copy of scales needs and nothing else leaves.
+ * `is_whole` says that all of the entry is being added. False if memory runs out. */
+bool plan_fp8_fuse(plan *self, const plan_copy *copy, bool is_whole);
+
+#endif

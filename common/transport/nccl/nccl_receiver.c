@@ -1,0 +1,309 @@
+/* A consumer's end of the nccl transport. docs/nccl.md has the messages. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/transport/nccl/nccl_peer_info.h"
+#include "common/transport/nccl/nccl_worker.h"
+#include "common/transport/sender_receiver.h"
+
+/* A rank that aborts passes garbage on, and ends others' connecting. So one that leaves by itself
+ * first gives the producer time to halt the others. */
+#define GRACE SECOND
+/* A broadcast is finished here while its last bytes are still on their way to the next rank. */
+#define LINGER (250 * MILLISECOND)
+
+struct receiver {
+    receiver_owner owner;
+    char endpoint[SETTINGS_TEXT_BYTES];
+    nccl_worker worker;
+    bool is_closing;
+
+    /* From the last join. */
+    uint64_t generation;
+    nccl_rank_slot rank_slot;
+    uint64_t first_broadcast;
+    bool must_open;
+
+    bool is_sound;    /* the communicator is open, and has met no trouble */
+    uint64_t upsets;  /* what NCCL did counts only if this has not changed meanwhile */
+    int64_t close_at; /* 0 to keep the communicator */
+
+    uint64_t epoch;
+    uint64_t update;
+    bool is_in_update; /* until it stops or fails */
+    bool has_joined;   /* in this update */
+    uint64_t sizes[SETTINGS_MAX_SLOTS];
+    uint64_t expected;
+    uint64_t posted;
+    uint64_t arrived;
+    int64_t arrived_at;
+    int64_t deadline; /* for the next sign of progress, while a chunk is expected */
+    wsync_error failure;
+    wsync_error verdict; /* the producer's */
+};
+
+static int64_t timeout_of(const receiver *self) {
+    return self->owner.resources->values.timeout;
+}
+
+static void allow(receiver *self, int64_t duration) {
+    self->deadline = clock_now() + duration + NCCL_CONSUMER_MARGIN;
+}
+
+/* From now on `arrived` stays as it is, until a new communicator is open. */
+static void distrust(receiver *self, int64_t interrupt_at) {
+    self->is_sound = false;
+    self->must_open = false;
+    self->upsets++;
+    self->posted = self->arrived;
+    nccl_worker_interrupt(&self->worker, interrupt_at);
+}
+
+static void halt(receiver *self, const wsync_error *cause) {
+    distrust(self, clock_now());
+    allow(self, timeout_of(self));
+    message halted = {.type = MESSAGE_HALTED,
+                      .transport = span_of_text("nccl"),
+                      .epoch = self->epoch,
+                      .update = self->update,
+                      .generation = self->generation,
+                      .index = self->arrived};
+    if (cause != NULL) {
+        halted.status = cause->status;
+        halted.reason = span_of_text(cause->message);
+    }
+    outbox out = event_loop_outbox(&self->owner.resources->event_loop);
+    (void)out.send(out.context, self->owner.line, &halted);
+}
+
+static void stop(receiver *self) {
+    self->is_in_update = false;
+    if (self->close_at == 0 && (!self->is_sound || self->posted > self->arrived)) {
+        self->close_at = clock_now() + (self->rank_slot.ranks > 2 ? GRACE : 0);
+        distrust(self, self->close_at);
+    }
+}
+
+/* What another rank may have caused, a new communicator may cure. */
+static void suffer(receiver *self, const wsync_error *cause) {
+    halt(self, cause);
+    if (cause->status != WSYNC_ERR_TRANSPORT) {
+        (void)error_copy(&self->failure, cause);
+        stop(self);
+        event_loop_wake(&self->owner.resources->event_loop);
+    }
+}
+
+static bool is_waiting(const receiver *self) {
+    return self->is_in_update && self->arrived < self->expected;
+}
+
+static void check_deadline(receiver *self, int64_t now) {
+    if (is_waiting(self) && now >= self->deadline) {
+        wsync_error cause = WSYNC_ERROR_INIT;
+        error_write(&cause, WSYNC_ERR_TIMEOUT,
+                    "NCCL brought nothing from the producer on endpoint %s for more than %g s",
+                    self->endpoint, clock_seconds(timeout_of(self)));
+        suffer(self, &cause);
+    }
+}
+
+/* Whether work that began at that count of upsets has succeeded, and still matters. */
+static bool conclude(receiver *self, uint64_t upsets, wsync_status status, wsync_error *error) {
+    if (self->upsets == upsets && status != WSYNC_OK) {
+        /* It may need nothing more, and the producer may have gone on without it for that. */
+        error->status = is_waiting(self) ? status : WSYNC_ERR_TRANSPORT;
+        suffer(self, error);
+    }
+    return self->upsets == upsets;
+}
+
+static void open_communicator(receiver *self) {
+    uint64_t upsets = self->upsets;
+    wsync_error error = WSYNC_ERROR_INIT;
+    self->must_open = false;
+    allow(self, nccl_time_to_connect(timeout_of(self)));
+    if (conclude(self, upsets, nccl_worker_open(&self->worker, self->rank_slot, &error), &error)) {
+        self->is_sound = true;
+        allow(self, timeout_of(self));
+    }
+}
+
+static void post(receiver *self) {
+    const receiver_owner *owner = &self->owner;
+    uint64_t index = self->posted++;
+    nccl_call call = {.verb =
+                          index >= self->first_broadcast ? NCCL_CALL_BROADCAST : NCCL_CALL_RECEIVE,
+                      .output = owner->ring + index % owner->slots * owner->slot_stride,
+                      .size = self->sizes[index % SETTINGS_MAX_SLOTS]};
+    uint64_t upsets = self->upsets;
+    wsync_error error = WSYNC_ERROR_INIT;
+    allow(self, nccl_time_to_connect(timeout_of(self)));
+    if (conclude(self, upsets, nccl_worker_queue(&self->worker, &call, 1, &error), &error)) {
+        allow(self, timeout_of(self));
+    }
+}
+
+static void watch(receiver *self) {
+    uint64_t upsets = self->upsets;
+    uint64_t before = self->worker.finished;
+    wsync_error error = WSYNC_ERROR_INIT;
+    wsync_status status = nccl_worker_watch(&self->worker, self->deadline, &error);
+    if (conclude(self, upsets, status, &error) && self->worker.finished > before) {
+        self->arrived += self->worker.finished - before;
+        self->arrived_at = clock_now();
+        allow(self, timeout_of(self));
+        event_loop_wake(&self->owner.resources->event_loop);
+    }
+}
+
+static int64_t take_turn(void *context) {
+    receiver *self = context;
+    int64_t now = clock_now();
+    check_deadline(self, now);
+    bool is_flowing = is_waiting(self) && self->has_joined && self->is_sound;
+    if (self->must_open) {
+        open_communicator(self);
+    } else if (self->close_at != 0 && (now >= self->close_at || !self->worker.communicator)) {
+        self->close_at = 0;
+        nccl_worker_close(&self->worker);
+    } else if (self->close_at != 0) {
+        return self->close_at - now;
+    } else if (self->is_closing) {
+        return NCCL_WORKER_DONE;
+    } else if (!is_flowing) {
+        return is_waiting(self) ? self->deadline - now : LONGEST_DURATION;
+    } else if (self->posted < self->expected) {
+        post(self);
+    } else {
+        watch(self);
+    }
+    return 0;
+}
+
+static wsync_status show_peer_info(receiver *self, resources *own, blob *peer_info,
+                                   wsync_error *error) {
+    nccl_peer_info shown;
+    TRY(nccl_peer_info_own(&shown, own->gpu, error));
+    if (self != NULL) {
+        event_loop_lock(&own->event_loop);
+        shown.generation = self->is_sound ? self->generation : 0;
+        event_loop_unlock(&own->event_loop);
+    }
+    return nccl_peer_info_encode(&shown, peer_info, error);
+}
+
+static void destroy(receiver *self) {
+    event_loop_lock(&self->owner.resources->event_loop);
+    stop(self);
+    if (self->close_at == 0) {
+        self->close_at = LARGER(self->arrived_at + (self->rank_slot.ranks > 2 ? LINGER : 0), 1);
+    }
+    self->is_closing = true;
+    nccl_worker_wake(&self->worker);
+    event_loop_unlock(&self->owner.resources->event_loop);
+    nccl_worker_join(&self->worker);
+    free(self);
+}
+
+static wsync_status create(receiver **made, receiver_owner owner, wsync_error *error) {
+    receiver *self = calloc(1, sizeof(*self));
+    if (self == NULL) {
+        return error_no_memory(error);
+    }
+    self->owner = owner;
+    self->failure = self->verdict = (wsync_error)WSYNC_ERROR_INIT;
+    (void)snprintf(self->endpoint, sizeof(self->endpoint), "%s", owner.endpoint);
+    wsync_status status = nccl_worker_start(&self->worker, owner.resources, NCCL_CONSUMER_MARGIN,
+                                            take_turn, self, error);
+    if (status != WSYNC_OK) {
+        destroy(self);
+        return status;
+    }
+    *made = self;
+    return WSYNC_OK;
+}
+
+static void start(receiver *self, uint64_t epoch, uint64_t update) {
+    self->epoch = epoch;
+    self->update = update;
+    self->is_in_update = true;
+    self->has_joined = false;
+    self->expected = self->posted = self->arrived = 0;
+    self->deadline = 0;
+    self->failure.status = self->verdict.status = WSYNC_OK;
+}
+
+static void expect(receiver *self, uint64_t index, uint64_t size) {
+    if (!is_waiting(self)) {
+        self->deadline =
+            LARGER(self->deadline, clock_now() + timeout_of(self) + NCCL_CONSUMER_MARGIN);
+    }
+    self->sizes[index % SETTINGS_MAX_SLOTS] = size;
+    self->expected = index + 1;
+    nccl_worker_wake(&self->worker);
+}
+
+static wsync_status count_arrived(receiver *self, int64_t now, uint64_t *count,
+                                  wsync_error *error) {
+    check_deadline(self, now);
+    *count = self->arrived;
+    return self->failure.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &self->failure);
+}
+
+static wsync_status give_verdict(receiver *self, wsync_error *error) {
+    return self->verdict.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &self->verdict);
+}
+
+static wsync_status take_rank_slot(receiver *self, const message *join, wsync_error *error) {
+    if (join->ticket.size == 0) {
+        return self->is_sound && !self->has_joined && join->generation == self->generation
+                   ? WSYNC_OK
+                   : error_set(error, WSYNC_ERR_TRANSPORT, "it has left that NCCL communicator");
+    }
+    if (join->ticket.size != sizeof(nccl_id) || join->rank == 0 || join->rank >= join->ranks ||
+        join->ranks > NCCL_MAX_RANKS || join->size > NCCL_MAX_BLOCKS) {
+        return error_set(error, WSYNC_ERR_PROTOCOL, "the producer's NCCL invitation is malformed");
+    }
+    distrust(self, clock_now());
+    self->rank_slot = (nccl_rank_slot){
+        .rank = (int)join->rank, .ranks = (int)join->ranks, .most_blocks = (int)join->size};
+    memcpy(self->rank_slot.id.bytes, join->ticket.data, sizeof(nccl_id));
+    self->must_open = true;
+    self->close_at = 0;
+    return WSYNC_OK;
+}
+
+static void receive(receiver *self, const message *received) {
+    if (!self->is_in_update) {
+        return;
+    }
+    if (received->type == MESSAGE_HALT) {
+        self->generation = received->generation;
+        halt(self, NULL);
+        if (received->status != WSYNC_OK) {
+            (void)message_failure(received, &self->verdict);
+        }
+    } else if (received->type == MESSAGE_JOIN) {
+        wsync_error error = WSYNC_ERROR_INIT;
+        wsync_status status = take_rank_slot(self, received, &error);
+        self->generation = received->generation;
+        self->first_broadcast = received->index;
+        self->has_joined = true;
+        allow(self, timeout_of(self));
+        nccl_worker_wake(&self->worker);
+        if (status != WSYNC_OK) {
+            suffer(self, &error);
+        }
+    }
+}
+
+const receiver_ops nccl_receiver = {.peer_info = show_peer_info,
+                                    .create = create,
+                                    .destroy = destroy,
+                                    .start = start,
+                                    .expect = expect,
+                                    .arrived = count_arrived,
+                                    .stop = stop,
+                                    .verdict = give_verdict,
+                                    .receive = receive};

@@ -1,0 +1,421 @@
+/* The producer's end of the nccl transport. docs/nccl.md has the messages.
+ *
+ * A rank that aborts may pass on garbage that looks complete. So when anything goes wrong, every
+ * member is first halted, and says how many chunks it has; only then is the communicator
+ * replaced. */
+#include <stdlib.h>
+
+#include "common/base/identity.h"
+#include "common/base/log.h"
+#include "common/transport/nccl/nccl_members.h"
+#include "common/transport/nccl/nccl_worker.h"
+
+enum {
+    MOST_RETRIES = 2 /* in a row, with the same members */
+};
+
+typedef enum sender_phase {
+    SENDER_DOWN, /* no communicator, until a chunk needs one */
+    SENDER_OPENING,
+    SENDER_UP,
+    SENDER_HALTING
+} sender_phase;
+
+struct sender {
+    sender_owner owner;
+    nccl_peer_info peer_info;
+    nccl_worker worker;
+    bool is_closing;
+
+    sender_phase phase;
+    uint64_t generation;
+    bool is_busy; /* NCCL has work that reads a ring, or will */
+
+    uint64_t epoch;
+    uint64_t update;
+    nccl_members members;
+
+    int64_t halted_at;
+    bool has_shrunk;         /* since the communicator was made */
+    wsync_error trouble;     /* NCCL's first error since then */
+    nccl_member *complainer; /* who met it; NULL for this end */
+    int retries;
+
+    /* The thread's alone. */
+    nccl_id id;
+    bool has_id;
+    nccl_call *calls;
+    size_t call_capacity;
+};
+
+static int64_t timeout_of(const sender *self) {
+    return self->owner.resources->values.timeout;
+}
+
+/* If it cannot be sent, the consumer is about to be dropped, or will miss a deadline. */
+static void tell(sender *self, const nccl_member *to, message sent) {
+    sent.transport = span_of_text("nccl");
+    sent.epoch = self->epoch;
+    sent.update = self->update;
+    sent.generation = self->generation;
+    outbox out = event_loop_outbox(&self->owner.resources->event_loop);
+    (void)out.send(out.context, to->address, &sent);
+}
+
+static void halt(sender *self) {
+    if (self->phase != SENDER_OPENING && self->phase != SENDER_UP) {
+        return;
+    }
+    self->phase = SENDER_HALTING;
+    self->halted_at = clock_now();
+    nccl_worker_interrupt(&self->worker, self->halted_at);
+    for (size_t i = 0; i < self->members.count; i++) {
+        self->members.all[i].has_halted = false;
+        if (self->members.all[i].is_live) {
+            tell(self, &self->members.all[i], (message){.type = MESSAGE_HALT});
+        }
+    }
+}
+
+/* One that finishes with the communicator half made, having needed nothing, never completes it. */
+static void dismiss(sender *self, nccl_member *gone, bool finished) {
+    gone->is_live = false;
+    if (gone->rank != 0 && (!finished || self->phase != SENDER_UP)) {
+        self->has_shrunk = true;
+        halt(self);
+    }
+    nccl_worker_wake(&self->worker);
+}
+
+static void lose(sender *self, nccl_member *lost, const wsync_error *cause) {
+    if (lost->is_live) {
+        dismiss(self, lost, false);
+        self->owner.lose(self->owner.context, lost->consumer, cause);
+        event_loop_wake(&self->owner.resources->event_loop);
+    }
+}
+
+/* Tells it that NCCL itself has failed, so that `auto` may take another transport next time. */
+static void give_up_on(sender *self, nccl_member *lost, const wsync_error *cause) {
+    if (lost->is_live) {
+        tell(self, lost,
+             (message){.type = MESSAGE_HALT,
+                       .status = WSYNC_ERR_DEVICE,
+                       .reason = span_of_text(cause->message)});
+        lose(self, lost, cause);
+    }
+}
+
+static void give_up(sender *self, const wsync_error *cause) {
+    for (size_t i = 0; i < self->members.count; i++) {
+        give_up_on(self, &self->members.all[i], cause);
+    }
+    halt(self);
+}
+
+/* NCCL often sees a death before the state machine does, so this blames nobody yet. */
+static void complain(sender *self, nccl_member *complainer, const wsync_error *cause) {
+    if (self->trouble.status == WSYNC_OK) {
+        (void)error_copy(&self->trouble, cause);
+        self->complainer = complainer;
+    }
+    halt(self);
+}
+
+/* Whether work that began in that phase has succeeded, and still matters. */
+static bool conclude(sender *self, sender_phase phase, wsync_status status, wsync_error *error) {
+    error->status = status;
+    if (self->phase == phase && status == WSYNC_ERR_TRANSPORT) {
+        complain(self, NULL, error);
+    } else if (self->phase == phase && status != WSYNC_OK) {
+        give_up(self, error);
+    }
+    return self->phase == phase && status == WSYNC_OK;
+}
+
+/* A consumer runs one kernel for each producer, and all must fit on its GPU at once. */
+static int most_blocks(const sender *self) {
+    int producers = self->owner.resources->values.world_size;
+    return producers > 2 ? LARGER(NCCL_MAX_BLOCKS / producers, 1) : 0;
+}
+
+/* With no ticket, to the communicator that they are in. */
+static void invite(sender *self, span ticket) {
+    self->has_shrunk = false;
+    self->trouble.status = WSYNC_OK;
+    for (size_t i = 0; i < self->members.count; i++) {
+        const nccl_member *invited = &self->members.all[i];
+        if (invited->rank != 0) {
+            tell(self, invited,
+                 (message){.type = MESSAGE_JOIN,
+                           .ticket = ticket,
+                           .rank = (uint64_t)invited->rank,
+                           .ranks = self->members.consumer_list_count + 1,
+                           .size = (uint64_t)most_blocks(self),
+                           .index = self->members.first_broadcast});
+        }
+    }
+}
+
+static void make_id(sender *self) {
+    wsync_error error = WSYNC_ERROR_INIT;
+    event_loop_unlock(&self->owner.resources->event_loop);
+    self->has_id = nccl_make_id(self->owner.resources->gpu, &self->id, &error) == WSYNC_OK;
+    event_loop_lock(&self->owner.resources->event_loop);
+    if (!self->has_id) {
+        give_up(self, &error);
+    }
+}
+
+static void open_communicator(sender *self) {
+    self->phase = SENDER_OPENING;
+    self->generation = identity_random();
+    self->has_id = false;
+    nccl_members_assign_slots(&self->members);
+    log_write(WSYNC_LOG_DEBUG, "making an NCCL communicator of %zu ranks",
+              self->members.consumer_list_count + 1);
+    invite(self, (span){self->id.bytes, sizeof(self->id)});
+    nccl_rank_slot rank_slot = {self->id, 0, (int)self->members.consumer_list_count + 1,
+                                most_blocks(self)};
+    wsync_error error = WSYNC_ERROR_INIT;
+    wsync_status status = nccl_worker_open(&self->worker, rank_slot, &error);
+    self->is_busy = false;
+    if (conclude(self, SENDER_OPENING, status, &error)) {
+        self->phase = SENDER_UP;
+    }
+}
+
+static void post(sender *self) {
+    wsync_error error = WSYNC_ERROR_INIT;
+    wsync_status status = WSYNC_OK;
+    if (array_reserve(&self->calls, &self->call_capacity, self->members.count, sizeof(nccl_call))) {
+        self->is_busy = true;
+        size_t count = nccl_members_plan(&self->members, self->calls);
+        status = nccl_worker_queue(&self->worker, self->calls, count, &error);
+    } else {
+        status = error_no_memory(&error);
+    }
+    (void)conclude(self, SENDER_UP, status, &error);
+}
+
+static void watch(sender *self) {
+    nccl_worker *worker = &self->worker;
+    int64_t allowed = timeout_of(self) + NCCL_PRODUCER_MARGIN;
+    wsync_error error = WSYNC_ERROR_INIT;
+    wsync_status status = nccl_worker_watch(worker, worker->moved_at + allowed, &error);
+    if (status == WSYNC_OK && clock_now() - worker->moved_at > allowed) {
+        status = error_set(&error, WSYNC_ERR_TIMEOUT, "NCCL moved nothing for more than %g s",
+                           clock_seconds(timeout_of(self)));
+    }
+    if (conclude(self, SENDER_UP, status, &error)) {
+        self->is_busy = worker->finished < worker->queued;
+    }
+}
+
+/* With everyone halted: an error that no departure explains is retried, but not for ever. */
+static void judge(sender *self) {
+    self->phase = SENDER_DOWN;
+    if (self->has_shrunk || self->trouble.status == WSYNC_OK) {
+        self->retries = 0;
+    } else if (self->retries++ < MOST_RETRIES) {
+        log_write(WSYNC_LOG_WARNING, "trying a new communicator: %s", self->trouble.message);
+    } else if (self->complainer != NULL) {
+        self->retries = 0;
+        give_up_on(self, self->complainer, &self->trouble);
+    } else {
+        give_up(self, &self->trouble);
+    }
+}
+
+static int64_t await_halts(sender *self) {
+    int64_t left = self->halted_at + timeout_of(self) - clock_now();
+    for (size_t i = 0; i < self->members.count; i++) {
+        nccl_member *asked = &self->members.all[i];
+        if (asked->is_live && !asked->has_halted) {
+            if (left > 0) {
+                return left;
+            }
+            wsync_error cause = WSYNC_ERROR_INIT;
+            error_write(&cause, WSYNC_ERR_TIMEOUT, "it did not answer for %g s",
+                        clock_seconds(timeout_of(self)));
+            lose(self, asked, &cause);
+        }
+    }
+    judge(self);
+    return 0;
+}
+
+static int64_t take_turn(void *context) {
+    sender *self = context;
+    nccl_worker *worker = &self->worker;
+    bool has_chunks = nccl_members_lack_chunks(&self->members);
+    if (self->phase == SENDER_HALTING) {
+        return await_halts(self);
+    }
+    if (self->phase == SENDER_DOWN && has_chunks) {
+        (self->has_id ? open_communicator : make_id)(self);
+    } else if (self->phase == SENDER_DOWN && worker->communicator != NULL) {
+        nccl_worker_close(worker);
+        self->is_busy = false;
+    } else if (has_chunks && worker->queued - worker->finished < NCCL_WORKER_DEPTH) {
+        post(self);
+    } else if (worker->finished < worker->queued) {
+        watch(self);
+    } else {
+        return self->is_closing ? NCCL_WORKER_DONE : LONGEST_DURATION;
+    }
+    return 0;
+}
+
+static void forget_communicator(sender *self) {
+    self->phase = SENDER_DOWN;
+    nccl_worker_interrupt(&self->worker, clock_now());
+}
+
+static void destroy(sender *self) {
+    event_loop_lock(&self->owner.resources->event_loop);
+    self->members.count = 0;
+    self->is_closing = true;
+    forget_communicator(self);
+    event_loop_unlock(&self->owner.resources->event_loop);
+    nccl_worker_join(&self->worker);
+    free(self->calls);
+    nccl_members_destroy(&self->members);
+    free(self);
+}
+
+static wsync_status create(sender **made, sender_owner owner, wsync_error *error) {
+    nccl_peer_info peer_info;
+    TRY(nccl_peer_info_own(&peer_info, owner.resources->gpu, error));
+    sender *self = calloc(1, sizeof(*self));
+    if (self == NULL) {
+        return error_no_memory(error);
+    }
+    self->owner = owner;
+    self->peer_info = peer_info;
+    self->trouble = (wsync_error)WSYNC_ERROR_INIT;
+    wsync_status status = nccl_worker_start(&self->worker, owner.resources, NCCL_PRODUCER_MARGIN,
+                                            take_turn, self, error);
+    if (status != WSYNC_OK) {
+        destroy(self);
+        return status;
+    }
+    *made = self;
+    return WSYNC_OK;
+}
+
+static wsync_status read_peer_info(const sender *self, span bytes, nccl_peer_info *shown,
+                                   wsync_error *error) {
+    TRY(nccl_peer_info_decode(shown, bytes, error));
+    return nccl_peer_info_compare(shown, &self->peer_info, "the producer", error);
+}
+
+static wsync_status admit(sender *self, span peer_info, const span *admitted, size_t count,
+                          wsync_error *error) {
+    nccl_peer_info shown;
+    TRY(read_peer_info(self, peer_info, &shown, error));
+    for (size_t i = 0; i < count; i++) {
+        nccl_peer_info other;
+        if (read_peer_info(self, admitted[i], &other, NULL) == WSYNC_OK) {
+            TRY(nccl_peer_info_compare(&shown, &other, "another consumer", error));
+        }
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status start(sender *self, uint64_t epoch, uint64_t update,
+                          const recipient *recipients, size_t count, wsync_error *error) {
+    if (count >= NCCL_MAX_RANKS) {
+        return error_set(error, WSYNC_ERR_UNSUPPORTED, "NCCL serves at most %d consumers",
+                         NCCL_MAX_RANKS - 1);
+    }
+    TRY(nccl_members_reset(&self->members, count, error));
+    self->epoch = epoch;
+    self->update = update;
+    self->retries = 0;
+    for (size_t i = 0; i < count; i++) {
+        wsync_error cause = WSYNC_ERROR_INIT;
+        if (nccl_members_add(&self->members, &recipients[i], &self->peer_info, &cause) !=
+            WSYNC_OK) {
+            lose(self, &self->members.all[i], &cause);
+        }
+    }
+    if (self->phase == SENDER_UP && !self->is_busy &&
+        nccl_members_reassign_slots(&self->members, self->generation)) {
+        invite(self, (span){0});
+    } else {
+        forget_communicator(self);
+    }
+    return WSYNC_OK;
+}
+
+static void send_chunk(sender *self, const outgoing_chunk *chunk) {
+    /* A newcomer costs a new communicator only now, so one that wants nothing never does. */
+    if (!nccl_members_consign(&self->members, chunk)) {
+        halt(self);
+    }
+    nccl_worker_wake(&self->worker);
+}
+
+static void drop(sender *self, uint64_t consumer, bool finished) {
+    nccl_member *gone = nccl_members_find(&self->members, consumer);
+    if (gone != NULL) {
+        dismiss(self, gone, finished);
+    }
+}
+
+static void finish(sender *self) {
+    event_loop *lock = &self->owner.resources->event_loop;
+    for (int64_t start = clock_now(), now = start; now - start < timeout_of(self);
+         now = clock_now()) {
+        event_loop_lock(lock);
+        bool is_busy = self->is_busy;
+        nccl_worker_wake(&self->worker);
+        event_loop_unlock(lock);
+        if (!is_busy) {
+            return;
+        }
+        clock_sleep(SMALLER(now - start, MILLISECOND));
+    }
+}
+
+static void receive_halted(sender *self, nccl_member *from, const message *halted) {
+    wsync_error cause = WSYNC_ERROR_INIT;
+    if (halted->status != WSYNC_OK && message_failure(halted, &cause) != WSYNC_ERR_TRANSPORT) {
+        lose(self, from, &cause);
+        return;
+    }
+    if (halted->generation != self->generation || self->phase == SENDER_DOWN ||
+        (self->phase == SENDER_HALTING && from->has_halted)) {
+        return;
+    }
+    if (halted->index > from->sent || from->consigned - halted->index > SETTINGS_MAX_SLOTS) {
+        error_write(&cause, WSYNC_ERR_PROTOCOL, "it miscounted its chunks");
+        lose(self, from, &cause);
+        return;
+    }
+    if (self->phase != SENDER_HALTING) {
+        (void)message_failure(halted, &cause);
+        complain(self, from, &cause);
+    }
+    from->has_halted = true;
+    from->sent = halted->index;
+    nccl_worker_wake(&self->worker);
+}
+
+static void receive(sender *self, channel_peer from, const message *received) {
+    for (size_t i = 0; received->type == MESSAGE_HALTED && i < self->members.count; i++) {
+        if (self->members.all[i].is_live && self->members.all[i].address == from) {
+            receive_halted(self, &self->members.all[i], received);
+        }
+    }
+}
+
+const sender_ops nccl_sender = {.create = create,
+                                .destroy = destroy,
+                                .admit = admit,
+                                .start = start,
+                                .send = send_chunk,
+                                .drop = drop,
+                                .finish = finish,
+                                .receive = receive};

@@ -1,0 +1,129 @@
+/* Carries chunks from the producer's ring into a ring of each consumer's own, for the transports
+ * whose ends share no memory. The state machines never see its messages: to them a chunk is
+ * announced and acked as over any ring.
+ *
+ * Every operation is called with the event loop's lock held, on any thread, and must not wait,
+ * unless it says otherwise. A sender or a receiver may have a thread of its own, which takes that
+ * lock to send. */
+#ifndef COMMON_TRANSPORT_SENDER_RECEIVER_H
+#define COMMON_TRANSPORT_SENDER_RECEIVER_H
+
+#include "common/memory/shared_buffer.h"
+#include "common/transport/resources.h"
+
+enum {
+    /* Peer info are what a consumer's end tells the producer's, in each attach and accept. */
+    MAX_PEER_INFO_BYTES = 256
+};
+
+/* ---- The producer's end: one for each transport, which outlasts updates and lanes. ---- */
+
+typedef struct sender sender;
+
+/* A consumer that has accepted. Its `peer_info` are not trusted, and are borrowed for the call. */
+typedef struct recipient {
+    channel_peer address;
+    uint64_t consumer;
+    size_t lane; /* the recipients of one lane get the same chunks */
+    span peer_info;
+} recipient;
+
+typedef struct sender_owner {
+    resources *resources;
+    /* Takes a consumer out of the update, with the lock held. `drop` follows, at any later time. */
+    void (*lose)(void *context, uint64_t consumer, const wsync_error *cause);
+    void *context;
+} sender_owner;
+
+/* A chunk that is complete in its slot, and stays so until all the lane's recipients that are still
+ * in the update have acked it. */
+typedef struct outgoing_chunk {
+    size_t lane;
+    uint64_t index; /* 0, 1, 2 and so on in each lane */
+    const shared_buffer *ring;
+    char *data;
+    uint64_t size;
+    uint64_t ring_bytes;
+} outgoing_chunk;
+
+typedef struct sender_ops {
+    /* Both without the lock. `create` fails, with the reason, if this end cannot use the transport.
+     * After `destroy` a ring is read only if the sender has retained it. */
+    wsync_status (*create)(sender **self, sender_owner owner, wsync_error *error);
+    void (*destroy)(sender *self);
+
+    /* Optional. Fails, with the reason, if the consumer cannot join those already admitted. */
+    wsync_status (*admit)(sender *self, span peer_info, const span *admitted, size_t count,
+                          wsync_error *error);
+
+    /* Once for each update that has recipients, before its first chunk. */
+    wsync_status (*start)(sender *self, uint64_t epoch, uint64_t update,
+                          const recipient *recipients, size_t count, wsync_error *error);
+    /* Just after the chunk's announcement. A failure is reported through `lose`. */
+    void (*send)(sender *self, const outgoing_chunk *chunk);
+    /* The consumer reads no more of this update: it has `finished` by acking every chunk, or
+     * not. */
+    void (*drop)(sender *self, uint64_t consumer, bool finished);
+    /* Without the lock, after every `start`, once all have been dropped. It may wait, within
+     * `timeout`, until no work of its own on a GPU reads a ring. */
+    void (*finish)(sender *self);
+
+    /* For each message of this transport's own, of the present epoch and update. */
+    void (*receive)(sender *self, channel_peer from, const message *received);
+} sender_ops;
+
+/* ---- A consumer's end: one for each open route, and so for each producer that it reads. ---- */
+
+typedef struct receiver receiver;
+
+typedef struct receiver_owner {
+    resources *resources;
+    channel_peer line;    /* to the producer */
+    const char *endpoint; /* of that producer; borrowed for the call */
+    uint64_t consumer;
+    size_t producers; /* that this consumer reads at once */
+
+    /* The consumer's own ring, which outlives the receiver. Chunk i goes in slot i % slots. */
+    char *ring;
+    uint64_t chunk_bytes;
+    uint64_t slot_stride;
+    uint64_t slots;
+} receiver_owner;
+
+typedef struct receiver_ops {
+    /* Optional, without the lock. Appends this end's peer info, or fails with the reason why it
+     * cannot use the transport. `self` is NULL before an attach, and not before an accept. */
+    wsync_status (*peer_info)(receiver *self, resources *own, blob *peer_info, wsync_error *error);
+
+    /* Both without the lock, on any thread. After `destroy` nothing writes to the ring. */
+    wsync_status (*create)(receiver **self, receiver_owner owner, wsync_error *error);
+    void (*destroy)(receiver *self);
+
+    /* Just before the accept. */
+    void (*start)(receiver *self, uint64_t epoch, uint64_t update);
+    /* The next chunk has been announced. Its slot is free, and 0 < size <= chunk_bytes. */
+    void (*expect)(receiver *self, uint64_t index, uint64_t size);
+    /* Gives how many chunks have arrived whole, or the failure that ends the update, as when an
+     * expected one is overdue. Called often while the caller waits. A thread that sees a chunk
+     * arrive calls event_loop_wake. */
+    wsync_status (*arrived)(receiver *self, int64_t now, uint64_t *count, wsync_error *error);
+    /* Optional, without the lock, on the caller's thread: completes an arrived chunk in its
+     * slot. */
+    wsync_status (*collect)(receiver *self, uint64_t index, wsync_error *error);
+    /* The update is over for this consumer, for whatever reason, though the caller may not know
+     * yet, and may be in `collect`. Work that is still queued on a GPU must end soon by itself. */
+    void (*stop)(receiver *self);
+    /* Optional, after `stop`. Fails if the producer has ended the update because the transport does
+     * not work, which `auto` then passes over. */
+    wsync_status (*verdict)(receiver *self, wsync_error *error);
+
+    /* For each message of this transport's own, between `start` and `stop`. */
+    void (*receive)(receiver *self, const message *received);
+} receiver_ops;
+
+extern const sender_ops nccl_sender;
+extern const receiver_ops nccl_receiver;
+extern const sender_ops tcp_sender;
+extern const receiver_ops tcp_receiver;
+
+#endif

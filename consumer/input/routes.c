@@ -1,0 +1,295 @@
+#include "consumer/input/routes.h"
+
+#include "common/base/identity.h"
+#include "common/base/log.h"
+
+void route_set_tidy(route_set *self) {
+    consumer_machine *machine = self->machine;
+    if (self->in_use || self->is_lent || self->closing ||
+        !(machine->unmap_rings || machine->unmap_tensors)) {
+        return;
+    }
+    route stale[TRANSPORT_COUNT] = {0};
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        if (kind == TRANSPORT_CUDA_DIRECT ? machine->unmap_tensors : machine->unmap_rings) {
+            stale[kind] = self->open[kind];
+            self->open[kind] = (route){0};
+        }
+    }
+    uint64_t request = machine->detach_request;
+    uint64_t session = machine->session;
+    machine->unmap_rings = machine->unmap_tensors = false;
+    self->has_choice = false;
+    /* Closing a GPU's mapping may wait for all the work on that GPU. */
+    self->closing = true;
+    event_loop_unlock(&self->resources->event_loop);
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        route_close(&stale[kind]);
+    }
+    event_loop_lock(&self->resources->event_loop);
+    self->closing = false;
+    if (request != 0 && session == machine->session) {
+        consumer_machine_detached(machine, request);
+    }
+}
+
+/* With the lock held. */
+static wsync_status take_up(route_set *self, wsync_error *error) {
+    const consumer_machine *machine = self->machine;
+    int64_t timeout = self->resources->values.timeout;
+    int64_t deadline = clock_now() + timeout;
+    while (self->closing || machine->unmap_rings || machine->unmap_tensors) {
+        if (clock_now() > deadline) {
+            return error_set(error, WSYNC_ERR_TIMEOUT,
+                             "the producer's earlier memory could not be unmapped within %g s",
+                             clock_seconds(timeout));
+        }
+        if (self->closing) {
+            TRY(event_loop_wait(&self->resources->event_loop, MILLISECOND, error));
+        }
+        route_set_tidy(self);
+    }
+    self->in_use = true;
+    return WSYNC_OK;
+}
+
+wsync_status route_set_take_up(route_set *self, wsync_error *error) {
+    event_loop_lock(&self->resources->event_loop);
+    wsync_status status = take_up(self, error);
+    event_loop_unlock(&self->resources->event_loop);
+    return status;
+}
+
+wsync_status route_set_write_peer_info(route_set *self, transport_kind kind, receiver *opened,
+                                       wsync_error *error) {
+    const receiver_ops *ops = transport_ops_of(kind)->receiver;
+    self->peer_info.size = 0;
+    return ops != NULL && ops->peer_info != NULL
+               ? ops->peer_info(opened, self->resources, &self->peer_info, error)
+               : WSYNC_OK;
+}
+
+void route_set_give_up(route_set *self, const wsync_error *cause) {
+    self->broken = self->chosen;
+    self->broken_epoch = self->machine->taken.epoch;
+    self->breakage = *cause;
+    self->has_choice = false;
+}
+
+void route_set_let_go(route_set *self) {
+    self->in_use = false;
+    route_set_tidy(self);
+}
+
+void route_set_release(route_set *self) {
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        route own = {0};
+        event_loop_lock(&self->resources->event_loop);
+        if (self->open[kind].receiver != NULL) {
+            own = self->open[kind];
+            self->open[kind] = (route){0};
+            self->has_choice = false;
+        }
+        event_loop_unlock(&self->resources->event_loop);
+        route_close(&own);
+    }
+}
+
+/* What came of trying one transport. A refusal lets the next be tried; a failure ends the
+ * update. */
+typedef struct attempt {
+    transport_kind kind;
+    uint64_t generation;
+    wsync_error refusal;
+} attempt;
+
+/* With the lock held. */
+static wsync_status ask_producer(route_set *self, attempt *trial, wsync_error *error) {
+    consumer_machine *machine = self->machine;
+    consumer_machine_attach(machine, trial->kind, self->open[trial->kind].generation,
+                            trial->kind != TRANSPORT_CUDA_DIRECT ? self->needs.wants : (span){0},
+                            blob_span(&self->peer_info), clock_now());
+    for (;;) {
+        TRY(consumer_machine_check(machine, error));
+        if (!machine->answer.awaited) {
+            break;
+        }
+        TRY(event_loop_wait(&self->resources->event_loop, WAITER_INTERVAL, error));
+    }
+    trial->generation = machine->answer.generation;
+    if (trial->generation == 0) {
+        trial->refusal = machine->answer.refusal;
+    }
+    blob spare = self->ticket;
+    self->ticket = machine->answer.ticket;
+    machine->answer.ticket = spare;
+    return WSYNC_OK;
+}
+
+static wsync_status check_fit(const route_set *self, transport_kind kind, wsync_error *refusal) {
+    const transport_ops *ops = transport_ops_of(kind);
+    if (ops->receiver == NULL && self->machine->taken.host != identity_of_host()) {
+        return error_set(refusal, WSYNC_ERR_TRANSPORT, "the producer is on another host");
+    }
+    if (!ops->needs_gpus) {
+        return WSYNC_OK;
+    }
+    if (self->resources->values.device == WSYNC_CPU) {
+        return error_set(refusal, WSYNC_ERR_TRANSPORT, "the consumer's device is cpu");
+    }
+    if (!self->machine->taken.has_gpu) {
+        return error_set(refusal, WSYNC_ERR_TRANSPORT, "the producer uses no GPU");
+    }
+    if (kind == TRANSPORT_CUDA_DIRECT && self->needs.against_direct != NULL) {
+        return error_set(refusal, WSYNC_ERR_TRANSPORT, "%s", self->needs.against_direct);
+    }
+    return self->resources->gpu != WSYNC_CPU
+               ? WSYNC_OK
+               : error_set(refusal, WSYNC_ERR_TRANSPORT, "the consumer uses no GPU");
+}
+
+static wsync_status open_route(route_set *self, transport_kind kind, const manifest *tensors,
+                               wsync_error *error) {
+    const transport_ops *ops = transport_ops_of(kind);
+    route *opened = &self->open[kind];
+    TRY(ops->open(opened, blob_span(&self->ticket), tensors, self->resources->gpu, error));
+    if (ops->receiver == NULL) {
+        return WSYNC_OK;
+    }
+    receiver_owner owner = {.resources = self->resources,
+                            .line = self->machine->line,
+                            .endpoint = self->endpoint,
+                            .consumer = self->machine->id,
+                            .producers = LARGER(self->needs.producers, 1),
+                            .ring = opened->buffers->data,
+                            .chunk_bytes = opened->chunk_bytes,
+                            .slot_stride = opened->slot_stride,
+                            .slots = opened->slots};
+    opened->receiver_ops = ops->receiver;
+    return ops->receiver->create(&opened->receiver, owner, error);
+}
+
+static wsync_status map(route_set *self, attempt *trial, const manifest *tensors) {
+    route *mapped = &self->open[trial->kind];
+    if (mapped->generation != trial->generation) {
+        route_close(mapped);
+        self->changes++;
+        device_trace_begin("weightsync map");
+        wsync_status status = open_route(self, trial->kind, tensors, &trial->refusal);
+        device_trace_end();
+        if (status != WSYNC_OK) {
+            route_close(mapped);
+            return status;
+        }
+        mapped->generation = trial->generation;
+    }
+    if (mapped->casts && self->needs.against_casts != NULL) {
+        return error_set(&trial->refusal, WSYNC_ERR_TRANSPORT, "%s", self->needs.against_casts);
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status try_transport(route_set *self, attempt *trial, const manifest *tensors,
+                                  wsync_error *error) {
+    if (check_fit(self, trial->kind, &trial->refusal) != WSYNC_OK ||
+        route_set_write_peer_info(self, trial->kind, NULL, &trial->refusal) != WSYNC_OK) {
+        return WSYNC_OK;
+    }
+    event_loop_lock(&self->resources->event_loop);
+    wsync_status status = ask_producer(self, trial, error);
+    event_loop_unlock(&self->resources->event_loop);
+    if (status == WSYNC_OK && trial->generation != 0) {
+        (void)map(self, trial, tensors);
+    }
+    return status;
+}
+
+/* Sets *forced to the only transport that both sides allow, or to TRANSPORT_AUTO. */
+static wsync_status find_forced(route_set *self, transport_kind *forced, wsync_error *error) {
+    const offer *taken = &self->machine->taken;
+    resources *own = self->resources;
+    *forced = own->values.transport != TRANSPORT_AUTO ? own->values.transport : taken->transport;
+    if (taken->transport != TRANSPORT_AUTO && taken->transport != *forced) {
+        return error_set(error, WSYNC_ERR_TRANSPORT,
+                         "the consumer's transport is %s, but the producer's is %s",
+                         transport_name(*forced), transport_name(taken->transport));
+    }
+    if (*forced == TRANSPORT_AUTO || !transport_ops_of(*forced)->needs_gpus ||
+        own->gpu != WSYNC_CPU || own->values.device == WSYNC_CPU || !taken->has_gpu) {
+        return WSYNC_OK;
+    }
+    if (*forced != TRANSPORT_NCCL && resources_claim_gpu_by_uuid(own, &taken->gpu)) {
+        return WSYNC_OK;
+    }
+    wsync_error cause = WSYNC_ERROR_INIT;
+    if (resources_claim_current_gpu(own, &cause) != WSYNC_OK) {
+        return error_set(error, WSYNC_ERR_TRANSPORT, "the transport %s needs a GPU: %s",
+                         transport_name(*forced), cause.message);
+    }
+    return WSYNC_OK;
+}
+
+static wsync_status negotiate(route_set *self, transport_kind forced, const manifest *tensors,
+                              wsync_error *error) {
+    wsync_error *passed = &self->passed_over;
+    *passed = (wsync_error)WSYNC_ERROR_INIT;
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        if (forced != TRANSPORT_AUTO && kind != forced) {
+            continue;
+        }
+        attempt trial = {.kind = kind, .refusal = WSYNC_ERROR_INIT};
+        if (forced == TRANSPORT_AUTO && kind == self->broken &&
+            self->broken_epoch == self->machine->taken.epoch) {
+            trial.refusal = self->breakage;
+        } else {
+            TRY(try_transport(self, &trial, tensors, error));
+        }
+        if (trial.refusal.status == WSYNC_OK) {
+            if (kind != self->chosen) {
+                self->changes++;
+                log_write(self->machine->producer_rank == 0 ? WSYNC_LOG_INFO : WSYNC_LOG_DEBUG,
+                          "receiving over %s%s%s", transport_name(kind),
+                          passed->message[0] != '\0' ? "; passed over " : "", passed->message);
+            }
+            self->chosen = kind;
+            return WSYNC_OK;
+        }
+        error_write(passed, WSYNC_ERR_TRANSPORT, "%s%s%s: %s", passed->message,
+                    passed->message[0] != '\0' ? "; " : "", transport_name(kind),
+                    trial.refusal.message);
+    }
+    return error_set(error, WSYNC_ERR_TRANSPORT, "%s%s",
+                     forced == TRANSPORT_AUTO ? "no transport works: " : "cannot use ",
+                     passed->message);
+}
+
+wsync_status route_set_choose(route_set *self, route_needs needs, const manifest *tensors,
+                              wsync_error *error) {
+    event_loop_lock(&self->resources->event_loop);
+    wsync_status status = take_up(self, error);
+    status = status == WSYNC_OK ? consumer_machine_check(self->machine, error) : status;
+    event_loop_unlock(&self->resources->event_loop);
+    TRY(status);
+    transport_kind forced = TRANSPORT_AUTO;
+    TRY(find_forced(self, &forced, error));
+    uint64_t offered = self->machine->taken.routes;
+    if (self->has_choice && self->offered_routes == offered && self->gpu == self->resources->gpu &&
+        self->needs.against_direct == needs.against_direct &&
+        self->needs.against_casts == needs.against_casts && self->needs.plan == needs.plan) {
+        return WSYNC_OK;
+    }
+    self->offered_routes = offered;
+    self->gpu = self->resources->gpu;
+    self->needs = needs;
+    status = negotiate(self, forced, tensors, error);
+    self->has_choice = status == WSYNC_OK;
+    return status;
+}
+
+void route_set_destroy(route_set *self) {
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        route_close(&self->open[kind]);
+    }
+    blob_destroy(&self->ticket);
+    blob_destroy(&self->peer_info);
+}

@@ -1,0 +1,71 @@
+/* The routes that a consumer has open, and its choice among them for an update. Unless noted, call
+ * these without the event loop's lock. */
+#ifndef CONSUMER_INPUT_ROUTES_H
+#define CONSUMER_INPUT_ROUTES_H
+
+#include "common/transport/resources.h"
+#include "common/transport/transport.h"
+#include "consumer/machine/machine.h"
+
+/* What the way of reading asks of a route. */
+typedef struct route_needs {
+    const char *against_direct; /* static text: why cuda-direct will not do; NULL if it may */
+    const char *against_casts;  /* the same, if the producer's tensors are not as it sends them */
+    span wants;                 /* empty for the whole stream */
+    uint64_t plan;              /* differs whenever `wants` may; 0 with none */
+    size_t producers;           /* that are read together; 0 for one */
+} route_needs;
+
+/* Starts zeroed but for its first three members. */
+typedef struct route_set {
+    resources *resources;
+    consumer_machine *machine;
+    char endpoint[SETTINGS_TEXT_BYTES];
+
+    /* Under the lock, unless `in_use`: then only the caller's thread touches them. */
+    route open[TRANSPORT_COUNT];
+    bool in_use;
+    bool is_lent; /* the caller may still read a borrowed batch, even if the update is over */
+    bool closing;
+    uint64_t changes; /* rises whenever a plan for the chosen route may no longer hold */
+
+    /* The last choice, which holds for as long as what it was made from. */
+    bool has_choice;
+    uint64_t offered_routes;
+    wsync_device gpu;
+    route_needs needs;
+    transport_kind chosen;
+    wsync_error passed_over; /* only the message is used */
+    blob ticket;
+    blob peer_info;
+    /* A transport that failed after the handshake, which `auto` then passes over. */
+    transport_kind broken;
+    uint64_t broken_epoch;
+    wsync_error breakage;
+} route_set;
+
+/* Opens the fastest route that works for the taken update, and keeps every route mapped until
+ * route_set_let_go, which must follow whatever the result. */
+WSYNC_MUST_USE wsync_status route_set_choose(route_set *self, route_needs needs,
+                                             const manifest *tensors, wsync_error *error);
+/* Only the second half of that: no other thread touches the routes until they are let go. */
+WSYNC_MUST_USE wsync_status route_set_take_up(route_set *self, wsync_error *error);
+/* With the lock held, after the device has finished with them. */
+void route_set_let_go(route_set *self);
+
+/* On the caller's thread, between reads: closes the routes whose rings are the consumer's own. */
+void route_set_release(route_set *self);
+
+/* Replaces `peer_info`. `opened` is NULL before an attach. */
+WSYNC_MUST_USE wsync_status route_set_write_peer_info(route_set *self, transport_kind kind,
+                                                      receiver *opened, wsync_error *error);
+/* The chosen transport has turned out not to work with this producer. */
+void route_set_give_up(route_set *self, const wsync_error *cause);
+
+/* With the lock held, on any thread: unmaps what the producer wants back, unless it is in use. It
+ * lets go of the lock meanwhile. */
+void route_set_tidy(route_set *self);
+
+void route_set_destroy(route_set *self);
+
+#endif

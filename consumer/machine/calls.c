@@ -1,0 +1,128 @@
+/* The steps by which the caller takes an update through the machine. */
+#include <inttypes.h>
+
+#include "consumer/machine/machine.h"
+
+static void send_in_update(consumer_machine *self, message sent, int64_t now) {
+    if (self->phase != CONSUMER_IDLE) {
+        self->progress_at = now;
+        sent.update = self->taken.update;
+        consumer_machine_send(self, sent);
+    }
+}
+
+void consumer_machine_mark_dirty(consumer_machine *self) {
+    *(self->state == WSYNC_UPDATING ? &self->state_before : &self->state) = WSYNC_DIRTY;
+}
+
+bool consumer_machine_take(consumer_machine *self) {
+    if (self->pending.update == 0) {
+        return false;
+    }
+    self->taken = self->pending;
+    self->pending.update = 0;
+    self->phase = CONSUMER_TAKEN;
+    self->touched = false;
+    self->answer.awaited = self->awaits_unused = false;
+    self->loader_tensors = 0;
+    self->why_loader.message[0] = '\0';
+    self->announced = self->acked = 0;
+    self->entries.size = self->digests.size = 0;
+    self->done = false;
+    return true;
+}
+
+wsync_status consumer_machine_check(const consumer_machine *self, wsync_error *error) {
+    if (self->phase != CONSUMER_IDLE) {
+        return WSYNC_OK;
+    }
+    return self->outcome.status != WSYNC_OK
+               ? error_copy(error, &self->outcome)
+               : error_set(error, WSYNC_ERR_INVALID, "the update has already been committed");
+}
+
+wsync_status consumer_machine_check_base(const consumer_machine *self, wsync_error *error) {
+    wsync_state state = self->state == WSYNC_UPDATING ? self->state_before : self->state;
+    if (!self->taken.partial || (state == WSYNC_READY && self->held_epoch == self->taken.epoch &&
+                                 self->held_revision >= self->taken.base)) {
+        return WSYNC_OK;
+    }
+    if (state != WSYNC_READY) {
+        return error_set(error, WSYNC_ERR_MISMATCH,
+                         "the update is partial, but this consumer is %s; it needs a full update",
+                         state == WSYNC_EMPTY ? "empty" : "dirty");
+    }
+    return error_set(
+        error, WSYNC_ERR_MISMATCH,
+        "the update is partial, but this consumer holds version %" PRId64
+        ", and has missed a change that the update may leave out; it needs a full update",
+        self->version);
+}
+
+static void start_updating(consumer_machine *self) {
+    if (self->state != WSYNC_UPDATING) {
+        self->state_before = self->state;
+        self->state = WSYNC_UPDATING;
+    }
+}
+
+void consumer_machine_touch(consumer_machine *self, int64_t now) {
+    if (self->phase != CONSUMER_IDLE) {
+        start_updating(self);
+        self->touched = true;
+        self->worked_at = now;
+    }
+}
+
+void consumer_machine_attach(consumer_machine *self, transport_kind kind, uint64_t held_generation,
+                             span wants, span peer_info, int64_t now) {
+    self->answer.awaited = true;
+    send_in_update(self,
+                   (message){.type = MESSAGE_ATTACH,
+                             .transport = span_of_text(transport_name(kind)),
+                             .generation = held_generation,
+                             .wants = wants,
+                             .peer_info = peer_info},
+                   now);
+}
+
+void consumer_machine_name_unused(consumer_machine *self, span unused, int64_t now) {
+    self->awaits_unused = self->values->world_size > 1;
+    send_in_update(self, (message){.type = MESSAGE_CHECK, .unused = unused}, now);
+}
+
+void consumer_machine_accept(consumer_machine *self, const acceptance *terms, int64_t now) {
+    if (self->phase == CONSUMER_TAKEN) {
+        start_updating(self);
+        self->phase = CONSUMER_READING;
+        self->base = terms->base;
+        send_in_update(
+            self,
+            (message){.type = MESSAGE_ACCEPT,
+                      .transport = span_of_text(transport_name(terms->kind)),
+                      .generation = terms->generation,
+                      .reason = span_of_text(terms->passed_over),
+                      .size = terms->bytes,
+                      .base = terms->base,
+                      .why_full = span_of_text(terms->why_full != NULL ? terms->why_full : ""),
+                      .peer_info = terms->peer_info,
+                      .sources = terms->sources},
+            now);
+    }
+}
+
+void consumer_machine_ack(consumer_machine *self, int64_t now) {
+    send_in_update(self, (message){.type = MESSAGE_ACK, .index = self->acked++}, now);
+}
+
+void consumer_machine_prepare(consumer_machine *self, bool confirms_later, int64_t now) {
+    if (self->phase == CONSUMER_READING) {
+        self->confirms_later = confirms_later;
+        self->phase = CONSUMER_PREPARED;
+        send_in_update(self,
+                       (message){.type = MESSAGE_PREPARED,
+                                 .loader_tensors = self->loader_tensors,
+                                 .why_loader = span_of_text(self->why_loader.message)},
+                       now);
+    }
+}

@@ -1,0 +1,85 @@
+/* The calls by which any thread watches the consumers, and chooses who takes part in an update. */
+#include <stdlib.h>
+
+#include "producer/send/dispatch.h"
+
+/* A survey is one allocation: itself, the pointers to its rows, and the rows. */
+typedef struct row {
+    wsync_consumer_status shown;
+    char name[SETTINGS_NAME_BYTES];
+    wsync_error failure;
+} row;
+
+static wsync_status check_call(const wsync_producer *self, const uint64_t *ids, size_t count,
+                               wsync_error *error) {
+    if (resources_is_inherited(&self->resources)) {
+        return error_set(error, WSYNC_ERR_INVALID, "a producer cannot be used after a fork");
+    }
+    return count > 0 && ids == NULL ? error_set(error, WSYNC_ERR_INVALID, "the ids are NULL")
+                                    : WSYNC_OK;
+}
+
+/* With the lock held. NULL if memory runs out. */
+static wsync_survey *make_survey(const producer_machine *machine) {
+    size_t most = machine->peer_count;
+    wsync_survey *made = malloc(sizeof(*made) + most * (sizeof(void *) + sizeof(row)));
+    if (made == NULL) {
+        return NULL;
+    }
+    const wsync_consumer_status **shown = (const wsync_consumer_status **)(made + 1);
+    row *added = (row *)(shown + most);
+    *made = (wsync_survey){.struct_size = sizeof(*made), .consumers = shown};
+    for (const peer *next = machine->peers; next < machine->peers + most; next++) {
+        if (!next->left) {
+            added->shown = peer_status(next);
+            added->shown.name = memcpy(added->name, next->name, sizeof(added->name));
+            added->failure = next->failure;
+            added->shown.error = added->failure.message;
+            shown[made->consumer_count++] = &added++->shown;
+        }
+    }
+    return made;
+}
+
+wsync_status wsync_producer_survey(wsync_producer *producer, wsync_survey **survey,
+                                   wsync_error *error) {
+    *survey = NULL;
+    TRY(check_call(producer, NULL, 0, error));
+    event_loop_lock(&producer->resources.event_loop);
+    event_loop_deliver(&producer->resources.event_loop);
+    *survey = make_survey(&producer->machine);
+    event_loop_unlock(&producer->resources.event_loop);
+    return *survey != NULL ? WSYNC_OK : error_no_memory(error);
+}
+
+void wsync_survey_destroy(wsync_survey *survey) {
+    free(survey);
+}
+
+wsync_status wsync_producer_invite(wsync_producer *producer, const uint64_t *ids, size_t count,
+                                   bool awaited, wsync_error *error) {
+    TRY(check_call(producer, ids, count, error));
+    event_loop *post = &producer->resources.event_loop;
+    event_loop_lock(post);
+    bool is_open = producer->machine.by_invitation;
+    producer_machine_invite(&producer->machine, ids, count, awaited, clock_now());
+    event_loop_unlock(post);
+    event_loop_wake_from_any_thread(post);
+    return is_open ? WSYNC_OK
+                   : error_set(error, WSYNC_ERR_INVALID,
+                               "there is no update to invite to: invite on rank 0, during a "
+                               "publish that was given before_offer");
+}
+
+wsync_status wsync_producer_drop(wsync_producer *producer, const uint64_t *ids, size_t count,
+                                 const char *reason, wsync_error *error) {
+    TRY(check_call(producer, ids, count, error));
+    event_loop *post = &producer->resources.event_loop;
+    event_loop_lock(post);
+    producer_machine_drop(&producer->machine, ids, count,
+                          reason != NULL ? reason : "no reason given", clock_now());
+    dispatch_review(producer);
+    event_loop_unlock(post);
+    event_loop_wake_from_any_thread(post);
+    return WSYNC_OK;
+}

@@ -1,0 +1,261 @@
+/* Between the offer and the first chunk: who accepts, by which route, and how long to wait. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include <weightsync/collective.h>
+
+#include "common/base/log.h"
+#include "common/transport/transport.h"
+#include "producer/machine/machine.h"
+
+static bool is_awaited(const producer_machine *self, const peer *known) {
+    if (self->by_invitation) {
+        return known->invitation != INVITATION_NONE;
+    }
+    if (self->catches_up || self->is_recalling) {
+        return known->lag.is_invited;
+    }
+    bool is_listed = self->values->rank <= 0;
+    for (size_t i = 0; !is_listed && i < self->consumer_list_count; i++) {
+        is_listed = self->consumer_list[i] == known->id;
+    }
+    return is_listed;
+}
+
+void peer_offer(producer_machine *self, peer *to) {
+    if (self->phase != PRODUCER_GATHERING || to->phase != PEER_IDLE || to->silent || to->gone ||
+        !is_awaited(self, to) || quorum_withholds(self, to)) {
+        return;
+    }
+    message offer = self->offer;
+    if (offer.manifest == to->manifest) {
+        offer.entries = (span){0};
+    } else if (offer.manifest != 0) {
+        to->manifest = offer.manifest;
+    }
+    to->phase = PEER_OFFERED;
+    peer_send(self, to, offer);
+}
+
+/* While it tries faster transports again, the peer info that it has shown still hold its place. */
+static bool keep_peer_info(peer *from, const message *received) {
+    if (received->type == MESSAGE_ATTACH && received->peer_info.size == 0) {
+        return true;
+    }
+    return received->peer_info.size <= MAX_PEER_INFO_BYTES &&
+           blob_assign(&from->peer_info, received->peer_info);
+}
+
+/* `lane_count` if there is none. */
+static size_t find_lane(const producer_machine *self, transport_kind kind, uint64_t generation) {
+    size_t lane = generation != 0 ? 0 : self->lane_count;
+    while (lane < self->lane_count &&
+           (self->lanes[lane].kind != kind || self->lanes[lane].generation != generation)) {
+        lane++;
+    }
+    return lane;
+}
+
+static void receive_accept(producer_machine *self, peer *from, const message *accept) {
+    transport_kind kind = transport_from_name(accept->transport);
+    size_t lane = find_lane(self, kind, accept->generation);
+    if (lane == self->lane_count) {
+        peer_drop(self, from, WSYNC_ERR_PROTOCOL, "it chose a route that is not on offer");
+        return;
+    }
+    if (!keep_peer_info(from, accept) || accept->sources.size > WSYNC_MAX_RANKS / 8 ||
+        !blob_assign(&from->sources, accept->sources)) {
+        peer_drop(self, from, WSYNC_ERR_PROTOCOL, "its accept was too large");
+        return;
+    }
+    from->phase = PEER_READING;
+    from->accepted_at = from->progress_at;
+    from->wanted = TRANSPORT_AUTO;
+    from->transport = kind;
+    from->lane = lane;
+    from->mapped |= 1U << kind;
+    from->held[kind] = accept->generation;
+    memset(from->granted, 0, sizeof(from->granted));
+    from->acked = 0;
+    from->bytes = accept->size;
+    from->base = accept->base;
+    if (self->offer.delta && accept->why_full.size > 0) {
+        (void)snprintf(from->why_full, sizeof(from->why_full), "%.*s",
+                       (int)SMALLER(accept->why_full.size, sizeof(from->why_full)),
+                       accept->why_full.data);
+    }
+    if (accept->reason.size > 0) {
+        (void)message_failure(accept, &from->passed_over);
+    }
+    if (from->last != kind) {
+        from->last = kind;
+        log_write(self->values->rank > 0 ? WSYNC_LOG_DEBUG : WSYNC_LOG_INFO,
+                  "consumer %s uses %s%s%s", from->name, transport_name(kind),
+                  accept->reason.size > 0 ? "; passed over " : "", from->passed_over.message);
+    }
+    replica_admit(self, from);
+}
+
+void peer_receive_while_offered(producer_machine *self, peer *from, const message *received) {
+    if (received->type == MESSAGE_ACCEPT) {
+        receive_accept(self, from, received);
+    } else if (received->type == MESSAGE_ATTACH) {
+        from->engaged = true;
+        from->wanted = transport_from_name(received->transport);
+        from->held_generation = received->generation;
+        if (!keep_peer_info(from, received) || !blob_assign(&from->wants, received->wants)) {
+            peer_drop(self, from, WSYNC_ERR_PROTOCOL, "its request was too large");
+            return;
+        }
+        if (from->wanted == TRANSPORT_AUTO) {
+            peer_send_in_update(
+                self, from,
+                (message){.type = MESSAGE_ROUTE,
+                          .transport = received->transport,
+                          .status = WSYNC_ERR_TRANSPORT,
+                          .reason = span_of_text("the producer's release lacks it")});
+        }
+    } else if (received->type == MESSAGE_RECALLED && self->is_recalling) {
+        catch_up_take_back(from);
+    } else if (received->type == MESSAGE_PING) {
+        /* An invitee that only holds its offer must not outstay the grace that it was given. */
+        from->engaged = from->engaged || !self->by_invitation;
+    } else {
+        peer_drop(self, from, WSYNC_ERR_PROTOCOL, "it spoke out of turn");
+    }
+}
+
+peer *producer_machine_asker(producer_machine *self) {
+    for (size_t i = 0; i < self->peer_count; i++) {
+        if (self->peers[i].wanted != TRANSPORT_AUTO) {
+            return &self->peers[i];
+        }
+    }
+    return NULL;
+}
+
+void producer_machine_route(producer_machine *self, uint64_t consumer, uint64_t generation,
+                            span ticket, const wsync_error *refusal, int64_t now) {
+    for (size_t i = 0; i < self->peer_count; i++) {
+        peer *asker = &self->peers[i];
+        transport_kind kind = asker->wanted;
+        if (asker->id != consumer || kind == TRANSPORT_AUTO) {
+            continue;
+        }
+        message answer = {.type = MESSAGE_ROUTE, .transport = span_of_text(transport_name(kind))};
+        if (refusal != NULL) {
+            answer.status = refusal->status;
+            answer.reason = span_of_text(refusal->message);
+        } else {
+            asker->granted[kind] = answer.generation = generation;
+            answer.ticket = asker->held_generation == generation ? (span){0} : ticket;
+            asker->mapped |= 1U << kind;
+        }
+        asker->wanted = TRANSPORT_AUTO;
+        asker->progress_at = now;
+        peer_send_in_update(self, asker, answer);
+    }
+}
+
+static void start_sending(producer_machine *self, int64_t now) {
+    for (size_t i = 0; i < self->peer_count; i++) {
+        peer *late = &self->peers[i];
+        if ((self->catches_up || self->by_invitation) && late->phase == PEER_IDLE) {
+            continue;
+        }
+        if (late->silent && !late->gone &&
+            (late->phase == PEER_OFFERED || late->phase == PEER_IDLE)) {
+            error_write(&late->failure, WSYNC_ERR_TIMEOUT, "it has been silent for %.1f s",
+                        clock_seconds(now - late->heard_at));
+            if (late->phase == PEER_OFFERED) {
+                peer_dismiss(self, late, PEER_FAILED, true);
+            }
+            late->phase = PEER_FAILED;
+        } else if (late->phase == PEER_OFFERED) {
+            error_write(&late->failure, WSYNC_ERR_TIMEOUT,
+                        "it was busy, and did not accept within %.1f s",
+                        clock_seconds(now - self->offered_at));
+            peer_dismiss(self, late, PEER_BUSY, true);
+        } else if (late->phase == PEER_READING && !late->answered) {
+            error_write(&late->failure, WSYNC_ERR_TIMEOUT,
+                        "rank %" PRIu64 " of replica %s did not accept within %.1f s",
+                        replica_absentee(self, late), late->replica,
+                        clock_seconds(now - self->offered_at));
+            peer_dismiss(self, late, PEER_BUSY, true);
+        } else if (late->phase == PEER_IDLE && late->gone && !late->left) {
+            late->phase = PEER_FAILED;
+        } else if (late->phase == PEER_IDLE && late->lag.gave_back && !late->gone) {
+            error_write(&late->failure, WSYNC_ERR_TIMEOUT,
+                        "it was busy for the %.3f s that the offer stood",
+                        clock_seconds(self->recalled_at - self->offered_at));
+            late->phase = PEER_BUSY;
+        }
+    }
+    self->phase = PRODUCER_SENDING;
+}
+
+/* A rank above 0 waits for those on its consumer list, which have already accepted from rank 0. One
+ * that has connected again is among the peers twice, so the count alone does not show that all are
+ * in.
+ */
+static int64_t gather_consumer_list(const producer_machine *self, int64_t now) {
+    size_t decided = 0;
+    bool is_any_undecided = false;
+    int64_t since = self->offered_at;
+    for (const peer *asked = self->peers; asked < self->peers + self->peer_count; asked++) {
+        if (asked->phase == PEER_OFFERED) {
+            is_any_undecided = true;
+            since = LARGER(since, asked->engaged ? asked->progress_at : 0);
+        } else {
+            decided += asked->phase != PEER_IDLE ||
+                       (asked->gone && !asked->left && is_awaited(self, asked));
+        }
+    }
+    return decided >= self->consumer_list_count && !is_any_undecided
+               ? now
+               : since + self->values->timeout;
+}
+
+/* Gives the time at which gathering ends unless something happens first. */
+static int64_t gather(producer_machine *self, int64_t now) {
+    const settings *values = self->values;
+    size_t accepted = 0;
+    size_t answered = 0;
+    size_t undecided = 0;
+    int64_t engaged_until = 0;
+    for (size_t i = 0; i < self->peer_count; i++) {
+        const peer *asked = &self->peers[i];
+        bool has_committed = asked->phase == PEER_COMMITTED; /* in an earlier round */
+        accepted += has_committed || (asked->phase == PEER_READING && asked->answered);
+        answered += has_committed || asked->answered;
+        if (asked->phase == PEER_OFFERED && !asked->silent) {
+            undecided++;
+            engaged_until =
+                LARGER(engaged_until, asked->engaged ? asked->progress_at + values->timeout : 0);
+        }
+    }
+    if (accepted < self->quorum) {
+        self->quorum_at = 0;
+    } else if (self->quorum_at == 0) {
+        self->quorum_at = now;
+    }
+    if (answered >= self->quorum && undecided == 0) {
+        return now;
+    }
+    int64_t last = self->wait.deadline;
+    int64_t end = self->quorum_at != 0 ? self->quorum_at + values->accept_grace : last;
+    /* One that is already mapping memory is waited for, while it makes progress. */
+    return LARGER(SMALLER(end, last), SMALLER(engaged_until, last + values->timeout));
+}
+
+int64_t producer_machine_tick_gathering(producer_machine *self, int64_t now) {
+    int64_t review_at = quorum_review(self, now);
+    int64_t next = self->values->rank > 0                   ? gather_consumer_list(self, now)
+                   : self->by_invitation                    ? invitation_gather(self, now)
+                   : self->catches_up || self->is_recalling ? catch_up_gather(self, now)
+                                                            : gather(self, now);
+    if (next <= now) {
+        start_sending(self, now);
+    }
+    return SMALLER(next, review_at);
+}
