@@ -99,7 +99,7 @@ END_TEST
 
 /* Comparing every pair would take 200 million steps. The last view is the one before it again. */
 START_TEST(views_that_the_search_has_no_time_for_count_as_sharing) {
-    static char names[COLUMNS][8];
+    static char names[COLUMNS][12];
     static wsync_view views[COLUMNS];
     static char matrix[2][COLUMNS];
     static const int64_t shape[] = {2};

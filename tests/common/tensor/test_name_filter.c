@@ -63,7 +63,7 @@ START_TEST(a_pattern_among_many_matches_what_it_would_alone) {
     size_t matches = 0;
     for (int round = 0; round < 3000; round++) {
         name_filter filter = {0};
-        char pattern[16];
+        char pattern[24];
         for (int i = 0; i < 20; i++) {
             snprintf(pattern, sizeof pattern, "other%d*", i);
             assert_ok(name_filter_add(&filter, span_of_text(pattern), &error));
