@@ -91,7 +91,7 @@ static const int64_t one = 1;
 static wsync_view many[COUNT];
 
 START_TEST(one_of_many_tied_names_is_wanted) {
-    static char names[COUNT][16];
+    static char names[COUNT][24];
     int64_t sent = 7;
     int64_t held = 0;
     for (int i = 0; i < COUNT; i++) {
