@@ -16,8 +16,8 @@ wsync_status contents_check_full(const narrowing *rule, const manifest *tensors,
     if (tensors->bytes == 0) {
         return error_set(error, WSYNC_ERR_INVALID, "a full update must have some weights, but %s",
                          tensors->count > 0 ? "all its tensors are empty"
-                                            : "no tensor was given; an iterator can be used only "
-                                              "once, so make a new one for each version");
+                                            : "it has no tensors; if they come from an iterator, "
+                                              "make a new one for each version");
     }
     TRY(check_patterns("fp8", &rule->quantized, tensors, error));
     return rule->dtype != 0 ? check_patterns("keep_dtype", &rule->spared, tensors, error)

@@ -26,9 +26,9 @@ wsync_status binding_replace(binding *self, const wsync_view *views, size_t coun
     binding made = {0};
     TRY(view_list_create(&made.list, views, count, true, error));
     made.has_host_tensors = view_list_first_on_host(&made.list) != NO_TENSOR;
-    made.occupancies = calloc(count + 1, sizeof(*made.occupancies));
+    made.states = calloc(count + 1, sizeof(*made.states));
     made.assignments = calloc(count + 1, sizeof(*made.assignments));
-    wsync_status status = made.occupancies != NULL && made.assignments != NULL
+    wsync_status status = made.states != NULL && made.assignments != NULL
                               ? check_writable(&made.list, error)
                               : error_no_memory(error);
     status = status == WSYNC_OK ? overlaps_find(&made.overlaps, &made.list, error) : status;
@@ -41,7 +41,7 @@ wsync_status binding_replace(binding *self, const wsync_view *views, size_t coun
 
 void binding_start(binding *self) {
     for (size_t i = 0; i < self->list.described.count; i++) {
-        self->occupancies[i].writer = NO_TENSOR;
+        self->states[i].writer = NO_TENSOR;
         self->assignments[i] = (assignment){NO_TENSOR, false};
     }
     self->matched = 0;
@@ -205,8 +205,8 @@ wsync_status binding_check_overlaps(const binding *self, const manifest *tensors
     for (size_t i = 0; i < self->overlaps.count; i++) {
         overlap pair = self->overlaps.pairs[i];
         const wsync_view *views = self->list.views;
-        uint32_t first = self->occupancies[pair.first].writer;
-        uint32_t second = self->occupancies[pair.second].writer;
+        uint32_t first = self->states[pair.first].writer;
+        uint32_t second = self->states[pair.second].writer;
         if (first != NO_TENSOR && second != NO_TENSOR &&
             (tensors->entries[first].holder != tensors->entries[second].holder ||
              !views_place_alike(&views[pair.first], &views[pair.second]))) {
@@ -232,14 +232,14 @@ wsync_status selection_check(const name_filter *selection, const manifest *tenso
 
 void binding_forget_digests(binding *self) {
     for (size_t i = 0; i < self->list.described.count; i++) {
-        self->occupancies[i].has_digest = false;
+        self->states[i].has_digest = false;
     }
 }
 
 void binding_destroy(binding *self) {
     view_list_destroy(&self->list);
     overlaps_destroy(&self->overlaps);
-    free(self->occupancies);
+    free(self->states);
     free(self->assignments);
     free(self->firsts);
     free(self->wanted_ties);

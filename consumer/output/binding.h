@@ -38,7 +38,7 @@ typedef struct binding {
     view_list list; /* its `views` are NULL until something is bound */
     uint32_t flags;
     bool has_host_tensors;
-    destination_state *occupancies;
+    destination_state *states;
     overlaps overlaps;
 
     assignment *assignments; /* for each destination */
@@ -71,7 +71,7 @@ uint32_t binding_next(const binding *self, uint32_t tensor, uint32_t destination
 
 static inline destination_state *binding_destination_state(const binding *self,
                                                            uint32_t destination) {
-    return &self->occupancies[self->list.described.entries[destination].holder];
+    return &self->states[self->list.described.entries[destination].holder];
 }
 
 static inline bool binding_is_shared(const binding *self, uint32_t destination) {

@@ -78,7 +78,7 @@ wsync_status consumer_reread(wsync_consumer *self, wsync_stream stream,
 
 static bool has_any_digest(const binding *bound) {
     for (size_t i = 0; i < bound->list.described.count; i++) {
-        if (bound->occupancies[i].has_digest) {
+        if (bound->states[i].has_digest) {
             return true;
         }
     }

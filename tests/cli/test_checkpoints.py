@@ -76,8 +76,9 @@ def test_an_unpadded_header_loads(sync, tmp_path):
     assert_holds(sync(path), {"a": values})
 
 
-def test_a_file_with_no_tensors_is_an_empty_update(sync, tmp_path):
-    assert_holds(sync(write_raw(tmp_path / "none.safetensors", {}, b"")), {})
+def test_a_file_with_no_tensors_is_refused(start, tmp_path):
+    path = write_raw(tmp_path / "none.safetensors", {}, b"")
+    assert "must have some weights" in start("produce", "--model", path).failure()
 
 
 def test_a_folder_of_symlinked_shards_loads(sync, tmp_path):
