@@ -21,18 +21,22 @@ def _shards_of(state: Any) -> Iterator[Any]:
             yield parameter.sharded_param._local_tensor
 
 
+def _storage_of(tensor: Any) -> int:
+    """Not the address, which an empty shard lacks: every rank must find the same modules."""
+    return int(tensor.untyped_storage()._cdata)
+
+
 def modules_of(local_tensors: list[Any]) -> list[weakref.ref[Any]]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is None or not hasattr(fsdp, "FSDPModule"):
         return []
-    addresses = {tensor.data_ptr() for tensor in local_tensors if hasattr(tensor, "data_ptr")}
-    addresses.discard(0)
+    storages = {_storage_of(each) for each in local_tensors if hasattr(each, "untyped_storage")}
     managed = sys.modules["torch.distributed._composable_state"]._module_state_mapping
     return [
         weakref.ref(module)
         for module in list(managed)
         if isinstance(module, fsdp.FSDPModule)
-        and any(shard.data_ptr() in addresses for shard in _shards_of(module._get_fsdp_state()))
+        and any(_storage_of(shard) in storages for shard in _shards_of(module._get_fsdp_state()))
     ]
 
 

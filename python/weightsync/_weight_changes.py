@@ -88,7 +88,7 @@ def checking_changes(views: Snapshot) -> Iterator[Callable[[], None]]:
         _being_published[id(check)] = views
         yield check
     finally:
-        del _being_published[id(check)]
+        _being_published.pop(id(check), None)
 
 
 def without_published(views: Snapshot) -> list[Any]:

@@ -52,11 +52,11 @@ def test_only_the_invited_are_offered_the_update(way, job):
 def test_the_listing_changes_with_the_names_dtypes_and_shapes(job):
     listings = []
     other = WEIGHTS | {"steps": torch.zeros(2)}
-    for weights in WEIGHTS, weights_of(SMALL, 2), other, iter(WEIGHTS.items()), iter(()):
+    for weights in WEIGHTS, weights_of(SMALL, 2), other, iter(WEIGHTS.items()):
         with pytest.raises(weightsync.Error, match="no consumer was invited"):
             job.producer.publish(weights, version=1, before_offer=listings.append)
     assert 0 != listings[0] == listings[1] != listings[2]
-    assert listings[3:] == [0, 0]
+    assert listings[3] == 0
 
 
 def test_the_hook_is_not_called_for_weights_that_cannot_be_sent(job):

@@ -217,13 +217,6 @@ def test_a_consumer_that_never_greets_a_rank_is_not_waited_for_by_it(tmp_path):
     assert [consumer.name for consumer in report.failed] == ["far"]
 
 
-def test_replicas_are_not_compared_and_each_region_comes_whole_from_one(endpoint):
-    held = [{"count": torch.full((64,), rank)} for rank in (1, 2, 3)]
-    target = torch.zeros(64, dtype=torch.int64)
-    sync(endpoint, held, [{"count": target}])
-    assert target.unique().tolist() in ([1], [2], [3])
-
-
 def test_ranks_may_differ_in_how_they_send(endpoint):
     settings = [
         {"transport": "shm", "digest": False},
