@@ -9,7 +9,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/device/device.h"
-#include "common/memory/staging.h"
+#include "common/memory/pinned.h"
 #include "kernels/fp8.h"
 
 enum {
@@ -337,7 +337,7 @@ static void time_single_tensors(const arena *memory, int64_t elements) {
 static void time_bus(char *on_gpu) {
     const uint64_t bytes = UINT64_C(256) << 20;
     void *pinned = NULL;
-    must(staging_allocate(bench.device, bytes, &pinned, &failure));
+    must(pinned_allocate(bench.device, bytes, &pinned, &failure));
     const arena ways[] = {{on_gpu, pinned, bytes}, {pinned, on_gpu, bytes}};
     for (size_t i = 0; i < COUNT_OF(ways); i++) {
         arena way = ways[i];
@@ -353,7 +353,7 @@ static void time_bus(char *on_gpu) {
                (double)bytes / 1e9 / measure(run_floor, &way));
         copy_table_destroy(&table);
     }
-    staging_release(bench.device, pinned);
+    pinned_release(bench.device, pinned);
 }
 
 /* Memory of zeros would copy faster, and have a digest of zero. */

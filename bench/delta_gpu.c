@@ -114,7 +114,7 @@ static wsync_settings *configure(wsync_role role, const char *endpoint, const ch
 
 /* As in a publish, but that nothing is sent, and only with `encodes` are the changes read. */
 static double run_lane(lane *self, const source *listed, bool has_base, bool encodes) {
-    uint64_t chunks = route_chunk_count(&self->route, listed->sent.stream_bytes);
+    uint64_t chunks = route_chunk_count(&self->route, listed->sent.payload_bytes);
     int64_t start = clock_now();
     lane_start(self, true);
     delta_base_start(self->delta_base, (delta_base_terms){1, 1, &listed->sent, has_base, false});
@@ -126,7 +126,7 @@ static double run_lane(lane *self, const source *listed, bool has_base, bool enc
             must(lane_replay(self, &failure));
             continue;
         }
-        must(chunk_marks_passed(&self->marks, self->acked, &passed, &failure));
+        must(chunk_fences_passed(&self->marks, self->acked, &passed, &failure));
         must(passed && encodes ? delta_base_take(self->delta_base, self->acked, &failure)
                                : WSYNC_OK);
         self->acked += passed;
@@ -148,7 +148,7 @@ static void time_finding(const char *chunk_size, double floor) {
     listed.id = 1;
     lane used = {.kind = TRANSPORT_TCP};
     plan_runner_init(&used.plan_runner, true, values, NULL, pool);
-    must(tcp_transport.serve(&used.route, &(route_supply){.values = values, .gpu = GPU},
+    must(tcp_transport.serve(&used.route, &(route_request){.values = values, .gpu = GPU},
                              &used.ticket, &failure));
     must(delta_base_create(&used.delta_base, &used.route, &used.plan_runner, GPU, &failure));
     (void)run_lane(&used, &listed, false, false);

@@ -88,7 +88,7 @@ static blob encode_shard_map(int64_t ranks) {
 /* ---- The consumer's ---- */
 
 static void build_table(plan *copies, const piece_list *list) {
-    stream_range all = {0, list->pieces.stream_bytes};
+    byte_range all = {0, list->pieces.payload_bytes};
     for (uint32_t i = 0; i < list->pieces.count; i++) {
         const wsync_view *target = &engine.views[list->wants[i]];
         const int64_t strides[WSYNC_MAX_DIMS] = {target->ndim == 2 ? target->shape[1] : 1, 1};
@@ -101,7 +101,7 @@ static void build_table(plan *copies, const piece_list *list) {
         plan_copy copy = {.tensors = &list->pieces,
                           .tensor = i,
                           .device = WSYNC_CUDA(0),
-                          .source = plan_side_of_stream(&list->pieces.entries[i]),
+                          .source = plan_side_of_payload(&list->pieces.entries[i]),
                           .target = {address, WSYNC_BFLOAT16, strides},
                           .store = true,
                           .source_digest = i,

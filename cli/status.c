@@ -8,7 +8,7 @@
 #include "cli/output.h"
 #include "cli/status_formats.h"
 #include "common/protocol/message.h"
-#include "common/protocol/survey.h"
+#include "common/protocol/status.h"
 
 /* A person or a scraper is waiting, and a live producer answers even in a training step. */
 #define USUAL_PATIENCE (5 * SECOND)
@@ -24,7 +24,7 @@ static json_t *json_of_text(span text) {
     return text.size > 0 ? json_stringn(text.data, text.size) : json_null();
 }
 
-static json_t *json_of_row(const survey_row *row) {
+static json_t *json_of_row(const status_row *row) {
     char id[20];
     (void)snprintf(id, sizeof id, "%016" PRIx64, row->id);
     bool is_ready = span_equals(row->state, span_of_text("ready"));
@@ -40,8 +40,8 @@ static json_t *json_of_row(const survey_row *row) {
 
 static wsync_status read_survey(span rest, const char *endpoint, json_t **survey,
                                 wsync_error *error) {
-    survey_head head;
-    TRY(codec_decode_next(&survey_head_schema, &rest, &head, error));
+    status_head head;
+    TRY(codec_decode_next(&status_head_schema, &rest, &head, error));
     *survey = json_pack("{so so so sI sI s[]}", "endpoint", output_json_text(endpoint), "activity",
                         json_of_text(head.activity), "version",
                         head.versions > 0 ? json_integer(head.version) : json_null(),
@@ -49,8 +49,8 @@ static wsync_status read_survey(span rest, const char *endpoint, json_t **survey
                         (json_int_t)head.consumers, "consumers");
     bool is_made = *survey != NULL;
     while (is_made && rest.size > 0) {
-        survey_row row;
-        TRY(codec_decode_next(&survey_row_schema, &rest, &row, error));
+        status_row row;
+        TRY(codec_decode_next(&status_row_schema, &rest, &row, error));
         is_made =
             json_array_append_new(json_object_get(*survey, "consumers"), json_of_row(&row)) == 0;
     }
@@ -73,7 +73,7 @@ static wsync_status await_answer(channel *connector, span question, int64_t pati
         if (!channel_receive(connector, &from, &bytes)) {
             (void)poll(&(struct pollfd){channel_descriptor(connector), POLLIN, 0}, 1, 2);
         } else if (message_decode(answer, bytes, NULL) == WSYNC_OK &&
-                   answer->type == MESSAGE_SURVEY) {
+                   answer->type == MESSAGE_STATUS) {
             return WSYNC_OK;
         }
     }
@@ -87,7 +87,7 @@ static wsync_status ask(const settings *values, int64_t patience, json_t **surve
     TRY(channel_connect(values, "sync", &connector, error));
     blob question = {0};
     message answer;
-    wsync_status status = message_encode(&(message){.type = MESSAGE_INQUIRE}, &question, error);
+    wsync_status status = message_encode(&(message){.type = MESSAGE_GET_STATUS}, &question, error);
     if (status == WSYNC_OK) {
         status = await_answer(connector, blob_span(&question), patience, &answer, error);
     }

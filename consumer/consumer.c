@@ -46,7 +46,7 @@ static void release_memory(wsync_consumer *self) {
     kept_plan_destroy(&self->verify_plan);
     for (size_t i = 0; i < self->connections.count; i++) {
         kept_plan_destroy(&self->connections.connections[i]->plan);
-        chunk_marks_destroy(&self->connections.connections[i]->marks);
+        chunk_fences_destroy(&self->connections.connections[i]->marks);
     }
     plan_runner_release(&self->plan_runner);
 }

@@ -149,7 +149,7 @@ static wsync_status status_of(const wsync_report *report) {
 }
 
 static bool gave_way(const wsync_producer *self, const wsync_report *report) {
-    bool is_blameless = self->machine.is_recalling && self->machine.wait.cut_short_by == 0;
+    bool is_blameless = self->machine.is_withdrawing && self->machine.wait.cut_short_by == 0;
     for (size_t i = 0; i < report->consumer_count; i++) {
         is_blameless = is_blameless && report->consumers[i]->outcome != WSYNC_FAILED;
     }

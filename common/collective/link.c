@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/collective/link_patience.h"
+#include "common/collective/link_deadline.h"
 #include "common/collective/link_protocol.h"
 
 /* All of these run with the lock held. */

@@ -44,7 +44,7 @@ typedef struct group_link {
     atomic_bool failed;   /* some rank has */
     atomic_bool troubled; /* some rank is gone, or this one is cancelled */
 
-    /* See link_patience.h. */
+    /* See link_deadline.h. */
     int64_t patience;    /* 0 unless the link is patient */
     atomic_bool working; /* since the last pings */
     int64_t wait_began;  /* like the next, only for the caller's thread */

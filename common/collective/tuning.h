@@ -18,7 +18,7 @@ typedef struct group_tuning {
     group_algorithm algorithm;
     bool apart;      /* behave as ranks on different hosts do */
     bool standalone; /* torchrun's variables play no part */
-    bool patient;    /* waits last while the other ranks are at work; see link_patience.h */
+    bool patient;    /* waits last while the other ranks are at work; see link_deadline.h */
     /* Optional, and only on rank 0, for one that must know its port before the group forms: from
      * channel_listen with the scope "group". It is taken over, even on failure. */
     struct channel *listener;

@@ -77,7 +77,7 @@ static wsync_status make_socket(channel *self, const settings *values, wsync_err
 
 static wsync_status listen_locally(channel *self, wsync_error *error) {
     int listening = -1;
-    TRY(channel_claim_take(&self->claim, &self->address, &listening, error));
+    TRY(endpoint_lock_take(&self->claim, &self->address, &listening, error));
     TRY(channel_local_start(listening, self->endpoint, channel_largest_message(self), &self->local,
                             error));
     self->descriptor = channel_local_descriptor(self->local);
@@ -97,15 +97,15 @@ static wsync_status hand_to_zeromq(channel *self, int listening, wsync_error *er
 static wsync_status listen_on_port(channel *self, const settings *values, wsync_error *error) {
     TRY(make_socket(self, values, error));
     if (values->curve) {
-        TRY(channel_guard_listener(&self->guard, values->key_file, self->context, self->socket,
-                                   error));
+        TRY(channel_auth_listener(&self->guard, values->key_file, self->context, self->socket,
+                                  error));
     }
     int listening = -1;
-    TRY(channel_claim_take(&self->claim, &self->address, &listening, error));
+    TRY(endpoint_lock_take(&self->claim, &self->address, &listening, error));
     if (self->address.port == 0) {
         int before_port = (int)(strrchr(values->endpoint, ':') - values->endpoint);
         snprintf(self->endpoint, sizeof self->endpoint, "%.*s:%u", before_port, values->endpoint,
-                 channel_claim_port(&self->claim));
+                 endpoint_lock_port(&self->claim));
     }
     wsync_status status = hand_to_zeromq(self, listening, error);
     if (status != WSYNC_OK) {
@@ -119,9 +119,9 @@ static wsync_status start_connecting(channel *self, const settings *values, wsyn
     const channel *first = self->parent;
     bool needs_key = self->address.is_tcp && values->curve;
     if (needs_key && first && first->address.is_tcp) {
-        TRY(channel_guard_line(&self->guard, &first->guard, first->socket, self->socket, error));
+        TRY(channel_auth_line(&self->guard, &first->guard, first->socket, self->socket, error));
     } else if (needs_key) {
-        TRY(channel_guard_connector(&self->guard, values->key_file, self->socket, error));
+        TRY(channel_auth_connector(&self->guard, values->key_file, self->socket, error));
     }
     return channel_reconnector_start(&self->reconnector, self->context, self->socket,
                                      &self->address, first == NULL, error);
@@ -216,8 +216,8 @@ void channel_close(channel *self) {
         if (self->context && !self->parent) {
             TEMP_FAILURE_RETRY(zmq_ctx_term(self->context));
         }
-        channel_guard_finish(&self->guard);
-        channel_claim_release(&self->claim);
+        channel_auth_finish(&self->guard);
+        endpoint_lock_release(&self->claim);
     }
     free(self);
 }

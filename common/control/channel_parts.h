@@ -2,8 +2,8 @@
 #ifndef COMMON_CONTROL_CHANNEL_PARTS_H
 #define COMMON_CONTROL_CHANNEL_PARTS_H
 
-#include "common/control/channel_claim.h"
-#include "common/control/channel_guard.h"
+#include "common/control/channel_auth.h"
+#include "common/control/channel_endpoint_lock.h"
 #include "common/control/channel_handshakes.h"
 #include "common/control/channel_lines.h"
 #include "common/control/channel_local.h"
@@ -23,8 +23,8 @@ struct channel {
     zmq_msg_t bulk_frame;
     channel *last_heard; /* itself or a line */
     bool heard_stranger;
-    channel_guard guard;
-    channel_claim claim;  /* a listener's, like the next three */
+    channel_auth guard;
+    endpoint_lock claim;  /* a listener's, like the next three */
     channel_local *local; /* in place of ZeroMQ, on a local endpoint */
     channel_handshakes *handshakes;
     blob joined;                     /* the frames of the message last received */

@@ -190,7 +190,7 @@ static bool receive_as_connector(channel *self) {
             channel_inflow_count(&self->reconnector.inflow,
                                  zmq_msg_size(&self->received) + zmq_msg_size(&self->bulk_frame));
             self->heard_stranger =
-                !self->address.is_tcp && !channel_guard_is_own_user(&self->received);
+                !self->address.is_tcp && !channel_auth_is_own_user(&self->received);
             if (!self->heard_stranger) {
                 return true;
             }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "common/memory/staging.h"
+#include "common/memory/pinned.h"
 
 /* The GPU's sums are allocated and zeroed this many at a time, not once for each added tensor. */
 #define GPU_STEP 8192
@@ -33,7 +33,7 @@ static void release_gpu_part(digests *self) {
     if (self->on_gpu != NULL) {
         device_ops_of(self->gpu)->release(self->gpu, self->on_gpu);
     }
-    staging_release(self->gpu, self->fetched);
+    pinned_release(self->gpu, self->fetched);
     self->on_gpu = NULL;
     self->fetched = NULL;
     self->gpu_capacity = 0;
@@ -50,7 +50,7 @@ wsync_status digests_on_gpu(digests *self, wsync_device gpu, wsync_stream stream
         self->gpu = gpu;
         TRY(ops->allocate(gpu, capacity * sizeof(uint64_t), &memory, error));
         self->on_gpu = memory;
-        TRY(staging_allocate(gpu, capacity * sizeof(uint64_t), &memory, error));
+        TRY(pinned_allocate(gpu, capacity * sizeof(uint64_t), &memory, error));
         self->fetched = memory;
         self->gpu_capacity = capacity;
     }

@@ -1,7 +1,7 @@
 #include "common/copy/plan_runner.h"
 
 #include "common/base/log.h"
-#include "common/memory/staging.h"
+#include "common/memory/pinned.h"
 
 void plan_runner_init(plan_runner *self, bool packs, const settings *values, waiter *cancel,
                       copy_pool *pool) {
@@ -20,7 +20,7 @@ static void destroy_fences(wsync_device gpu, device_fence **fences, size_t count
 void plan_runner_release(plan_runner *self) {
     destroy_fences(self->gpu, &self->drained, 1);
     destroy_fences(self->gpu, self->bounce_fences, COUNT_OF(self->bounce_fences));
-    staging_release(self->gpu, self->bounce);
+    pinned_release(self->gpu, self->bounce);
     digests_destroy(&self->digests);
     plan_destroy(&self->once);
     *self = (plan_runner){
@@ -75,7 +75,7 @@ wsync_status plan_runner_await_caller(plan_runner *self, wsync_device gpu, wsync
     return plan_runner_drain(self, error);
 }
 
-void plan_runner_settle(plan_runner *self) {
+void plan_runner_drain_after_failure(plan_runner *self) {
     wsync_error error = WSYNC_ERROR_INIT;
     if (drain(self, NULL, &error) != WSYNC_OK) {
         log_write(WSYNC_LOG_ERROR, "copies may still be queued on %s: %s",
@@ -89,8 +89,8 @@ wsync_status plan_runner_fetch_digests(plan_runner *self, wsync_error *error) {
                                        : WSYNC_OK;
 }
 
-wsync_status plan_runner_mark(plan_runner *self, chunk_marks *marks, uint64_t chunk,
-                              wsync_error *error) {
+wsync_status plan_runner_record_fence(plan_runner *self, chunk_fences *marks, uint64_t chunk,
+                                      wsync_error *error) {
     size_t at = chunk % SETTINGS_MAX_SLOTS;
     marks->is_set[at] = self->has_queued;
     if (!self->has_queued) {
@@ -100,8 +100,8 @@ wsync_status plan_runner_mark(plan_runner *self, chunk_marks *marks, uint64_t ch
     return record(self, &marks->fences[at], error);
 }
 
-wsync_status chunk_marks_passed(const chunk_marks *self, uint64_t chunk, bool *passed,
-                                wsync_error *error) {
+wsync_status chunk_fences_passed(const chunk_fences *self, uint64_t chunk, bool *passed,
+                                 wsync_error *error) {
     size_t at = chunk % SETTINGS_MAX_SLOTS;
     *passed = !self->is_set[at];
     return *passed
@@ -109,9 +109,9 @@ wsync_status chunk_marks_passed(const chunk_marks *self, uint64_t chunk, bool *p
                : device_ops_of(self->gpu)->fence_query(self->gpu, self->fences[at], passed, error);
 }
 
-void chunk_marks_destroy(chunk_marks *self) {
+void chunk_fences_destroy(chunk_fences *self) {
     destroy_fences(self->gpu, self->fences, COUNT_OF(self->fences));
-    *self = (chunk_marks){0};
+    *self = (chunk_fences){0};
 }
 
 static void release_upload(kept_plan *self) {
@@ -150,13 +150,13 @@ static wsync_status upload(plan_runner *self, kept_plan *built, wsync_error *err
 wsync_status plan_runner_keep(plan_runner *self, kept_plan *kept, const route *over,
                               const manifest *tensors, plan_visitor add, void *context,
                               wsync_error *error) {
-    const route whole = {.chunk_bytes = LARGER(tensors->stream_bytes, 1)};
+    const route whole = {.chunk_bytes = LARGER(tensors->payload_bytes, 1)};
     over = over != NULL ? over : &whole;
     kept->is_built = false;
     plan_reset(&kept->plan, over->device != WSYNC_CPU);
     size_t cursor = 0;
-    for (uint64_t chunk = 0; chunk < route_chunk_count(over, tensors->stream_bytes); chunk++) {
-        stream_range range = route_chunk_range(over, chunk, tensors->stream_bytes);
+    for (uint64_t chunk = 0; chunk < route_chunk_count(over, tensors->payload_bytes); chunk++) {
+        byte_range range = route_chunk_range(over, chunk, tensors->payload_bytes);
         TRY(plan_visit(tensors, &cursor, range, add, context, error));
         TRY(plan_cut(&kept->plan, error));
     }
@@ -201,7 +201,7 @@ static wsync_status run_bounced(plan_runner *self, const plan *steps, const plan
                                 char *in_ring, wsync_error *error) {
     if (self->bounce == NULL) {
         void *memory = NULL;
-        TRY(staging_allocate(self->gpu, 2 * PLAN_BOUNCE_BYTES, &memory, error));
+        TRY(pinned_allocate(self->gpu, 2 * PLAN_BOUNCE_BYTES, &memory, error));
         self->bounce = memory;
     }
     const device_ops *ops = device_ops_of(self->gpu);

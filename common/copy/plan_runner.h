@@ -15,11 +15,11 @@ typedef struct kept_plan {
 } kept_plan;
 
 /* Where in the stream the work on each chunk of one ring ends. Starts zeroed. */
-typedef struct chunk_marks {
+typedef struct chunk_fences {
     wsync_device gpu;
     device_fence *fences[SETTINGS_MAX_SLOTS];
     bool is_set[SETTINGS_MAX_SLOTS];
-} chunk_marks;
+} chunk_fences;
 
 typedef struct plan_runner {
     bool packs; /* into the ring; otherwise it unpacks */
@@ -67,11 +67,11 @@ WSYNC_MUST_USE wsync_status plan_runner_run_once(plan_runner *self, route *over,
 plan *plan_runner_start_once(plan_runner *self, const route *over);
 
 /* Marks the present point of the stream as the end of a chunk, and asks whether it has passed. */
-WSYNC_MUST_USE wsync_status plan_runner_mark(plan_runner *self, chunk_marks *marks, uint64_t chunk,
-                                             wsync_error *error);
-WSYNC_MUST_USE wsync_status chunk_marks_passed(const chunk_marks *self, uint64_t chunk,
-                                               bool *passed, wsync_error *error);
-void chunk_marks_destroy(chunk_marks *self);
+WSYNC_MUST_USE wsync_status plan_runner_record_fence(plan_runner *self, chunk_fences *marks,
+                                                     uint64_t chunk, wsync_error *error);
+WSYNC_MUST_USE wsync_status chunk_fences_passed(const chunk_fences *self, uint64_t chunk,
+                                                bool *passed, wsync_error *error);
+void chunk_fences_destroy(chunk_fences *self);
 
 /* Makes marks and drains cover the caller's own work on the stream, though none is the plan
  * runner's. */
@@ -84,7 +84,7 @@ WSYNC_MUST_USE wsync_status plan_runner_await_caller(plan_runner *self, wsync_de
 /* Waits until the GPU has finished, and merges digests that were fetched. */
 WSYNC_MUST_USE wsync_status plan_runner_drain(plan_runner *self, wsync_error *error);
 /* The same after a failure, so that no copy outlives its call. It cannot be cancelled. */
-void plan_runner_settle(plan_runner *self);
+void plan_runner_drain_after_failure(plan_runner *self);
 
 /* In place of a drain, when a mark has shown that nothing of the plan runner's is queued. */
 void plan_runner_assume_drained(plan_runner *self);

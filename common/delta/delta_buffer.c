@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "common/memory/staging.h"
+#include "common/memory/pinned.h"
 
 static delta_changes lay_out(char *memory, uint64_t bytes) {
     return (delta_changes){(uint16_t *)(memory + bytes), memory};
@@ -22,7 +22,7 @@ wsync_status delta_buffer_reserve(delta_buffer *self, wsync_device gpu, uint64_t
     void *memory = NULL;
     void *mapped = NULL;
     if (gpu != WSYNC_CPU) {
-        TRY(staging_allocate_mapped(gpu, size, &memory, &mapped, error));
+        TRY(pinned_allocate_mapped(gpu, size, &memory, &mapped, error));
     } else if ((mapped = memory = aligned_alloc(4096, size)) == NULL) {
         return error_no_memory(error);
     }
@@ -32,7 +32,7 @@ wsync_status delta_buffer_reserve(delta_buffer *self, wsync_device gpu, uint64_t
 
 void delta_buffer_destroy(delta_buffer *self) {
     if (self->gpu != WSYNC_CPU) {
-        staging_release(self->gpu, self->on_host.bytes);
+        pinned_release(self->gpu, self->on_host.bytes);
     } else {
         free(self->on_host.bytes);
     }

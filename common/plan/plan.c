@@ -23,7 +23,7 @@ typedef struct whole_box {
     const plan_copy *quantized; /* NULL for a plain copy */
     uint64_t source_size;
     uint64_t target_size;
-    uint64_t stream_size;
+    uint64_t payload_word_size;
     int64_t steps[COPY_MAX_DIMS]; /* in the stream */
     /* The indices that the target has, on the first `clipped` axes. */
     int clipped;
@@ -74,9 +74,9 @@ static void set_dims(whole_box *whole, const plan_copy *copy, bool as_bytes) {
     const manifest_entry *entry = &copy->tensors->entries[copy->tensor];
     region part = manifest_region(copy->tensors, copy->tensor);
     copy_box *box = &whole->box;
-    int64_t scale = as_bytes ? (int64_t)whole->stream_size : 1;
+    int64_t scale = as_bytes ? (int64_t)whole->payload_word_size : 1;
     if (as_bytes) {
-        whole->source_size = whole->target_size = whole->stream_size = 1;
+        whole->source_size = whole->target_size = whole->payload_word_size = 1;
         box->source_type = box->target_type = COPY_BITS8;
     }
     bool flat = !entry->is_shard && whole->quantized == NULL && is_flat(&copy->source, part) &&
@@ -88,7 +88,7 @@ static void set_dims(whole_box *whole, const plan_copy *copy, bool as_bytes) {
     }
     if (flat || as_bytes) {
         int last = box->ndim++;
-        box->shape[last] = flat ? (int64_t)(entry->bytes / whole->stream_size) : scale;
+        box->shape[last] = flat ? (int64_t)(entry->bytes / whole->payload_word_size) : scale;
         box->source_strides[last] = box->target_strides[last] = box->position_strides[last] = 1;
         whole->steps[last] = 1;
     }
@@ -101,7 +101,7 @@ static wsync_status describe(whole_box *whole, const plan_copy *copy, wsync_erro
     bool casts = copy->source.dtype != target;
     whole->source_size = dtype_word_bytes(copy->source.dtype);
     whole->target_size = dtype_word_bytes(target);
-    whole->stream_size = dtype_word_bytes(entry->dtype);
+    whole->payload_word_size = dtype_word_bytes(entry->dtype);
     copy_box *box = &whole->box;
     box->source = copy->source.address;
     box->target = copy->target.address;
@@ -114,7 +114,7 @@ static wsync_status describe(whole_box *whole, const plan_copy *copy, wsync_erro
     bool misaligned =
         box->source % whole->source_size != 0 || box->target % whole->target_size != 0;
     if (misaligned &&
-        (casts || entry->ndim == COPY_MAX_DIMS || whole->stream_size != whole->source_size)) {
+        (casts || entry->ndim == COPY_MAX_DIMS || whole->payload_word_size != whole->source_size)) {
         return error_set(error, WSYNC_ERR_UNSUPPORTED,
                          "the address of tensor %s is not a multiple of its element's size",
                          manifest_name(copy->tensors, copy->tensor));
@@ -158,9 +158,9 @@ static uint64_t add_box(copy_table *table, const whole_box *whole, uint64_t firs
 }
 
 /* `part` counts from the tensor's start. */
-static bool add_boxes(copy_table *table, const whole_box *whole, stream_range part) {
-    uint64_t end = part.end / whole->stream_size;
-    for (uint64_t first = part.begin / whole->stream_size; first < end;) {
+static bool add_boxes(copy_table *table, const whole_box *whole, byte_range part) {
+    uint64_t end = part.end / whole->payload_word_size;
+    for (uint64_t first = part.begin / whole->payload_word_size; first < end;) {
         uint64_t taken = add_box(table, whole, first, end - first);
         if (taken == 0) {
             return false;
@@ -173,7 +173,7 @@ static bool add_boxes(copy_table *table, const whole_box *whole, stream_range pa
 static bool end_step(plan *self, bool on_gpu) {
     plan_step step = {on_gpu, self->open_range,
                       copy_table_cut(on_gpu ? &self->gpu_table : &self->host_table)};
-    self->open_range = (stream_range){0, 0};
+    self->open_range = (byte_range){0, 0};
     if (step.batch.tiles == 0) {
         return true;
     }
@@ -185,11 +185,11 @@ static bool end_step(plan *self, bool on_gpu) {
 }
 
 /* A bounced step is a run of neighbouring tensors, which crosses the bus as one copy. */
-static bool add_bounced(plan *self, const whole_box *whole, uint64_t offset, stream_range part) {
+static bool add_bounced(plan *self, const whole_box *whole, uint64_t offset, byte_range part) {
     const uint64_t longest_gap = 256;
     while (part.begin < part.end) {
-        stream_range *run = &self->open_range;
-        stream_range piece = {part.begin, SMALLER(part.end, part.begin + PLAN_BOUNCE_BYTES)};
+        byte_range *run = &self->open_range;
+        byte_range piece = {part.begin, SMALLER(part.end, part.begin + PLAN_BOUNCE_BYTES)};
         if (run->begin == run->end || piece.begin < run->begin ||
             piece.begin > run->end + longest_gap || piece.end - run->begin > PLAN_BOUNCE_BYTES) {
             if (!end_step(self, false)) {
@@ -199,7 +199,7 @@ static bool add_bounced(plan *self, const whole_box *whole, uint64_t offset, str
         }
         run->end = LARGER(run->end, piece.end);
         if (!add_boxes(&self->host_table, whole,
-                       (stream_range){piece.begin - offset, piece.end - offset})) {
+                       (byte_range){piece.begin - offset, piece.end - offset})) {
             return false;
         }
         part.begin = piece.end;
@@ -207,9 +207,9 @@ static bool add_bounced(plan *self, const whole_box *whole, uint64_t offset, str
     return true;
 }
 
-wsync_status plan_add(plan *self, const plan_copy *copy, stream_range range, wsync_error *error) {
+wsync_status plan_add(plan *self, const plan_copy *copy, byte_range range, wsync_error *error) {
     const manifest_entry *entry = &copy->tensors->entries[copy->tensor];
-    stream_range part = stream_overlap(range, stream_range_of(entry));
+    byte_range part = byte_range_overlap(range, payload_range_of(entry));
     if (part.begin == part.end) {
         return WSYNC_OK;
     }
@@ -224,7 +224,7 @@ wsync_status plan_add(plan *self, const plan_copy *copy, stream_range range, wsy
         on_host && self->bounces
             ? add_bounced(self, &whole, entry->offset, part)
             : add_boxes(on_host ? &self->host_table : &self->gpu_table, &whole,
-                        (stream_range){part.begin - entry->offset, part.end - entry->offset});
+                        (byte_range){part.begin - entry->offset, part.end - entry->offset});
     return added ? WSYNC_OK : error_no_memory(error);
 }
 
@@ -239,7 +239,7 @@ wsync_status plan_cut(plan *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
-wsync_status plan_visit(const manifest *tensors, size_t *cursor, stream_range range,
+wsync_status plan_visit(const manifest *tensors, size_t *cursor, byte_range range,
                         plan_visitor visit, void *context, wsync_error *error) {
     for (; *cursor < tensors->count; ++*cursor) {
         const manifest_entry *entry = &tensors->entries[*cursor];
@@ -267,7 +267,7 @@ void plan_reset(plan *self, bool bounces) {
     self->step_count = 0;
     self->chunk_count = 0;
     self->fused_count = 0;
-    self->open_range = (stream_range){0, 0};
+    self->open_range = (byte_range){0, 0};
 }
 
 void plan_destroy(plan *self) {

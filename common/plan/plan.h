@@ -12,10 +12,10 @@
 #define PLAN_BOUNCE_BYTES (UINT64_C(8) << 20)
 
 /* Part of an update's stream. Both ends fall between elements. */
-typedef struct stream_range {
+typedef struct byte_range {
     uint64_t begin;
     uint64_t end;
-} stream_range;
+} byte_range;
 
 /* Of a source whose floats are quantised on the way, or that is the scales which this leaves. */
 typedef struct plan_fp8 {
@@ -49,7 +49,7 @@ typedef struct plan_copy {
 /* One launch. */
 typedef struct plan_step {
     bool on_gpu;
-    stream_range range; /* that a host step covers */
+    byte_range range; /* that a host step covers */
     copy_batch batch;
 } plan_step;
 
@@ -72,7 +72,7 @@ typedef struct plan {
     size_t *chunk_ends; /* in `steps` */
     size_t chunk_count;
     size_t chunk_capacity;
-    stream_range open_range; /* of the host step being built; empty if there is none */
+    byte_range open_range; /* of the host step being built; empty if there is none */
     plan_fused fused[PLAN_FUSED_MEMORY];
     size_t fused_count;
 } plan;
@@ -82,25 +82,25 @@ static inline plan_side plan_side_of_view(const wsync_view *view) {
         (uintptr_t)view->data, view->dtype, view->strides, region_of_view(view), {0}};
 }
 
-static inline plan_side plan_side_of_stream(const manifest_entry *entry) {
+static inline plan_side plan_side_of_payload(const manifest_entry *entry) {
     return (plan_side){entry->offset, entry->dtype, NULL, {0}, {0}};
 }
 
-static inline stream_range stream_range_of(const manifest_entry *entry) {
-    return (stream_range){entry->offset, entry->offset + entry->bytes};
+static inline byte_range payload_range_of(const manifest_entry *entry) {
+    return (byte_range){entry->offset, entry->offset + entry->bytes};
 }
 
 /* Empty if they do not meet. */
-static inline stream_range stream_overlap(stream_range a, stream_range b) {
+static inline byte_range byte_range_overlap(byte_range a, byte_range b) {
     uint64_t begin = LARGER(a.begin, b.begin);
-    return (stream_range){begin, LARGER(begin, SMALLER(a.end, b.end))};
+    return (byte_range){begin, LARGER(begin, SMALLER(a.end, b.end))};
 }
 
 /* Empties the plan and keeps its memory. */
 void plan_reset(plan *self, bool bounces);
 
 /* Adds to the open chunk whatever part of the tensor lies in `range`. */
-WSYNC_MUST_USE wsync_status plan_add(plan *self, const plan_copy *copy, stream_range range,
+WSYNC_MUST_USE wsync_status plan_add(plan *self, const plan_copy *copy, byte_range range,
                                      wsync_error *error);
 
 /* Ends the open chunk. */
@@ -108,9 +108,9 @@ WSYNC_MUST_USE wsync_status plan_cut(plan *self, wsync_error *error);
 
 /* Calls `visit` for every name whose bytes meet `range`, tied ones too. Ranges must come in order,
  * with a *cursor that starts at 0. */
-typedef wsync_status (*plan_visitor)(void *context, uint32_t tensor, stream_range range,
+typedef wsync_status (*plan_visitor)(void *context, uint32_t tensor, byte_range range,
                                      wsync_error *error);
-WSYNC_MUST_USE wsync_status plan_visit(const manifest *tensors, size_t *cursor, stream_range range,
+WSYNC_MUST_USE wsync_status plan_visit(const manifest *tensors, size_t *cursor, byte_range range,
                                        plan_visitor visit, void *context, wsync_error *error);
 
 void plan_destroy(plan *self);

@@ -21,10 +21,10 @@
 #define HOST_EAGERNESS MILLISECOND
 
 /* Long enough for the producer to check the tensors of the largest models. */
-#define ALERTNESS (10 * MILLISECOND)
+#define OFFER_SOON_WINDOW (10 * MILLISECOND)
 
 static bool is_nudge(const message *passing) {
-    return passing->type == MESSAGE_NUDGE || passing->type == MESSAGE_ALERT;
+    return passing->type == MESSAGE_KEEP_AWAKE || passing->type == MESSAGE_OFFER_SOON;
 }
 
 static void note_message(event_loop *self, const message *passing) {
@@ -34,11 +34,11 @@ static void note_message(event_loop *self, const message *passing) {
 }
 
 static void receive(event_loop *self, channel_peer from, const message *received) {
-    nudger_hear(&self->nudges, from, received->type);
-    if (received->type == MESSAGE_ALERT) {
-        self->alerted_at = clock_now();
+    keep_awake_note_message(&self->nudges, from, received->type);
+    if (received->type == MESSAGE_OFFER_SOON) {
+        self->offer_soon_at = clock_now();
     }
-    self->received += received->type != MESSAGE_NUDGE;
+    self->received += received->type != MESSAGE_KEEP_AWAKE;
     if (!is_nudge(received)) {
         note_message(self, received);
         self->hooks.receive(self->hooks.context, from, received, clock_now());
@@ -249,10 +249,10 @@ wsync_status event_loop_wait(event_loop *self, int64_t longest, wsync_error *err
     event_loop_deliver(self);
     int64_t now = clock_now();
     bool has_news = self->received != received;
-    bool is_alert = now - self->alerted_at < ALERTNESS;
-    bool is_eager = is_alert || now - self->spoken_at < self->eagerness;
-    if (!has_news && (is_alert || (is_eager && self->eagerness == GPU_EAGERNESS))) {
-        nudger_send(&self->nudges, event_loop_outbox(self), MESSAGE_NUDGE, now);
+    bool expects_offer = now - self->offer_soon_at < OFFER_SOON_WINDOW;
+    bool is_eager = expects_offer || now - self->spoken_at < self->eagerness;
+    if (!has_news && (expects_offer || (is_eager && self->eagerness == GPU_EAGERNESS))) {
+        keep_awake_send(&self->nudges, event_loop_outbox(self), MESSAGE_KEEP_AWAKE, now);
     }
     longest = has_news || is_eager
                   ? 0
@@ -291,10 +291,11 @@ void event_loop_set_eager(event_loop *self, bool eager, bool has_gpu) {
     self->eagerness = !eager ? 0 : has_gpu ? GPU_EAGERNESS : HOST_EAGERNESS;
 }
 
-void event_loop_alert(event_loop *self) {
+void event_loop_offer_soon(event_loop *self) {
     if (pthread_mutex_trylock(&self->lock) == 0) {
         self->caller_seen_at = clock_now();
-        nudger_send(&self->nudges, event_loop_outbox(self), MESSAGE_ALERT, self->caller_seen_at);
+        keep_awake_send(&self->nudges, event_loop_outbox(self), MESSAGE_OFFER_SOON,
+                        self->caller_seen_at);
         /* If a send swallowed an edge, the caller's next wait or the thread's next tick makes
          * up. */
         pthread_mutex_unlock(&self->lock);

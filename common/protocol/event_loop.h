@@ -9,7 +9,7 @@
 #include <pthread.h>
 
 #include "common/base/waiter.h"
-#include "common/protocol/nudge.h"
+#include "common/protocol/keep_awake.h"
 
 /* All are called with the lock held. */
 typedef struct event_loop_hooks {
@@ -40,10 +40,10 @@ typedef struct event_loop {
     uint64_t received;     /* messages so far */
     int64_t next_tick;
     int64_t caller_seen_at;
-    int64_t eagerness;  /* see event_loop_set_eager */
-    int64_t spoken_at;  /* the last message either way, pings and nudges aside */
-    int64_t alerted_at; /* when a peer last said that an offer follows */
-    nudger nudges;
+    int64_t eagerness;     /* see event_loop_set_eager */
+    int64_t spoken_at;     /* the last message either way, pings and nudges aside */
+    int64_t offer_soon_at; /* when a peer last said that an offer follows */
+    keep_awake nudges;
     blob encoded;
 } event_loop;
 
@@ -89,7 +89,7 @@ void event_loop_set_eager(event_loop *self, bool eager, bool has_gpu);
 
 /* Without the lock, and without waiting for it: tells recent partners that an offer follows, so
  * that they are awake for it. */
-void event_loop_alert(event_loop *self);
+void event_loop_offer_soon(event_loop *self);
 
 /* How long to pause when a GPU has been at work since `since`: a GPU sends no message. */
 int64_t event_loop_gpu_wait(int64_t since);

@@ -13,7 +13,7 @@ typedef enum message_type {
     MESSAGE_UNKNOWN, /* from a later release */
     MESSAGE_PING,
     MESSAGE_BYE,
-    MESSAGE_NUDGE,
+    MESSAGE_KEEP_AWAKE,
     /* From a consumer. */
     MESSAGE_HELLO,
     MESSAGE_ATTACH,
@@ -23,13 +23,13 @@ typedef enum message_type {
     MESSAGE_COMMITTED,
     MESSAGE_FAIL,
     MESSAGE_DETACHED,
-    MESSAGE_RECALLED,
+    MESSAGE_WITHDRAWN,
     MESSAGE_CHECK,
     MESSAGE_ABORTED,
     /* From a producer. */
     MESSAGE_WELCOME,
     MESSAGE_RESET,
-    MESSAGE_ALERT,
+    MESSAGE_OFFER_SOON,
     MESSAGE_OFFER,
     MESSAGE_ROUTE,
     MESSAGE_CHUNK,
@@ -37,11 +37,11 @@ typedef enum message_type {
     MESSAGE_COMMIT,
     MESSAGE_ABORT,
     MESSAGE_DETACH,
-    MESSAGE_RECALL,
+    MESSAGE_WITHDRAW,
     MESSAGE_CHECKED,
     /* From anyone, and the answer. */
-    MESSAGE_INQUIRE,
-    MESSAGE_SURVEY,
+    MESSAGE_GET_STATUS,
+    MESSAGE_STATUS,
     /* Between the ranks of a producer. */
     MESSAGE_LOCATE,
     MESSAGE_LOCATED,

@@ -6,7 +6,7 @@
 #include "common/tensor/dtype.h"
 #include "common/tensor/view.h"
 
-#define MAX_STREAM_BYTES (UINT64_C(1) << 60)
+#define MAX_PAYLOAD_BYTES (UINT64_C(1) << 60)
 
 /* The bucket that holds `name`, or the empty one where it belongs. */
 static uint32_t *bucket_of(const manifest *self, span name) {
@@ -88,8 +88,8 @@ static wsync_status place(manifest *self, manifest_entry *entry, const wsync_vie
     /* 16 bytes lets the kernels use their widest accesses; 256 starts on a GPU's cache line. */
     uint64_t alignment = entry->bytes >= 4096 ? 256 : entry->bytes > 0 ? 16 : 1;
     entry->holder = (uint32_t)self->count;
-    entry->offset = round_up(self->stream_bytes, alignment);
-    if (entry->offset + entry->bytes > MAX_STREAM_BYTES) {
+    entry->offset = round_up(self->payload_bytes, alignment);
+    if (entry->offset + entry->bytes > MAX_PAYLOAD_BYTES) {
         return error_set(error, WSYNC_ERR_INVALID, "the tensors take more than 2^60 bytes");
     }
     return WSYNC_OK;
@@ -107,7 +107,7 @@ static void append(manifest *self, manifest_entry entry, const wsync_view *view)
         self->entries[entry.holder].next_tied = (uint32_t)self->count;
     } else {
         self->bytes += entry.bytes;
-        self->stream_bytes = entry.offset + entry.bytes;
+        self->payload_bytes = entry.offset + entry.bytes;
     }
     self->has_shards = self->has_shards || entry.is_shard;
     self->entries[self->count++] = entry;
@@ -220,7 +220,7 @@ void manifest_clear(manifest *self) {
     self->names.size = 0;
     self->dim_count = 0;
     self->bytes = 0;
-    self->stream_bytes = 0;
+    self->payload_bytes = 0;
 }
 
 void manifest_destroy(manifest *self) {

@@ -35,8 +35,8 @@ typedef struct manifest {
     uint32_t *buckets; /* entry index + 1, by the name's hash */
     size_t bucket_count;
     bool has_shards;
-    uint64_t bytes;        /* tied names count once */
-    uint64_t stream_bytes; /* with the padding between tensors */
+    uint64_t bytes;         /* tied names count once */
+    uint64_t payload_bytes; /* with the padding between tensors */
 } manifest;
 
 /* Checks everything, so the arguments may come from a peer. `holder` is NO_TENSOR unless tied. */

@@ -49,7 +49,7 @@ static wsync_status claim_configured_gpu(resources *self, wsync_error *error) {
     return status;
 }
 
-wsync_status resources_settle_rank(settings *values, wsync_error *error) {
+wsync_status resources_resolve_rank(settings *values, wsync_error *error) {
     values->world_size = LARGER(values->world_size, 1);
     if (values->rank < 0 && values->world_size > 1) {
         return error_set(error, WSYNC_ERR_SETTINGS, "world_size is %d, so `rank` must be set too",
@@ -79,7 +79,7 @@ wsync_status resources_init(resources *self, const wsync_settings *source, wsync
         return error_set(error, WSYNC_ERR_INVALID, "the settings are NULL");
     }
     self->values = *settings_values(source);
-    TRY(resources_settle_rank(&self->values, error));
+    TRY(resources_resolve_rank(&self->values, error));
     TRY(claim_configured_gpu(self, error));
     self->pool = copy_pool_create(self->values.threads);
     return self->pool != NULL ? WSYNC_OK : error_no_memory(error);

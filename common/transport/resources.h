@@ -20,7 +20,7 @@ void resources_destroy(resources *self);
 
 /* The checks of several settings together, which need no handle. The first also puts numbers in the
  * place of `auto`, and the second is a consumer's. */
-WSYNC_MUST_USE wsync_status resources_settle_rank(settings *values, wsync_error *error);
+WSYNC_MUST_USE wsync_status resources_resolve_rank(settings *values, wsync_error *error);
 WSYNC_MUST_USE wsync_status resources_check_replica(const settings *values, wsync_error *error);
 
 /* A forked child has the handle, but not its thread, and must leave it alone. */

@@ -77,7 +77,7 @@ static wsync_status allocate(route *self, wsync_error *error) {
 
 /* Consumers that want different pieces each get a ring, and one that is carried to has a ring for
  * each producer. Either way the rings together take about as much as one. */
-static uint64_t choose_chunk_bytes(const route_supply *supply, ring_shape usual, bool is_carried) {
+static uint64_t choose_chunk_bytes(const route_request *supply, ring_shape usual, bool is_carried) {
     const settings *values = supply->values;
     uint64_t bytes = usual.chunk_bytes;
     if (supply->pieces != NULL) {
@@ -86,14 +86,14 @@ static uint64_t choose_chunk_bytes(const route_supply *supply, ring_shape usual,
     }
     bytes = values->chunk_size != 0 ? values->chunk_size : bytes;
     if (supply->pieces != NULL) {
-        bytes = SMALLER(bytes, round_up(supply->pieces->stream_bytes + 1, 256));
+        bytes = SMALLER(bytes, round_up(supply->pieces->payload_bytes + 1, 256));
     }
     /* No element is split between chunks, and a tensor's alignment in the stream holds in a
      * slot. */
     return bytes - bytes % (bytes >= 4096 ? 256 : 16);
 }
 
-static wsync_status serve(route *self, const route_supply *supply, wsync_device device,
+static wsync_status serve(route *self, const route_request *supply, wsync_device device,
                           ring_shape usual, bool is_carried, blob *ticket, wsync_error *error) {
     uint64_t slots = supply->values->slots != 0 ? supply->values->slots : usual.slots;
     TRY(lay_out(self, device, choose_chunk_bytes(supply, usual, is_carried), slots, error));
@@ -127,7 +127,7 @@ static wsync_status open_ring(route *self, span ticket, wsync_device device, boo
     return WSYNC_OK;
 }
 
-static wsync_status serve_cuda_ipc(route *self, const route_supply *supply, blob *ticket,
+static wsync_status serve_cuda_ipc(route *self, const route_request *supply, blob *ticket,
                                    wsync_error *error) {
     return serve(self, supply, supply->gpu, gpu_ring, false, ticket, error);
 }
@@ -138,7 +138,7 @@ static wsync_status open_cuda_ipc(route *self, span ticket, const manifest *tens
     return open_ring(self, ticket, gpu, false, error);
 }
 
-static wsync_status serve_nccl(route *self, const route_supply *supply, blob *ticket,
+static wsync_status serve_nccl(route *self, const route_request *supply, blob *ticket,
                                wsync_error *error) {
     return serve(self, supply, supply->gpu, nccl_ring, true, ticket, error);
 }
@@ -149,7 +149,7 @@ static wsync_status open_nccl(route *self, span ticket, const manifest *tensors,
     return open_ring(self, ticket, gpu, true, error);
 }
 
-static wsync_status serve_shm(route *self, const route_supply *supply, blob *ticket,
+static wsync_status serve_shm(route *self, const route_request *supply, blob *ticket,
                               wsync_error *error) {
     return serve(self, supply, WSYNC_CPU, supply->gpu == WSYNC_CPU ? host_ring : pinned_ring, false,
                  ticket, error);
@@ -162,7 +162,7 @@ static wsync_status open_shm(route *self, span ticket, const manifest *tensors, 
     return open_ring(self, ticket, WSYNC_CPU, false, error);
 }
 
-static wsync_status serve_tcp(route *self, const route_supply *supply, blob *ticket,
+static wsync_status serve_tcp(route *self, const route_request *supply, blob *ticket,
                               wsync_error *error) {
     bool is_searched = supply->values->delta && supply->values->delta_device == PLACEMENT_CUDA &&
                        supply->gpu != WSYNC_CPU;

@@ -39,17 +39,17 @@ typedef struct route {
 } route;
 
 /* What the producer has to offer. */
-typedef struct route_supply {
+typedef struct route_request {
     const settings *values;
     wsync_device gpu;       /* WSYNC_CPU if it has none */
     const manifest *sent;   /* of the registered tensors */
     const wsync_view *held; /* one for each of its entries */
     const manifest *pieces; /* all that the route will ever carry; NULL if that is not known */
-} route_supply;
+} route_request;
 
 /* Both may leave the route partly made when they fail: close it. */
 typedef struct transport_ops {
-    wsync_status (*serve)(route *self, const route_supply *supply, blob *ticket,
+    wsync_status (*serve)(route *self, const route_request *supply, blob *ticket,
                           wsync_error *error);
     /* The ticket is not trusted. `gpu` is the consumer's, or WSYNC_CPU. */
     wsync_status (*open)(route *self, span ticket, const manifest *tensors, wsync_device gpu,
@@ -79,15 +79,15 @@ transport_kind transport_of_message(const message *received);
 void route_close(route *self);
 
 /* How many chunks a stream of this size is cut into, and the part of it that one of them holds. */
-static inline uint64_t route_chunk_count(const route *self, uint64_t stream_bytes) {
-    return round_up(stream_bytes, self->chunk_bytes) / self->chunk_bytes;
+static inline uint64_t route_chunk_count(const route *self, uint64_t payload_bytes) {
+    return round_up(payload_bytes, self->chunk_bytes) / self->chunk_bytes;
 }
 
-static inline stream_range route_chunk_range(const route *self, uint64_t chunk,
-                                             uint64_t stream_bytes) {
+static inline byte_range route_chunk_range(const route *self, uint64_t chunk,
+                                           uint64_t payload_bytes) {
     uint64_t begin = chunk * self->chunk_bytes;
-    return stream_overlap((stream_range){begin, begin + self->chunk_bytes},
-                          (stream_range){0, stream_bytes});
+    return byte_range_overlap((byte_range){begin, begin + self->chunk_bytes},
+                              (byte_range){0, payload_bytes});
 }
 
 /* Where a chunk lies in a ring. */

@@ -60,7 +60,7 @@ static plan_copy copy_of(const wsync_update *update, uint32_t destination, const
                            update->has_digests ? digest_as_held(destination) : COPY_NO_DIGEST};
 }
 
-static wsync_status plan_destination(void *context, uint32_t destination, stream_range range,
+static wsync_status plan_destination(void *context, uint32_t destination, byte_range range,
                                      wsync_error *error) {
     const wsync_update *update = context;
     wsync_consumer *self = update->consumer;
@@ -110,7 +110,7 @@ static wsync_status fetch(wsync_update *update, uint32_t destination, wsync_erro
     TRY(plan_runner_drain(&self->plan_runner, error));
     plan_copy step = copy_of(update, destination, fetched);
     TRY(plan_add(plan_runner_start_once(&self->plan_runner, NULL), &step,
-                 stream_range_of(&self->binding.list.described.entries[destination]), error));
+                 payload_range_of(&self->binding.list.described.entries[destination]), error));
     return plan_runner_run_once(&self->plan_runner, NULL, 0, error);
 }
 
@@ -125,7 +125,7 @@ wsync_status atomic_apply(wsync_update *update, wsync_stream stream, wsync_error
     TRY(digests_extend(&copier->digests, update->has_digests ? destinations->count : 0, error));
     TRY(apply_await_caller(update, stream, error));
     atomic_touch(update);
-    if (destinations->stream_bytes > 0) {
+    if (destinations->payload_bytes > 0) {
         TRY(plan_runner_replay(copier, &self->apply_plan, NULL, 0, error));
     }
     for (uint32_t i = 0; self->atomic->fetches && i < destinations->count; i++) {

@@ -89,7 +89,7 @@ static wsync_status queue_copy(wsync_update *update, size_t tensor, const wsync_
                       .store = true,
                       .source_digest = COPY_NO_DIGEST,
                       .target_digest = COPY_NO_DIGEST};
-    return plan_add(&self->plan_runner.once, &copy, stream_range_of(entry), error);
+    return plan_add(&self->plan_runner.once, &copy, payload_range_of(entry), error);
 }
 
 static wsync_status fill_batch(wsync_update *update, size_t end, uint64_t lacking,

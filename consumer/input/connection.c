@@ -22,7 +22,7 @@ connection *connection_create(resources *own, uint64_t consumer, size_t rank,
 void connection_destroy(connection *self) {
     route_set_destroy(&self->routes);
     consumer_machine_destroy(&self->machine);
-    chunk_marks_destroy(&self->marks);
+    chunk_fences_destroy(&self->marks);
     blob_destroy(&self->wants);
     manifest_destroy(&self->holdings);
     kept_plan_destroy(&self->plan);
@@ -62,7 +62,7 @@ static void expect_chunk(connection *self) {
     uint64_t index = self->at.expected++;
     uint64_t size = machine->sizes[index % SETTINGS_MAX_SLOTS];
     if (size > 0 && size <= ring->chunk_bytes && index - machine->acked < ring->slots) {
-        uint64_t patch = machine->patch_sizes[index % SETTINGS_MAX_SLOTS];
+        uint64_t patch = machine->delta_sizes[index % SETTINGS_MAX_SLOTS];
         ring->receiver_ops->expect(ring->receiver, index, patch > 0 ? patch : size);
         return;
     }
@@ -130,7 +130,7 @@ wsync_status connection_tend(connection *self, int64_t now, wsync_error *error) 
     machine->worked_at = now;
     while (machine->phase == CONSUMER_READING && !connection_is_all_acked(self)) {
         bool passed = false;
-        TRY(chunk_marks_passed(&self->marks, machine->acked, &passed, error));
+        TRY(chunk_fences_passed(&self->marks, machine->acked, &passed, error));
         if (!passed && now - self->at.marked_at > timeout) {
             return error_set(error, WSYNC_ERR_TIMEOUT,
                              "%s did not finish the queued work within %g s",
@@ -151,19 +151,19 @@ bool connection_has_news(const connection *self) {
            (self->machine.done && self->machine.announced == self->at.started);
 }
 
-wsync_status connection_start_chunk(connection *self, uint64_t size, stream_range *range,
+wsync_status connection_start_chunk(connection *self, uint64_t size, byte_range *range,
                                     wsync_error *error) {
     connection_progress *at = &self->at;
     const route *ring = at->route;
     bool follows_short_chunk = at->position != at->started * ring->chunk_bytes;
-    if (size != SMALLER(ring->chunk_bytes, at->stream->stream_bytes - at->position) ||
+    if (size != SMALLER(ring->chunk_bytes, at->stream->payload_bytes - at->position) ||
         (size > 0 && follows_short_chunk)) {
         return error_set(error, WSYNC_ERR_PROTOCOL, "the producer's chunks do not fit its tensors");
     }
     if (size > 0 && ring->receiver != NULL && ring->receiver_ops->collect != NULL) {
         TRY(ring->receiver_ops->collect(ring->receiver, at->started, error));
     }
-    *range = (stream_range){at->position, at->position + size};
+    *range = (byte_range){at->position, at->position + size};
     at->position += size;
     at->started += size > 0;
     at->is_ended = size == 0;

@@ -18,7 +18,7 @@ typedef struct connection_progress {
     uint64_t position; /* in the stream, after the chunks started */
     int64_t marked_at;
     bool is_ended; /* the caller has been given the end */
-    size_t patch_cursor;
+    size_t delta_cursor;
 
     /* For a load of pieces. */
     size_t next_piece; /* the first of a later batch */
@@ -44,7 +44,7 @@ typedef struct connection {
     size_t rank;
     consumer_machine machine;
     route_set routes;
-    chunk_marks marks;
+    chunk_fences marks;
 
     bool is_in_update; /* on a rank above 0: its offer was taken, and its end not yet seen */
     bool is_receiving; /* between its receiver's start and stop */
@@ -84,7 +84,7 @@ bool connection_has_news(const connection *self);
 
 /* Without the lock: of the chunk last started, until it is acked; 0 if it came whole. */
 static inline uint64_t connection_patch_bytes(const connection *self) {
-    return self->machine.patch_sizes[(self->at.started - 1) % SETTINGS_MAX_SLOTS];
+    return self->machine.delta_sizes[(self->at.started - 1) % SETTINGS_MAX_SLOTS];
 }
 
 static inline bool connection_is_all_acked(const connection *self) {
@@ -94,6 +94,6 @@ static inline bool connection_is_all_acked(const connection *self) {
 /* Without the lock: starts the next chunk, which was announced with `size`; 0 stands for the
  * end. */
 WSYNC_MUST_USE wsync_status connection_start_chunk(connection *self, uint64_t size,
-                                                   stream_range *range, wsync_error *error);
+                                                   byte_range *range, wsync_error *error);
 
 #endif

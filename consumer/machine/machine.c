@@ -227,7 +227,7 @@ static void receive_in_update(consumer_machine *self, const message *received) {
                      "the producer sent a delta that does not fit what this consumer holds");
     } else if (received->type == MESSAGE_CHUNK && expects_chunk &&
                self->announced - self->acked < SETTINGS_MAX_SLOTS) {
-        self->patch_sizes[self->announced % SETTINGS_MAX_SLOTS] = received->patch;
+        self->delta_sizes[self->announced % SETTINGS_MAX_SLOTS] = received->patch;
         self->sizes[self->announced++ % SETTINGS_MAX_SLOTS] = received->size;
         kept = keep_entries(self, received->entries);
     } else if (received->type == MESSAGE_DONE && expects_chunk) {
@@ -279,7 +279,7 @@ static void receive_abort(consumer_machine *self, const message *received) {
 static void give_back(consumer_machine *self, uint64_t update) {
     if (update == self->pending.update) {
         self->pending.update = 0;
-        consumer_machine_send(self, (message){.type = MESSAGE_RECALLED, .update = update});
+        consumer_machine_send(self, (message){.type = MESSAGE_WITHDRAWN, .update = update});
     }
 }
 
@@ -307,7 +307,7 @@ void consumer_machine_receive(consumer_machine *self, const message *received, i
         receive_offer(self, received);
     } else if (received->type == MESSAGE_ABORT) {
         receive_abort(self, received);
-    } else if (received->type == MESSAGE_RECALL) {
+    } else if (received->type == MESSAGE_WITHDRAW) {
         give_back(self, received->update);
     } else if (self->phase != CONSUMER_IDLE && received->update == self->taken.update &&
                received->type != MESSAGE_UNKNOWN) {

@@ -112,7 +112,7 @@ typedef struct consumer_machine {
     uint64_t announced;
     uint64_t acked;
     uint64_t sizes[SETTINGS_MAX_SLOTS];       /* of the chunks not yet acked, by index */
-    uint64_t patch_sizes[SETTINGS_MAX_SLOTS]; /* the same; 0 for one that comes whole */
+    uint64_t delta_sizes[SETTINGS_MAX_SLOTS]; /* the same; 0 for one that comes whole */
     uint64_t base;                            /* of its acceptance */
     blob entries; /* that came with chunks, until the driver takes them */
     bool done;

@@ -14,7 +14,7 @@ static bool holds_as_received(const wsync_update *update, uint32_t index) {
     return wanted->first_uses[taker->want] == index && !apply_casts(update, taker->destination);
 }
 
-static wsync_status plan_piece(void *context, uint32_t piece, stream_range range,
+static wsync_status plan_piece(void *context, uint32_t piece, byte_range range,
                                wsync_error *error) {
     const planning *job = context;
     const wsync_consumer *self = job->update->consumer;
@@ -58,7 +58,7 @@ static wsync_status unpack_all(wsync_update *update, wsync_error *error) {
     wsync_consumer *self = update->consumer;
     for (size_t ended = 0; ended < self->connections.count;) {
         connection *from = NULL;
-        stream_range range;
+        byte_range range;
         TRY(reading_next(update, &from, &range, error));
         if (range.begin == range.end) {
             ended++;

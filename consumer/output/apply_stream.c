@@ -8,7 +8,7 @@ static bool takes_all(const binding *bound, uint32_t destination) {
            bound->firsts[bound->assignments[destination].tensor] == destination;
 }
 
-static wsync_status plan_tensor(void *context, uint32_t tensor, stream_range range,
+static wsync_status plan_tensor(void *context, uint32_t tensor, byte_range range,
                                 wsync_error *error) {
     const wsync_update *update = context;
     wsync_consumer *self = update->consumer;
@@ -51,7 +51,7 @@ static wsync_status plan_ahead(wsync_update *update, wsync_error *error) {
     return status;
 }
 
-static wsync_status unpack(wsync_update *update, stream_range range, size_t *cursor,
+static wsync_status unpack(wsync_update *update, byte_range range, size_t *cursor,
                            wsync_error *error) {
     wsync_consumer *self = update->consumer;
     route *over = update->lead->at.route;
@@ -71,7 +71,7 @@ static wsync_status unpack_all(wsync_update *update, wsync_error *error) {
     matching by = apply_matching(update);
     size_t cursor = 0;
     for (;;) {
-        stream_range range;
+        byte_range range;
         TRY(reading_next(update, &update->lead, &range, error));
         bool is_end = range.begin == range.end;
         if (update->offer.manifest == 0) {

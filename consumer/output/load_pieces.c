@@ -127,7 +127,7 @@ typedef struct filling {
     const connection *from;
 } filling;
 
-static wsync_status plan_piece(void *context, uint32_t piece, stream_range range,
+static wsync_status plan_piece(void *context, uint32_t piece, byte_range range,
                                wsync_error *error) {
     const filling *job = context;
     wsync_consumer *self = job->update->consumer;
@@ -156,15 +156,15 @@ static wsync_status fill_from(wsync_update *update, connection *from, size_t end
         at->next_piece++;
     }
     uint64_t limit =
-        at->next_piece > 0 ? stream_range_of(&pieces->entries[at->next_piece - 1]).end : 0;
+        at->next_piece > 0 ? payload_range_of(&pieces->entries[at->next_piece - 1]).end : 0;
     while (at->reached < limit) {
-        stream_range range;
+        byte_range range;
         if (at->marked == at->started) {
             TRY(reading_next(update, &from, &range, error));
         }
         /* The one chunk of cuda-direct has every piece. */
-        uint64_t chunk_end = at->route->sources != NULL ? pieces->stream_bytes : at->position;
-        range = (stream_range){at->reached, SMALLER(limit, chunk_end)};
+        uint64_t chunk_end = at->route->sources != NULL ? pieces->payload_bytes : at->position;
+        range = (byte_range){at->reached, SMALLER(limit, chunk_end)};
         (void)plan_runner_start_once(unpacker, at->route);
         TRY(plan_visit(pieces, &at->cursor, range, plan_piece, &(filling){update, from}, error));
         TRY(plan_runner_run_once(unpacker, at->route, at->started - 1, error));
@@ -176,7 +176,7 @@ static wsync_status fill_from(wsync_update *update, connection *from, size_t end
 
 static wsync_status read_to_end(wsync_update *update, connection *from, wsync_error *error) {
     while (!from->at.is_ended) {
-        stream_range range;
+        byte_range range;
         TRY(reading_next(update, &from, &range, error));
         TRY(range.begin < range.end ? reading_mark(update, from, error) : WSYNC_OK);
     }

@@ -91,7 +91,7 @@ static wsync_status place_owned(wsync_update *update, size_t end, wsync_error *e
 
 /* Where the tensors that lie whole in this chunk are read: the slot, or else a copy of it on the
  * other device. */
-static wsync_status find_window(wsync_update *update, stream_range range, size_t whole_end,
+static wsync_status find_window(wsync_update *update, byte_range range, size_t whole_end,
                                 char **window, wsync_error *error) {
     loading *load = &update->consumer->load;
     if (update->lead->at.route->device != load->device) {
@@ -115,7 +115,7 @@ static size_t find_last_use(const wsync_update *update, uint32_t tensor) {
     return last;
 }
 
-static wsync_status place_borrowed(wsync_update *update, stream_range range, size_t end,
+static wsync_status place_borrowed(wsync_update *update, byte_range range, size_t end,
                                    wsync_error *error) {
     loading *load = &update->consumer->load;
     const manifest_entry *entries = update->tensors->entries;
@@ -151,7 +151,7 @@ static wsync_status place_borrowed(wsync_update *update, stream_range range, siz
     return WSYNC_OK;
 }
 
-static wsync_status plan_tensor(void *context, uint32_t tensor, stream_range range,
+static wsync_status plan_tensor(void *context, uint32_t tensor, byte_range range,
                                 wsync_error *error) {
     const wsync_update *update = context;
     wsync_consumer *self = update->consumer;
@@ -167,7 +167,7 @@ static wsync_status plan_tensor(void *context, uint32_t tensor, stream_range ran
 }
 
 /* Gives homes to the tensors that begin in `range`, and brings its bytes there. */
-static wsync_status fill(wsync_update *update, stream_range range, wsync_error *error) {
+static wsync_status fill(wsync_update *update, byte_range range, wsync_error *error) {
     wsync_consumer *self = update->consumer;
     loading *load = &self->load;
     TRY(list_homes(update, error));
@@ -199,7 +199,7 @@ static void collect_batch(wsync_update *update) {
 }
 
 /* The next part of the stream; empty at its end. */
-static wsync_status next_range(wsync_update *update, stream_range *range, wsync_error *error) {
+static wsync_status next_range(wsync_update *update, byte_range *range, wsync_error *error) {
     loading *load = &update->consumer->load;
     if (load->holds_chunk && load->reached == update->lead->at.position) {
         /* The caller's reads of what it borrowed are on the stream. */
@@ -207,7 +207,7 @@ static wsync_status next_range(wsync_update *update, stream_range *range, wsync_
         TRY(reading_mark(update, update->lead, error));
         load->holds_chunk = false;
     }
-    *range = (stream_range){load->reached, update->lead->at.position};
+    *range = (byte_range){load->reached, update->lead->at.position};
     if (!load->holds_chunk) {
         TRY(reading_next(update, &update->lead, range, error));
         load->holds_chunk = range->begin < range->end;
@@ -221,7 +221,7 @@ static wsync_status next_range(wsync_update *update, stream_range *range, wsync_
 wsync_status loading_stream_batch(wsync_update *update, wsync_error *error) {
     loading *load = &update->consumer->load;
     for (;;) {
-        stream_range range;
+        byte_range range;
         TRY(next_range(update, &range, error));
         TRY(fill(update, range, error));
         collect_batch(update);

@@ -12,7 +12,7 @@ typedef struct window_reader {
     char *window; /* holds the part of the stream that is being visited */
 } window_reader;
 
-static wsync_status plan_piece(void *context, uint32_t tensor, stream_range range,
+static wsync_status plan_piece(void *context, uint32_t tensor, byte_range range,
                                wsync_error *error) {
     const window_reader *job = context;
     if (!reading_selects_bytes(job->update, tensor)) {
@@ -24,11 +24,11 @@ static wsync_status plan_piece(void *context, uint32_t tensor, stream_range rang
     return plan_add(&job->update->consumer->plan_runner.once, &copy, range, error);
 }
 
-static wsync_status hand_piece(void *context, uint32_t tensor, stream_range range,
+static wsync_status hand_piece(void *context, uint32_t tensor, byte_range range,
                                wsync_error *error) {
     const window_reader *job = context;
     const manifest_entry *entry = &job->update->tensors->entries[tensor];
-    stream_range part = stream_overlap(range, stream_range_of(entry));
+    byte_range part = byte_range_overlap(range, payload_range_of(entry));
     if (part.begin == part.end || !reading_selects(job->update, tensor)) {
         return WSYNC_OK;
     }
@@ -36,12 +36,12 @@ static wsync_status hand_piece(void *context, uint32_t tensor, stream_range rang
                      job->window + (part.begin - range.begin), part.end - part.begin, error);
 }
 
-static wsync_status read_chunk(window_reader *job, stream_range chunk, size_t *cursor,
+static wsync_status read_chunk(window_reader *job, byte_range chunk, size_t *cursor,
                                wsync_error *error) {
     wsync_update *update = job->update;
     plan_runner *unpacker = &update->consumer->plan_runner;
     for (uint64_t at = chunk.begin; at < chunk.end; at += WINDOW_BYTES) {
-        stream_range range = stream_overlap(chunk, (stream_range){at, at + WINDOW_BYTES});
+        byte_range range = byte_range_overlap(chunk, (byte_range){at, at + WINDOW_BYTES});
         size_t planned = *cursor;
         (void)plan_runner_start_once(unpacker, update->lead->at.route);
         TRY(plan_visit(update->tensors, &planned, range, plan_piece, job, error));
@@ -99,7 +99,7 @@ static wsync_status read_pieces(window_reader *job, wsync_error *error) {
     TRY(reading_accept(update, reading_selected_bytes(update), error));
     size_t cursor = 0;
     for (;;) {
-        stream_range chunk;
+        byte_range chunk;
         TRY(reading_next(update, &update->lead, &chunk, error));
         if (chunk.begin == chunk.end) {
             break;

@@ -211,7 +211,7 @@ plan_copy assembly_copy_of(const wsync_update *update, const connection *from, u
     const piece_list *list = from->pieces;
     bool is_direct = from->at.route->sources != NULL;
     plan_side source = is_direct ? direct_side(from->at.route, &from->holdings, list->held[piece])
-                                 : plan_side_of_stream(&list->pieces.entries[piece]);
+                                 : plan_side_of_payload(&list->pieces.entries[piece]);
     return (plan_copy){.tensors = &list->pieces,
                        .tensor = piece,
                        .device = device,

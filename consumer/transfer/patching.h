@@ -3,8 +3,8 @@
 #ifndef CONSUMER_TRANSFER_PATCHING_H
 #define CONSUMER_TRANSFER_PATCHING_H
 
+#include "common/delta/delta.h"
 #include "common/delta/delta_buffer.h"
-#include "common/delta/patch.h"
 #include "consumer/input/connection.h"
 
 typedef struct target_list {
@@ -23,8 +23,8 @@ typedef struct patching {
     const char *obstacle; /* static text: why its destinations cannot be patched; or NULL */
     wsync_error changed;  /* what rereading them found */
 
-    patch_layout layout;
-    patch_codec codec;
+    delta_layout layout;
+    delta_codec codec;
     delta_buffer room;
     target_list on_host;
     target_list on_gpu;
@@ -41,8 +41,8 @@ WSYNC_MUST_USE wsync_status patching_record(wsync_update *update, wsync_error *e
 /* In place of unpacking the chunk that the connection has just started, if it came as a patch. It
  * then rereads what it has patched, so the digests are of the whole new version, as if that had
  * come. */
-WSYNC_MUST_USE wsync_status patching_apply(wsync_update *update, connection *from,
-                                           stream_range range, wsync_error *error);
+WSYNC_MUST_USE wsync_status patching_apply(wsync_update *update, connection *from, byte_range range,
+                                           wsync_error *error);
 
 /* Frees its working memory. */
 void patching_release(patching *self);

@@ -7,7 +7,7 @@
 /* One run of the chunk, on its way to one destination. */
 typedef struct delivery {
     const manifest *stream;
-    stream_range chunk;
+    byte_range chunk;
     const delta_run *run;
     uint32_t entry;
     uint32_t destination;
@@ -87,23 +87,23 @@ static wsync_status deliver_tensor(wsync_update *update, delivery job, wsync_err
     return WSYNC_OK;
 }
 
-static wsync_status decode(wsync_consumer *consumer, connection *from, stream_range range,
+static wsync_status decode(wsync_consumer *consumer, connection *from, byte_range range,
                            wsync_error *error) {
     patching *self = &consumer->patching;
     connection_progress *at = &from->at;
     route_slot slot;
     TRY(ring_slot(at->route, at->started - 1, WSYNC_CPU, &slot, error));
-    TRY(patch_layout_build(&self->layout, at->stream, &at->patch_cursor, range, error));
+    TRY(delta_layout_build(&self->layout, at->stream, &at->delta_cursor, range, error));
     /* The GPU may still be reading the last chunk's changes. */
     TRY(plan_runner_drain(&consumer->plan_runner, error));
     TRY(delta_buffer_reserve(&self->room, consumer->binding.list.gpu, self->layout.tiles,
                              range.end - range.begin, error));
-    return patch_decode(&self->codec, &self->layout,
+    return delta_decode(&self->codec, &self->layout,
                         (span){slot.data, connection_patch_bytes(from)}, consumer->resources.pool,
                         self->room.on_host, error);
 }
 
-wsync_status patching_apply(wsync_update *update, connection *from, stream_range range,
+wsync_status patching_apply(wsync_update *update, connection *from, byte_range range,
                             wsync_error *error) {
     wsync_consumer *consumer = update->consumer;
     patching *self = &consumer->patching;
@@ -129,8 +129,8 @@ wsync_status patching_apply(wsync_update *update, connection *from, stream_range
 }
 
 void patching_release(patching *self) {
-    patch_layout_destroy(&self->layout);
-    patch_codec_destroy(&self->codec);
+    delta_layout_destroy(&self->layout);
+    delta_codec_destroy(&self->codec);
     delta_buffer_destroy(&self->room);
     free(self->on_host.targets);
     free(self->on_gpu.targets);

@@ -180,7 +180,7 @@ static wsync_status take_chunk(wsync_update *update, connection **from, uint64_t
     return WSYNC_OK;
 }
 
-wsync_status reading_next(wsync_update *update, connection **from, stream_range *range,
+wsync_status reading_next(wsync_update *update, connection **from, byte_range *range,
                           wsync_error *error) {
     wsync_consumer *self = update->consumer;
     uint64_t total = update->is_assembled ? self->assembly.bytes : update->tensors->bytes;
@@ -211,7 +211,7 @@ static bool is_last_chunk(const wsync_update *update, const connection *from) {
     bool is_last = update->offer.manifest != 0;
     for (size_t i = 0; is_last && i < all->count; i++) {
         const connection_progress *at = &all->connections[i]->at;
-        is_last = at->position == at->stream->stream_bytes &&
+        is_last = at->position == at->stream->payload_bytes &&
                   (all->connections[i] == from || at->marked == at->started);
     }
     return is_last;
@@ -227,7 +227,7 @@ wsync_status reading_mark(wsync_update *update, connection *from, wsync_error *e
     if (connection_is_all_acked(from)) {
         from->at.marked_at = clock_now();
     }
-    return plan_runner_mark(unpacker, &from->marks, from->at.marked++, error);
+    return plan_runner_record_fence(unpacker, &from->marks, from->at.marked++, error);
 }
 
 void reading_touch(wsync_update *update) {
@@ -270,7 +270,7 @@ plan_copy reading_copy_of(const wsync_update *update, uint32_t tensor, wsync_dev
     const manifest_entry *entry = &update->tensors->entries[tensor];
     const route *over = update->lead->at.route;
     plan_side source = over->sources != NULL ? direct_side(over, update->tensors, tensor)
-                                             : plan_side_of_stream(entry);
+                                             : plan_side_of_payload(entry);
     /* Over cuda-direct, a tensor that the producer narrows is as it sends it only after the
      * cast. */
     uint32_t digest = update->has_digests ? digest_as_received(update, tensor) : COPY_NO_DIGEST;
@@ -400,7 +400,7 @@ wsync_status reading_conclude(wsync_update *update, wsync_status status, wsync_e
             /* The caller may have queued reads of borrowed tensors. */
             plan_runner_follow_caller(&self->plan_runner);
         }
-        plan_runner_settle(&self->plan_runner);
+        plan_runner_drain_after_failure(&self->plan_runner);
         let_go(&self->connections);
         end(update);
     }

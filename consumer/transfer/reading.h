@@ -46,8 +46,8 @@ WSYNC_MUST_USE wsync_status reading_choose(wsync_update *update, connection *fro
 /* Waits for the next chunk of *from, or if that is NULL of any connection that has not ended, and
  * acks earlier ones meanwhile. *range is empty at that connection's end. The update's list of
  * tensors may grow in either case. */
-WSYNC_MUST_USE wsync_status reading_next(wsync_update *update, connection **from,
-                                         stream_range *range, wsync_error *error);
+WSYNC_MUST_USE wsync_status reading_next(wsync_update *update, connection **from, byte_range *range,
+                                         wsync_error *error);
 /* Every read of that chunk has been queued. */
 WSYNC_MUST_USE wsync_status reading_mark(wsync_update *update, connection *from,
                                          wsync_error *error);

@@ -3,7 +3,7 @@
 #include "consumer/atomic/atomic.h"
 
 /* Digest number i is that of destination i. */
-static wsync_status plan_destination(void *context, uint32_t destination, stream_range range,
+static wsync_status plan_destination(void *context, uint32_t destination, byte_range range,
                                      wsync_error *error) {
     wsync_consumer *self = context;
     const view_list *list = &self->binding.list;
@@ -31,7 +31,7 @@ static wsync_status compute_digests(wsync_consumer *self, wsync_stream stream, w
     }
     digests_reset(&reader->digests);
     TRY(digests_extend(&reader->digests, described->count, error));
-    if (described->stream_bytes == 0) {
+    if (described->payload_bytes == 0) {
         return WSYNC_OK;
     }
     if (!self->verify_plan.is_built) {
@@ -48,7 +48,7 @@ wsync_status consumer_take_digests(wsync_consumer *self, wsync_stream stream, ws
     wsync_status status = compute_digests(self, stream, error);
     device_trace_end();
     if (status != WSYNC_OK) {
-        plan_runner_settle(&self->plan_runner);
+        plan_runner_drain_after_failure(&self->plan_runner);
     }
     return status;
 }

@@ -34,7 +34,7 @@ void catch_up_close(producer_machine *self) {
         note_outcome(member, self->ticked_at);
         member->lag.is_postponed = member->lag.is_invited = member->lag.gave_back = false;
     }
-    self->is_recalling = false;
+    self->is_withdrawing = false;
 }
 
 static bool is_available(const peer *known, int64_t now) {
@@ -75,19 +75,19 @@ static void invite_replica(producer_machine *self, const peer *member) {
     }
 }
 
-void catch_up_recall(producer_machine *self, int64_t now) {
-    self->is_recalling = true;
-    self->recalled_at = now;
+void catch_up_withdraw(producer_machine *self, int64_t now) {
+    self->is_withdrawing = true;
+    self->withdrawn_at = now;
     FOR_PEERS(asked, self) {
         if (asked->phase == PEER_OFFERED) {
-            peer_send_in_update(self, asked, (message){.type = MESSAGE_RECALL});
+            peer_send_in_update(self, asked, (message){.type = MESSAGE_WITHDRAW});
         }
     }
 }
 
-void producer_machine_recall(producer_machine *self, int64_t now) {
-    if (self->phase == PRODUCER_GATHERING && !self->is_recalling) {
-        catch_up_recall(self, now);
+void producer_machine_withdraw(producer_machine *self, int64_t now) {
+    if (self->phase == PRODUCER_GATHERING && !self->is_withdrawing) {
+        catch_up_withdraw(self, now);
         (void)producer_machine_tick_update(self, now);
     }
 }
@@ -98,7 +98,7 @@ void catch_up_take_back(peer *from) {
     from->lag.is_invited = false;
 }
 
-static int64_t await_recalled(producer_machine *self, int64_t now) {
+static int64_t await_withdrawn(producer_machine *self, int64_t now) {
     FOR_PEERS(member, self) {
         /* It would otherwise wait in vain for ranks that gave their offers back. */
         if (member->phase == PEER_READING && !member->answered) {
@@ -109,7 +109,7 @@ static int64_t await_recalled(producer_machine *self, int64_t now) {
     /* The publish still wants these consumers if it was cut short, so they get longer. */
     bool is_wanted = self->wait.cut_short_by > 0;
     int64_t grace = is_wanted ? self->wait.cut_short_by : self->values->accept_grace;
-    int64_t last = self->recalled_at + LARGER(grace, SHORTEST_ANSWER);
+    int64_t last = self->withdrawn_at + LARGER(grace, SHORTEST_ANSWER);
     int64_t last_progress = is_wanted ? LARGER(last, self->wait.deadline) : last;
     int64_t end = now;
     FOR_PEERS(asked, self) {
@@ -139,7 +139,7 @@ static bool should_stay_open(producer_machine *self, int64_t now) {
 }
 
 int64_t catch_up_gather(producer_machine *self, int64_t now) {
-    if (!self->is_recalling) {
+    if (!self->is_withdrawing) {
         FOR_PEERS(known, self) {
             note_outcome(known, now);
             if (can_catch_up(self, known, now)) {
@@ -149,7 +149,7 @@ int64_t catch_up_gather(producer_machine *self, int64_t now) {
         if (should_stay_open(self, now)) {
             return now + FIRST_RETRY;
         }
-        catch_up_recall(self, now);
+        catch_up_withdraw(self, now);
     }
-    return await_recalled(self, now);
+    return await_withdrawn(self, now);
 }

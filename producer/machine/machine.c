@@ -188,8 +188,8 @@ void producer_machine_receive(producer_machine *self, channel_peer from, const m
         greet(self, from, received, now);
         return;
     }
-    if (received->type == MESSAGE_INQUIRE) {
-        producer_machine_survey(self, from, now);
+    if (received->type == MESSAGE_GET_STATUS) {
+        producer_machine_status(self, from, now);
         return;
     }
     peer *sender = find_peer(self, from);

@@ -126,7 +126,7 @@ typedef struct lane_state {
     uint64_t generation; /* of the route being served; 0 if there is none */
     uint64_t announced;
     bool done;
-    uint64_t patch_bytes; /* the driver's, for the next chunk; 0 if that has no patch */
+    uint64_t delta_bytes; /* the driver's, for the next chunk; 0 if that has no patch */
 } lane_state;
 
 typedef struct publication {
@@ -179,8 +179,8 @@ typedef struct producer_machine {
     bool by_invitation; /* and so is this: only those get it that the caller invites */
     bool is_inviting;   /* gathering cannot end until the caller says so */
     uint64_t latest;    /* the last update that was no catch-up */
-    bool is_recalling;
-    int64_t recalled_at;
+    bool is_withdrawing;
+    int64_t withdrawn_at;
 
     bool checks_reads; /* set before the offer: no commit is granted before a read check */
 
@@ -230,7 +230,7 @@ void producer_machine_drop(producer_machine *self, const uint64_t *ids, size_t c
 /* Its texts are the peer's. */
 wsync_consumer_status peer_status(const peer *asked);
 /* Ends the gathering as soon as that fails no consumer which has taken its offer. */
-void producer_machine_recall(producer_machine *self, int64_t now);
+void producer_machine_withdraw(producer_machine *self, int64_t now);
 /* Between updates: whether a catch-up would be offered to anyone. */
 bool producer_machine_has_consumer_behind(const producer_machine *self, int64_t now);
 /* A consumer that waits for a route, or NULL. */
@@ -263,7 +263,7 @@ bool producer_machine_end_round(producer_machine *self);
 void producer_machine_close_update(producer_machine *self);
 
 /* Between the machine's files. */
-void producer_machine_survey(producer_machine *self, channel_peer asker, int64_t now);
+void producer_machine_status(producer_machine *self, channel_peer asker, int64_t now);
 void peer_send(producer_machine *self, peer *to, message sent);
 void peer_send_in_update(producer_machine *self, peer *to, message sent);
 bool peer_is_in_update(const peer *member);
@@ -315,7 +315,7 @@ int64_t invitation_gather(producer_machine *self, int64_t now);
 
 void catch_up_hear(const producer_machine *self, peer *from, const message *received);
 void catch_up_take_back(peer *from);
-void catch_up_recall(producer_machine *self, int64_t now);
+void catch_up_withdraw(producer_machine *self, int64_t now);
 /* For a catch-up or a recall: gives the time at which gathering ends, or is next looked at. */
 int64_t catch_up_gather(producer_machine *self, int64_t now);
 void catch_up_close(producer_machine *self);

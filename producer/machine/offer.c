@@ -12,7 +12,7 @@ static bool is_awaited(const producer_machine *self, const peer *known) {
     if (self->by_invitation) {
         return known->invitation != INVITATION_NONE;
     }
-    if (self->catches_up || self->is_recalling) {
+    if (self->catches_up || self->is_withdrawing) {
         return known->lag.is_invited;
     }
     bool is_listed = self->values->rank <= 0;
@@ -115,7 +115,7 @@ void peer_receive_while_offered(producer_machine *self, peer *from, const messag
                           .status = WSYNC_ERR_TRANSPORT,
                           .reason = span_of_text("the producer's release lacks it")});
         }
-    } else if (received->type == MESSAGE_RECALLED && self->is_recalling) {
+    } else if (received->type == MESSAGE_WITHDRAWN && self->is_withdrawing) {
         catch_up_take_back(from);
     } else if (received->type == MESSAGE_PING) {
         /* An invitee that only holds its offer must not outstay the grace that it was given. */
@@ -187,7 +187,7 @@ static void start_sending(producer_machine *self, int64_t now) {
         } else if (late->phase == PEER_IDLE && late->lag.gave_back && !late->gone) {
             error_write(&late->failure, WSYNC_ERR_TIMEOUT,
                         "it was busy for the %.3f s that the offer stood",
-                        clock_seconds(self->recalled_at - self->offered_at));
+                        clock_seconds(self->withdrawn_at - self->offered_at));
             late->phase = PEER_BUSY;
         }
     }
@@ -250,10 +250,10 @@ static int64_t gather(producer_machine *self, int64_t now) {
 
 int64_t producer_machine_tick_gathering(producer_machine *self, int64_t now) {
     int64_t review_at = quorum_review(self, now);
-    int64_t next = self->values->rank > 0                   ? gather_consumer_list(self, now)
-                   : self->by_invitation                    ? invitation_gather(self, now)
-                   : self->catches_up || self->is_recalling ? catch_up_gather(self, now)
-                                                            : gather(self, now);
+    int64_t next = self->values->rank > 0                     ? gather_consumer_list(self, now)
+                   : self->by_invitation                      ? invitation_gather(self, now)
+                   : self->catches_up || self->is_withdrawing ? catch_up_gather(self, now)
+                                                              : gather(self, now);
     if (next <= now) {
         start_sending(self, now);
     }

@@ -30,7 +30,7 @@ static bool are_enough_present(producer_machine *self) {
 
 static bool is_for_quorum(const producer_machine *self) {
     return self->values->rank <= 0 && !self->by_invitation && !self->catches_up &&
-           !self->is_recalling;
+           !self->is_withdrawing;
 }
 
 /* How long those that are there get to accept, when the deadline is all that is left. */
@@ -87,7 +87,7 @@ static int64_t review_accepted(producer_machine *self, int64_t now) {
         return due;
     }
     self->wait.cut_short_by = timeout;
-    catch_up_recall(self, now);
+    catch_up_withdraw(self, now);
     return INT64_MAX;
 }
 

@@ -69,8 +69,7 @@ typedef struct planning {
 
 /* The digest is of the values as they are sent, since the ranks may hold them as different dtypes.
  * FP8 values and their scales are equal if the floats are. */
-static wsync_status plan_view(void *context, uint32_t index, stream_range range,
-                              wsync_error *error) {
+static wsync_status plan_view(void *context, uint32_t index, byte_range range, wsync_error *error) {
     const planning *job = context;
     const wsync_view *view = &job->listed->list.views[index];
     uint32_t entry = job->entries[index];
@@ -238,7 +237,7 @@ wsync_status copies_compare(wsync_producer *producer, wsync_error *error) {
     wsync_status status = self->count > 0 ? take_digests(producer, error) : WSYNC_OK;
     device_trace_end();
     if (status != WSYNC_OK) {
-        plan_runner_settle(&self->plan_runner);
+        plan_runner_drain_after_failure(&self->plan_runner);
         return status;
     }
     int64_t sum = 0;

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "common/base/identity.h"
-#include "common/collective/link_patience.h"
+#include "common/collective/link_deadline.h"
 #include "common/protocol/shard_map_codec.h"
 #include "producer/ranks/rank_group_parts.h"
 

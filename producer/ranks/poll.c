@@ -1,5 +1,5 @@
 /* What the ranks tell each other between updates. */
-#include "common/collective/link_patience.h"
+#include "common/collective/link_deadline.h"
 #include "producer/ranks/rank_group_parts.h"
 
 static wsync_status exchange(rank_group *self, const void *own, size_t size, void *all,

@@ -1,7 +1,7 @@
 /* A rank group's life, and what its ranks tell each other during an update. */
 #include <stdlib.h>
 
-#include "common/collective/link_patience.h"
+#include "common/collective/link_deadline.h"
 #include "producer/ranks/rank_group_parts.h"
 
 wsync_status rank_group_create(rank_group **self, resources *own, wsync_error *error) {

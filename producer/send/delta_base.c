@@ -2,14 +2,14 @@
 
 #include <stdlib.h>
 
+#include "common/delta/delta.h"
 #include "common/delta/delta_buffer.h"
-#include "common/delta/patch.h"
 #include "producer/send/delta_base_store.h"
 
 /* A walk over the chunks of one update. */
 typedef struct pass {
     size_t cursor;
-    patch_layout layout;
+    delta_layout layout;
 } pass;
 
 struct delta_base {
@@ -22,12 +22,12 @@ struct delta_base {
     route pack_target; /* on a GPU */
     shared_buffer patches;
     delta_buffer rooms[SETTINGS_MAX_SLOTS]; /* on a GPU the counts of each slot, else only one */
-    patch_codec codec;
+    delta_codec codec;
 
     delta_base_terms terms;
     pass sealing;
     pass taking;
-    uint64_t patch_sizes[SETTINGS_MAX_SLOTS];
+    uint64_t delta_sizes[SETTINGS_MAX_SLOTS];
     uint64_t *totals; /* of the bytes sent, after each chunk taken */
     size_t taken;
     size_t total_capacity;
@@ -86,9 +86,9 @@ void delta_base_destroy(delta_base *self) {
     for (size_t i = 0; i < COUNT_OF(self->rooms); i++) {
         delta_buffer_destroy(&self->rooms[i]);
     }
-    patch_codec_destroy(&self->codec);
-    patch_layout_destroy(&self->sealing.layout);
-    patch_layout_destroy(&self->taking.layout);
+    delta_codec_destroy(&self->codec);
+    delta_layout_destroy(&self->sealing.layout);
+    delta_layout_destroy(&self->taking.layout);
     free(self->totals);
     free(self);
 }
@@ -112,19 +112,19 @@ void delta_base_start(delta_base *self, delta_base_terms terms) {
     delta_base_store_start(&self->store);
 }
 
-static stream_range range_of(const delta_base *self, uint64_t chunk) {
-    return route_chunk_range(self->ring, chunk, self->terms.stream->stream_bytes);
+static byte_range range_of(const delta_base *self, uint64_t chunk) {
+    return route_chunk_range(self->ring, chunk, self->terms.stream->payload_bytes);
 }
 
-static bool is_compared(const delta_base *self, stream_range range) {
+static bool is_compared(const delta_base *self, byte_range range) {
     return self->terms.makes_patches && range.end <= self->store.alike_until;
 }
 
 static wsync_status search_on_gpu(delta_base *self, uint64_t chunk, char *base, route_slot slot,
                                   wsync_error *error) {
-    const patch_layout *layout = &self->sealing.layout;
+    const delta_layout *layout = &self->sealing.layout;
     delta_buffer *room = &self->rooms[chunk % self->ring->slots];
-    TRY(patch_layout_build(&self->sealing.layout, self->terms.stream, &self->sealing.cursor,
+    TRY(delta_layout_build(&self->sealing.layout, self->terms.stream, &self->sealing.cursor,
                            range_of(self, chunk), error));
     TRY(delta_buffer_reserve(room, self->store.place, layout->tiles, 0, error));
     delta_search search = {layout->runs, layout->count, self->pack_target.buffers->data, base,
@@ -141,7 +141,7 @@ wsync_status delta_base_seal(delta_base *self, uint64_t chunk, wsync_error *erro
         return WSYNC_OK;
     }
     wsync_device gpu = self->store.place;
-    stream_range range = range_of(self, chunk);
+    byte_range range = range_of(self, chunk);
     route_slot slot;
     TRY(ring_slot(self->ring, chunk, gpu, &slot, error));
     plan_runner_follow_caller(self->packer);
@@ -179,11 +179,11 @@ static wsync_status copy_on_host(delta_base *self, char *target, const char *sou
 
 static wsync_status make_patch(delta_base *self, uint64_t chunk, char *base, char *slot,
                                wsync_error *error) {
-    const patch_layout *layout = &self->taking.layout;
-    stream_range range = range_of(self, chunk);
+    const delta_layout *layout = &self->taking.layout;
+    byte_range range = range_of(self, chunk);
     uint64_t size = range.end - range.begin;
     uint64_t at = chunk % self->ring->slots;
-    TRY(patch_layout_build(&self->taking.layout, self->terms.stream, &self->taking.cursor, range,
+    TRY(delta_layout_build(&self->taking.layout, self->terms.stream, &self->taking.cursor, range,
                            error));
     delta_changes found = {self->rooms[at].on_host.counts, slot};
     if (!is_on_gpu(self)) {
@@ -194,9 +194,9 @@ static wsync_status make_patch(delta_base *self, uint64_t chunk, char *base, cha
     }
     /* A patch that saves less is not worth the consumer's time. */
     uint64_t room = size - size / 16;
-    TRY(patch_encode(&self->codec, layout, found, self->packer->pool,
-                     delta_base_patch(self, chunk).data, room, &self->patch_sizes[at], error));
-    if (!is_on_gpu(self) || (self->patch_sizes[at] > 0 && !self->terms.keeps_chunks)) {
+    TRY(delta_encode(&self->codec, layout, found, self->packer->pool,
+                     delta_base_patch(self, chunk).data, room, &self->delta_sizes[at], error));
+    if (!is_on_gpu(self) || (self->delta_sizes[at] > 0 && !self->terms.keeps_chunks)) {
         return WSYNC_OK;
     }
     plan_runner_follow_caller(self->packer);
@@ -208,21 +208,21 @@ wsync_status delta_base_take(delta_base *self, uint64_t chunk, wsync_error *erro
     if (!array_reserve(&self->totals, &self->total_capacity, chunk + 1, sizeof(*self->totals))) {
         return error_no_memory(error);
     }
-    stream_range range = range_of(self, chunk);
-    uint64_t *patch_size = &self->patch_sizes[chunk % self->ring->slots];
+    byte_range range = range_of(self, chunk);
+    uint64_t *delta_size = &self->delta_sizes[chunk % self->ring->slots];
     char *base = NULL;
     route_slot slot;
     TRY(delta_base_store_chunk(&self->store, chunk, &base, error));
     TRY(ring_slot(self->ring, chunk, WSYNC_CPU, &slot, error));
-    *patch_size = 0;
+    *delta_size = 0;
     if (is_compared(self, range)) {
         TRY(make_patch(self, chunk, base, slot.data, error));
     } else if (!is_on_gpu(self)) {
         TRY(copy_on_host(self, base, slot.data, range.end - range.begin, error));
     }
-    self->has_patched |= *patch_size > 0;
+    self->has_patched |= *delta_size > 0;
     self->totals[chunk] = delta_base_bytes_in(self, chunk) +
-                          (*patch_size > 0 ? *patch_size : range.end - range.begin);
+                          (*delta_size > 0 ? *delta_size : range.end - range.begin);
     self->taken = chunk + 1;
     return WSYNC_OK;
 }
@@ -242,7 +242,7 @@ outgoing_chunk delta_base_patch(const delta_base *self, uint64_t chunk) {
     return (outgoing_chunk){.index = chunk,
                             .ring = &self->patches,
                             .data = (char *)self->patches.data + at * ring->slot_stride,
-                            .size = self->patch_sizes[at],
+                            .size = self->delta_sizes[at],
                             .ring_bytes = ring->chunk_bytes * ring->slots};
 }
 

@@ -89,7 +89,7 @@ wsync_status deltas_advance(wsync_producer *self, size_t lane_index, bool is_chu
     device_trace_end();
     event_loop_lock(&self->resources.event_loop);
     self->machine.worked_at = clock_now();
-    state->patch_bytes = delta_base_patch(kept, chunk).size;
+    state->delta_bytes = delta_base_patch(kept, chunk).size;
     return status;
 }
 

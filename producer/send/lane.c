@@ -6,7 +6,7 @@ void lane_release(lane *self) {
     self->delta_base = NULL;
     route_close(&self->route);
     plan_runner_release(&self->plan_runner);
-    chunk_marks_destroy(&self->marks);
+    chunk_fences_destroy(&self->marks);
     blob_destroy(&self->ticket);
     blob_destroy(&self->wants);
     piece_list_destroy(&self->pieces);
@@ -30,7 +30,7 @@ static plan_copy copy_of(const lane *self, const manifest *tensors, uint32_t ten
                        .tensor = tensor,
                        .device = device,
                        .source = from,
-                       .target = plan_side_of_stream(&tensors->entries[tensor]),
+                       .target = plan_side_of_payload(&tensors->entries[tensor]),
                        .store = true,
                        .source_digest = COPY_NO_DIGEST,
                        .target_digest = self->has_digests ? tensor : COPY_NO_DIGEST};
@@ -51,7 +51,7 @@ typedef struct planning {
     const manifest *stream;
 } planning;
 
-static wsync_status plan_entry(void *context, uint32_t entry, stream_range range,
+static wsync_status plan_entry(void *context, uint32_t entry, byte_range range,
                                wsync_error *error) {
     const planning *job = context;
     if (job->stream->entries[entry].holder != entry) {
@@ -78,7 +78,7 @@ wsync_status lane_plan(lane *self, const source *from, wsync_error *error) {
 wsync_status lane_seal(lane *self, wsync_error *error) {
     TRY(self->delta_base != NULL ? delta_base_seal(self->delta_base, self->sealed, error)
                                  : WSYNC_OK);
-    return plan_runner_mark(&self->plan_runner, &self->marks, self->sealed++, error);
+    return plan_runner_record_fence(&self->plan_runner, &self->marks, self->sealed++, error);
 }
 
 wsync_status lane_replay(lane *self, wsync_error *error) {
@@ -88,7 +88,7 @@ wsync_status lane_replay(lane *self, wsync_error *error) {
 }
 
 wsync_status lane_pack(lane *self, const manifest *tensors, uint32_t tensor, const wsync_view *view,
-                       uint64_t scales, stream_range part, wsync_error *error) {
+                       uint64_t scales, byte_range part, wsync_error *error) {
     TRY(make_room_for_digests(self, tensors, error));
     plan_copy copy = copy_of(self, tensors, tensor, view->device, plan_side_of_view(view));
     copy.source.fp8 = (plan_fp8){.scales = scales, .pass = FP8_ENCODE};
@@ -102,7 +102,7 @@ wsync_status lane_close(lane *self, const manifest *tensors, wsync_error *error)
     TRY(plan_runner_fetch_digests(&self->plan_runner, error));
     self->is_closed = true;
     self->last_mark = self->sealed;
-    return plan_runner_mark(&self->plan_runner, &self->marks, self->last_mark, error);
+    return plan_runner_record_fence(&self->plan_runner, &self->marks, self->last_mark, error);
 }
 
 span lane_digests(lane *self) {

@@ -18,7 +18,7 @@ typedef struct lane {
     uint64_t manifest_id; /* that they are pieces of */
 
     plan_runner plan_runner;
-    chunk_marks marks;
+    chunk_fences marks;
     kept_plan plan;
     uint64_t planned_source;
     delta_base *delta_base; /* NULL unless it sends deltas */
@@ -51,7 +51,7 @@ WSYNC_MUST_USE wsync_status lane_replay(lane *self, wsync_error *error);
 /* Packs a part of one tensor into the next chunk, whose slot must be free. `scales` is the address
  * of its scales, if it is quantised. */
 WSYNC_MUST_USE wsync_status lane_pack(lane *self, const manifest *tensors, uint32_t tensor,
-                                      const wsync_view *view, uint64_t scales, stream_range part,
+                                      const wsync_view *view, uint64_t scales, byte_range part,
                                       wsync_error *error);
 WSYNC_MUST_USE wsync_status lane_seal(lane *self, wsync_error *error);
 

@@ -35,9 +35,9 @@ static wsync_status make_route(wsync_producer *self, lane *served, wsync_error *
     if (served->route.generation != 0) {
         return WSYNC_OK;
     }
-    route_supply supply = {&self->resources.values, self->resources.gpu, &self->mappable->sent,
-                           self->mappable->views,
-                           served->wants.size > 0 ? &served->pieces.pieces : NULL};
+    route_request supply = {&self->resources.values, self->resources.gpu, &self->mappable->sent,
+                            self->mappable->views,
+                            served->wants.size > 0 ? &served->pieces.pieces : NULL};
     served->ticket.size = 0;
     wsync_status status =
         transport_ops_of(served->kind)->serve(&served->route, &supply, &served->ticket, error);
@@ -107,12 +107,12 @@ static wsync_status await_answers(wsync_producer *self, wsync_error *error) {
     producer_machine *machine = &self->machine;
     const offer_policy *way = &self->offer_policy;
     int64_t longest = WAITER_INTERVAL;
-    if (way->gives_way != NULL && self->resources.values.rank == 0 && !machine->is_recalling &&
+    if (way->gives_way != NULL && self->resources.values.rank == 0 && !machine->is_withdrawing &&
         way->gives_way(way->context)) {
         int64_t now = clock_now();
         longest = way->catches_up ? 0 : LARGER(machine->offered_at + SHORTEST_OFFER - now, 0);
         if (longest == 0) {
-            producer_machine_recall(machine, now);
+            producer_machine_withdraw(machine, now);
         }
     }
     return event_loop_wait(&self->resources.event_loop, longest, error);

@@ -37,13 +37,13 @@ static wsync_status follow_stream(wsync_producer *self, const source *listed, ws
     }
     TRY(plan_runner_use(watcher, self->resources.gpu, stream, error));
     plan_runner_follow_caller(watcher);
-    return plan_runner_mark(watcher, &direct->marks, 0, error);
+    return plan_runner_record_fence(watcher, &direct->marks, 0, error);
 }
 
 static wsync_status prepare_lane(wsync_producer *self, lane *used, wsync_error *error) {
     const source *listed = self->update.listed;
     const manifest *stream = lanes_stream(self, used);
-    uint64_t chunks = route_chunk_count(&used->route, stream->stream_bytes);
+    uint64_t chunks = route_chunk_count(&used->route, stream->payload_bytes);
     if (used->kind == TRANSPORT_CUDA_DIRECT) {
         used->sealed = chunks;
         used->is_closed = true;
@@ -108,7 +108,7 @@ void wsync_producer_alert(wsync_producer *producer) {
     /* A copy on the host is too slow for a wake-up to matter. */
     if (!background_is_active(producer) && producer->resources.gpu != WSYNC_CPU &&
         !resources_is_inherited(&producer->resources)) {
-        event_loop_alert(&producer->resources.event_loop);
+        event_loop_offer_soon(&producer->resources.event_loop);
     }
 }
 

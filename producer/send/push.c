@@ -13,7 +13,7 @@
 #define PIECE_BYTES (UINT64_C(2) << 20)
 
 static wsync_status push_to_lane(wsync_producer *self, lane *filled, uint32_t tensor,
-                                 const wsync_view *view, stream_range part, wsync_error *error) {
+                                 const wsync_view *view, byte_range part, wsync_error *error) {
     const manifest *tensors = self->update.tensors;
     while (part.begin < part.end) {
         if (!lane_has_free_slot(filled)) {
@@ -24,7 +24,7 @@ static wsync_status push_to_lane(wsync_producer *self, lane *filled, uint32_t te
         }
         /* The chunk may end in the padding before the tensor. */
         uint64_t chunk_end = (filled->sealed + 1) * filled->route.chunk_bytes;
-        stream_range piece = stream_overlap(part, (stream_range){0, chunk_end});
+        byte_range piece = byte_range_overlap(part, (byte_range){0, chunk_end});
         TRY(lane_pack(filled, tensors, tensor, view,
                       scale_tables_address(&self->quantizer.tables, view->device), piece, error));
         if (part.end >= chunk_end) {
@@ -37,7 +37,7 @@ static wsync_status push_to_lane(wsync_producer *self, lane *filled, uint32_t te
 }
 
 static wsync_status push(wsync_producer *self, uint32_t tensor, const wsync_view *view,
-                         stream_range part, wsync_stream stream, wsync_error *error) {
+                         byte_range part, wsync_stream stream, wsync_error *error) {
     for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
         lane *filled = self->lanes[kind];
         if (filled->has_readers) {
@@ -53,7 +53,7 @@ static wsync_status finish(wsync_producer *self, wsync_error *error) {
     for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
         lane *filled = self->lanes[kind];
         if (filled->has_readers) {
-            if (filled->sealed < route_chunk_count(&filled->route, tensors->stream_bytes)) {
+            if (filled->sealed < route_chunk_count(&filled->route, tensors->payload_bytes)) {
                 TRY(lane_seal(filled, error));
             }
             TRY(lane_close(filled, tensors, error));
@@ -147,7 +147,7 @@ static wsync_status add_as(wsync_producer *self, const wsync_view *view, wsync_d
                          NO_TENSOR, error));
         TRY(message_encode_entry(&self->added, tensor, &self->added_entries, error));
     }
-    stream_range whole = stream_range_of(&self->update.tensors->entries[tensor]);
+    byte_range whole = payload_range_of(&self->update.tensors->entries[tensor]);
     if (whole.begin < whole.end) {
         TRY(resources_claim_gpu(&self->resources, view->device, stream, error));
     }
@@ -262,8 +262,8 @@ static wsync_status read_tensor(wsync_producer *self, const piece_reading *job, 
         TRY(reader->read(reader->context, tensor, at, piece, size, error));
         /* Where the tensor would start, if all of it lay around the piece. */
         view.data = (void *)((uintptr_t)piece - at); /* NOLINT(performance-no-int-to-ptr) */
-        stream_range part = {sent->offset + at * sent_bits / read_bits,
-                             sent->offset + (at + size) * sent_bits / read_bits};
+        byte_range part = {sent->offset + at * sent_bits / read_bits,
+                           sent->offset + (at + size) * sent_bits / read_bits};
         TRY(measures ? quantizer_measure_part(self, job->entry, &view, part, error)
                      : push(self, job->entry, &view, part, NULL, error));
         TRY(measures ? sending_tend(self, error) : WSYNC_OK);
@@ -282,7 +282,7 @@ static wsync_status read_quantized(wsync_producer *self, const piece_reading *jo
     wsync_view scales = manifest_view(&listed->sent, job->entry + 1);
     scales.data = self->quantizer.tables.memory[0];
     return push(self, job->entry + 1, &scales,
-                stream_range_of(&listed->sent.entries[job->entry + 1]), NULL, error);
+                payload_range_of(&listed->sent.entries[job->entry + 1]), NULL, error);
 }
 
 static wsync_status send_read(wsync_producer *self, const wsync_view *views, size_t count,

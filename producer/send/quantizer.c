@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/memory/staging.h"
+#include "common/memory/pinned.h"
 #include "producer/producer.h"
 
 /* Tables grow by this much, so that tensors which come one at a time seldom outgrow them. */
@@ -14,7 +14,7 @@ static void release_table(quantizer *self, bool on_gpu) {
         free(*table);
     } else if (*table != NULL) {
         device_ops_of(self->plan_runner.gpu)->release(self->plan_runner.gpu, *table);
-        staging_release(self->plan_runner.gpu, self->mirror);
+        pinned_release(self->plan_runner.gpu, self->mirror);
         self->mirror = NULL;
     }
     *table = NULL;
@@ -76,12 +76,12 @@ static plan_copy measuring(const manifest *tensors, uint32_t tensor, wsync_devic
                        .tensor = tensor,
                        .device = device,
                        .source = floats,
-                       .target = plan_side_of_stream(&tensors->entries[tensor]),
+                       .target = plan_side_of_payload(&tensors->entries[tensor]),
                        .source_digest = COPY_NO_DIGEST,
                        .target_digest = COPY_NO_DIGEST};
 }
 
-static wsync_status plan_entry(void *context, uint32_t entry, stream_range range,
+static wsync_status plan_entry(void *context, uint32_t entry, byte_range range,
                                wsync_error *error) {
     wsync_producer *self = context;
     const source *listed = self->update.listed;
@@ -125,7 +125,7 @@ wsync_status quantizer_start_one(wsync_producer *self, const wsync_view *view, w
 }
 
 wsync_status quantizer_measure_part(wsync_producer *self, uint32_t tensor, const wsync_view *view,
-                                    stream_range part, wsync_error *error) {
+                                    byte_range part, wsync_error *error) {
     quantizer *own = &self->quantizer;
     plan_copy copy = measuring(self->update.tensors, tensor, view->device, plan_side_of_view(view));
     copy.source.fp8.scales = scale_tables_address(&own->tables, view->device);

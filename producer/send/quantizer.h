@@ -39,7 +39,7 @@ WSYNC_MUST_USE wsync_status quantizer_measure_listed(wsync_producer *self, wsync
 WSYNC_MUST_USE wsync_status quantizer_start_one(wsync_producer *self, const wsync_view *view,
                                                 wsync_stream stream, wsync_error *error);
 WSYNC_MUST_USE wsync_status quantizer_measure_part(wsync_producer *self, uint32_t tensor,
-                                                   const wsync_view *view, stream_range part,
+                                                   const wsync_view *view, byte_range part,
                                                    wsync_error *error);
 
 /* ---- quantizer_check.c ---- */

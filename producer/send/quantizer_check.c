@@ -2,7 +2,7 @@
  * scale. That is the largest of those that its parts would have alone. */
 #include <stdlib.h>
 
-#include "common/memory/staging.h"
+#include "common/memory/pinned.h"
 #include "producer/producer.h"
 
 static uint32_t first_cut(const source *listed) {
@@ -124,7 +124,7 @@ static wsync_status mirror_table(quantizer *self, uint64_t bytes, bool fetches,
     wsync_device gpu = self->plan_runner.gpu;
     if (self->mirror == NULL) {
         void *memory = NULL;
-        TRY(staging_allocate(gpu, self->room[1], &memory, error));
+        TRY(pinned_allocate(gpu, self->room[1], &memory, error));
         self->mirror = memory;
     }
     char *table = self->tables.memory[1];
@@ -137,7 +137,7 @@ static wsync_status mirror_table(quantizer *self, uint64_t bytes, bool fetches,
 static wsync_status agree_on_scales(wsync_producer *self, wsync_error *error) {
     quantizer *own = &self->quantizer;
     const source *listed = self->update.listed;
-    uint64_t bytes = own->cut.stream_bytes;
+    uint64_t bytes = own->cut.payload_bytes;
     if (!array_reserve(&own->merged.data, &own->merged.capacity, bytes, 1)) {
         return error_no_memory(error);
     }

@@ -115,8 +115,8 @@ static wsync_status announce(wsync_producer *self, size_t index, turn *result, w
     while (state->announced < tended->sealed || (tended->is_closed && !state->done)) {
         bool is_chunk = state->announced < tended->sealed;
         bool passed = false;
-        TRY(chunk_marks_passed(&tended->marks, is_chunk ? state->announced : tended->last_mark,
-                               &passed, error));
+        TRY(chunk_fences_passed(&tended->marks, is_chunk ? state->announced : tended->last_mark,
+                                &passed, error));
         if (!passed) {
             result->awaits_gpu = true;
             break;
@@ -124,8 +124,8 @@ static wsync_status announce(wsync_producer *self, size_t index, turn *result, w
         TRY(deltas_advance(self, index, is_chunk, error));
         span entries = fresh_entries(self, tended);
         if (is_chunk) {
-            stream_range range = route_chunk_range(&tended->route, state->announced,
-                                                   lanes_stream(self, tended)->stream_bytes);
+            byte_range range = route_chunk_range(&tended->route, state->announced,
+                                                 lanes_stream(self, tended)->payload_bytes);
             producer_machine_announce(&self->machine, index, range.end - range.begin, entries,
                                       result->now);
             TRY(dispatch_chunk(self, index, state->announced - 1, range.end - range.begin, error));
@@ -144,7 +144,7 @@ static wsync_status replay(const manifest *stream, lane *tended, wsync_error *er
     wsync_status status = lane_replay(tended, error);
     device_trace_end();
     if (status == WSYNC_OK &&
-        tended->sealed == route_chunk_count(&tended->route, stream->stream_bytes)) {
+        tended->sealed == route_chunk_count(&tended->route, stream->payload_bytes)) {
         status = lane_close(tended, stream, error);
     }
     return status;
@@ -297,9 +297,9 @@ static void stop(wsync_producer *self) {
     plan_runner_assume_drained(&self->lanes[TRANSPORT_CUDA_DIRECT]->plan_runner);
     for (size_t i = 0; i < self->lane_count; i++) {
         self->lanes[i]->has_readers = false;
-        plan_runner_settle(&self->lanes[i]->plan_runner);
+        plan_runner_drain_after_failure(&self->lanes[i]->plan_runner);
     }
-    plan_runner_settle(&self->quantizer.plan_runner);
+    plan_runner_drain_after_failure(&self->quantizer.plan_runner);
 }
 
 wsync_status sending_end(wsync_producer *self, wsync_status status) {

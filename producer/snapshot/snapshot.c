@@ -93,7 +93,7 @@ typedef struct planning {
     const wsync_view *views;
 } planning;
 
-static wsync_status plan_tensor(void *context, uint32_t tensor, stream_range range,
+static wsync_status plan_tensor(void *context, uint32_t tensor, byte_range range,
                                 wsync_error *error) {
     const planning *job = context;
     if (own_bytes(job->self, tensor) == 0) {
@@ -145,7 +145,7 @@ wsync_status snapshot_add(snapshot *self, snapshot_store_side side, const wsync_
     TRY(snapshot_store_find_place(&self->snapshot_store, view->device, entry->bytes, 0,
                                   &self->places[tensor], error));
     plan_copy copy = copy_of(self, side, tensor, view);
-    TRY(plan_add(plan_runner_start_once(&self->plan_runner, NULL), &copy, stream_range_of(entry),
+    TRY(plan_add(plan_runner_start_once(&self->plan_runner, NULL), &copy, payload_range_of(entry),
                  error));
     return plan_runner_run_once(&self->plan_runner, NULL, 0, error);
 }
@@ -187,5 +187,5 @@ wsync_status snapshot_finish(snapshot *self, source *fresh, wsync_error *error) 
 }
 
 void snapshot_abandon(snapshot *self) {
-    plan_runner_settle(&self->plan_runner);
+    plan_runner_drain_after_failure(&self->plan_runner);
 }

@@ -32,7 +32,7 @@ bool settings_read(wsync_role role, PyObject *file, PyObject *values, wsync_sett
 static PyObject *list_values(wsync_settings *chosen) {
     wsync_error error = WSYNC_ERROR_INIT;
     settings values = *settings_values(chosen);
-    if (resources_settle_rank(&values, &error) != WSYNC_OK ||
+    if (resources_resolve_rank(&values, &error) != WSYNC_OK ||
         (values.role == WSYNC_ROLE_CONSUMER &&
          resources_check_replica(&values, &error) != WSYNC_OK)) {
         return module_raise(error.status, "%s", error.message);

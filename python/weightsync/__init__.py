@@ -1,8 +1,8 @@
 """Moves a model's weights from a trainer to its inference workers."""
 
 from weightsync import _native, layouts
-from weightsync._consumer import Consumer
-from weightsync._delivery import Delivery
+from weightsync._consumer.consumer import Consumer
+from weightsync._consumer.update import TensorInfo, Update
 from weightsync._errors import (
     AbortedError,
     AuthError,
@@ -25,11 +25,11 @@ from weightsync._errors import (
     UnsupportedError,
 )
 from weightsync._group import Group, SharedBuffer
-from weightsync._producer import Producer
+from weightsync._producer.delivery import Delivery
+from weightsync._producer.producer import Producer
 from weightsync._report import ConsumerReport, Report
-from weightsync._shards import Shard
 from weightsync._status import ConsumerStatus
-from weightsync._update import TensorInfo, Update
+from weightsync._tensors.shards import Shard
 
 __version__: str = _native.VERSION
 

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from weightsync import _frameworks, _native
+from weightsync import _native
 from weightsync._checks import checked_integer
 from weightsync._errors import InvalidError
-from weightsync._frameworks import UINT8, FrameworkName
 from weightsync._handle import Handle, Path
-from weightsync._streams import PINNED
-from weightsync._tensors import Tensor, admit, owner_of
+from weightsync._tensors import frameworks
+from weightsync._tensors.frameworks import UINT8, FrameworkName
+from weightsync._tensors.streams import PINNED
+from weightsync._tensors.values import Tensor, admit, owner_of
 
 # As in wsync_reduction.
 _REDUCTIONS = {"sum": 1, "min": 2, "max": 3}
@@ -87,7 +88,7 @@ class SharedBuffer:
         rank = checked_integer(
             "rank", group.rank if rank is None else rank, 0, group.world_size - 1
         )
-        chosen = _frameworks.choose(framework)
+        chosen = frameworks.choose(framework)
         if self._device and chosen.cpu_only:
             raise InvalidError(f"the buffer is on {self.device}, which needs PyTorch with CUDA")
         with group._native:

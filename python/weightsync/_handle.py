@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 from weightsync import _native
 from weightsync._errors import InvalidError, SettingsError
-from weightsync._streams import Streams
+from weightsync._tensors.streams import Streams
 
 Path = str | os.PathLike[str]
 Subclass = TypeVar("Subclass", bound="Handle[_native.Handle]")

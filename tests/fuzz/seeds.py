@@ -26,7 +26,7 @@ def headers():
     yield len(header).to_bytes(8, "little") + header + bytes(14)
 
 
-def patches():
+def deltas():
     planes = bytes.fromhex("0200 0000 0525 0001 0203 0000")
     runs = bytes([1 << 2 | 1, 43, 0, 2])
     yield b"\x81" + runs + planes
@@ -43,7 +43,7 @@ def settings():
 
 for target, seeds in {
     "messages": conversations,
-    "patch": patches,
+    "delta": deltas,
     "safetensors": headers,
     "settings": settings,
 }.items():

@@ -22,7 +22,7 @@ static uint64_t word_at(const char *bytes, uint32_t width) {
 }
 
 static void add_run(chunk_pair *self, uint32_t width, uint64_t words) {
-    patch_layout *layout = &self->layout;
+    delta_layout *layout = &self->layout;
     if (!array_reserve(&layout->runs, &layout->run_capacity, layout->count + 1,
                        sizeof(delta_run))) {
         abort();
@@ -118,7 +118,7 @@ chunk_pair chunk_pair_drift(uint64_t *state, uint32_t width, uint64_t words, uns
 }
 
 void chunk_pair_destroy(chunk_pair *self) {
-    patch_layout_destroy(&self->layout);
+    delta_layout_destroy(&self->layout);
     chunk_pair_free(self->expected);
     free(self->old);
     free(self->fresh);

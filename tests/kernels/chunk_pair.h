@@ -2,10 +2,10 @@
 #ifndef TESTS_KERNELS_CHUNK_PAIR_H
 #define TESTS_KERNELS_CHUNK_PAIR_H
 
-#include "common/delta/patch.h"
+#include "common/delta/delta.h"
 
 typedef struct chunk_pair {
-    patch_layout layout;
+    delta_layout layout;
     uint64_t size; /* of each buffer; the padding between runs differs in the two versions */
     char *old;
     char *fresh;

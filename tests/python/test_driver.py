@@ -14,7 +14,7 @@ import pytest
 import weightsync
 from engine_server import PATIENCE, Client, Server, weights_for
 from weightsync.integrations import Deadlines, Driver, EngineError
-from weightsync.integrations._workers import connected, watch
+from weightsync.integrations._driver.workers import connected, watch
 from weightsync.integrations.vllm import Vllm
 
 STEPS = ["connect", "pause", "transfer", "finish", "reset_cache", "set_version", "resume"]

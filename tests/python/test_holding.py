@@ -10,7 +10,7 @@ import torch
 import weightsync
 from job import IMPATIENT, SLOW, Job, results, shares_of, wait_until
 from support import PATIENCE, SMALL, Link, assert_same, load_all, weights_of
-from weightsync._shards import FixedShards
+from weightsync._tensors.shards import FixedShards
 
 WEIGHTS = weights_of(SMALL, 1)
 

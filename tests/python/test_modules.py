@@ -12,7 +12,6 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import weightsync
 from support import SMALL, assert_same, producer_on, weights_of
-from weightsync import _weights
 
 
 class Model(nn.Module):
@@ -169,7 +168,7 @@ def test_a_repeat_update_reads_no_tensor_from_python(link, monkeypatch):
     trainer, worker = Model(), Model()
     link.apply(trainer, worker)
     admitted = []
-    monkeypatch.setattr(_weights, "admit", lambda *arguments: admitted.append(arguments))
+    monkeypatch.setattr("weightsync._tensors.weights.admit", lambda *given: admitted.append(given))
     with torch.no_grad():
         trainer.train().embed.weight.add_(1)
     link.apply(trainer, worker.eval())

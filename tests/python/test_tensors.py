@@ -11,7 +11,8 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import weightsync
 from support import PATIENCE, SMALL, assert_same, weights_of
-from weightsync import _native, _tensors
+from weightsync import _native
+from weightsync._tensors.values import torch_dtypes
 
 FORMS = [dict, lambda weights: iter(weights.items())]
 each_form = pytest.mark.parametrize("form", FORMS, ids=["mapping", "iterator"])
@@ -66,7 +67,7 @@ def test_conjugating_a_tensor_between_updates_is_noticed(link):
 
 
 def test_a_pytorch_without_the_exchange_table_is_read_by_its_methods(link, device):
-    numbers = {dtype: number for number, dtype in _tensors.torch_dtypes().items()}
+    numbers = {dtype: number for number, dtype in torch_dtypes().items()}
     _native.use_torch(torch.Tensor, torch.nn.Parameter, numbers, None)
     try:
         spec = SMALL | {"t": (torch.float8_e4m3fn, (5, 6), "transposed")}
@@ -74,8 +75,8 @@ def test_a_pytorch_without_the_exchange_table_is_read_by_its_methods(link, devic
         link.apply(weights, target)
         assert_same(target, weights)
     finally:
-        _tensors.torch_dtypes.cache_clear()
-        _tensors.torch_dtypes()
+        torch_dtypes.cache_clear()
+        torch_dtypes()
 
 
 @each_form

@@ -25,7 +25,7 @@ wsync_status count_and_encode(const message *self, blob *out,
 
 /* Leaves out those that time brings. */
 wsync_status count_and_encode(const message *self, blob *out, wsync_error *error) {
-    *messages += self->type != MESSAGE_PING && self->type != MESSAGE_NUDGE &&
+    *messages += self->type != MESSAGE_PING && self->type != MESSAGE_KEEP_AWAKE &&
                  self->type != MESSAGE_HELLO && self->type != MESSAGE_WELCOME;
     return real_encode(self, out, error);
 }

@@ -62,13 +62,13 @@ static wsync_status locate(route *self, const wsync_view *view, wsync_error *err
     return WSYNC_OK;
 }
 
-static bool is_shared(const route_supply *supply, size_t index) {
+static bool is_shared(const route_request *supply, size_t index) {
     return supply->sent->entries[index].bytes > 0 &&
            !direct_is_scales(supply->held, supply->sent, index);
 }
 
 /* `homes` gets the index of each view's allocation. */
-static wsync_status share(route *self, const route_supply *supply, const wsync_view **order,
+static wsync_status share(route *self, const route_request *supply, const wsync_view **order,
                           uint32_t *homes, wsync_error *error) {
     size_t count = 0;
     for (size_t i = 0; i < supply->sent->count; i++) {
@@ -88,7 +88,7 @@ static wsync_status share(route *self, const route_supply *supply, const wsync_v
     return WSYNC_OK;
 }
 
-static wsync_status write_ticket(const route *self, const route_supply *supply,
+static wsync_status write_ticket(const route *self, const route_request *supply,
                                  const uint32_t *homes, blob *ticket, wsync_error *error) {
     ticket_item counts = {.allocations = self->buffer_count, .tensors = supply->sent->count};
     wsync_status status = codec_encode(&item_schema, &counts, ticket, error);
@@ -124,7 +124,7 @@ static void lay_out(route *self, wsync_device gpu) {
     self->slots = 1;
 }
 
-static wsync_status serve(route *self, const route_supply *supply, blob *ticket,
+static wsync_status serve(route *self, const route_request *supply, blob *ticket,
                           wsync_error *error) {
     lay_out(self, supply->gpu);
     size_t room = supply->sent->count + 1;

@@ -11,7 +11,7 @@ from weightsync._errors import MismatchError
 from weightsync._recorder.dry_run import dtype_of
 from weightsync._recorder.recording import Recording
 from weightsync._recorder.strides import View, view_of
-from weightsync._shards import FixedShards, Shard
+from weightsync._tensors.shards import FixedShards, Shard
 
 # The tensors that need the loader wait for it in the model's memory, or else in the host's.
 _MOST_ON_DEVICE = 32 << 20

@@ -13,13 +13,13 @@ from unittest.mock import patch
 
 import torch
 
+from weightsync._consumer.update import TensorInfo
 from weightsync._errors import MismatchError
 from weightsync._recorder.guesses import Guesses, Site
 from weightsync._recorder.messages import loader_failure
 from weightsync._recorder.model_state import helpers_preserved, preserved, weights_of
 from weightsync._recorder.strides import storage_of
 from weightsync._recorder.tracer import Trace, Tracer, tensors_in
-from weightsync._update import TensorInfo
 
 Tensors = Iterator[tuple[str, Any]]
 Loader = Callable[[Tensors], Any]

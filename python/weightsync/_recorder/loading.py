@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from weightsync._consumer.update import Batch, TensorInfo
 from weightsync._errors import Error
 from weightsync._recorder import messages
 from weightsync._recorder.dry_run import Loader, Tensors, run_loader
 from weightsync._recorder.model_state import weights_of
-from weightsync._update import Batch, TensorInfo
 
 _ROWS_AT_ONCE = 1024
 

@@ -6,8 +6,8 @@ import difflib
 import re
 from collections.abc import Sequence
 
+from weightsync._consumer.update import TensorInfo
 from weightsync._errors import MismatchError, reason_for_peer
-from weightsync._update import TensorInfo
 
 _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|^module|^base_model)\."

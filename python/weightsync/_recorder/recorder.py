@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from weightsync._consumer.update import TensorInfo, Update
 from weightsync._errors import InvalidError, MismatchError
-from weightsync._layout import Patterns, _matcher
 from weightsync._recorder import messages
 from weightsync._recorder.coverage import Need
 from weightsync._recorder.destinations import MOST_STAGED, Destinations, places_of, staged_bytes
@@ -18,10 +18,10 @@ from weightsync._recorder.loading import Loading
 from weightsync._recorder.model_state import Outline, Weight, preserved, weights_of
 from weightsync._recorder.recording import Recording, record
 from weightsync._recorder.strides import storage_of
-from weightsync._update import TensorInfo, Update
+from weightsync.layouts._layout import Patterns, _matcher
 
 if TYPE_CHECKING:
-    from weightsync._update import Batch
+    from weightsync._consumer.update import Batch
 
 # Checkpoints have these tables, which every engine computes for itself.
 _COMPUTED = _matcher(

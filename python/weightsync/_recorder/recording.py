@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from weightsync._consumer.update import TensorInfo
 from weightsync._errors import MismatchError
 from weightsync._recorder import messages
 from weightsync._recorder.coverage import Gap, Need, find_gaps
@@ -17,7 +18,6 @@ from weightsync._recorder.model_state import Weight, weights_of
 from weightsync._recorder.origins import Copy
 from weightsync._recorder.strides import Ranges, View, storage_of, view_of
 from weightsync._recorder.tracer import Trace
-from weightsync._update import TensorInfo
 
 # Naming a gap searches the whole model.
 _MOST_GAPS_NAMED = 16

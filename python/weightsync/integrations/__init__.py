@@ -3,10 +3,10 @@
 Each adapter is a module of its own, so that its engine is imported only where it is used.
 """
 
-from weightsync.integrations._deadlines import Deadline, Deadlines
-from weightsync.integrations._driver import Driver
-from weightsync.integrations._engine import Engine
-from weightsync.integrations._report import DriverReport, EngineError, EngineReport
+from weightsync.integrations._driver.deadlines import Deadline, Deadlines
+from weightsync.integrations._driver.driver import Driver
+from weightsync.integrations._driver.engine import Engine
+from weightsync.integrations._driver.report import DriverReport, EngineError, EngineReport
 
 __all__ = [
     "Deadline",

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from weightsync._consumer import Consumer
+from weightsync._consumer.consumer import Consumer
+from weightsync._consumer.update import Update
 from weightsync._errors import MismatchError, TimeoutError
-from weightsync._update import Update
 
 
 @contextmanager

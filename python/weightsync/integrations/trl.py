@@ -7,11 +7,11 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from weightsync._errors import InvalidError
-from weightsync._tensors import Tensor
-from weightsync.integrations._deadlines import Deadlines
-from weightsync.integrations._driver import Driver
-from weightsync.integrations._engine import Engine
-from weightsync.integrations._report import DriverReport
+from weightsync._tensors.values import Tensor
+from weightsync.integrations._driver.deadlines import Deadlines
+from weightsync.integrations._driver.driver import Driver
+from weightsync.integrations._driver.engine import Engine
+from weightsync.integrations._driver.report import DriverReport
 from weightsync.integrations.vllm import Vllm
 
 __all__ = ["WeightTransfer", "attach"]

@@ -10,10 +10,10 @@ import ray
 import torch
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
 
-from weightsync._consumer import Consumer
+from weightsync._consumer.consumer import Consumer
 from weightsync._errors import InvalidError, MismatchError, SettingsError
-from weightsync._producer import Producer
-from weightsync._tensors import Tensor
+from weightsync._producer.producer import Producer
+from weightsync._tensors.values import Tensor
 
 # verl finds the engine in its registry.
 __all__: list[str] = []

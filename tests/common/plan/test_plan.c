@@ -67,9 +67,9 @@ static uint64_t run_in_chunks(const plan_copy *copy, uint64_t source_base, uint6
     plan made = {0};
     plan_reset(&made, false);
     size_t chunks = 0;
-    for (uint64_t begin = 0; begin < copy->tensors->stream_bytes; chunks++) {
+    for (uint64_t begin = 0; begin < copy->tensors->payload_bytes; chunks++) {
         uint64_t end = begin + 16 * (uint64_t)(1 + draw_below(8));
-        assert_ok(plan_add(&made, copy, (stream_range){begin, end}, &error));
+        assert_ok(plan_add(&made, copy, (byte_range){begin, end}, &error));
         assert_ok(plan_cut(&made, &error));
         begin = end;
     }
@@ -104,7 +104,7 @@ START_TEST(a_matrix_that_is_packed_in_chunks_unpacks_into_any_shard) {
                           .tensor = 1,
                           .device = WSYNC_CPU,
                           .source = plan_side_of_view(&source.view),
-                          .target = plan_side_of_stream(entry),
+                          .target = plan_side_of_payload(entry),
                           .store = true,
                           .source_digest = COPY_NO_DIGEST,
                           .target_digest = 0};
@@ -127,7 +127,7 @@ START_TEST(a_matrix_that_is_packed_in_chunks_unpacks_into_any_shard) {
 }
 END_TEST
 
-static wsync_status note_visit(void *context, uint32_t tensor, stream_range range,
+static wsync_status note_visit(void *context, uint32_t tensor, byte_range range,
                                wsync_error *unused) {
     (void)range;
     (void)unused;
@@ -142,7 +142,7 @@ START_TEST(a_chunk_visits_the_names_whose_bytes_it_has_and_those_tied_to_them) {
         assert_ok(manifest_add(&tensors, span_of_text(names[i]), WSYNC_UINT8, 1, (int64_t[]){1024},
                                i == 2 ? 0 : NO_TENSOR, &error));
     }
-    const stream_range chunks[] = {{0, 512}, {512, 1536}, {1536, 2048}};
+    const byte_range chunks[] = {{0, 512}, {512, 1536}, {1536, 2048}};
     const unsigned expected[] = {1 | 4, 1 | 2 | 4, 2};
     size_t cursor = 0;
     for (size_t i = 0; i < COUNT_OF(chunks); i++) {

@@ -81,7 +81,7 @@ void holdings_destroy(manifest *held, size_t ranks) {
 }
 
 bool manifests_are_equal(const manifest *a, const manifest *b) {
-    bool equal = a->count == b->count && a->stream_bytes == b->stream_bytes;
+    bool equal = a->count == b->count && a->payload_bytes == b->payload_bytes;
     for (size_t i = 0; equal && i < a->count; i++) {
         const manifest_entry *left = &a->entries[i];
         const manifest_entry *right = &b->entries[i];

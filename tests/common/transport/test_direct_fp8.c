@@ -23,7 +23,7 @@ static wsync_device serve(void) {
     held[0].dtype = WSYNC_BFLOAT16;
     held[0].device = gpu;
     held[0].data = testbed_allocate(gpu, 2 * sent.entries[0].bytes);
-    route_supply supply = {.gpu = gpu, .sent = &sent, .held = held};
+    route_request supply = {.gpu = gpu, .sent = &sent, .held = held};
     assert_ok(cuda_direct_transport.serve(&served, &supply, &ticket, &error));
     return gpu;
 }
@@ -39,7 +39,7 @@ static void plan_rows(plan *built, uint32_t tensor, int64_t first, int64_t rows)
                       .store = true,
                       .source_digest = COPY_NO_DIGEST,
                       .target_digest = COPY_NO_DIGEST};
-    assert_ok(plan_add(built, &copy, (stream_range){0, sent.stream_bytes}, &error));
+    assert_ok(plan_add(built, &copy, (byte_range){0, sent.payload_bytes}, &error));
 }
 
 START_TEST(a_block_is_read_once_for_its_values_and_its_scale) {

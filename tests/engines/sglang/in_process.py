@@ -18,7 +18,7 @@ from sglang.srt.model_loader import get_model
 from sglang.srt.server_args import ServerArgs
 
 import weightsync
-from weightsync.integrations._sglang_worker import Worker
+from weightsync.integrations.sglang._worker import Worker
 
 CPU = torch.device("cpu")
 

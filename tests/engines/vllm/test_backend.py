@@ -14,8 +14,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 import weightsync
 from tiny_checkpoints import differences, quantising_nothing, tensors_of, write_checkpoint
-from weightsync.integrations import _vllm_model
-from weightsync.integrations.vllm import register
+from weightsync.integrations.vllm import _model, register
 
 
 @pytest.fixture(scope="module")
@@ -207,7 +206,7 @@ def test_a_release_that_is_not_tested_is_refused(dummy, endpoint, monkeypatch, r
 
 
 def test_only_an_update_that_will_be_replayed_needs_no_memory(checkpoint, endpoint, monkeypatch):
-    monkeypatch.setattr(_vllm_model, "_needs_no_reload", lambda *_: True)
+    monkeypatch.setattr(_model, "_needs_no_reload", lambda *_: True)
     with connected(*load(checkpoint.folder), endpoint) as (sync, backend):
         receive, answers = backend.receive_weights, []
         backend.receive_weights = lambda info: (

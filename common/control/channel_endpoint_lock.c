@@ -1,0 +1,275 @@
+#include "common/control/channel_endpoint_lock.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum {
+    LOCK_ATTEMPTS = 100
+};
+
+/* Held from before a claim's descriptors exist until it is listed, so that no fork falls
+ * between. */
+static pthread_mutex_t claims_lock = PTHREAD_MUTEX_INITIALIZER;
+static endpoint_lock *claims;
+
+/* An accepted connection has the same local address as its listener, or one that it covers. */
+static bool covers(const socket_address *bound, const socket_address *own) {
+    if (bound->any.sa_family != own->any.sa_family) {
+        return false;
+    }
+    if (bound->any.sa_family == AF_INET) {
+        return bound->ipv4.sin_port == own->ipv4.sin_port &&
+               (bound->ipv4.sin_addr.s_addr == INADDR_ANY ||
+                bound->ipv4.sin_addr.s_addr == own->ipv4.sin_addr.s_addr);
+    }
+    if (bound->any.sa_family == AF_INET6) {
+        return bound->ipv6.sin6_port == own->ipv6.sin6_port &&
+               (IN6_IS_ADDR_UNSPECIFIED(&bound->ipv6.sin6_addr) ||
+                IN6_ARE_ADDR_EQUAL(&bound->ipv6.sin6_addr, &own->ipv6.sin6_addr));
+    }
+    return strncmp(bound->local.sun_path, own->local.sun_path, sizeof own->local.sun_path) == 0;
+}
+
+static bool read_own_address(int descriptor, socket_address *own) {
+    memset(own, 0, sizeof *own);
+    own->size = sizeof own->local;
+    return getsockname(descriptor, &own->any, &own->size) == 0;
+}
+
+static void close_if_claimed(int descriptor) {
+    socket_address own;
+    int type = 0;
+    socklen_t size = sizeof type;
+    if (!read_own_address(descriptor, &own) ||
+        getsockopt(descriptor, SOL_SOCKET, SO_TYPE, &type, &size) != 0 || type != SOCK_STREAM) {
+        return;
+    }
+    for (const endpoint_lock *claim = claims; claim; claim = claim->next) {
+        if (covers(&claim->bound, &own)) {
+            close(descriptor);
+            return;
+        }
+    }
+}
+
+/* ZeroMQ does not say which connections it has, so they are found by their address. This runs in a
+ * forked child, where readdir's malloc is not safe. */
+static void close_claimed_sockets(void) {
+    int folder = open("/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0) {
+        return;
+    }
+    _Alignas(struct dirent64) char entries[4096];
+    for (long size = 0; (size = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0;) {
+        for (long at = 0; at < size;) {
+            const struct dirent64 *entry = (const void *)(entries + at);
+            if (entry->d_name[0] != '.') {
+                close_if_claimed((int)strtol(entry->d_name, NULL, 10));
+            }
+            at += entry->d_reclen;
+        }
+    }
+    close(folder);
+}
+
+static void lock_claims(void) {
+    pthread_mutex_lock(&claims_lock);
+}
+
+static void unlock_claims(void) {
+    pthread_mutex_unlock(&claims_lock);
+}
+
+static void drop_claims_in_child(void) {
+    if (claims) {
+        close_claimed_sockets();
+    }
+    for (; claims; claims = claims->next) {
+        claims->held = false;
+        if (claims->lock >= 0) {
+            close(claims->lock);
+        }
+    }
+    unlock_claims();
+}
+
+static void guard_forks(void) {
+    pthread_atfork(lock_claims, unlock_claims, drop_claims_in_child);
+}
+
+static wsync_status in_use(wsync_error *error) {
+    return error_set(error, WSYNC_ERR_IN_USE,
+                     "it is already in use; stop what listens there, or choose another endpoint");
+}
+
+static wsync_status try_lock(int file, const char *path, bool *current, wsync_error *error) {
+    struct stat opened;
+    struct stat named;
+    if (fstat(file, &opened) != 0 || !S_ISREG(opened.st_mode) || opened.st_uid != geteuid()) {
+        return error_set(error, WSYNC_ERR_RESOURCE, "%s is not a lock file of this user", path);
+    }
+    if (flock(file, LOCK_EX | LOCK_NB) != 0) {
+        return errno == EWOULDBLOCK ? in_use(error)
+                                    : error_from_errno(error, "cannot lock %s", path);
+    }
+    /* An owner unlinks the file before it unlocks, so a lock on an unlinked file means nothing. */
+    *current =
+        lstat(path, &named) == 0 && named.st_dev == opened.st_dev && named.st_ino == opened.st_ino;
+    return WSYNC_OK;
+}
+
+static wsync_status take_lock(endpoint_lock *self, const char *path, wsync_error *error) {
+    snprintf(self->lock_path, sizeof self->lock_path, "%s" CHANNEL_LOCK_SUFFIX, path);
+    for (int attempt = 0; attempt < LOCK_ATTEMPTS; attempt++) {
+        int file = open(self->lock_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+        if (file < 0) {
+            return error_from_errno(error, "cannot create %s", self->lock_path);
+        }
+        bool current = false;
+        wsync_status status = try_lock(file, self->lock_path, &current, error);
+        if (current) {
+            self->lock = file;
+            return WSYNC_OK;
+        }
+        close(file);
+        TRY(status);
+    }
+    return in_use(error);
+}
+
+static void drop_lock(endpoint_lock *self) {
+    if (self->lock >= 0) {
+        unlink(self->lock_path);
+        close(self->lock);
+    }
+}
+
+static int new_socket(int family) {
+    return socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+}
+
+/* The lock says that no weightsync listens here, but the path may be something else's. */
+static wsync_status remove_stale_socket(const socket_address *address, wsync_error *error) {
+    const char *path = address->local.sun_path;
+    struct stat about;
+    if (lstat(path, &about) != 0) {
+        return WSYNC_OK;
+    }
+    if (!S_ISSOCK(about.st_mode) || about.st_uid != geteuid()) {
+        return error_set(error, WSYNC_ERR_RESOURCE, "%s exists and is not a socket of this user",
+                         path);
+    }
+    int probe = new_socket(AF_UNIX);
+    if (probe < 0) {
+        return error_from_errno(error, "cannot make a socket");
+    }
+    bool dead = connect(probe, &address->any, address->size) != 0 && errno == ECONNREFUSED;
+    close(probe);
+    if (!dead) {
+        return in_use(error);
+    }
+    return unlink(path) == 0 ? WSYNC_OK : error_from_errno(error, "cannot remove %s", path);
+}
+
+/* "*" is both families, on a host that has both. */
+static int new_socket_for_all(socket_address *address) {
+    int made = new_socket(AF_INET6);
+    if (made < 0) {
+        return new_socket(AF_INET);
+    }
+    int off = 0;
+    setsockopt(made, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+    address->ipv6 =
+        (struct sockaddr_in6){.sin6_family = AF_INET6, .sin6_port = address->ipv4.sin_port};
+    address->size = sizeof address->ipv6;
+    return made;
+}
+
+static wsync_status listen_at(endpoint_lock *self, const channel_address *address, int *listening,
+                              wsync_error *error) {
+    socket_address *bound = &self->bound;
+    int made = strcmp(address->host, "*") == 0 ? new_socket_for_all(bound)
+                                               : new_socket(bound->any.sa_family);
+    if (made < 0) {
+        return error_from_errno(error, "cannot make a socket");
+    }
+    int on = 1;
+    setsockopt(made, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    bool named = bind(made, &bound->any, bound->size) == 0;
+    /* Nobody can connect before the listen, so the mode is set in time. */
+    if (named && (address->is_tcp || chmod(address->path, 0600) == 0) &&
+        listen(made, SOMAXCONN) == 0 && read_own_address(made, bound)) {
+        *listening = made;
+        return WSYNC_OK;
+    }
+    wsync_status status = errno == EADDRINUSE ? in_use(error)
+                          : errno == EADDRNOTAVAIL
+                              ? error_set(error, WSYNC_ERR_RESOURCE,
+                                          "%s is not an address of this host", address->host)
+                              : error_from_errno(error, "the system refuses the address");
+    if (named && !address->is_tcp) {
+        unlink(address->path);
+    }
+    close(made);
+    return status;
+}
+
+static wsync_status take(endpoint_lock *self, const channel_address *address, int *listening,
+                         wsync_error *error) {
+    if (!address->is_tcp) {
+        TRY(take_lock(self, address->path, error));
+        TRY(remove_stale_socket(&self->bound, error));
+    }
+    return listen_at(self, address, listening, error);
+}
+
+wsync_status endpoint_lock_take(endpoint_lock *self, const channel_address *address, int *listening,
+                                wsync_error *error) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, guard_forks);
+    *self = (endpoint_lock){.lock = -1};
+    TRY(channel_address_resolve(address, &self->bound, error));
+    lock_claims();
+    wsync_status status = take(self, address, listening, error);
+    if (status == WSYNC_OK) {
+        self->held = true;
+        self->next = claims;
+        claims = self;
+    } else {
+        drop_lock(self);
+    }
+    unlock_claims();
+    return status;
+}
+
+uint16_t endpoint_lock_port(const endpoint_lock *self) {
+    const socket_address *bound = &self->bound;
+    return ntohs(bound->any.sa_family == AF_INET ? bound->ipv4.sin_port : bound->ipv6.sin6_port);
+}
+
+void endpoint_lock_release(endpoint_lock *self) {
+    if (!self->held) {
+        return;
+    }
+    lock_claims();
+    endpoint_lock **link = &claims;
+    while (*link != self) {
+        link = &(*link)->next;
+    }
+    *link = self->next;
+    self->held = false;
+    if (self->lock >= 0) {
+        unlink(self->bound.local.sun_path);
+    }
+    drop_lock(self);
+    unlock_claims();
+}

@@ -1,0 +1,101 @@
+/* Answering whoever asks how the consumers stand. */
+#include "common/protocol/status.h"
+#include "producer/machine/machine.h"
+
+static const publication *publication_at(const producer_machine *self, uint64_t index) {
+    return &self->history[index % COUNT_OF(self->history)];
+}
+
+/* How many versions had been published when the one that it holds was. Its own word comes first,
+ * since a version that it has staged is not one that it serves. */
+static uint64_t find_standing(const producer_machine *self, const peer *asked) {
+    uint64_t oldest = self->publications - SMALLER(self->publications, COUNT_OF(self->history));
+    for (uint64_t count = asked->publications; asked->state == WSYNC_READY && count > oldest;
+         count--) {
+        if (publication_at(self, count - 1)->version == asked->version) {
+            return count;
+        }
+    }
+    if (asked->state == WSYNC_READY) {
+        return SMALLER(asked->publications, oldest);
+    }
+    /* An engine that serves nothing lacks at least what it has staged. */
+    return asked->state == WSYNC_EMPTY
+               ? 0
+               : asked->publications - (asked->is_staged && asked->publications > 0);
+}
+
+static wsync_step step_of(const peer *asked) {
+    static const wsync_step steps[] = {
+        [PEER_IDLE] = WSYNC_STEP_NONE,       [PEER_OFFERED] = WSYNC_STEP_OFFERED,
+        [PEER_READING] = WSYNC_STEP_READING, [PEER_PREPARED] = WSYNC_STEP_READING,
+        [PEER_GRANTED] = WSYNC_STEP_READING, [PEER_COMMITTED] = WSYNC_STEP_COMMITTED,
+        [PEER_FAILED] = WSYNC_STEP_FAILED,   [PEER_BUSY] = WSYNC_STEP_FAILED};
+    return asked->phase == PEER_OFFERED && asked->check.has_passed ? WSYNC_STEP_CHECKED
+                                                                   : steps[asked->phase];
+}
+
+wsync_consumer_status peer_status(const peer *asked) {
+    /* Nothing that a peer makes up may pass for a state in which it can serve. */
+    wsync_state said = (wsync_state)SMALLER(asked->state, WSYNC_DIRTY);
+    wsync_state state = asked->unanswered_abort != 0 ? WSYNC_UPDATING : said;
+    return (wsync_consumer_status){.struct_size = sizeof(wsync_consumer_status),
+                                   .id = asked->id,
+                                   .name = asked->name,
+                                   .connection = asked->gone     ? WSYNC_LOST
+                                                 : asked->silent ? WSYNC_SILENT
+                                                                 : WSYNC_CONNECTED,
+                                   .state = state,
+                                   .version = state == WSYNC_READY ? asked->version : 0,
+                                   .step = step_of(asked),
+                                   .error = asked->failure.message};
+}
+
+static status_row describe(const producer_machine *self, const peer *asked, int64_t now) {
+    static const char *const connections[] = {
+        [WSYNC_CONNECTED] = "connected", [WSYNC_SILENT] = "silent", [WSYNC_LOST] = "lost"};
+    wsync_consumer_status status = peer_status(asked);
+    uint64_t standing = find_standing(self, asked);
+    uint64_t lag = self->publications - standing;
+    uint64_t lacked = self->publications - SMALLER(lag, COUNT_OF(self->history));
+    return (status_row){
+        .name = span_of_text(status.name),
+        .id = status.id,
+        .replica = span_of_text(asked->replica),
+        .rank = asked->rank,
+        .connection = span_of_text(connections[status.connection]),
+        /* Its last word even after an abort, so that a silent one's version goes with its lag. */
+        .state = span_of_text(message_state_name(asked->state)),
+        .version = asked->state == WSYNC_READY ? asked->version : 0,
+        .transport = span_of_text(asked->last != TRANSPORT_AUTO ? transport_name(asked->last) : ""),
+        .lag = lag,
+        .lag_time = lag > 0 ? now - publication_at(self, lacked)->offered_at : 0,
+        .error = span_of_text(status.error),
+        .answered = self->phase != PRODUCER_IDLE && asked->answered};
+}
+
+void producer_machine_status(producer_machine *self, channel_peer asker, int64_t now) {
+    static const char *const activities[] = {[PRODUCER_IDLE] = "idle",
+                                             [PRODUCER_GATHERING] = "gathering",
+                                             [PRODUCER_SENDING] = "sending"};
+    status_head head = {.activity = span_of_text(activities[self->phase]),
+                        .versions = self->publications,
+                        .version = self->publications > 0
+                                       ? publication_at(self, self->publications - 1)->version
+                                       : 0,
+                        .consumers = self->values->consumers};
+    blob encoded = {0};
+    wsync_status status = codec_encode(&status_head_schema, &head, &encoded, NULL);
+    for (const peer *next = self->peers; next < self->peers + self->peer_count; next++) {
+        if (status == WSYNC_OK && !next->left) {
+            status_row row = describe(self, next, now);
+            status = codec_encode(&status_row_schema, &row, &encoded, NULL);
+        }
+    }
+    if (status == WSYNC_OK) {
+        message answer = {
+            .type = MESSAGE_STATUS, .epoch = self->epoch, .entries = blob_span(&encoded)};
+        (void)self->out.send(self->out.context, asker, &answer);
+    }
+    blob_destroy(&encoded);
+}

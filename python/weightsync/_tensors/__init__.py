@@ -1,0 +1,1 @@
+"""Reads tensors and modules of PyTorch and NumPy, for the producer and the consumer alike."""

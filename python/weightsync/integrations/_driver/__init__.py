@@ -1,0 +1,1 @@
+"""The driver, which takes several engines through an update."""

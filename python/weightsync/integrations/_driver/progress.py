@@ -1,0 +1,82 @@
+"""One engine's way through one update."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from functools import partial as bind
+
+from weightsync._errors import reason_for_peer
+from weightsync._report import Report
+from weightsync.integrations._driver import workers as _workers
+from weightsync.integrations._driver.deadlines import Deadline
+from weightsync.integrations._driver.engine import Engine
+from weightsync.integrations._driver.report import EngineReport
+from weightsync.integrations._driver.threads import spawn
+
+
+def side_by_side(work: Callable[[Progress], None], engines: Iterable[Progress]) -> None:
+    listed = list(engines)
+    others = [spawn(bind(work, each)) for each in listed[1:]]
+    for each in listed[:1]:
+        work(each)
+    for call in others:
+        call.result()
+
+
+class Progress:
+    """Runs an engine's steps until one fails, and times them."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.workers = 0
+        self.consumers: list[int] = []
+        """The ids of its workers' consumers, once they have been invited."""
+        self.checked: object = None
+        """What its workers last approved: a list of tensors, and whether as a partial update."""
+        self.transfer: Future[None] | None = None
+        self.failure: tuple[str, str] | None = None
+        """The step and the reason."""
+        self.is_unharmed = False
+        """It has failed, but is known to hold what it held before."""
+        self.paused_at: float | None = None
+        self.resumed_at: float | None = None
+        self._seconds: dict[str, float] = {}
+
+    def fail(self, step: str, reason: str) -> None:
+        self.failure = self.failure or (step, reason)
+
+    def run(self, step: str, seconds: float | None, work: Callable[[Deadline], object]) -> None:
+        """Does nothing if the step is turned off or an earlier one has failed."""
+        if not self.failure and (reason := self.attempt(step, seconds, work)):
+            self.fail(step, reason)
+
+    def attempt(self, step: str, seconds: float | None, work: Callable[[Deadline], object]) -> str:
+        """Gives why it failed, if it did."""
+        if seconds is None:
+            return ""
+        started = time.perf_counter()
+        deadline = Deadline(seconds)
+        # A socket's timeout bounds neither a name lookup nor an answer that trickles in.
+        call = spawn(lambda: work(deadline))
+        error = call.exception() if wait([call], seconds).done else deadline.missed()
+        self._seconds[step] = time.perf_counter() - started
+        return "" if error is None else reason_for_peer(error).decode() or type(error).__name__
+
+    @property
+    def is_paused(self) -> bool:
+        return self.paused_at is not None and self.resumed_at is None
+
+    def report(self, transfer: Report | None = None) -> EngineReport:
+        end = self.resumed_at or time.perf_counter()
+        step, reason = self.failure or ("", "")
+        return EngineReport(
+            self.engine.name,
+            step,
+            reason,
+            end - self.paused_at if self.paused_at else 0.0,
+            dict(self._seconds),
+            self.is_paused,
+            *_workers.use_of_loader(transfer, self.engine.name),
+        )

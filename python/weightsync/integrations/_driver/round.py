@@ -1,0 +1,209 @@
+"""One update of several engines, from the check to the resume."""
+
+from __future__ import annotations
+
+import threading
+import time
+from concurrent.futures import wait
+from functools import partial as bind
+
+from weightsync import ConsumerStatus
+from weightsync._producer.producer import Producer
+from weightsync._report import Report
+from weightsync.integrations._driver import workers as _workers
+from weightsync.integrations._driver.deadlines import Deadline, Deadlines
+from weightsync.integrations._driver.engine import Engine
+from weightsync.integrations._driver.progress import Progress, side_by_side
+from weightsync.integrations._driver.report import EngineError
+from weightsync.integrations._driver.threads import spawn
+
+# How long a request, or a worker's message, may take to arrive once its outcome is known.
+_LINGER_SECONDS = 2.0
+_WAKE_SECONDS = 0.05
+
+
+class Round:
+    """The publishing thread calls `offer` from within the publish, and then `end_transfer`."""
+
+    def __init__(
+        self, producer: Producer, engines: list[Progress], deadlines: Deadlines, patience: float
+    ) -> None:
+        """`patience` is how long workers that connect by themselves have to do so."""
+        self.engines = engines
+        self.version: int | None = None
+        self.transfer: Report | None = None
+        self.stall = 0.0
+        self._producer = producer
+        self._deadlines = deadlines
+        self._patience = patience
+        self._has_paused = False
+        self._is_published = threading.Event()
+        self._dropping = threading.Lock()
+
+    @property
+    def _alive(self) -> list[Progress]:
+        return [each for each in self.engines if not each.failure]
+
+    def pause(self) -> None:
+        def pause(progress: Progress) -> None:
+            progress.paused_at = time.perf_counter()
+            progress.run("pause", self._deadlines.pause, progress.engine.pause)
+
+        if not self._has_paused and self._deadlines.pause is not None:
+            side_by_side(pause, self._alive)
+        self._has_paused = True
+
+    def offer(self, version: int, is_partial: bool, listing: int) -> None:
+        """`listing` identifies the list of tensors, and is 0 if there is none."""
+        if listing and self._deadlines.check is not None:
+            unchecked = (each for each in self._alive if each.checked != (listing, is_partial))
+            side_by_side(bind(self._check, version, (listing, is_partial)), unchecked)
+        self.pause()
+        side_by_side(self._count_workers, (each for each in self._alive if not each.workers))
+        for progress in self._alive:
+            self._invite(progress)
+        for progress in self.engines:
+            if progress.failure:
+                self._drop(progress)
+            elif self._deadlines.transfer is not None:
+                progress.transfer = spawn(bind(self._request_transfer, version, progress))
+        # Such as `weightsync consume`.
+        others = [row.id for row in self._producer.status() if not _workers.engine_of(row.name)]
+        self._producer.invite(others, awaited=False)
+
+    def _count_workers(self, progress: Progress) -> None:
+        """Workers that connect by themselves are all there once no more have come for a while."""
+
+        def count(status: list[ConsumerStatus]) -> int:
+            return len(_workers.connected(status, progress.engine.name))
+
+        def has_more(status: list[ConsumerStatus]) -> bool:
+            return count(status) > progress.workers
+
+        seconds = self._patience
+        while has_more(status := _workers.watch(self._producer, seconds, has_more)):
+            progress.workers, seconds = count(status), _LINGER_SECONDS
+        if not progress.workers:
+            progress.fail("transfer", "none of its workers connected")
+
+    def _invite(self, progress: Progress) -> None:
+        rows = _workers.connected(self._producer.status(), progress.engine.name)
+        progress.workers = max(progress.workers, len(rows))
+        progress.consumers = [row.id for row in rows]
+        if len(rows) < progress.workers:
+            progress.fail(
+                "transfer", f"{len(rows)} of its {progress.workers} workers are connected"
+            )
+        else:
+            self._producer.invite(progress.consumers)
+
+    def _drop(self, progress: Progress, consumers: list[int] | None = None) -> None:
+        """A thread that is late must not take them out of the next update."""
+        reason = progress.failure[1] if progress.failure else "its engine did not make it accept"
+        with self._dropping:
+            if not self._is_published.is_set():
+                self._producer.drop(progress.consumers if consumers is None else consumers, reason)
+
+    def _own(self, progress: Progress, status: list[ConsumerStatus]) -> list[ConsumerStatus]:
+        return [row for row in status if row.id in progress.consumers]
+
+    def _check(self, version: int, terms: object, progress: Progress) -> None:
+        def have_answered(status: list[ConsumerStatus]) -> bool:
+            return all(row.step != "offered" for row in self._own(progress, status))
+
+        def check(deadline: Deadline) -> None:
+            progress.engine.check(version, deadline)
+            rows = self._own(
+                progress, _workers.watch(self._producer, _LINGER_SECONDS, have_answered)
+            )
+            if refusals := [(row.name, row.error) for row in rows if row.step == "failed"]:
+                progress.is_unharmed = all(row.connection == "connected" for row in rows)
+                raise EngineError("; ".join(_workers.explain(refusals)))
+
+        if type(progress.engine).check is not Engine.check:
+            if not progress.workers:
+                self._count_workers(progress)
+            self._invite(progress)
+            progress.run("check", self._deadlines.check, check)
+            progress.checked = None if progress.failure else terms
+
+    def _request_transfer(self, version: int, progress: Progress) -> None:
+        seconds = self._deadlines.transfer
+        progress.run("transfer", seconds, bind(progress.engine.transfer, version))
+        if progress.failure:
+            self._drop(progress)
+        else:
+            spawn(bind(self._drop_idle, progress))
+
+    def _drop_idle(self, progress: Progress) -> None:
+        """The engine has answered, so a worker that has not accepted by now never will."""
+        if not self._is_published.wait(_LINGER_SECONDS):
+            rows = self._own(progress, self._producer.status())
+            self._drop(progress, [row.id for row in rows if row.step in ("offered", "checked")])
+
+    def end_transfer(self, report: Report | None) -> None:
+        self.transfer = report
+        with self._dropping:
+            self._is_published.set()
+
+    def conclude(self, why_abandoned: str = "") -> None:
+        """Resumes each engine that holds the version, or still holds the one before."""
+        side_by_side(bind(self._conclude, why_abandoned), self.engines)
+
+    def _conclude(self, why_abandoned: str, progress: Progress) -> None:
+        engine, deadlines = progress.engine, self._deadlines
+        shortfall = why_abandoned
+        if not shortfall and self.transfer is not None:
+            shortfall = _workers.shortfall(self.transfer, engine.name, progress.workers) or ""
+        if shortfall:
+            self._end_polls(progress, shortfall)
+            progress.fail("transfer", shortfall)
+        elif progress.transfer is not None:
+            wait([progress.transfer])
+        if progress.failure:
+            if progress.failure[0] in ("check", "pause", "transfer") and progress.paused_at:
+                self._resume_unwritten(progress)
+            return
+        assert self.version is not None
+        progress.run("finish", deadlines.finish, engine.finish)
+        progress.run("reset_cache", deadlines.reset_cache, engine.reset_cache)
+        progress.run("set_version", deadlines.set_version, bind(engine.set_version, self.version))
+        progress.run("resume", deadlines.resume, engine.resume)
+        if deadlines.resume is not None and not progress.failure:
+            progress.resumed_at = time.perf_counter()
+
+    def _end_polls(self, progress: Progress, reason: str) -> None:
+        """Workers whose request came after the offer's end would wait out `accept_timeout`."""
+        end = time.monotonic() + _LINGER_SECONDS
+        while progress.transfer and time.monotonic() < end:
+            if wait([progress.transfer], _WAKE_SECONDS).done:
+                return
+            self._producer.drop(progress.consumers, reason)
+
+    def _is_unwritten(self, progress: Progress) -> bool:
+        def rows_of(status: list[ConsumerStatus]) -> list[ConsumerStatus]:
+            return _workers.connected(status, progress.engine.name)
+
+        def is_settled(status: list[ConsumerStatus]) -> bool:
+            return all(row.state != "updating" for row in rows_of(status))
+
+        rows = rows_of(_workers.watch(self._producer, _LINGER_SECONDS, is_settled))
+        # A commit may have taken effect though the producer never heard of it.
+        if progress.transfer and any(row.version == self.version for row in rows):
+            return False
+        # A new consumer is empty, whatever an earlier one did to the weights.
+        clean = ("ready", "empty") if progress.engine.guards_weights else ("ready",)
+        return len(rows) >= max(progress.workers, 1) and all(row.state in clean for row in rows)
+
+    def _resume_unwritten(self, progress: Progress) -> None:
+        engine, deadlines = progress.engine, self._deadlines
+        progress.is_unharmed = False
+        if (progress.transfer and not progress.transfer.done()) or not self._is_unwritten(progress):
+            return
+        if (progress.transfer or engine.guards_weights) and (
+            deadlines.finish is None or progress.attempt("cancel", deadlines.finish, engine.cancel)
+        ):
+            return
+        progress.is_unharmed = not progress.attempt("resume", deadlines.resume, engine.resume)
+        if progress.is_unharmed and deadlines.resume is not None:
+            progress.resumed_at = time.perf_counter()

@@ -1,0 +1,140 @@
+"""What SGLang's server must do for the loader, and gives a loader no way to do.
+
+A request whose `load_format` holds a ticket needs no update session. The end of a session repacks
+every layer, which scrambles those that were not written just before.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from weightsync._errors import Error, reason_for_peer
+from weightsync.integrations._models import DAMAGED, NO_VERSION
+from weightsync.integrations.sglang._worker import worker
+
+LOADER = "weightsync.integrations.sglang.load"
+_PREFIX = f"{LOADER} "
+_FRONT = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+
+_log = logging.getLogger("weightsync")
+
+_Original = Callable[..., Any]
+
+
+def request_for(**ticket: Any) -> dict[str, Any]:
+    """With no payloads, a server that lacks these hooks refuses it before any worker sees it."""
+    return {"serialized_named_tensors": [], "load_format": _PREFIX + json.dumps(ticket)}
+
+
+def _ticket_in(request: Any) -> str:
+    text: str = request.load_format or ""
+    return text.removeprefix(_PREFIX) if text.startswith(_PREFIX) else ""
+
+
+def _run_loader(updater: Any, ticket: str) -> str:
+    """Gives the error, if there is one. An exception would end SGLang's scheduler."""
+    import torch
+
+    runner = updater.tp_worker.model_runner.weight_updater
+    worker.is_released = "weights" in updater.offload_tags
+    updater.scheduler.wait_for_launched_forward()
+    try:
+        is_done, refusal = runner.update_weights_from_tensor([(ticket, torch.empty(0))], LOADER)
+    except Exception as error:
+        reason = reason_for_peer(error).decode()
+        _log.error("weightsync: %s", reason, exc_info=not isinstance(error, Error))
+        return reason or type(error).__name__
+    return "" if is_done else str(refusal)
+
+
+def _serve_in_worker(original: _Original, updater: Any, request: Any) -> Any:
+    from sglang.srt.distributed.communication_op import control_request_all_gather_object
+    from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqOutput
+
+    if not (ticket := _ticket_in(request)):
+        return original(updater, request)
+    worker.has_written = False
+    error = "" if ticket == "{}" else _run_loader(updater, ticket)
+    # Only the first rank answers.
+    errors, written, damaged = zip(
+        *control_request_all_gather_object((error, worker.has_written, worker.is_damaged)),
+        strict=True,
+    )
+    if any(written):
+        updater.scheduler.record_weight_version_change(NO_VERSION)
+    outcome = [min(filter(None, errors), key=len, default=""), any(written), any(damaged)]
+    return UpdateWeightsFromTensorReqOutput(success=True, message=json.dumps(outcome))
+
+
+async def _ask_workers(front: Any, request: Any, writes: bool) -> tuple[str, bool]:
+    """Gives their error, and whether the model is damaged."""
+    front.auto_create_handle_loop()
+    send = front.update_weights_from_tensor_communicator
+    # Only a write waits for the requests in flight, if the engine is not paused.
+    reply, *_ = await (
+        front._weight_update_session_replies(send, request) if writes else send(request)
+    )
+    error, has_written, is_damaged = json.loads(reply.message)
+    if has_written:
+        front._update_weight_version_if_provided(NO_VERSION)
+    return error, is_damaged
+
+
+async def _serve_in_front(original: _Original, front: Any, request: Any, *rest: Any) -> Any:
+    if not (ticket := _ticket_in(request)):
+        return await original(front, request, *rest)
+    error, _ = await _ask_workers(front, request, json.loads(ticket).get("step") == "transfer")
+    return not error, error or "Success"
+
+
+async def _continue(original: _Original, front: Any, request: Any) -> Any:
+    from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
+
+    if LOADER in (front.server_args.custom_weight_loader or ()):
+        question = UpdateWeightsFromTensorReqInput(**request_for())
+        _, is_damaged = await _ask_workers(front, question, writes=False)
+        if is_damaged:
+            raise ValueError(DAMAGED)
+    return await original(front, request)
+
+
+def _release(original: _Original, updater: Any, request: Any) -> Any:
+    from sglang.srt.runtime_context import get_exec
+
+    result = original(updater, request)
+    if "weights" in updater.offload_tags and not get_exec().features.enable_weights_cpu_backup:
+        worker.is_discarded = True
+        worker.note_checkpoint(False)
+    return result
+
+
+def _load_from_disk(original: _Original, updater: Any, request: Any) -> Any:
+    result = original(updater, request)
+    if result.success:
+        worker.is_damaged = worker.is_discarded = False
+        worker.note_checkpoint(request.load_format != "dummy")
+    return result
+
+
+def _note_other_update(original: _Original, updater: Any, version: Any) -> Any:
+    worker.is_replaced = True
+    return original(updater, version)
+
+
+def install() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    hooks: dict[str, _Original] = {
+        f"{_FRONT}.update_weights_from_tensor": _serve_in_front,
+        f"{_FRONT}.continue_generation": _continue,
+        f"{_UPDATER}.update_weights_from_tensor": _serve_in_worker,
+        f"{_UPDATER}.release_memory_occupation": _release,
+        f"{_UPDATER}.update_weights_from_disk": _load_from_disk,
+        f"{_UPDATER}.record_weight_version_after_update": _note_other_update,
+    }
+    for target, hook in hooks.items():
+        HookRegistry.register(target, hook, HookType.AROUND)

@@ -1,0 +1,111 @@
+"""The consumer in one of SGLang's workers. Importing this does not import SGLang."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from weightsync._consumer.consumer import Consumer
+from weightsync._consumer.update import Update
+from weightsync._errors import AbortedError, InvalidError, MismatchError
+from weightsync.integrations._models import DAMAGED
+from weightsync.integrations._polling import polled
+
+if TYPE_CHECKING:
+    from weightsync.integrations.sglang._model import SglangRecorder
+
+
+class Worker:
+    """The hooks keep its public flags true to what SGLang does to the weights."""
+
+    def __init__(self) -> None:
+        self.has_written = False
+        """In the present request."""
+        self.is_damaged = False
+        self.is_released = False
+        """The weights' addresses are unmapped, so a write would end the CUDA context."""
+        self.is_discarded = False
+        """They were released with no copy kept, and have not been loaded since."""
+        self.is_replaced = False
+        """One of SGLang's own routes has written to them since our last full update."""
+        self._is_from_checkpoint: bool | None = None
+        self._has_defaults = True
+        self._spoilt: set[str] = set()
+        """The recorder's, which must outlive it."""
+        self._consumer: Consumer | None = None
+        self._options: dict[str, Any] = {}
+        self._recorder: SglangRecorder | None = None
+
+    def note_checkpoint(self, is_held: bool) -> None:
+        """Whether the weights that no update writes are a checkpoint's from now on."""
+        self._is_from_checkpoint = self._has_defaults = is_held
+        self._spoilt.clear()
+
+    def run(self, model: Any, device: Any, step: str, **arguments: Any) -> None:
+        if step == "connect":
+            self._connect(device, **arguments)
+        elif step == "cancel":
+            self._cancel()
+        else:
+            self._take(model, device, step == "transfer", **arguments)
+
+    def _connect(self, device: Any, settings: dict[str, Any], options: dict[str, Any]) -> None:
+        from sglang.srt.runtime_context import get_model, get_parallel
+
+        parallel, engine = get_parallel(), settings["name"]
+        place = {"replica": engine, "rank": parallel.tp_rank, "world_size": parallel.tp_size}
+        settings = {"device": device, **settings, **place, "name": f"{engine}/{parallel.tp_rank}"}
+        consumer = Consumer(framework="torch", **settings)
+        if self._consumer is not None:
+            self._consumer.close()
+        self._consumer = consumer
+        if self._is_from_checkpoint is None:
+            self.note_checkpoint(get_model().load_format != "dummy")
+        if options != self._options:
+            self._options, self._recorder = options, None
+
+    def _cancel(self) -> None:
+        if self.is_damaged:
+            raise AbortedError(DAMAGED)
+        if self.is_released or self.is_discarded:
+            raise AbortedError("the weights were released, so there is no version to go back to")
+
+    def _take(self, model: Any, device: Any, writes: bool, version: int, seconds: float) -> None:
+        from weightsync.integrations.sglang._model import SglangRecorder, restore_cache_scales
+
+        if self._consumer is None:
+            raise InvalidError("this worker has not been connected to a trainer")
+        with polled(self._consumer, version) as update:
+            self._check_weights(update)
+            if not self._has_defaults:
+                restore_cache_scales(model)
+                self._has_defaults = True
+            if self._recorder is None or self._recorder.model is not model:
+                self._recorder = SglangRecorder(model, device, **self._options)
+            self._recorder.is_from_checkpoint = bool(self._is_from_checkpoint)
+            self._recorder._spoilt = self._spoilt
+            if not writes:
+                self._recorder.check(update, seconds=seconds)
+                return
+            try:
+                self._recorder.apply(update, seconds=seconds)
+            except BaseException:
+                self.has_written = self._consumer.dirty
+                self.is_damaged |= self.has_written
+                raise
+        self.has_written = True
+        self.is_damaged = self.is_discarded = self.is_replaced = False
+
+    def _check_weights(self, update: Update) -> None:
+        if self.is_released:
+            raise InvalidError(
+                'SGLang\'s weights are released; call /resume_memory_occupation for "weights" first'
+            )
+        if update.partial and (self.is_damaged or self.is_discarded or self.is_replaced):
+            raise MismatchError(
+                "SGLang's weights were released or overwritten since the last update, so a partial "
+                "one has nothing to build on; send every tensor, without partial"
+            )
+
+
+# SGLang gives a loader no place for state, and each worker is a process.
+worker = Worker()

@@ -1,0 +1,151 @@
+"""vLLM: its server's steps for a driver, and the plugin that registers the backend.
+
+Importing this does not import vLLM.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NoReturn, get_args
+
+from weightsync._checks import checked_integer
+from weightsync._errors import InvalidError, UnsupportedError
+from weightsync.integrations import _models
+from weightsync.integrations._driver.deadlines import Deadline
+from weightsync.integrations._driver.engine import Engine
+from weightsync.integrations._driver.report import EngineError
+from weightsync.integrations.vllm._core import CANCEL, CHECK, UPDATE, install
+
+__all__ = ["Vllm", "register"]
+
+_BACKEND = "weightsync"
+_RELEASES = ("0.35", "0.36")
+_PauseMode = Literal["abort", "wait", "keep"]
+_NOT_FOUND = 404
+_RETRY_SECONDS = 0.2
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point, which vLLM calls in each of its processes."""
+    import vllm
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory as Factory
+
+    # vLLM may load its plugins more than once, and refuses a name that it has.
+    if _BACKEND in Factory._registry:
+        return
+    if refusal := _models.release_refusal("vLLM", vllm.__version__, _RELEASES):
+        # Only an engine that asks for this backend is refused.
+        def refuse() -> NoReturn:
+            raise UnsupportedError(refusal)
+
+        Factory._registry[_BACKEND] = refuse
+        return
+    from vllm.v1.engine.core import EngineCore
+
+    install(EngineCore, _BACKEND)
+    worker = "weightsync.integrations.vllm._worker"
+    Factory.register_engine(_BACKEND, worker, "WeightsyncTransferEngine")
+
+
+class Vllm(Engine):
+    """A server with VLLM_SERVER_DEV_MODE=1 and the weight-transfer backend "weightsync".
+
+    `pause_mode` is what becomes of the requests in flight: they are aborted, waited for, or kept
+    and continued with the new weights. `workers` is how many this server has, where that is not all
+    of its data-parallel group's, as behind an external load balancer. `ignore` and `spare` are as
+    for `layouts.Recorder`.
+    """
+
+    guards_weights = True
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        name: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        pause_mode: _PauseMode = "abort",
+        workers: int | None = None,
+        ignore: str | Iterable[str] = (),
+        spare: str | Iterable[str] = (),
+    ) -> None:
+        super().__init__(url, name=name, headers=headers)
+        if pause_mode not in get_args(_PauseMode):
+            raise InvalidError(f"pause_mode must be abort, wait or keep, not {pause_mode!r}")
+        self._pause_mode = pause_mode
+        self._workers = None if workers is None else checked_integer("workers", workers, 1)
+        self._patterns = {
+            "ignore": _models.checked_patterns("ignore", ignore),
+            "spare": _models.checked_patterns("spare", spare),
+        }
+        self._is_cleared = self._has_ended = False
+        self._world_size = 0
+
+    def connect(self, settings: Mapping[str, Any], deadline: Deadline) -> int:
+        try:
+            workers = self.request("/get_world_size", deadline, method="GET")["world_size"]
+        except EngineError as error:
+            if error.status == _NOT_FOUND:
+                remedy = "start vLLM with VLLM_SERVER_DEV_MODE=1, and give its URL without /v1"
+                raise EngineError(f"{error}; {remedy}") from None
+            raise
+        self._world_size = int(workers)
+        init_info = {**settings, **self._patterns}
+        self.request("/init_weight_transfer_engine", deadline, {"init_info": init_info})
+        return self._workers or self._world_size
+
+    def check(self, version: int, deadline: Deadline) -> None:
+        update_info = {"version": version, "seconds": deadline.left()}
+        self.request("/collective_rpc", deadline, {"method": CHECK, "args": [update_info]})
+
+    def pause(self, deadline: Deadline) -> None:
+        self._has_ended = False
+        # vLLM lends an update its cache's memory only after a pause that has cleared the cache.
+        self._is_cleared = self.deadlines.reset_cache is not None
+        path = f"/pause?mode={self._pause_mode}&clear_cache="
+        try:
+            self.request(path + str(self._is_cleared).lower(), deadline)
+        except EngineError as error:
+            # A KV connector refuses while it is moving blocks.
+            if "Failed to reset" not in str(error):
+                raise
+            self._is_cleared = False
+            self.request(path + "false", deadline)
+
+    def transfer(self, version: int, deadline: Deadline) -> None:
+        steps, self._has_ended = self.deadlines, False
+        may_end = steps.finish and steps.set_version and not (steps.reset_cache and self._has_cache)
+        # The producer hears of each worker's failure.
+        update_info = {"version": version, "seconds": deadline.left()}
+        body = {"method": UPDATE, "args": [update_info, self._world_size if may_end else 0]}
+        answer = self.request("/collective_rpc", deadline, body)
+        self._has_ended = answer["results"][0]["has_ended"]
+
+    @property
+    def _has_cache(self) -> bool:
+        return not self._is_cleared or self.deadlines.pause is None
+
+    def finish(self, deadline: Deadline) -> None:
+        if not self._has_ended:
+            self.request("/finish_weight_update", deadline)
+
+    def cancel(self, deadline: Deadline) -> None:
+        self.request("/collective_rpc", deadline, {"method": CANCEL})
+
+    def reset_cache(self, deadline: Deadline) -> None:
+        if not self._has_cache:
+            return
+        # A KV connector would give the old prefixes back.
+        path = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
+        while self.request(path, deadline) == {"success": False}:
+            time.sleep(_RETRY_SECONDS)
+        # An image's embeddings depend on the weights too.
+        self.request("/reset_encoder_cache", deadline)
+
+    def set_version(self, version: int, deadline: Deadline) -> None:
+        if not self._has_ended:
+            self.request("/update_weight_version", deadline, {"new_version": str(version)})
+
+    def resume(self, deadline: Deadline) -> None:
+        self.request("/resume", deadline)

@@ -1,0 +1,223 @@
+"""vLLM's weight-transfer backend "weightsync", which runs in each of an engine's workers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.config import set_current_vllm_config
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.logger import init_logger
+
+from weightsync._consumer.consumer import Consumer
+from weightsync._consumer.update import Update
+from weightsync._errors import (
+    AbortedError,
+    Error,
+    InvalidError,
+    SettingsError,
+    reason_for_peer,
+)
+from weightsync.integrations._models import DAMAGED
+from weightsync.integrations._polling import polled
+from weightsync.integrations.vllm._core import WorkerState
+from weightsync.integrations.vllm._defaults import restore_defaults
+from weightsync.integrations.vllm._model import VllmRecorder
+
+# vLLM shows only the loggers under its own name.
+_log = init_logger("vllm.weightsync")
+
+_PLACE_KEYS = ("replica", "rank", "world_size")
+
+
+@dataclass
+class InitInfo(WeightTransferInitInfo):  # type: ignore[misc]
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The consumer's, and `ignore` and `spare`. `name` is the engine's."""
+    raise_errors: bool = True
+    """Otherwise a failure is only logged."""
+
+
+@dataclass
+class UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
+    version: int | None = None
+    """Any other is refused. None takes whichever is offered."""
+    timeout: float | None = None
+    """Seconds to wait for the offer, by default `accept_timeout`."""
+    seconds: float = 600
+    """How long recording, loading and repacking may take."""
+    raise_errors: bool = True
+    """Otherwise a failure is only logged, and told to the producer."""
+
+
+def _weights_are_asleep() -> bool:
+    """Their addresses are then unmapped, and a write would be the end of the CUDA context."""
+    cumem = sys.modules.get("vllm.device_allocator.cumem")
+    allocator = cumem and cumem.CuMemAllocator.instance
+    allocations = allocator.pointer_to_data.values() if allocator else ()
+    return any(each.tag == "weights" and each.is_asleep for each in allocations)
+
+
+def _place_of(config: Any, engine: str) -> dict[str, Any]:
+    """A replica is the workers that hold one model together."""
+    parallel = config.parallel_config
+    group, rank, size = parallel.data_parallel_index, parallel.rank, parallel.world_size
+    name = f"{engine}/{group}.{rank}"
+    if parallel.data_parallel_size == 1 or not config.model_config.is_moe:
+        return {"name": name, "replica": f"{engine}/{group}", "rank": rank, "world_size": size}
+    # Data-parallel ranks share the experts out, even if each has a server of its own.
+    if parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb:
+        engine = f"vllm-{parallel.data_parallel_master_ip}:{parallel.data_parallel_rpc_port}"
+    world_size = parallel.data_parallel_size * size
+    return {"name": name, "replica": engine, "rank": group * size + rank, "world_size": world_size}
+
+
+class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
+    """Each `update_weights` takes one whole version.
+
+    vLLM's reload lies within that call, not between `start_weight_update` and
+    `finish_weight_update`. So an update that never starts leaves the model as it was, and a commit
+    means that the model can serve.
+    """
+
+    init_info_cls = InitInfo
+    update_info_cls = UpdateInfo
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.consumer: Consumer | None = None
+        self._spoilt: dict[Any, set[str]] = {}
+        """For each model, its recorder's, which must outlive that."""
+        self.note_checkpoint(self.vllm_config.load_config.load_format != "dummy")
+        self._served = self.model
+        self._patterns: dict[str, Any] = {}
+        self._recorders: dict[Any, VllmRecorder] = {}
+        self._damaged: set[Any] = set()
+        self._has_written = False
+        self._error = ""
+
+    def note_checkpoint(self, is_held: bool) -> None:
+        """The engine's core calls it when the weights are discarded, or loaded from a file."""
+        self._is_from_checkpoint = self._has_defaults = is_held
+        self._spoilt.clear()
+
+    def take_state(self) -> WorkerState:
+        """For the engine's core."""
+        state = WorkerState(self._error, self._has_written, bool(self._damaged))
+        self._error, self._has_written = "", False
+        return state
+
+    @contextmanager
+    def _reporting(self, raise_errors: bool) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if raise_errors:
+                raise
+            self._error = reason_for_peer(error).decode()
+            _log.error("weightsync: %s", self._error, exc_info=not isinstance(error, Error))
+
+    def parse_init_info(self, init_dict: dict[str, Any]) -> InitInfo:
+        settings = dict(init_dict)
+        raise_errors = settings.pop("raise_errors", True)
+        return InitInfo(settings, raise_errors)
+
+    def init_transfer_engine(self, init_info: InitInfo) -> None:
+        with self._reporting(init_info.raise_errors):
+            self._connect(dict(init_info.settings))
+
+    def _connect(self, settings: dict[str, Any]) -> None:
+        for key in _PLACE_KEYS:
+            if key in settings:
+                raise SettingsError(f"{key} comes from vLLM's parallel layout; leave it out")
+        patterns = {key: settings.pop(key, ()) for key in ("ignore", "spare")}
+        engine = settings.pop("name", None) or f"vllm-{self.vllm_config.instance_id}"
+        settings.setdefault("device", self.device if self.device.type == "cuda" else "cpu")
+        consumer = Consumer(framework="torch", **_place_of(self.vllm_config, engine), **settings)
+        self.shutdown()
+        self.consumer = consumer
+        if patterns != self._patterns:
+            self._patterns, self._recorders = patterns, {}
+
+    def start_weight_update(self) -> None:
+        pass
+
+    def check(self, update_info: dict[str, Any]) -> None:
+        """Refuses the update on offer if its names or shapes are wrong, and writes nothing."""
+        with self._reporting(raise_errors=False), set_current_vllm_config(self.vllm_config):
+            self._take(UpdateInfo(**update_info), VllmRecorder.check)
+
+    def needs_memory(self, update_info: dict[str, Any]) -> bool:
+        """Whether the update on offer will take GPU memory."""
+        wanted = UpdateInfo(**update_info)
+        with self._reporting(raise_errors=False), self._offer(wanted) as update:
+            recorder = self._recorders.get(self._served)
+            return recorder is None or recorder.needs_memory(update)
+        return True
+
+    def receive_weights(self, update_info: UpdateInfo) -> None:
+        with self._reporting(update_info.raise_errors), set_current_vllm_config(self.vllm_config):
+            try:
+                consumer = self._take(update_info, VllmRecorder.apply)
+            except BaseException:
+                if self.consumer is not None and self.consumer.dirty:
+                    self._damaged.add(self.model)
+                    self._has_written = self.model is self._served
+                raise
+            self._damaged.discard(self.model)
+            self._has_written = self.model is self._served
+            # Its ring is on the GPU, in memory that vLLM's cache or a sleep may want back.
+            is_short = (
+                self.model_config.enable_sleep_mode
+                or self.vllm_config.cache_config.enable_extensible_kv_cache
+            )
+            if consumer.transport == "nccl" and is_short:
+                consumer.release()
+
+    def _offer(self, wanted: UpdateInfo) -> AbstractContextManager[Update]:
+        if self.consumer is None:
+            raise InvalidError("call init_weight_transfer_engine first, with the endpoint")
+        return polled(self.consumer, wanted.version, wanted.timeout)
+
+    def _take(self, wanted: UpdateInfo, how: Callable[..., None]) -> Consumer:
+        with self._offer(wanted) as update:
+            how(self._recorder(), update, seconds=wanted.seconds)
+        return update._consumer
+
+    def _recorder(self) -> VllmRecorder:
+        if _weights_are_asleep():
+            raise InvalidError("vLLM's weights are asleep; call /wake_up?tags=weights first")
+        if not self._has_defaults:
+            restore_defaults(self._served)
+            self._has_defaults = True
+        # During a draft model's update, `model` and `model_config` are the draft's.
+        if self.model not in self._recorders:
+            target = None if self.model is self._served else self._served
+            self._recorders[self.model] = VllmRecorder(
+                self.model,
+                self.model_config,
+                self.vllm_config,
+                self.device,
+                target,
+                **self._patterns,
+            )
+        recorder = self._recorders[self.model]
+        recorder.is_from_checkpoint = self._is_from_checkpoint
+        recorder._spoilt = self._spoilt.setdefault(self.model, set())
+        return recorder
+
+    def finish_weight_update(self) -> None:
+        if self.model in self._damaged:
+            raise AbortedError(DAMAGED)
+
+    def shutdown(self) -> None:
+        if self.consumer is not None:
+            self.consumer.close()
+            self.consumer = None
