@@ -94,7 +94,7 @@ static wsync_status run(int count, char **arguments, wsync_error *error) {
     int words = 0;
     options *given = NULL;
     TRY(find_command(count, arguments, &chosen, &words, error));
-    TRY(options_parse(chosen, count - words, arguments + words, &given, error));
+    TRY(options_parse(chosen, count - words + 1, arguments + words - 1, &given, error));
     wsync_status status = WSYNC_OK;
     if (options_has(given, "help")) {
         options_print_help(given);

@@ -1,20 +1,23 @@
 #include "cli/options.h"
 
+#include <ctype.h>
 #include <errno.h>
+#include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <strings.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/settings/settings_value.h"
+#include "common/settings/settings_table.h"
 #include "common/settings/spelling.h"
 
 enum {
     MAX_OWN_FLAGS = 32,
     MAX_FLAGS = MAX_OWN_FLAGS + 4 + SETTINGS_COUNT,
-    NAME_BYTES = 64
+    NAME_BYTES = 64,
+    OPERAND_CODE = 1,
+    FIRST_FLAG_CODE = 256 /* getopt_long gives this plus the index of a flag */
 };
 
 typedef struct known_flag {
@@ -31,29 +34,28 @@ struct options {
     const char *operand;
 };
 
-static void spell(char *spelling, const char *name, size_t length) {
-    snprintf(spelling, NAME_BYTES, "%.*s", (int)length, name);
-    for (char *at = strchr(spelling, '_'); at; at = strchr(at, '_')) {
-        *at = '-';
+/* Changes a name, up to any "=", to lower case with dashes for underscores. */
+static void normalise(char *name) {
+    for (; *name && *name != '='; name++) {
+        *name = (char)(*name == '_' ? '-' : tolower((unsigned char)*name));
     }
 }
 
 /* Gives `count` for an unknown name. */
-static size_t index_of(const options *given, const char *name, size_t length) {
-    char spelling[NAME_BYTES];
-    spell(spelling, name, length);
+static size_t index_of(const options *given, const char *name) {
     size_t i = 0;
-    while (i < given->count && strcasecmp(given->flags[i].spelling, spelling) != 0) {
+    while (i < given->count && strcmp(given->flags[i].row.name, name) != 0) {
         i++;
     }
     return i;
 }
 
 static void add_flag(options *given, command_flag row, const setting_row *setting) {
-    if (index_of(given, row.name, strlen(row.name)) == given->count) {
+    if (index_of(given, row.name) == given->count) {
         known_flag *flag = &given->flags[given->count++];
         *flag = (known_flag){.row = row, .setting = setting};
-        spell(flag->spelling, row.name, strlen(row.name));
+        snprintf(flag->spelling, NAME_BYTES, "%s", row.name);
+        normalise(flag->spelling);
     }
 }
 
@@ -81,48 +83,50 @@ static void list_flags(options *given, const command *chosen) {
 }
 
 static wsync_status refuse_unknown(const options *given, const char *argument, wsync_error *error) {
-    const char *name = argument + strspn(argument, "-");
-    char spelling[NAME_BYTES];
-    spell(spelling, name, strcspn(name, "="));
+    char typed[NAME_BYTES];
+    snprintf(typed, sizeof typed, "%.*s", (int)strcspn(argument, "="), argument);
     const char *candidates[MAX_FLAGS];
     for (size_t i = 0; i < given->count; i++) {
         candidates[i] = given->flags[i].spelling;
     }
-    const char *nearest = spelling_nearest(spelling, candidates, given->count);
-    int length = (int)strcspn(argument, "=");
+    const char *nearest = spelling_nearest(typed + strspn(typed, "-"), candidates, given->count);
     if (nearest) {
-        return error_usage(error, "unknown flag %.*s; did you mean --%s?", length, argument,
-                           nearest);
+        return error_usage(error, "unknown flag %s; did you mean --%s?", typed, nearest);
     }
-    return error_usage(error, "unknown flag %.*s; see weightsync %s --help", length, argument,
+    return error_usage(error, "unknown flag %s; see weightsync %s --help", typed,
                        given->chosen->name);
 }
 
-/* Takes the flag at arguments[*at], and steps over its value if that is the next argument. */
-static wsync_status take_flag(options *given, int count, char **arguments, int *at,
+/* Takes the flag in `argument`, for which getopt_long has just given `code`. */
+static wsync_status take_flag(options *given, int code, const char *argument, char **arguments,
                               wsync_error *error) {
-    const char *argument = strcmp(arguments[*at], "-h") == 0 ? "--help" : arguments[*at];
-    size_t length = strcspn(argument, "=");
-    size_t index = argument[1] == '-' ? index_of(given, argument + 2, length - 2) : given->count;
-    if (index == given->count) {
+    int index = (code == '?' || code == ':' ? optopt : code) - FIRST_FLAG_CODE;
+    known_flag *flag = index >= 0 ? &given->flags[index] : NULL;
+    /* getopt_long accepts abbreviations, which a new flag could make ambiguous. */
+    if (!flag || strcspn(argument, "=") != strlen("--") + strlen(flag->spelling)) {
         return refuse_unknown(given, argument, error);
     }
-    known_flag *flag = &given->flags[index];
-    const char *next = *at + 1 < count ? arguments[*at + 1] : NULL;
-    if (argument[length] == '=') {
-        if (!flag->row.value && !flag->setting) {
-            return error_usage(error, "--%s takes no value", flag->spelling);
-        }
-        flag->value = argument + length + 1;
-    } else if (next && strncmp(next, "--", 2) != 0 &&
-               (flag->row.value || (flag->setting && next[0] != '-'))) {
-        flag->value = arguments[++*at];
-    } else if (flag->row.value) {
+    if (code == '?') {
+        return error_usage(error, "--%s takes no value", flag->spelling);
+    }
+    /* It also takes the next flag as the value, if the value was left out. */
+    if (code == ':' || (optarg == arguments[optind - 1] && strncmp(optarg, "--", 2) == 0)) {
         return error_usage(error, "--%s needs a value: --%s %s", flag->spelling, flag->spelling,
                            flag->row.value);
-    } else {
-        flag->value = "true";
     }
+    /* It finds an optional value only after "=", but "--digest false" is allowed too. */
+    const char *next = arguments[optind];
+    bool takes_next = !optarg && flag->setting && next && next[0] != '-';
+    flag->value = takes_next ? arguments[optind++] : optarg ? optarg : "true";
+    return WSYNC_OK;
+}
+
+static wsync_status take_operand(options *given, const char *argument, wsync_error *error) {
+    if (!given->chosen->operand || given->operand) {
+        return error_usage(error, "unexpected argument \"%s\"; see weightsync %s --help", argument,
+                           given->chosen->name);
+    }
+    given->operand = argument;
     return WSYNC_OK;
 }
 
@@ -143,21 +147,34 @@ static wsync_status check_required(const options *given, wsync_error *error) {
 
 static wsync_status take_arguments(options *given, int count, char **arguments,
                                    wsync_error *error) {
-    bool flags_ended = false;
-    for (int at = 0; at < count; at++) {
-        if (!flags_ended && strcmp(arguments[at], "--") == 0) {
-            flags_ended = true;
-        } else if (!flags_ended && arguments[at][0] == '-') {
-            TRY(take_flag(given, count, arguments, &at, error));
-        } else if (given->chosen->operand && !given->operand) {
-            given->operand = arguments[at];
-        } else {
-            return error_usage(error, "unexpected argument \"%s\"; see weightsync %s --help",
-                               arguments[at], given->chosen->name);
+    struct option table[MAX_FLAGS + 1] = {0};
+    for (size_t i = 0; i < given->count; i++) {
+        const known_flag *flag = &given->flags[i];
+        int takes = flag->row.value ? required_argument
+                    : flag->setting ? optional_argument
+                                    : no_argument;
+        table[i] = (struct option){flag->spelling, takes, NULL, FIRST_FLAG_CODE + (int)i};
+    }
+    for (int code = 0; code != -1 && optind < count;) {
+        char *argument = arguments[optind];
+        if (argument[0] == '-') {
+            normalise(argument);
+        }
+        /* "-" keeps the arguments in order, and ":" leaves the messages to us. */
+        code = getopt_long(count, arguments, "-:h", table, NULL);
+        if (code == 'h') {
+            given->flags[index_of(given, "help")].value = "true";
+        } else if (code == OPERAND_CODE && argument[0] != '-') {
+            TRY(take_operand(given, argument, error));
+        } else if (code != -1) {
+            TRY(take_flag(given, code, argument, arguments, error));
         }
         if (options_has(given, "help")) {
             return WSYNC_OK;
         }
+    }
+    while (optind < count) {
+        TRY(take_operand(given, arguments[optind++], error));
     }
     return check_required(given, error);
 }
@@ -219,7 +236,7 @@ bool options_has(const options *given, const char *name) {
 }
 
 const char *options_text(const options *given, const char *name) {
-    size_t index = index_of(given, name, strlen(name));
+    size_t index = index_of(given, name);
     return index < given->count ? given->flags[index].value : NULL;
 }
 

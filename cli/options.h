@@ -7,6 +7,8 @@
 
 #include "cli/command.h"
 
+/* Once in a process, since getopt_long keeps its place in globals. As in argv, arguments[0] is
+ * skipped and arguments[count] is NULL. The names of flags are changed to their usual spelling. */
 WSYNC_MUST_USE wsync_status options_parse(const command *chosen, int count, char **arguments,
                                           options **given, wsync_error *error);
 void options_destroy(options *given);

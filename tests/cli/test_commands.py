@@ -20,6 +20,15 @@ def test_help_lists_the_commands_and_their_settings(start):
         (["produce"], "--model"),
         (["produce", "--model", "x", "--chunk-sise", "1"], "--chunk-size"),
         (["produce", "--model", "x", "--slots", "many"], "many"),
+        (["config", "--slot", "3"], "unknown flag --slot; did you mean --slots?"),
+        (["config", "--de=1"], "unknown flag --de;"),
+        (["config", "-json"], "unknown flag -json; did you mean --json?"),
+        (["config", "--slots"], "--slots needs a value: --slots N"),
+        (["config", "--name", "--json"], "--name needs a value: --name NAME"),
+        (["config", "--json=yes"], "--json takes no value"),
+        (["config", "--json", "yes"], 'unexpected argument "yes"'),
+        (["keygen", "-"], "unknown flag -;"),
+        (["keygen", "one", "--", "--two"], 'unexpected argument "--two"'),
         (["consume", "--output", "x", "--updates", "-1"], "--updates"),
         (["config", "--config", "absent.yaml"], "absent.yaml"),
         (["bench", "sync", "--model", "gpt-9"], "qwen3-8b"),
@@ -31,6 +40,14 @@ def test_help_lists_the_commands_and_their_settings(start):
 )
 def test_bad_usage_exits_with_2(start, arguments, text):
     assert text in start(*arguments).failure(code=2)
+
+
+def test_a_flag_may_be_spelt_in_several_ways(start):
+    flags = "--Chunk_Size=1KiB --slots 2 --slots 3 --digest false --cast --verify=on --name=--A_b"
+    values = start("config", *flags.split(), "--json").finish().next_result()
+    keys = ["chunk_size", "slots", "digest", "cast", "verify", "name"]
+    assert [values[key] for key in keys] == [1024, 3, False, True, True, "--A_b"]
+    assert "--chunk-size" in start("produce", "-h", "--unknown").finish().output
 
 
 def test_a_flag_of_the_other_side_is_not_ignored_in_silence(start, output):
