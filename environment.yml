@@ -19,6 +19,9 @@ dependencies:
   - yaml
   - zeromq
   - zstd
+  - pip:
+      # For DLPack's header.
+      - apache-tvm-ffi~=0.1.11
 variables:
   # This environment has no inih, so its builds read settings files only as YAML.
   WEIGHTSYNC_INI: "OFF"

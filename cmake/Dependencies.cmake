@@ -32,6 +32,9 @@ if(missing)
                       "  apt-get install ${missing}\n"
                       "Without root, use a wheel or the conda environment of environment.yml.")
 endif()
+# Only checkpoints and the program use JSON, so the library does not link jansson.
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+list(REMOVE_ITEM modules jansson)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${modules})
 
 # Debian 13's msgpack-c.pc names the relative folder "include", which CMake refuses.

@@ -33,7 +33,8 @@ set_source_files_properties(common/base/version.c PROPERTIES
 # Only it reads and writes checkpoints.
 weightsync_sources(checkpoint_sources checkpoint)
 add_library(weightsync_internal STATIC ${checkpoint_sources})
-target_link_libraries(weightsync_internal PUBLIC weightsync_objects weightsync_dependencies)
+target_link_libraries(weightsync_internal PUBLIC weightsync_objects weightsync_dependencies
+                                                 PkgConfig::JANSSON)
 set_target_properties(weightsync_internal PROPERTIES LINKER_LANGUAGE C)
 
 set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)

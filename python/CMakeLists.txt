@@ -1,18 +1,30 @@
 # The extension. pip installs it with the program. Any other build lays the package out in `site`,
-# for use with PYTHONPATH, if Python's headers are there.
+# for use with PYTHONPATH, if Python's and DLPack's headers are there.
 if(SKBUILD)
   set(need REQUIRED)
+  set(level FATAL_ERROR)
 else()
   set(need QUIET)
+  set(level NOTICE)
 endif()
 find_package(Python 3.10 ${need} COMPONENTS Interpreter Development.Module)
 if(NOT Python_FOUND)
   return()
 endif()
 
+execute_process(COMMAND ${Python_EXECUTABLE} -c "from importlib.metadata import distribution
+print(distribution('apache-tvm-ffi').locate_file('tvm_ffi/include'), end='')"
+                OUTPUT_VARIABLE dlpack ERROR_QUIET)
+if(NOT EXISTS "${dlpack}/dlpack/dlpack.h")
+  message(${level} "The Python extension is not built, since it needs DLPack's header. To get it:\n"
+                   "  ${Python_EXECUTABLE} -m pip install apache-tvm-ffi")
+  return()
+endif()
+
 weightsync_sources(sources python/extension)
 Python_add_library(weightsync_python MODULE ${sources})
-target_link_libraries(weightsync_python PRIVATE weightsync_internal)
+target_include_directories(weightsync_python SYSTEM PRIVATE ${dlpack})
+target_link_libraries(weightsync_python PRIVATE weightsync_objects)
 # Only the entry point is exported, so our CUDA runtime never meets PyTorch's.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/extension/exports.map)
 target_link_options(weightsync_python PRIVATE LINKER:--version-script=${exports})

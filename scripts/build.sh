@@ -8,6 +8,13 @@ scripts/setup.sh build
 if has ninja; then export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}; fi
 # The flags are read as a shell would, so that one may be quoted.
 eval "flags=($CMAKE_FLAGS)"
+# The extension takes DLPack's header from a Python package. pip installs that for its own builds.
+if [[ " $* " == *" weightsync_python "* ]]; then
+    scripts/setup.sh python
+    tools=$(realpath -m "$BUILD/dlpack-environment")
+    scripts/environment.sh "$tools" --no-deps "$(grep -o 'apache-tvm-ffi~[^"]*' pyproject.toml)" </dev/null
+    flags+=("-DPython_EXECUTABLE=$tools/bin/python")
+fi
 cmake -S . -B "$BUILD" --log-level=NOTICE "${flags[@]}"
 # A parent make would otherwise impose its own number of jobs.
 MAKEFLAGS=--no-print-directory cmake --build "$BUILD" --parallel "$JOBS" --target "$@"

@@ -27,17 +27,15 @@ tidy_sources() {
 }
 
 tidy() {
-    local python_headers
-    python_headers=$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("include"))')
     tidy_sources | xargs -n 4 -P "$JOBS" "$(llvm_tool clang-tidy)" --quiet -p "$BUILD" \
-        --extra-arg=-isystem"$python_headers" --extra-arg=-fno-caret-diagnostics
+        --extra-arg=-fno-caret-diagnostics
 }
 
 step clang-format check_format
-step layers scripts/layers.sh
+step layers "$PYTHON" scripts/layers.py
 step "ruff check" "$tools/bin/ruff" check --quiet
 step "ruff format" "$tools/bin/ruff" format --check --quiet
 step mypy "$tools/bin/mypy"
-step "compiler warnings" env CMAKE_FLAGS="$CMAKE_FLAGS -DWEIGHTSYNC_WERROR=ON" scripts/build.sh all
+step "compiler warnings" env CMAKE_FLAGS="$CMAKE_FLAGS -DWEIGHTSYNC_WERROR=ON" scripts/build.sh all weightsync_python
 step clang-tidy tidy
 finish

@@ -1,19 +1,19 @@
-/* Wraps memory that the library owns in a DLPack capsule, from which PyTorch makes a tensor. */
+#include "python/extension/borrow.h"
+
+#include "python/extension/dlpack_dtype.h"
 #include "python/extension/tensor.h"
 
-#include "python/extension/dlpack.h"
-
 typedef struct borrowed {
-    dlpack_managed managed; /* its context is the memory's owner, or NULL */
+    DLManagedTensor managed; /* its manager_ctx is the memory's owner, or NULL */
     int64_t shape[WSYNC_MAX_DIMS];
     int64_t strides[WSYNC_MAX_DIMS];
 } borrowed;
 
 /* Called from any thread, with or without the GIL. */
-static void delete_borrowed(dlpack_managed *managed) {
-    if (managed->context && Py_IsInitialized()) {
+static void delete_borrowed(DLManagedTensor *managed) {
+    if (managed->manager_ctx && Py_IsInitialized()) {
         PyGILState_STATE state = PyGILState_Ensure();
-        Py_DECREF((PyObject *)managed->context);
+        Py_DECREF((PyObject *)managed->manager_ctx);
         PyGILState_Release(state);
     }
     free(managed);
@@ -27,7 +27,7 @@ static void delete_if_unused(PyObject *capsule) {
 }
 
 static bool fill(borrowed *self, PyObject *arguments) {
-    dlpack_tensor *tensor = &self->managed.tensor;
+    DLTensor *tensor = &self->managed.dl_tensor;
     unsigned long long address = 0;
     int dtype = 0;
     int device = 0;
@@ -50,11 +50,11 @@ static bool fill(borrowed *self, PyObject *arguments) {
         row_major *= self->shape[i] ? self->shape[i] : 1;
     }
     tensor->data = as_pointer(address);
-    tensor->device_type = device == WSYNC_CPU ? DLPACK_CPU : DLPACK_CUDA;
-    tensor->device_index = device == WSYNC_CPU ? 0 : WSYNC_CUDA_ORDINAL(device);
+    tensor->device.device_type = device == WSYNC_CPU ? kDLCPU : kDLCUDA;
+    tensor->device.device_id = device == WSYNC_CPU ? 0 : WSYNC_CUDA_ORDINAL(device);
     tensor->shape = self->shape;
     tensor->strides = self->strides;
-    self->managed.context = owner == Py_None ? NULL : Py_NewRef(owner);
+    self->managed.manager_ctx = owner == Py_None ? NULL : Py_NewRef(owner);
     self->managed.deleter = delete_borrowed;
     return true;
 }

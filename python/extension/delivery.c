@@ -1,6 +1,8 @@
 /* The outcome of a snapshot. It needs no hold on its producer, and may outlive it. */
 #include "python/extension/producer.h"
 
+#include "python/extension/log.h"
+
 typedef struct delivery {
     PyObject ob_base;
     wsync_delivery *pointer;

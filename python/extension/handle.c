@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include "python/extension/log.h"
 #include "python/extension/settings.h"
 
 static PyTypeObject *base_type;

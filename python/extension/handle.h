@@ -31,7 +31,12 @@ typedef struct handle {
     PyObject *kept;         /* whatever must live until the library's handle is closed */
 } handle;
 
+bool handle_install(PyObject *module);
 PyTypeObject *handle_type(void);
+
+/* Subtypes that no other file uses, so they have no header. */
+bool consumer_install(PyObject *module);
+bool group_install(PyObject *module);
 
 /* A subtype's constructor. `arguments` is a settings file or None, and a dict of str to str. */
 PyObject *handle_open(PyTypeObject *type, const handle_kind *kind, PyObject *arguments);

@@ -1,8 +1,6 @@
-/* Carries the library's log to `logging`.
- *
- * The sink runs on the library's threads with its locks held, where waiting for the GIL could
+/* The sink runs on the library's threads with its locks held, where waiting for the GIL could
  * deadlock. So it only queues, without a lock, and Python's own threads deliver. */
-#include "python/extension/module.h"
+#include "python/extension/log.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -87,8 +85,7 @@ static void forget_in_child(void) {
     atomic_store(&offered, 0);
 }
 
-bool log_install(PyObject *module) {
-    (void)module;
+bool log_install(void) {
     PyObject *logging = PyImport_ImportModule("logging");
     logger = logging ? PyObject_CallMethod(logging, "getLogger", "s", "weightsync") : NULL;
     Py_XDECREF(logging);

@@ -1,4 +1,3 @@
-/* The module weightsync._native, and the conversions that all its files use. */
 #include "python/extension/module.h"
 
 static PyObject *make_error;
@@ -85,43 +84,10 @@ bool module_intern(PyObject **result, const char *text) {
     return *result != NULL;
 }
 
-/* DTYPES maps each dtype's name to its number and its width in bits. */
-static bool add_dtypes(PyObject *module) {
-    PyObject *dtypes = PyDict_New();
-    bool ok = dtypes != NULL;
-    for (wsync_dtype dtype = WSYNC_BOOL; ok && wsync_dtype_name(dtype); dtype++) {
-        PyObject *row = Py_BuildValue("iI", (int)dtype, wsync_dtype_bits(dtype));
-        ok = row && PyDict_SetItemString(dtypes, wsync_dtype_name(dtype), row) == 0;
-        Py_XDECREF(row);
-    }
-    ok = ok && PyModule_AddObjectRef(module, "DTYPES", dtypes) == 0;
-    Py_XDECREF(dtypes);
-    return ok;
-}
-
-static bool find_errors(void) {
+bool module_find_errors(void) {
     PyObject *errors = PyImport_ImportModule("weightsync._errors");
     make_error = errors ? PyObject_GetAttrString(errors, "from_status") : NULL;
     make_reason = make_error ? PyObject_GetAttrString(errors, "reason_for_peer") : NULL;
     Py_XDECREF(errors);
     return make_reason != NULL;
-}
-
-PyMODINIT_FUNC PyInit__native(void);
-
-PyMODINIT_FUNC PyInit__native(void) {
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "weightsync._native",
-                                     .m_size = -1};
-    PyObject *module = PyModule_Create(&definition);
-    if (module && find_errors() && add_dtypes(module) &&
-        PyModule_AddStringConstant(module, "VERSION", wsync_version()) == 0 &&
-        PyModule_AddIntMacro(module, DEFAULT_STREAM) == 0 && log_install(module) &&
-        tensor_install(module) && borrow_install(module) && table_install(module) &&
-        watch_install(module) && handle_install(module) && producer_install(module) &&
-        delivery_install(module) && consumer_install(module) && group_install(module) &&
-        stream_install(module) && settings_install(module)) {
-        return module;
-    }
-    Py_XDECREF(module);
-    return NULL;
 }

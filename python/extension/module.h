@@ -1,7 +1,8 @@
-/* What the files of the extension share. Include it first: it includes Python.h.
+/* Errors, text and types, for every file of the extension. Include it first: it includes Python.h.
  *
  * Every function here needs the GIL unless it says otherwise, and reports a failure as Python's own
- * do: NULL or false, with an exception set. Only the weightsync package calls the extension. */
+ * do: NULL or false, with an exception set. Only the weightsync package calls the extension.
+ * Each NAME_install adds one file's types and functions to the module. */
 #ifndef PYTHON_EXTENSION_MODULE_H
 #define PYTHON_EXTENSION_MODULE_H
 
@@ -11,24 +12,13 @@
 
 #include <weightsync/weightsync.h>
 
-/* Each adds its file's types and functions to the module. */
-bool borrow_install(PyObject *module);
-bool consumer_install(PyObject *module);
-bool delivery_install(PyObject *module);
-bool group_install(PyObject *module);
-bool handle_install(PyObject *module);
-bool log_install(PyObject *module);
-bool producer_install(PyObject *module);
-bool settings_install(PyObject *module);
-bool stream_install(PyObject *module);
-bool table_install(PyObject *module);
-bool tensor_install(PyObject *module);
-bool watch_install(PyObject *module);
-
 /* Adds a type to the module, and gives a reference that lasts. `base` is optional. */
 PyTypeObject *module_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base);
 /* The last step of a type's deallocator. */
 void module_free_object(PyObject *object);
+
+/* Imports weightsync._errors, which the next two functions need. */
+bool module_find_errors(void);
 
 /* Raises the subclass of weightsync.Error for `status`. Always gives NULL. */
 PyObject *module_raise(wsync_status status, const char *format, ...);
@@ -52,10 +42,5 @@ bool module_intern(PyObject **result, const char *text);
 static inline void *as_pointer(unsigned long long address) {
     return (void *)(uintptr_t)address;
 }
-
-/* Hands the queued log messages to `logging`. */
-bool log_flush(void);
-/* Queues only what the "weightsync" logger would now accept. */
-bool log_follow_level(void);
 
 #endif

@@ -1,11 +1,8 @@
-/* Notices any change to a tree of PyTorch modules, and while there is none, gives the tree's
- * tensors without walking it.
- *
- * Modules, dicts and tensors are remembered by address alone, so whatever the program drops is
+/* Modules, dicts and tensors are remembered by address alone, so whatever the program drops is
  * freed at once. That is safe because facts are checked from the root down: each proves that the
  * object which a later one speaks of is alive. If another object has taken its address, that one is
  * in the tree, so it is the one to use now. */
-#include "python/extension/module.h"
+#include "python/extension/module_cache.h"
 
 #include <dlfcn.h>
 
@@ -34,18 +31,18 @@ typedef struct facts {
     size_t capacity;
 } facts;
 
-typedef struct watch {
+typedef struct module_cache {
     PyObject ob_base;
     facts structure;
     facts persistence;
     facts hooks;       /* of state_dict; `structure` vouches for their modules */
     facts tensors;     /* only their values count; `structure` vouches for them */
     uint64_t verified; /* what `changes` was when `structure` last held; 0 for never */
-} watch;
+} module_cache;
 
 /* From 3.12 on, Python can report changes to dicts, which spares reading some ten cold cache lines
  * for each module. The calls are public but not in the stable ABI, so they are looked up. */
-static int (*watch_dict)(int watcher, PyObject *dict);
+static int (*report_changes_of)(int watcher, PyObject *dict);
 static int watcher;
 static uint64_t changes = 1;
 
@@ -65,7 +62,7 @@ static void find_watcher(void) {
     int (*add_watcher)(int (*)(int, PyObject *, PyObject *, PyObject *)) =
         dlsym(RTLD_DEFAULT, "PyDict_AddWatcher");
     watcher = add_watcher ? add_watcher(count_change) : -1;
-    watch_dict = watcher >= 0 ? dlsym(RTLD_DEFAULT, "PyDict_Watch") : NULL;
+    report_changes_of = watcher >= 0 ? dlsym(RTLD_DEFAULT, "PyDict_Watch") : NULL;
     PyErr_Clear(); /* there are only a few watchers, and others may have taken them all */
 }
 
@@ -76,8 +73,8 @@ static void forget(facts *known) {
     free(known->items);
 }
 
-static void watch_dealloc(PyObject *object) {
-    watch *self = (watch *)object;
+static void module_cache_dealloc(PyObject *object) {
+    module_cache *self = (module_cache *)object;
     forget(&self->structure);
     forget(&self->persistence);
     forget(&self->hooks);
@@ -128,8 +125,8 @@ static bool remember_size(facts *known, PyObject *dict) {
 
 /* Remembers one of a module's three dicts. Appends to `found` the key of each item that counts:
  * it is not None, and not in the optional set `transient`. */
-static bool remember_members(watch *self, PyObject *dict, PyObject *transient, bool are_tensors,
-                             PyObject *found) {
+static bool remember_members(module_cache *self, PyObject *dict, PyObject *transient,
+                             bool are_tensors, PyObject *found) {
     bool ok = remember_size(&self->structure, dict);
     PyObject *key = NULL;
     PyObject *value = NULL;
@@ -148,7 +145,7 @@ static bool remember_members(watch *self, PyObject *dict, PyObject *transient, b
 }
 
 /* An attribute that is added may replace state_dict. A hook that replaces another has a new key. */
-static bool remember_hooks(watch *self, PyObject *state) {
+static bool remember_hooks(module_cache *self, PyObject *state) {
     bool ok = remember_size(&self->structure, state);
     PyObject *names[] = {keys.hooks, keys.pre_hooks};
     for (size_t i = 0; ok && i < 2; i++) {
@@ -165,7 +162,8 @@ static bool remember_hooks(watch *self, PyObject *state) {
 }
 
 /* False with no exception if the module does not keep its members in dicts. */
-static bool remember_module(watch *self, PyObject *state, PyObject *tensors, PyObject *children) {
+static bool remember_module(module_cache *self, PyObject *state, PyObject *tensors,
+                            PyObject *children) {
     PyObject *parameters = remember_attribute(&self->structure, state, keys.parameters);
     PyObject *buffers = remember_attribute(&self->structure, state, keys.buffers);
     PyObject *modules = remember_attribute(&self->structure, state, keys.modules);
@@ -181,9 +179,9 @@ static bool remember_module(watch *self, PyObject *state, PyObject *tensors, PyO
 }
 
 /* Takes the root, or a child of a module that was added earlier. Gives the keys of its own tensors
- * and those of its children, or None if it cannot be watched. */
-static PyObject *watch_add(PyObject *object, PyObject *module) {
-    watch *self = (watch *)object;
+ * and those of its children, or None if it cannot be cached. */
+static PyObject *module_cache_add(PyObject *object, PyObject *module) {
+    module_cache *self = (module_cache *)object;
     PyObject *tensors = PyList_New(0);
     PyObject *children = PyList_New(0);
     PyObject *state = tensors && children ? PyObject_GenericGetDict(module, NULL) : NULL;
@@ -202,8 +200,8 @@ static PyObject *watch_add(PyObject *object, PyObject *module) {
     return result;
 }
 
-static bool watched(PyObject *dict) {
-    return !watch_dict || watch_dict(watcher, dict) == 0;
+static bool subscribe(PyObject *dict) {
+    return !report_changes_of || report_changes_of(watcher, dict) == 0;
 }
 
 static bool holds(const fact *known) {
@@ -214,9 +212,9 @@ static bool holds(const fact *known) {
     case FACT_OWNS:
         value = PyObject_GenericGetDict(known->subject, NULL);
         Py_XDECREF(value); /* the module still has it */
-        return value == known->value && watched(value);
+        return value == known->value && subscribe(value);
     case FACT_SIZE:
-        return PyDict_Size(known->subject) == known->number && watched(known->subject);
+        return PyDict_Size(known->subject) == known->number && subscribe(known->subject);
     case FACT_ITEM:
         return PyDict_Next(known->subject, &at, &key, &value) && key == known->key &&
                value == known->value;
@@ -239,12 +237,12 @@ static bool all_hold(const facts *known) {
     return true;
 }
 
-static bool is_unchanged(watch *self, PyObject *root, bool checks_hooks) {
+static bool is_unchanged(module_cache *self, PyObject *root, bool checks_hooks) {
     if (!self->structure.count || self->structure.items[0].subject != root) {
         return false;
     }
     /* Another module may have the old root's address while the old root's dict lives on. */
-    bool known = watch_dict && self->verified == changes && holds(&self->structure.items[0]);
+    bool known = report_changes_of && self->verified == changes && holds(&self->structure.items[0]);
     if (!known && !all_hold(&self->structure)) {
         return false;
     }
@@ -255,8 +253,8 @@ static bool is_unchanged(watch *self, PyObject *root, bool checks_hooks) {
 /* Takes the root, and whether hooks may have changed. Gives a new list of the tensors under it, or
  * None if anything has changed. No Python code runs between the check and taking the references, so
  * no other thread can come between them. */
-static PyObject *watch_tensors(PyObject *object, PyObject *arguments) {
-    watch *self = (watch *)object;
+static PyObject *module_cache_tensors(PyObject *object, PyObject *arguments) {
+    module_cache *self = (module_cache *)object;
     PyObject *root = NULL;
     int checks_hooks = 0;
     if (!PyArg_ParseTuple(arguments, "Op", &root, &checks_hooks)) {
@@ -281,18 +279,18 @@ static PyObject *watch_tensors(PyObject *object, PyObject *arguments) {
     return list;
 }
 
-bool watch_install(PyObject *module) {
+bool module_cache_install(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"add", watch_add, METH_O, NULL},
-        {"tensors", watch_tensors, METH_VARARGS, NULL},
+        {"add", module_cache_add, METH_O, NULL},
+        {"tensors", module_cache_tensors, METH_VARARGS, NULL},
         {0},
     };
     static PyType_Slot slots[] = {{Py_tp_new, PyType_GenericNew},
-                                  {Py_tp_dealloc, watch_dealloc},
+                                  {Py_tp_dealloc, module_cache_dealloc},
                                   {Py_tp_methods, methods},
                                   {0}};
-    static PyType_Spec spec = {"weightsync._native.Watch", sizeof(watch), 0, Py_TPFLAGS_DEFAULT,
-                               slots};
+    static PyType_Spec spec = {"weightsync._native.Watch", sizeof(module_cache), 0,
+                               Py_TPFLAGS_DEFAULT, slots};
     find_watcher();
     return module_intern(&keys.buffers, "_buffers") && module_intern(&keys.modules, "_modules") &&
            module_intern(&keys.parameters, "_parameters") &&

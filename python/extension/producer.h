@@ -1,8 +1,11 @@
-/* What producer.c and delivery.c share. */
+/* The producer, and the deliveries of its snapshots. */
 #ifndef PYTHON_EXTENSION_PRODUCER_H
 #define PYTHON_EXTENSION_PRODUCER_H
 
 #include "python/extension/module.h"
+
+bool producer_install(PyObject *module);
+bool delivery_install(PyObject *module);
 
 PyObject *producer_describe_report(const wsync_report *report);
 

@@ -1,6 +1,6 @@
 #include "python/extension/settings.h"
 
-#include "common/settings/settings_value.h"
+#include "common/settings/settings_table.h"
 #include "common/transport/resources.h"
 
 bool settings_read(wsync_role role, PyObject *file, PyObject *values, wsync_settings **made) {

@@ -4,6 +4,8 @@
 
 #include "python/extension/module.h"
 
+bool settings_install(PyObject *module);
+
 /* *made starts as NULL, and the caller destroys it even after a failure. */
 bool settings_read(wsync_role role, PyObject *file, PyObject *values, wsync_settings **made);
 

@@ -1,8 +1,8 @@
-/* Waits for a GPU stream, for arrays whose framework does not order its work after that stream. */
-#include "python/extension/handle.h"
+#include "python/extension/stream.h"
 
 #include "common/device/device.h"
 #include "common/settings/settings.h"
+#include "python/extension/handle.h"
 
 static wsync_status wait_for_stream(wsync_device device, wsync_stream stream, int64_t timeout,
                                     waiter *cancel, wsync_error *error) {

@@ -29,6 +29,7 @@ typedef struct table {
     int64_t *sizes; /* each view's shape and strides, and then a shard's whole shape and offset */
 } table;
 
+bool table_install(PyObject *module);
 PyTypeObject *table_type(void);
 
 #endif

@@ -1,6 +1,6 @@
 #include "python/extension/tensor.h"
 
-#include "python/extension/dlpack.h"
+#include "python/extension/dlpack_dtype.h"
 
 /* Set by the package once the process has imported the framework. */
 typedef struct framework {
@@ -10,7 +10,7 @@ typedef struct framework {
 
 static framework torch;
 static framework numpy;
-static const dlpack_exchange *torch_exchange; /* if this PyTorch has one */
+static const DLPackExchangeAPI *torch_exchange; /* if this PyTorch has one */
 static PyObject *torch_parameter;
 
 static struct {
@@ -58,13 +58,13 @@ static bool check_ndim(PyObject *name, Py_ssize_t ndim) {
     return true;
 }
 
-static bool read_dlpack(PyObject *name, const dlpack_tensor *tensor, tensor_layout *layout) {
+static bool read_dlpack(PyObject *name, const DLTensor *tensor, tensor_layout *layout) {
     if (!check_ndim(name, tensor->ndim)) {
         return false;
     }
-    if (tensor->device_type == DLPACK_CUDA) {
-        layout->device = WSYNC_CUDA(tensor->device_index);
-    } else if (tensor->device_type == DLPACK_CPU || tensor->device_type == DLPACK_PINNED) {
+    if (tensor->device.device_type == kDLCUDA) {
+        layout->device = WSYNC_CUDA(tensor->device.device_id);
+    } else if (tensor->device.device_type == kDLCPU || tensor->device.device_type == kDLCUDAHost) {
         layout->device = WSYNC_CPU;
     } else {
         return refuse(name, "is neither in host memory nor in plain CUDA memory");
@@ -83,17 +83,18 @@ static bool read_dlpack(PyObject *name, const dlpack_tensor *tensor, tensor_layo
 
 static bool read_capsule(PyObject *name, PyObject *capsule, tensor_layout *layout) {
     if (PyCapsule_IsValid(capsule, "dltensor")) {
-        const dlpack_managed *managed = PyCapsule_GetPointer(capsule, "dltensor");
-        return read_dlpack(name, &managed->tensor, layout);
+        const DLManagedTensor *managed = PyCapsule_GetPointer(capsule, "dltensor");
+        return read_dlpack(name, &managed->dl_tensor, layout);
     }
-    const dlpack_versioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
-    if (!managed || managed->major != DLPACK_MAJOR) {
+    const DLManagedTensorVersioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+    if (!managed || managed->version.major != DLPACK_MAJOR_VERSION) {
         PyErr_Clear();
         return refuse(name, "was not exported in DLPack 1");
     }
     /* Writing to a copy would change nothing that the caller can see. */
-    layout->read_only = managed->flags & (DLPACK_READ_ONLY | DLPACK_COPIED);
-    return read_dlpack(name, &managed->tensor, layout);
+    layout->read_only =
+        managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED);
+    return read_dlpack(name, &managed->dl_tensor, layout);
 }
 
 static bool read_dtype(PyObject *object, const framework *owner, tensor_layout *layout) {
@@ -172,8 +173,8 @@ static bool read_torch(PyObject *name, PyObject *object, tensor_layout *layout) 
     if (!torch_exchange) {
         return read_torch_by_methods(name, object, layout);
     }
-    dlpack_tensor tensor;
-    if (torch_exchange->describe(object, &tensor) == 0) {
+    DLTensor tensor;
+    if (torch_exchange->dltensor_from_py_object_no_sync(object, &tensor) == 0) {
         return read_dlpack(name, &tensor, layout);
     }
     /* DLPack lacks its dtype, say. The slow way finds out, and the error then names the tensor. */
@@ -276,7 +277,7 @@ static bool find_stream(PyObject *object, wsync_device device, wsync_stream *str
         return call_for_number(object, attributes.is_pinned) == 0;
     }
     bool found =
-        torch_exchange->current_stream(DLPACK_CUDA, WSYNC_CUDA_ORDINAL(device), stream) == 0;
+        torch_exchange->current_work_stream(kDLCUDA, WSYNC_CUDA_ORDINAL(device), stream) == 0;
     *stream = *stream ? *stream : as_pointer(DEFAULT_STREAM);
     return found;
 }
@@ -284,14 +285,15 @@ static bool find_stream(PyObject *object, wsync_device device, wsync_stream *str
 bool tensor_is_ordinary(PyObject *name, PyObject *object, wsync_device gpu, tensor_layout *layout,
                         wsync_view *view, wsync_stream *stream) {
     PyTypeObject *type = Py_TYPE(object);
-    dlpack_tensor exported;
-    bool is_ordinary =
-        torch_exchange && (type == torch.type || (PyObject *)type == torch_parameter) &&
-        torch_exchange->describe(object, &exported) == 0 && read_dlpack(name, &exported, layout) &&
-        make_view(name, layout, view) && (layout->device == WSYNC_CPU || layout->device == gpu) &&
-        lies_in_its_storage(object, layout) &&
-        tensor_holds_its_values(object, TENSOR_TORCH, layout) &&
-        find_stream(object, layout->device, stream);
+    DLTensor exported;
+    bool is_ordinary = torch_exchange &&
+                       (type == torch.type || (PyObject *)type == torch_parameter) &&
+                       torch_exchange->dltensor_from_py_object_no_sync(object, &exported) == 0 &&
+                       read_dlpack(name, &exported, layout) && make_view(name, layout, view) &&
+                       (layout->device == WSYNC_CPU || layout->device == gpu) &&
+                       lies_in_its_storage(object, layout) &&
+                       tensor_holds_its_values(object, TENSOR_TORCH, layout) &&
+                       find_stream(object, layout->device, stream);
     PyErr_Clear();
     return is_ordinary;
 }
@@ -429,8 +431,11 @@ static PyObject *use_torch(PyObject *Py_UNUSED(module), PyObject *arguments) {
     torch_exchange = NULL;
     torch_parameter = Py_NewRef(parameter);
     if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
-        const dlpack_exchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-        torch_exchange = exchange->major == DLPACK_MAJOR && exchange->describe ? exchange : NULL;
+        const DLPackExchangeAPI *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+        torch_exchange = exchange->header.version.major == DLPACK_MAJOR_VERSION &&
+                                 exchange->dltensor_from_py_object_no_sync
+                             ? exchange
+                             : NULL;
     }
     adopt(&torch, type, dtypes);
     return Py_NewRef(Py_None);

@@ -24,6 +24,8 @@ typedef struct tensor_layout {
     int64_t strides[WSYNC_MAX_DIMS]; /* in elements */
 } tensor_layout;
 
+bool tensor_install(PyObject *module);
+
 tensor_kind tensor_kind_of(PyObject *object);
 
 /* `name` is a str, for errors. */

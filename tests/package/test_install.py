@@ -67,6 +67,13 @@ def test_a_library_defines_just_what_the_headers_declare(prefix, libdir, library
     assert set(re.findall(r"^\w+ \w (\S+)$", symbols, re.MULTILINE)) == set(declared)
 
 
+def test_only_the_program_needs_jansson(prefix, libdir):
+    assert "jansson" in run("readelf", "--dynamic", prefix / "bin/weightsync")
+    assert "jansson" not in run("readelf", "--dynamic", libdir / "libweightsync.so")
+    for description in [libdir / "pkgconfig/weightsync.pc", *libdir.glob("cmake/weightsync/*")]:
+        assert "jansson" not in description.read_text()
+
+
 @pytest.mark.parametrize("name", ["libweightsync.so", "weightsync"])
 def test_loading_needs_nothing_from_nvidia(prefix, name):
     binary = next(path for path in prefix.rglob(name) if path.is_file())
