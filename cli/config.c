@@ -3,7 +3,7 @@
 #include "cli/output.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"
-#include "common/settings/settings_value.h"
+#include "common/settings/settings_table.h"
 
 /* Sizes are in bytes and durations in seconds, as a bare number is when it is read back. */
 static json_t *json_of_setting(const setting_row *row, const settings *values) {

@@ -1,6 +1,6 @@
 /* Reading a patch. The layout is this end's own, and every number in the patch is checked against
  * it before it is used. */
-#include "common/delta/delta_blocks.h"
+#include "common/delta/delta.h"
 #include "kernels/cpu/delta_loops.h"
 
 typedef struct decoding {

@@ -1,6 +1,6 @@
 /* Changes become gaps and signed differences, each byte of which has a plane of its own. The upper
  * planes are then nearly all zero, and the lower ones each get their own Huffman table. */
-#include "common/delta/delta_blocks.h"
+#include "common/delta/delta.h"
 #include "kernels/cpu/delta_loops.h"
 
 typedef struct encoding {

@@ -5,7 +5,8 @@
 
 #include "common/base/identity.h"
 #include "common/base/memory.h"
-#include "common/device/device.h"
+#include "common/device/device_name.h"
+#include "kernels/delta.h"
 
 enum {
     MAX_GPUS = 128,

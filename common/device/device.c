@@ -1,10 +1,7 @@
 #include "common/device/device.h"
 
 #include <sched.h>
-#include <stdio.h>
 #include <string.h>
-
-#include "common/device/backends.h"
 
 /* A sleep overshoots by 50 us or more, which would be added to every chunk of an update. */
 #define SPIN_DURATION (50 * MILLISECOND)
@@ -84,23 +81,4 @@ wsync_status device_wait(wsync_device device, device_fence *fence, int64_t timeo
             clock_sleep(SLEEP_DURATION);
         }
     }
-}
-
-device_label device_name(wsync_device device) {
-    device_label label = {"cpu"};
-    if (device != WSYNC_CPU) {
-        snprintf(label.text, sizeof label.text, "cuda:%lld", (long long)device - 1);
-    }
-    return label;
-}
-
-device_label device_uuid_text(const gpu_uuid *uuid) {
-    device_label label = {"GPU"};
-    size_t used = strlen(label.text);
-    for (size_t i = 0; i < sizeof uuid->bytes; i++) {
-        bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
-        used += (size_t)snprintf(label.text + used, sizeof label.text - used, "%s%02x",
-                                 starts_group ? "-" : "", uuid->bytes[i]);
-    }
-    return label;
 }

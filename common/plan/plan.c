@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "common/plan/plan_fp8.h"
 #include "common/tensor/dtype.h"
 #include "common/tensor/view.h"
 
@@ -216,7 +215,8 @@ wsync_status plan_add(plan *self, const plan_copy *copy, byte_range range, wsync
     whole_box whole;
     TRY(describe(&whole, copy, error));
     if (copy->source.fp8.pass == FP8_FUSED &&
-        !plan_fp8_fuse(self, copy, part.end - part.begin == entry->bytes)) {
+        !plan_fp8_fuse(&self->fused, &self->gpu_table, copy,
+                       part.end - part.begin == entry->bytes)) {
         return error_no_memory(error);
     }
     bool on_host = copy->device == WSYNC_CPU;
@@ -266,7 +266,7 @@ void plan_reset(plan *self, bool bounces) {
     self->bounces = bounces;
     self->step_count = 0;
     self->chunk_count = 0;
-    self->fused_count = 0;
+    self->fused.count = 0;
     self->open_range = (byte_range){0, 0};
 }
 

@@ -5,8 +5,7 @@
 #ifndef COMMON_PLAN_PLAN_H
 #define COMMON_PLAN_PLAN_H
 
-#include "common/tensor/blocks.h"
-#include "kernels/fp8.h"
+#include "common/plan/plan_fp8.h"
 
 /* Host tensors reach a ring on a GPU through pinned memory, this much at a time. */
 #define PLAN_BOUNCE_BYTES (UINT64_C(8) << 20)
@@ -17,49 +16,12 @@ typedef struct byte_range {
     uint64_t end;
 } byte_range;
 
-/* Of a source whose floats are quantised on the way, or that is the scales which this leaves. */
-typedef struct plan_fp8 {
-    uint64_t scales; /* of the blocks that the floats touch, row-major */
-    fp8_pass pass;
-    const wsync_view *weights; /* the floats, if the source is the scales; its shape is unused */
-    region weights_cover;
-} plan_fp8;
-
-typedef struct plan_side {
-    uint64_t address; /* of its first element */
-    wsync_dtype dtype;
-    const int64_t *strides; /* NULL for row-major */
-    region covers;          /* of the whole tensor; with no dimensions, just what the entry does */
-    plan_fp8 fp8;
-} plan_side;
-
-/* One entry's copy. The source covers all of the entry; what the target does not is left out.
- * Digests weigh each element by its position in the whole tensor, so those of shards add up. */
-typedef struct plan_copy {
-    const manifest *tensors;
-    uint32_t tensor;
-    wsync_device device; /* that runs it */
-    plan_side source;
-    plan_side target;
-    bool store; /* false to compute digests only */
-    uint32_t source_digest;
-    uint32_t target_digest;
-} plan_copy;
-
 /* One launch. */
 typedef struct plan_step {
     bool on_gpu;
     byte_range range; /* that a host step covers */
     copy_batch batch;
 } plan_step;
-
-/* Scales that a copy of weights leaves behind. Those of a tensor are copied right after its
- * weights, so a few of these spare them a second reading. */
-#define PLAN_FUSED_MEMORY 8
-typedef struct plan_fused {
-    uint64_t scales;
-    blocks made;
-} plan_fused;
 
 /* Starts zeroed. */
 typedef struct plan {
@@ -73,18 +35,8 @@ typedef struct plan {
     size_t chunk_count;
     size_t chunk_capacity;
     byte_range open_range; /* of the host step being built; empty if there is none */
-    plan_fused fused[PLAN_FUSED_MEMORY];
-    size_t fused_count;
+    plan_fused_scales fused;
 } plan;
-
-static inline plan_side plan_side_of_view(const wsync_view *view) {
-    return (plan_side){
-        (uintptr_t)view->data, view->dtype, view->strides, region_of_view(view), {0}};
-}
-
-static inline plan_side plan_side_of_payload(const manifest_entry *entry) {
-    return (plan_side){entry->offset, entry->dtype, NULL, {0}, {0}};
-}
 
 static inline byte_range payload_range_of(const manifest_entry *entry) {
     return (byte_range){entry->offset, entry->offset + entry->bytes};

@@ -77,21 +77,23 @@ static bool add_scales(copy_table *table, const plan_fp8 *from, const blocks *ne
     return fp8_table_add(table, &box);
 }
 
-bool plan_fp8_fuse(plan *self, const plan_copy *copy, bool is_whole) {
+bool plan_fp8_fuse(plan_fused_scales *self, copy_table *table, const plan_copy *copy,
+                   bool is_whole) {
     const plan_fp8 *from = &copy->source.fp8;
     blocks part = part_copied(copy);
     if (from->weights == NULL) {
         if (is_whole) {
-            self->fused[self->fused_count++ % PLAN_FUSED_MEMORY] =
-                (plan_fused){from->scales, blocks_touched(blocks_region(&part))};
+            size_t at = self->count++ % PLAN_FUSED_MEMORY;
+            self->recent[at].scales = from->scales;
+            self->recent[at].made = blocks_touched(blocks_region(&part));
         }
         return true;
     }
-    for (size_t i = 0; i < SMALLER(self->fused_count, PLAN_FUSED_MEMORY); i++) {
-        if (self->fused[i].scales == from->scales &&
-            region_contains(blocks_region(&self->fused[i].made), blocks_region(&part))) {
+    for (size_t i = 0; i < SMALLER(self->count, PLAN_FUSED_MEMORY); i++) {
+        if (self->recent[i].scales == from->scales &&
+            region_contains(blocks_region(&self->recent[i].made), blocks_region(&part))) {
             return true;
         }
     }
-    return blocks_count(&part) == 0 || add_scales(&self->gpu_table, from, &part);
+    return blocks_count(&part) == 0 || add_scales(table, from, &part);
 }

@@ -76,7 +76,9 @@ typedef struct settings {
     void *observer_context;
 } settings;
 
-/* Valid until `source` next changes. */
-const settings *settings_values(const wsync_settings *source);
+/* Valid until `given` next changes. The values are the first member of a wsync_settings. */
+static inline const settings *settings_values(const wsync_settings *given) {
+    return (const settings *)given;
+}
 
 #endif

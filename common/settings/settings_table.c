@@ -1,7 +1,6 @@
 #include "common/settings/settings_table.h"
 
 #include "common/base/clock.h"
-#include "common/settings/settings_value.h"
 #include "common/settings/spelling.h"
 
 #define WORDS(...) ((const setting_word[]){__VA_ARGS__, {0}})

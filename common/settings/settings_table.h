@@ -3,26 +3,13 @@
 #ifndef COMMON_SETTINGS_SETTINGS_TABLE_H
 #define COMMON_SETTINGS_SETTINGS_TABLE_H
 
-#include "common/base/error.h"
-#include "common/settings/settings.h"
+#include "common/settings/settings_value.h"
 
 #define SETTING_ROLE(role) (1U << (role))
 
 enum {
     SETTINGS_COUNT = 30
 };
-
-typedef struct setting_type setting_type;
-
-typedef struct setting_row {
-    const char *key;           /* "chunk_size", whose flag is --chunk-size */
-    const char *hint;          /* "SIZE", for --help; NULL for a boolean, whose flag needs none */
-    const char *default_value; /* as wsync_settings_set takes it */
-    unsigned roles;            /* SETTING_ROLE of each role that reads it */
-    const char *help;          /* one line, in lower case, with no full stop */
-    const setting_type *type;
-    size_t offset; /* of its field in struct settings */
-} setting_row;
 
 extern const setting_row settings_table[SETTINGS_COUNT];
 

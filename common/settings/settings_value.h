@@ -3,7 +3,7 @@
 #define COMMON_SETTINGS_SETTINGS_VALUE_H
 
 #include "common/base/error.h"
-#include "common/settings/settings_table.h"
+#include "common/settings/settings.h"
 
 typedef enum setting_kind {
     SETTING_TEXT,
@@ -23,14 +23,24 @@ typedef struct setting_word {
     int64_t value;
 } setting_word;
 
-struct setting_type {
+typedef struct setting_type {
     setting_kind kind;
     size_t field_bytes;
     const char *expected;      /* completes "must be" */
     const setting_word *words; /* ends at a zeroed row; the first with a value is its spelling */
     int64_t least;             /* of a number, in bytes or nanoseconds if it has a unit */
     int64_t most;
-};
+} setting_type;
+
+typedef struct setting_row {
+    const char *key;           /* "chunk_size", whose flag is --chunk-size */
+    const char *hint;          /* "SIZE", for --help; NULL for a boolean, whose flag needs none */
+    const char *default_value; /* as wsync_settings_set takes it */
+    unsigned roles;            /* SETTING_ROLE of each role that reads it */
+    const char *help;          /* one line, in lower case, with no full stop */
+    const setting_type *type;
+    size_t offset; /* of its field in struct settings */
+} setting_row;
 
 /* Space around `text` is ignored. On failure `values` is unchanged. */
 WSYNC_MUST_USE wsync_status setting_parse(const setting_row *row, const char *text,

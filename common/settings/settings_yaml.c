@@ -3,7 +3,6 @@
 #include <yaml.h>
 
 #include "common/settings/settings_file.h"
-#include "common/settings/settings_value.h"
 
 enum {
     DEEPEST_NESTING = 16

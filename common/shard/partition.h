@@ -4,7 +4,7 @@
 #ifndef COMMON_SHARD_PARTITION_H
 #define COMMON_SHARD_PARTITION_H
 
-#include "common/shard/shard_map.h"
+#include "common/shard/shard_map_tables.h"
 
 typedef struct cell_holder {
     uint32_t rank;

@@ -4,9 +4,19 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/tensor/view.h"
-
 const int64_t region_start[WSYNC_MAX_DIMS];
+
+bool shapes_equal(int ndim, const int64_t *shape, int other_ndim, const int64_t *other_shape) {
+    if (ndim != other_ndim) {
+        return false;
+    }
+    for (int axis = 0; axis < ndim; axis++) {
+        if (shape[axis] != other_shape[axis]) {
+            return false;
+        }
+    }
+    return true;
+}
 
 bool regions_equal(region a, region b) {
     return shapes_equal(a.ndim, a.shape, b.ndim, b.shape) &&

@@ -22,6 +22,7 @@ static inline const int64_t *view_whole_shape(const wsync_view *view) {
     return view->global_shape != NULL ? view->global_shape : view->shape;
 }
 
+bool shapes_equal(int ndim, const int64_t *shape, int other_ndim, const int64_t *other_shape);
 bool regions_equal(region a, region b);
 /* Whether all of `inner` is in `outer`. The numbers of `inner` may be a peer's. */
 bool region_contains(region outer, region inner);

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "common/tensor/dtype.h"
-#include "common/tensor/region.h"
 
 wsync_status view_check_shape(wsync_dtype dtype, int ndim, const int64_t *shape, uint64_t *bytes,
                               wsync_error *error) {
@@ -99,18 +98,6 @@ wsync_status view_check(const wsync_view *view, bool needs_data, wsync_error *er
         error_add_context(error, "tensor %.300s", view->name);
     }
     return status;
-}
-
-bool shapes_equal(int ndim, const int64_t *shape, int other_ndim, const int64_t *other_shape) {
-    if (ndim != other_ndim) {
-        return false;
-    }
-    for (int axis = 0; axis < ndim; axis++) {
-        if (shape[axis] != other_shape[axis]) {
-            return false;
-        }
-    }
-    return true;
 }
 
 bool strides_are_row_major(int ndim, const int64_t *shape, const int64_t *strides) {

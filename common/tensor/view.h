@@ -2,7 +2,7 @@
 #ifndef COMMON_TENSOR_VIEW_H
 #define COMMON_TENSOR_VIEW_H
 
-#include "common/base/error.h"
+#include "common/tensor/region.h"
 
 /* Gives the size of a row-major tensor, or says what is wrong with its dtype or shape. */
 WSYNC_MUST_USE wsync_status view_check_shape(wsync_dtype dtype, int ndim, const int64_t *shape,
@@ -15,8 +15,6 @@ WSYNC_MUST_USE wsync_status view_check_place(const wsync_view *view, wsync_error
 
 /* Checks a caller's view. Without `needs_data`, a NULL `data` is allowed. */
 WSYNC_MUST_USE wsync_status view_check(const wsync_view *view, bool needs_data, wsync_error *error);
-
-bool shapes_equal(int ndim, const int64_t *shape, int other_ndim, const int64_t *other_shape);
 
 /* NULL strides, and those of a tensor with no elements, are row-major. */
 bool strides_are_row_major(int ndim, const int64_t *shape, const int64_t *strides);

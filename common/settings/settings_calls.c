@@ -1,12 +1,10 @@
-#include "common/settings/settings.h"
-
+/* The public calls, and which of a default, a file, a variable and an argument wins. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "common/base/log.h"
 #include "common/settings/settings_file.h"
-#include "common/settings/settings_value.h"
 
 #define VARIABLE_PREFIX "WEIGHTSYNC_"
 
@@ -29,7 +27,7 @@ typedef struct setting_origin {
 } setting_origin;
 
 struct wsync_settings {
-    settings values;
+    settings values; /* must come first; see settings_values */
     setting_origin origins[SETTINGS_COUNT];
     char formatted[SETTINGS_TEXT_BYTES];
 };
@@ -188,8 +186,4 @@ void wsync_settings_set_observer(wsync_settings *self, wsync_observer observer, 
         self->values.observer = observer;
         self->values.observer_context = context;
     }
-}
-
-const settings *settings_values(const wsync_settings *source) {
-    return &source->values;
 }

@@ -1,11 +1,11 @@
 /* What a patch's encoder and decoder share. A patch is a run of blocks, each for some neighbouring
  * tiles, which threads work on independently. */
-#ifndef COMMON_DELTA_DELTA_BLOCKS_H
-#define COMMON_DELTA_DELTA_BLOCKS_H
+#ifndef COMMON_DELTA_DELTA_CODEC_H
+#define COMMON_DELTA_DELTA_CODEC_H
 
 #include <zstd.h>
 
-#include "common/delta/delta.h"
+#include "common/delta/delta_layout.h"
 
 enum {
     /* Limits of the format, which bound a decoder's memory. */
@@ -39,18 +39,15 @@ typedef struct delta_worker {
     uint8_t plain[DELTA_MOST_PLAIN_BYTES];
 } delta_worker;
 
-/* A place in a walk over a layout's tiles. */
-typedef struct delta_tile {
-    const delta_run *run;
-    uint64_t number;
-    uint64_t offset; /* in the chunk */
-    uint32_t bytes;
-    uint32_t width;
-} delta_tile;
+/* The working memory of encoding or decoding. Starts zeroed. One thread at a time. */
+typedef struct delta_codec {
+    delta_block *blocks;
+    size_t block_count;
+    size_t block_capacity;
+    delta_worker *workers[COPY_MOST_THREADS];
+} delta_codec;
 
-/* The first is a search, and the second a step. Past the last tile they give one of no bytes. */
-delta_tile delta_tile_at(const delta_layout *layout, uint64_t number);
-delta_tile delta_tile_after(const delta_layout *layout, delta_tile tile);
+void delta_codec_destroy(delta_codec *self);
 
 /* Sets where each plane begins, and then the end, from the block's `counts`. */
 void delta_place_planes(const delta_layout *layout, const delta_block *block,

@@ -1,0 +1,46 @@
+/* One copy that is to be planned: which tensor, from where and to where. */
+#ifndef COMMON_PLAN_PLAN_COPY_H
+#define COMMON_PLAN_PLAN_COPY_H
+
+#include "common/tensor/manifest.h"
+#include "kernels/fp8.h"
+
+/* Of a source whose floats are quantised on the way, or that is the scales which this leaves. */
+typedef struct plan_fp8 {
+    uint64_t scales; /* of the blocks that the floats touch, row-major */
+    fp8_pass pass;
+    const wsync_view *weights; /* the floats, if the source is the scales; its shape is unused */
+    region weights_cover;
+} plan_fp8;
+
+typedef struct plan_side {
+    uint64_t address; /* of its first element */
+    wsync_dtype dtype;
+    const int64_t *strides; /* NULL for row-major */
+    region covers;          /* of the whole tensor; with no dimensions, just what the entry does */
+    plan_fp8 fp8;
+} plan_side;
+
+/* One entry's copy. The source covers all of the entry; what the target does not is left out.
+ * Digests weigh each element by its position in the whole tensor, so those of shards add up. */
+typedef struct plan_copy {
+    const manifest *tensors;
+    uint32_t tensor;
+    wsync_device device; /* that runs it */
+    plan_side source;
+    plan_side target;
+    bool store; /* false to compute digests only */
+    uint32_t source_digest;
+    uint32_t target_digest;
+} plan_copy;
+
+static inline plan_side plan_side_of_view(const wsync_view *view) {
+    return (plan_side){
+        (uintptr_t)view->data, view->dtype, view->strides, region_of_view(view), {0}};
+}
+
+static inline plan_side plan_side_of_payload(const manifest_entry *entry) {
+    return (plan_side){entry->offset, entry->dtype, NULL, {0}, {0}};
+}
+
+#endif
