@@ -114,7 +114,7 @@ static wsync_settings *configure(wsync_role role, const char *endpoint, const ch
 
 /* As in a publish, but that nothing is sent, and only with `encodes` are the changes read. */
 static double run_lane(lane *self, const source *listed, bool has_base, bool encodes) {
-    uint64_t chunks = route_chunk_count(&self->route, listed->sent.payload_bytes);
+    uint64_t chunks = ring_chunk_count(self->route.ring, listed->sent.payload_bytes);
     int64_t start = clock_now();
     lane_start(self, true);
     delta_base_start(self->delta_base, (delta_base_terms){1, 1, &listed->sent, has_base, false});
@@ -148,9 +148,9 @@ static void time_finding(const char *chunk_size, double floor) {
     listed.id = 1;
     lane used = {.kind = TRANSPORT_TCP};
     plan_runner_init(&used.plan_runner, true, values, NULL, pool);
-    must(tcp_transport.serve(&used.route, &(route_request){.values = values, .gpu = GPU},
-                             &used.ticket, &failure));
-    must(delta_base_create(&used.delta_base, &used.route, &used.plan_runner, GPU, &failure));
+    must(route_serve(&used.route, TRANSPORT_TCP, 1, &(route_request){.values = values, .gpu = GPU},
+                     &used.ticket, &failure));
+    must(delta_base_create(&used.delta_base, used.route.ring, &used.plan_runner, GPU, &failure));
     (void)run_lane(&used, &listed, false, false);
     double seconds[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {

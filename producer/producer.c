@@ -12,15 +12,14 @@
 #include "producer/send/sending.h"
 #include "producer/snapshot/background.h"
 
-#define DIRECT_LANE (1U << TRANSPORT_CUDA_DIRECT)
+#define DIRECT_LANE transports_where(transport_maps_tensors)
 #define ALL_LANES ((1U << TRANSPORT_COUNT) - 1)
 #define CLOSING_PATIENCE (2 * SECOND)
 
 static void on_message(void *context, channel_peer from, const message *received, int64_t now) {
     wsync_producer *self = context;
-    transport_kind carried = transport_of_message(received);
-    if (carried != TRANSPORT_AUTO) {
-        dispatch_receive(self, carried, from, received);
+    if (received->type == MESSAGE_TRANSPORT) {
+        dispatch_receive(self, transport_from_name(received->transport), from, received);
     } else if (received->type == MESSAGE_LOCATE) {
         rank_group_receive(self->rank_group, from, received);
     } else {

@@ -75,7 +75,8 @@ static void add_peer(wsync_report *report, const peer *member) {
 
 static uint64_t bytes_in(const wsync_producer *self, size_t index, uint64_t chunks) {
     const lane *carrier = self->lanes[index];
-    return SMALLER(chunks * carrier->route.chunk_bytes, lanes_stream(self, carrier)->bytes);
+    return SMALLER(chunks * ring_chunk_bytes(carrier->route.ring),
+                   lanes_stream(self, carrier)->bytes);
 }
 
 /* Where a ring is mapped, its readers share its bytes; so do those of a broadcast. Only a consumer

@@ -147,16 +147,14 @@ static wsync_status upload(plan_runner *self, kept_plan *built, wsync_error *err
     return WSYNC_OK;
 }
 
-wsync_status plan_runner_keep(plan_runner *self, kept_plan *kept, const route *over,
+wsync_status plan_runner_keep(plan_runner *self, kept_plan *kept, const chunk_ring *over,
                               const manifest *tensors, plan_visitor add, void *context,
                               wsync_error *error) {
-    const route whole = {.chunk_bytes = LARGER(tensors->payload_bytes, 1)};
-    over = over != NULL ? over : &whole;
     kept->is_built = false;
-    plan_reset(&kept->plan, over->device != WSYNC_CPU);
+    plan_reset(&kept->plan, over != NULL && over->device != WSYNC_CPU);
     size_t cursor = 0;
-    for (uint64_t chunk = 0; chunk < route_chunk_count(over, tensors->payload_bytes); chunk++) {
-        byte_range range = route_chunk_range(over, chunk, tensors->payload_bytes);
+    for (uint64_t chunk = 0; chunk < ring_chunk_count(over, tensors->payload_bytes); chunk++) {
+        byte_range range = ring_chunk_range(over, chunk, tensors->payload_bytes);
         TRY(plan_visit(tensors, &cursor, range, add, context, error));
         TRY(plan_cut(&kept->plan, error));
     }
@@ -227,37 +225,36 @@ static wsync_status run_bounced(plan_runner *self, const plan *steps, const plan
 
 /* Runs part number `part` of a plan. */
 static wsync_status run(plan_runner *self, const plan *steps, const void *uploaded, size_t part,
-                        route *over, uint64_t chunk, wsync_error *error) {
-    bool has_ring = over != NULL && over->slot_stride != 0;
-    uint64_t begin = has_ring ? chunk * over->chunk_bytes : 0;
+                        chunk_ring *over, uint64_t chunk, wsync_error *error) {
+    uint64_t begin = over != NULL ? chunk * over->chunk_bytes : 0;
+    char *slot = over != NULL ? ring_slot(over, chunk) : NULL;
     for (size_t i = part > 0 ? steps->chunk_ends[part - 1] : 0; i < steps->chunk_ends[part]; i++) {
         const plan_step *step = &steps->steps[i];
-        route_slot slot = {0};
-        if (has_ring) {
-            TRY(ring_slot(over, chunk, step->on_gpu ? self->gpu : WSYNC_CPU, &slot, error));
-        }
         if (step->on_gpu) {
-            TRY(run_on_gpu(self, steps, uploaded, step, slot.gpu_address - begin, error));
-        } else if (slot.device != WSYNC_CPU) {
-            TRY(run_bounced(self, steps, step, slot.data + (step->range.begin - begin), error));
+            uint64_t address = 0;
+            TRY(over != NULL ? ring_slot_on_gpu(over, chunk, self->gpu, &address, error)
+                             : WSYNC_OK);
+            TRY(run_on_gpu(self, steps, uploaded, step, address - begin, error));
+        } else if (over != NULL && over->device != WSYNC_CPU) {
+            TRY(run_bounced(self, steps, step, slot + (step->range.begin - begin), error));
         } else {
-            TRY(run_on_host(self, steps, step, (uintptr_t)slot.data - begin, error));
+            TRY(run_on_host(self, steps, step, (uintptr_t)slot - begin, error));
         }
     }
     return WSYNC_OK;
 }
 
-wsync_status plan_runner_replay(plan_runner *self, const kept_plan *kept, route *over,
+wsync_status plan_runner_replay(plan_runner *self, const kept_plan *kept, chunk_ring *over,
                                 uint64_t chunk, wsync_error *error) {
     return run(self, &kept->plan, kept->uploaded, chunk, over, chunk, error);
 }
 
-plan *plan_runner_start_once(plan_runner *self, const route *over) {
+plan *plan_runner_start_once(plan_runner *self, const chunk_ring *over) {
     plan_reset(&self->once, over != NULL && over->device != WSYNC_CPU);
     return &self->once;
 }
 
-wsync_status plan_runner_run_once(plan_runner *self, route *over, uint64_t chunk,
+wsync_status plan_runner_run_once(plan_runner *self, chunk_ring *over, uint64_t chunk,
                                   wsync_error *error) {
     TRY(plan_cut(&self->once, error));
     return run(self, &self->once, NULL, 0, over, chunk, error);

@@ -1,9 +1,10 @@
-/* Runs plans between tensors and a route, on the host and on one GPU. One thread at a time. */
+/* Runs plans between tensors and a ring, on the host and on one GPU. One thread at a time. */
 #ifndef COMMON_COPY_PLAN_RUNNER_H
 #define COMMON_COPY_PLAN_RUNNER_H
 
 #include "common/copy/digests.h"
-#include "common/transport/transport.h"
+#include "common/memory/ring.h"
+#include "common/settings/settings.h"
 
 /* A plan that is replayed, with the GPU's copy of its table. Starts zeroed. */
 typedef struct kept_plan {
@@ -51,20 +52,21 @@ WSYNC_MUST_USE wsync_status plan_runner_use(plan_runner *self, wsync_device gpu,
                                             wsync_stream stream, wsync_error *error);
 
 void kept_plan_destroy(kept_plan *self);
-/* Builds the plan of a whole update, by calling `add` for each name in each chunk of the route.
- * With no route, there is one chunk. */
-WSYNC_MUST_USE wsync_status plan_runner_keep(plan_runner *self, kept_plan *kept, const route *over,
-                                             const manifest *tensors, plan_visitor add,
-                                             void *context, wsync_error *error);
+/* Builds the plan of a whole update, by calling `add` for each name in each chunk of the ring.
+ * With no ring, there is one chunk. */
+WSYNC_MUST_USE wsync_status plan_runner_keep(plan_runner *self, kept_plan *kept,
+                                             const chunk_ring *over, const manifest *tensors,
+                                             plan_visitor add, void *context, wsync_error *error);
 
-/* Moves chunk number `chunk` of the route by a kept plan, or by `once`. With no route, the plan's
+/* Moves chunk number `chunk` of the ring by a kept plan, or by `once`. With no ring, the plan's
  * addresses are all absolute. The host's part is complete on return. */
 WSYNC_MUST_USE wsync_status plan_runner_replay(plan_runner *self, const kept_plan *kept,
-                                               route *over, uint64_t chunk, wsync_error *error);
-WSYNC_MUST_USE wsync_status plan_runner_run_once(plan_runner *self, route *over, uint64_t chunk,
-                                                 wsync_error *error);
-/* Empties `once`, to be built for a route or for none. */
-plan *plan_runner_start_once(plan_runner *self, const route *over);
+                                               chunk_ring *over, uint64_t chunk,
+                                               wsync_error *error);
+WSYNC_MUST_USE wsync_status plan_runner_run_once(plan_runner *self, chunk_ring *over,
+                                                 uint64_t chunk, wsync_error *error);
+/* Empties `once`, to be built for a ring or for none. */
+plan *plan_runner_start_once(plan_runner *self, const chunk_ring *over);
 
 /* Marks the present point of the stream as the end of a chunk, and asks whether it has passed. */
 WSYNC_MUST_USE wsync_status plan_runner_record_fence(plan_runner *self, chunk_fences *marks,

@@ -191,7 +191,16 @@ void event_loop_destroy(event_loop *self) {
     close(self->caller_wakeup_fd);
     pthread_mutex_destroy(&self->lock);
     blob_destroy(&self->encoded);
+    blob_destroy(&self->body);
     self->channel = NULL;
+}
+
+bool event_loop_encode_body(event_loop *self, const codec_schema *schema, const void *record,
+                            span *body) {
+    self->body.size = 0;
+    bool is_encoded = codec_encode(schema, record, &self->body, NULL) == WSYNC_OK;
+    *body = blob_span(&self->body);
+    return is_encoded;
 }
 
 channel_result event_loop_send_bytes(event_loop *self, channel_peer to, span bytes) {

@@ -9,6 +9,7 @@
 #include <pthread.h>
 
 #include "common/base/waiter.h"
+#include "common/control/codec.h"
 #include "common/protocol/keep_awake.h"
 
 /* All are called with the lock held. */
@@ -45,6 +46,7 @@ typedef struct event_loop {
     int64_t offer_soon_at; /* when a peer last said that an offer follows */
     keep_awake nudges;
     blob encoded;
+    blob body;
 } event_loop;
 
 /* Takes over the channel, even if it fails. The hooks may be called before it returns. */
@@ -65,6 +67,10 @@ void event_loop_destroy(event_loop *self);
 
 /* For use with the lock held. */
 outbox event_loop_outbox(event_loop *self);
+/* Encodes the body of a transport's message, valid until the next call. False if memory runs out.
+ */
+bool event_loop_encode_body(event_loop *self, const codec_schema *schema, const void *record,
+                            span *body);
 channel_result event_loop_send_bytes(event_loop *self, channel_peer to, span bytes);
 channel_result event_loop_send_loaded(event_loop *self, channel_peer to, const message *sent,
                                       channel_load load);

@@ -5,6 +5,8 @@
 #include "common/control/codec.h"
 #include "common/tensor/dtype.h"
 
+/* Hello, welcome, inquire and survey are spelt alike in every version of the protocol, so that a
+ * peer of another version is told why it is refused. */
 static const char *const type_names[MESSAGE_TYPE_COUNT] = {
     [MESSAGE_UNKNOWN] = "",
     [MESSAGE_PING] = "ping",
@@ -26,19 +28,15 @@ static const char *const type_names[MESSAGE_TYPE_COUNT] = {
     [MESSAGE_COMMIT] = "commit",
     [MESSAGE_ABORT] = "abort",
     [MESSAGE_DETACH] = "detach",
-    [MESSAGE_KEEP_AWAKE] = "nudge",
-    [MESSAGE_OFFER_SOON] = "alert",
+    [MESSAGE_KEEP_AWAKE] = "keep_awake",
+    [MESSAGE_OFFER_SOON] = "offer_soon",
     [MESSAGE_LOCATE] = "locate",
     [MESSAGE_LOCATED] = "located",
-    [MESSAGE_STRIPE] = "stripe",
-    [MESSAGE_PART] = "part",
-    [MESSAGE_JOIN] = "join",
-    [MESSAGE_HALT] = "halt",
-    [MESSAGE_HALTED] = "halted",
+    [MESSAGE_TRANSPORT] = "transport",
     [MESSAGE_GET_STATUS] = "inquire",
     [MESSAGE_STATUS] = "survey",
-    [MESSAGE_WITHDRAW] = "recall",
-    [MESSAGE_WITHDRAWN] = "recalled",
+    [MESSAGE_WITHDRAW] = "withdraw",
+    [MESSAGE_WITHDRAWN] = "withdrawn",
     [MESSAGE_CHECK] = "check",
     [MESSAGE_CHECKED] = "checked",
     [MESSAGE_ABORTED] = "aborted",
@@ -60,7 +58,7 @@ static const codec_field message_fields[] = {
     CODEC_FIELD(message, request, CODEC_UINT),        CODEC_FIELD(message, rings, CODEC_BOOL),
     CODEC_FIELD(message, tensors, CODEC_BOOL),        CODEC_FIELD(message, rank, CODEC_UINT),
     CODEC_FIELD(message, ranks, CODEC_UINT),          CODEC_FIELD(message, endpoint, CODEC_TEXT),
-    CODEC_FIELD(message, offset, CODEC_UINT),         CODEC_FIELD(message, replica, CODEC_TEXT),
+    CODEC_FIELD(message, body, CODEC_BYTES),          CODEC_FIELD(message, replica, CODEC_TEXT),
     CODEC_FIELD(message, host, CODEC_UINT),           CODEC_FIELD(message, cuts, CODEC_BOOL),
     CODEC_FIELD(message, shard_map, CODEC_BOOL),      CODEC_FIELD(message, lead_epoch, CODEC_UINT),
     CODEC_FIELD(message, lead_update, CODEC_UINT),    CODEC_FIELD(message, wants, CODEC_BYTES),
@@ -68,7 +66,7 @@ static const codec_field message_fields[] = {
     CODEC_FIELD(message, unsent, CODEC_BOOL),         CODEC_FIELD(message, state, CODEC_UINT),
     CODEC_FIELD(message, held_epoch, CODEC_UINT),     CODEC_FIELD(message, held_update, CODEC_UINT),
     CODEC_FIELD(message, delta, CODEC_BOOL),          CODEC_FIELD(message, why_full, CODEC_TEXT),
-    CODEC_FIELD(message, patch, CODEC_UINT),          CODEC_FIELD(message, staged, CODEC_BOOL),
+    CODEC_FIELD(message, delta_size, CODEC_UINT),     CODEC_FIELD(message, staged, CODEC_BOOL),
     CODEC_FIELD(message, dropped, CODEC_BOOL),        CODEC_FIELD(message, unused, CODEC_BYTES),
     CODEC_FIELD(message, loader_tensors, CODEC_UINT), CODEC_FIELD(message, why_loader, CODEC_TEXT),
     CODEC_FIELD(message, revision, CODEC_UINT),       CODEC_FIELD(message, disjoint, CODEC_BOOL),

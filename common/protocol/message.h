@@ -45,13 +45,8 @@ typedef enum message_type {
     /* Between the ranks of a producer. */
     MESSAGE_LOCATE,
     MESSAGE_LOCATED,
-    /* The tcp transport's own. */
-    MESSAGE_STRIPE,
-    MESSAGE_PART,
-    /* The nccl transport's own. */
-    MESSAGE_JOIN,
-    MESSAGE_HALT,
-    MESSAGE_HALTED,
+    /* From either side's end of a transport, which alone reads its `body`. */
+    MESSAGE_TRANSPORT,
     MESSAGE_TYPE_COUNT
 } message_type;
 
@@ -94,6 +89,7 @@ typedef struct message {
     span wants;
     span peer_info;
     span sources;
+    span body;
 
     uint64_t index;
     uint64_t size;
@@ -111,7 +107,7 @@ typedef struct message {
 
     bool delta;
     span why_full;
-    uint64_t patch;
+    uint64_t delta_size;
 
     uint64_t request;
     bool rings;
@@ -120,7 +116,6 @@ typedef struct message {
     uint64_t rank;
     uint64_t ranks;
     span endpoint;
-    uint64_t offset;
 } message;
 
 /* How a state machine acts. The message is valid until `send` returns. */

@@ -8,11 +8,11 @@
 #ifndef COMMON_TRANSPORT_SENDER_RECEIVER_H
 #define COMMON_TRANSPORT_SENDER_RECEIVER_H
 
-#include "common/memory/shared_buffer.h"
+#include "common/memory/ring.h"
 #include "common/transport/resources.h"
 
 enum {
-    /* Peer info are what a consumer's end tells the producer's, in each attach and accept. */
+    /* Peer info is what a consumer's end tells the producer's, in each attach and accept. */
     MAX_PEER_INFO_BYTES = 256
 };
 
@@ -20,7 +20,7 @@ enum {
 
 typedef struct sender sender;
 
-/* A consumer that has accepted. Its `peer_info` are not trusted, and are borrowed for the call. */
+/* A consumer that has accepted. Its `peer_info` is not trusted, and is borrowed for the call. */
 typedef struct recipient {
     channel_peer address;
     uint64_t consumer;
@@ -68,7 +68,8 @@ typedef struct sender_ops {
      * `timeout`, until no work of its own on a GPU reads a ring. */
     void (*finish)(sender *self);
 
-    /* For each message of this transport's own, of the present epoch and update. */
+    /* For each MESSAGE_TRANSPORT of the present update, from a consumer that is in it. The body is
+     * not trusted. */
     void (*receive)(sender *self, channel_peer from, const message *received);
 } sender_ops;
 
@@ -83,11 +84,7 @@ typedef struct receiver_owner {
     uint64_t consumer;
     size_t producers; /* that this consumer reads at once */
 
-    /* The consumer's own ring, which outlives the receiver. Chunk i goes in slot i % slots. */
-    char *ring;
-    uint64_t chunk_bytes;
-    uint64_t slot_stride;
-    uint64_t slots;
+    const chunk_ring *ring; /* the consumer's own, which outlives the receiver */
 } receiver_owner;
 
 typedef struct receiver_ops {
@@ -117,13 +114,8 @@ typedef struct receiver_ops {
      * not work, which `auto` then passes over. */
     wsync_status (*verdict)(receiver *self, wsync_error *error);
 
-    /* For each message of this transport's own, between `start` and `stop`. */
+    /* For each MESSAGE_TRANSPORT between `start` and `stop`. The body is not trusted. */
     void (*receive)(receiver *self, const message *received);
 } receiver_ops;
-
-extern const sender_ops nccl_sender;
-extern const receiver_ops nccl_receiver;
-extern const sender_ops tcp_sender;
-extern const receiver_ops tcp_receiver;
 
 #endif

@@ -1,6 +1,7 @@
 #include "common/transport/transport.h"
 
-#include <stdlib.h>
+extern const transport_ops cuda_direct_transport, cuda_ipc_transport, nccl_transport, shm_transport,
+    tcp_transport;
 
 const transport_ops *transport_ops_of(transport_kind kind) {
     static const transport_ops *const table[TRANSPORT_COUNT] = {
@@ -22,36 +23,18 @@ transport_kind transport_from_name(span name) {
     return TRANSPORT_AUTO;
 }
 
-transport_kind transport_of_message(const message *received) {
-    switch (received->type) {
-    case MESSAGE_STRIPE:
-    case MESSAGE_PART:
-        return TRANSPORT_TCP;
-    case MESSAGE_JOIN:
-    case MESSAGE_HALT:
-    case MESSAGE_HALTED:
-        return TRANSPORT_NCCL;
-    default:
-        return TRANSPORT_AUTO;
-    }
+bool transport_maps_tensors(transport_kind kind) {
+    return kind != TRANSPORT_AUTO && transport_ops_of(kind)->mapping != NULL;
 }
 
-void route_close(route *self) {
-    if (self->receiver != NULL) {
-        self->receiver_ops->destroy(self->receiver);
+bool transport_has_receiver(transport_kind kind) {
+    return kind != TRANSPORT_AUTO && transport_ops_of(kind)->receiver != NULL;
+}
+
+unsigned transports_where(bool (*passes)(transport_kind kind)) {
+    unsigned bits = 0;
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        bits |= (unsigned)passes(kind) << kind;
     }
-    if (self->pinned != NULL) {
-        device_ops_of(self->pinned_for)->unpin(self->pinned_for, self->buffers[0].data);
-    }
-    for (size_t i = 0; i < self->buffer_count; i++) {
-        shared_buffer_close(&self->buffers[i]);
-    }
-    if (self->scales != NULL) {
-        device_ops_of(self->device)->release(self->device, self->scales);
-    }
-    free(self->buffers);
-    free(self->allocations);
-    free(self->sources);
-    free(self->strides);
-    *self = (route){0};
+    return bits;
 }

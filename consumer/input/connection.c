@@ -35,10 +35,10 @@ static void stop_receiving(connection *self) {
     }
     self->is_receiving = false;
     const route *ring = self->at.route;
-    ring->receiver_ops->stop(ring->receiver);
+    ring->transport->receiver->stop(ring->receiver);
     wsync_error cause = WSYNC_ERROR_INIT;
-    if (ring->receiver_ops->verdict != NULL &&
-        ring->receiver_ops->verdict(ring->receiver, &cause) != WSYNC_OK) {
+    if (ring->transport->receiver->verdict != NULL &&
+        ring->transport->receiver->verdict(ring->receiver, &cause) != WSYNC_OK) {
         route_set_give_up(&self->routes, &cause);
     }
 }
@@ -61,9 +61,9 @@ static void expect_chunk(connection *self) {
     const route *ring = self->at.route;
     uint64_t index = self->at.expected++;
     uint64_t size = machine->sizes[index % SETTINGS_MAX_SLOTS];
-    if (size > 0 && size <= ring->chunk_bytes && index - machine->acked < ring->slots) {
+    if (size > 0 && size <= ring->ring->chunk_bytes && index - machine->acked < ring->ring->slots) {
         uint64_t patch = machine->delta_sizes[index % SETTINGS_MAX_SLOTS];
-        ring->receiver_ops->expect(ring->receiver, index, patch > 0 ? patch : size);
+        ring->transport->receiver->expect(ring->receiver, index, patch > 0 ? patch : size);
         return;
     }
     wsync_error cause = WSYNC_ERROR_INIT;
@@ -74,16 +74,16 @@ static void expect_chunk(connection *self) {
 
 void connection_receive(connection *self, const message *received, int64_t now) {
     consumer_machine *machine = &self->machine;
-    transport_kind carried = transport_of_message(received);
-    if (carried == TRANSPORT_AUTO) {
+    if (received->type != MESSAGE_TRANSPORT) {
         consumer_machine_receive(machine, received, now);
         connection_review(self);
         if (self->is_receiving && self->at.expected < machine->announced) {
             expect_chunk(self);
         }
-    } else if (self->is_receiving && carried == self->routes.chosen &&
-               received->update == machine->taken.update && received->type != MESSAGE_STRIPE) {
-        self->at.route->receiver_ops->receive(self->at.route->receiver, received);
+    } else if (self->is_receiving &&
+               transport_from_name(received->transport) == self->routes.chosen &&
+               received->update == machine->taken.update) {
+        self->at.route->transport->receiver->receive(self->at.route->receiver, received);
     }
 }
 
@@ -103,7 +103,8 @@ wsync_status connection_accept(connection *self, uint64_t bytes, span sources, w
     event_loop_lock(&self->resources->event_loop);
     if (chosen->receiver != NULL && machine->phase == CONSUMER_TAKEN) {
         self->is_receiving = true;
-        chosen->receiver_ops->start(chosen->receiver, machine->taken.epoch, machine->taken.update);
+        chosen->transport->receiver->start(chosen->receiver, machine->taken.epoch,
+                                           machine->taken.update);
     }
     consumer_machine_accept(machine, &terms, clock_now());
     connection_review(self);
@@ -117,7 +118,8 @@ static wsync_status note_arrivals(connection *self, int64_t now, wsync_error *er
         self->at.ready = self->machine.announced;
         return WSYNC_OK;
     }
-    wsync_status status = ring->receiver_ops->arrived(ring->receiver, now, &self->at.ready, error);
+    wsync_status status =
+        ring->transport->receiver->arrived(ring->receiver, now, &self->at.ready, error);
     if (status == WSYNC_ERR_DEVICE) {
         route_set_give_up(&self->routes, error);
     }
@@ -155,13 +157,13 @@ wsync_status connection_start_chunk(connection *self, uint64_t size, byte_range 
                                     wsync_error *error) {
     connection_progress *at = &self->at;
     const route *ring = at->route;
-    bool follows_short_chunk = at->position != at->started * ring->chunk_bytes;
-    if (size != SMALLER(ring->chunk_bytes, at->stream->payload_bytes - at->position) ||
+    bool follows_short_chunk = at->position != at->started * ring_chunk_bytes(ring->ring);
+    if (size != SMALLER(ring_chunk_bytes(ring->ring), at->stream->payload_bytes - at->position) ||
         (size > 0 && follows_short_chunk)) {
         return error_set(error, WSYNC_ERR_PROTOCOL, "the producer's chunks do not fit its tensors");
     }
-    if (size > 0 && ring->receiver != NULL && ring->receiver_ops->collect != NULL) {
-        TRY(ring->receiver_ops->collect(ring->receiver, at->started, error));
+    if (size > 0 && ring->receiver != NULL && ring->transport->receiver->collect != NULL) {
+        TRY(ring->transport->receiver->collect(ring->receiver, at->started, error));
     }
     *range = (byte_range){at->position, at->position + size};
     at->position += size;

@@ -16,7 +16,7 @@ static consumer_machine *lead_of(const connection_set *self) {
 /* A part may come over any line. */
 static void on_message(void *context, channel_peer from, const message *received, int64_t now) {
     connection_set *self = context;
-    bool is_carried = transport_of_message(received) != TRANSPORT_AUTO;
+    bool is_carried = received->type == MESSAGE_TRANSPORT;
     for (size_t i = 0; i < self->count; i++) {
         const consumer_machine *machine = &self->connections[i]->machine;
         if (is_carried ? machine->epoch == received->epoch : machine->line == from) {

@@ -11,7 +11,7 @@ void route_set_tidy(route_set *self) {
     }
     route stale[TRANSPORT_COUNT] = {0};
     for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
-        if (kind == TRANSPORT_CUDA_DIRECT ? machine->unmap_tensors : machine->unmap_rings) {
+        if (transport_maps_tensors(kind) ? machine->unmap_tensors : machine->unmap_rings) {
             stale[kind] = self->open[kind];
             self->open[kind] = (route){0};
         }
@@ -107,7 +107,7 @@ typedef struct attempt {
 static wsync_status ask_producer(route_set *self, attempt *trial, wsync_error *error) {
     consumer_machine *machine = self->machine;
     consumer_machine_attach(machine, trial->kind, self->open[trial->kind].generation,
-                            trial->kind != TRANSPORT_CUDA_DIRECT ? self->needs.wants : (span){0},
+                            !transport_maps_tensors(trial->kind) ? self->needs.wants : (span){0},
                             blob_span(&self->peer_info), clock_now());
     for (;;) {
         TRY(consumer_machine_check(machine, error));
@@ -140,7 +140,7 @@ static wsync_status check_fit(const route_set *self, transport_kind kind, wsync_
     if (!self->machine->taken.has_gpu) {
         return error_set(refusal, WSYNC_ERR_TRANSPORT, "the producer uses no GPU");
     }
-    if (kind == TRANSPORT_CUDA_DIRECT && self->needs.against_direct != NULL) {
+    if (transport_maps_tensors(kind) && self->needs.against_direct != NULL) {
         return error_set(refusal, WSYNC_ERR_TRANSPORT, "%s", self->needs.against_direct);
     }
     return self->resources->gpu != WSYNC_CPU
@@ -148,25 +148,14 @@ static wsync_status check_fit(const route_set *self, transport_kind kind, wsync_
                : error_set(refusal, WSYNC_ERR_TRANSPORT, "the consumer uses no GPU");
 }
 
-static wsync_status open_route(route_set *self, transport_kind kind, const manifest *tensors,
-                               wsync_error *error) {
-    const transport_ops *ops = transport_ops_of(kind);
-    route *opened = &self->open[kind];
-    TRY(ops->open(opened, blob_span(&self->ticket), tensors, self->resources->gpu, error));
-    if (ops->receiver == NULL) {
-        return WSYNC_OK;
-    }
+static wsync_status open_route(route_set *self, attempt *trial, const manifest *tensors) {
     receiver_owner owner = {.resources = self->resources,
                             .line = self->machine->line,
                             .endpoint = self->endpoint,
                             .consumer = self->machine->id,
-                            .producers = LARGER(self->needs.producers, 1),
-                            .ring = opened->buffers->data,
-                            .chunk_bytes = opened->chunk_bytes,
-                            .slot_stride = opened->slot_stride,
-                            .slots = opened->slots};
-    opened->receiver_ops = ops->receiver;
-    return ops->receiver->create(&opened->receiver, owner, error);
+                            .producers = LARGER(self->needs.producers, 1)};
+    return route_open(&self->open[trial->kind], trial->kind, trial->generation,
+                      blob_span(&self->ticket), tensors, owner, &trial->refusal);
 }
 
 static wsync_status map(route_set *self, attempt *trial, const manifest *tensors) {
@@ -175,15 +164,12 @@ static wsync_status map(route_set *self, attempt *trial, const manifest *tensors
         route_close(mapped);
         self->changes++;
         device_trace_begin("weightsync map");
-        wsync_status status = open_route(self, trial->kind, tensors, &trial->refusal);
+        wsync_status status = open_route(self, trial, tensors);
         device_trace_end();
-        if (status != WSYNC_OK) {
-            route_close(mapped);
-            return status;
-        }
-        mapped->generation = trial->generation;
+        TRY(status);
     }
-    if (mapped->casts && self->needs.against_casts != NULL) {
+    if (mapped->mapping != NULL && mapped->transport->mapping->casts(mapped->mapping) &&
+        self->needs.against_casts != NULL) {
         return error_set(&trial->refusal, WSYNC_ERR_TRANSPORT, "%s", self->needs.against_casts);
     }
     return WSYNC_OK;
@@ -218,7 +204,8 @@ static wsync_status find_forced(route_set *self, transport_kind *forced, wsync_e
         own->gpu != WSYNC_CPU || own->values.device == WSYNC_CPU || !taken->has_gpu) {
         return WSYNC_OK;
     }
-    if (*forced != TRANSPORT_NCCL && resources_claim_gpu_by_uuid(own, &taken->gpu)) {
+    if (!transport_ops_of(*forced)->needs_own_gpu &&
+        resources_claim_gpu_by_uuid(own, &taken->gpu)) {
         return WSYNC_OK;
     }
     wsync_error cause = WSYNC_ERROR_INIT;

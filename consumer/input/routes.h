@@ -4,7 +4,7 @@
 #define CONSUMER_INPUT_ROUTES_H
 
 #include "common/transport/resources.h"
-#include "common/transport/transport.h"
+#include "common/transport/route.h"
 #include "consumer/machine/machine.h"
 
 /* What the way of reading asks of a route. */

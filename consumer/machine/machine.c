@@ -220,14 +220,14 @@ static void receive_in_update(consumer_machine *self, const message *received) {
         self->answer.generation = received->generation;
         (void)message_failure(received, &self->answer.refusal);
         kept = blob_assign(&self->answer.ticket, received->ticket);
-    } else if (received->type == MESSAGE_CHUNK && received->patch > 0 &&
+    } else if (received->type == MESSAGE_CHUNK && received->delta_size > 0 &&
                (self->base == 0 || received->base != self->base ||
-                received->patch > received->size)) {
+                received->delta_size > received->size)) {
         fail_because(self, WSYNC_ERR_PROTOCOL,
                      "the producer sent a delta that does not fit what this consumer holds");
     } else if (received->type == MESSAGE_CHUNK && expects_chunk &&
                self->announced - self->acked < SETTINGS_MAX_SLOTS) {
-        self->delta_sizes[self->announced % SETTINGS_MAX_SLOTS] = received->patch;
+        self->delta_sizes[self->announced % SETTINGS_MAX_SLOTS] = received->delta_size;
         self->sizes[self->announced++ % SETTINGS_MAX_SLOTS] = received->size;
         kept = keep_entries(self, received->entries);
     } else if (received->type == MESSAGE_DONE && expects_chunk) {

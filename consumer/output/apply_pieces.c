@@ -44,9 +44,9 @@ static wsync_status plan_connections(wsync_update *update, wsync_error *error) {
             from->planned_digests = update->has_digests;
             from->planned_route = from->routes.changes;
             connection_set_note_busy(&self->connections, true);
-            wsync_status status = plan_runner_keep(&self->plan_runner, &from->plan, from->at.route,
-                                                   &from->pieces->pieces, plan_piece,
-                                                   &(planning){update, from}, error);
+            wsync_status status = plan_runner_keep(&self->plan_runner, &from->plan,
+                                                   from->at.route->ring, &from->pieces->pieces,
+                                                   plan_piece, &(planning){update, from}, error);
             connection_set_note_busy(&self->connections, false);
             TRY(status);
         }
@@ -69,7 +69,7 @@ static wsync_status unpack_all(wsync_update *update, wsync_error *error) {
             wsync_status status =
                 connection_patch_bytes(from) > 0
                     ? patching_apply(update, from, range, error)
-                    : plan_runner_replay(&self->plan_runner, &from->plan, from->at.route,
+                    : plan_runner_replay(&self->plan_runner, &from->plan, from->at.route->ring,
                                          from->at.started - 1, error);
             device_trace_end();
             TRY(status);

@@ -14,7 +14,7 @@ static wsync_status plan_tensor(void *context, uint32_t tensor, byte_range range
     wsync_consumer *self = update->consumer;
     const binding *bound = &self->binding;
     plan *built = update->offer.manifest != 0 ? &self->apply_plan.plan : &self->plan_runner.once;
-    bool is_checked = !update->has_digests || update->lead->at.route->sources != NULL;
+    bool is_checked = !update->has_digests || update->lead->at.route->mapping != NULL;
     for (uint32_t into = NO_TENSOR; (into = binding_next(bound, tensor, into)) != NO_TENSOR;) {
         const wsync_view *destination = &bound->list.views[into];
         plan_copy copy = reading_copy_of(update, tensor, destination->device);
@@ -45,7 +45,7 @@ static wsync_status plan_ahead(wsync_update *update, wsync_error *error) {
     self->planned = basis;
     device_trace_begin("weightsync plan");
     wsync_status status =
-        plan_runner_keep(&self->plan_runner, &self->apply_plan, update->lead->at.route,
+        plan_runner_keep(&self->plan_runner, &self->apply_plan, update->lead->at.route->ring,
                          update->tensors, plan_tensor, update, error);
     device_trace_end();
     return status;
@@ -54,7 +54,7 @@ static wsync_status plan_ahead(wsync_update *update, wsync_error *error) {
 static wsync_status unpack(wsync_update *update, byte_range range, size_t *cursor,
                            wsync_error *error) {
     wsync_consumer *self = update->consumer;
-    route *over = update->lead->at.route;
+    chunk_ring *over = update->lead->at.route->ring;
     uint64_t chunk = update->lead->at.started - 1;
     if (connection_patch_bytes(update->lead) > 0) {
         return patching_apply(update, update->lead, range, error);

@@ -67,7 +67,7 @@ static wsync_status start(wsync_update *update, const wsync_load_options *option
         return assembly_accept(update, needs, options->stream, error);
     }
     TRY(reading_open(update, needs, options->stream, error));
-    update->has_digests &= update->lead->at.route->sources == NULL;
+    update->has_digests &= update->lead->at.route->mapping == NULL;
     return reading_accept(update, reading_selected_bytes(update), error);
 }
 

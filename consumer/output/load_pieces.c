@@ -163,11 +163,11 @@ static wsync_status fill_from(wsync_update *update, connection *from, size_t end
             TRY(reading_next(update, &from, &range, error));
         }
         /* The one chunk of cuda-direct has every piece. */
-        uint64_t chunk_end = at->route->sources != NULL ? pieces->payload_bytes : at->position;
+        uint64_t chunk_end = at->route->mapping != NULL ? pieces->payload_bytes : at->position;
         range = (byte_range){at->reached, SMALLER(limit, chunk_end)};
-        (void)plan_runner_start_once(unpacker, at->route);
+        (void)plan_runner_start_once(unpacker, at->route->ring);
         TRY(plan_visit(pieces, &at->cursor, range, plan_piece, &(filling){update, from}, error));
-        TRY(plan_runner_run_once(unpacker, at->route, at->started - 1, error));
+        TRY(plan_runner_run_once(unpacker, at->route->ring, at->started - 1, error));
         at->reached = range.end;
         TRY(range.end == chunk_end ? reading_mark(update, from, error) : WSYNC_OK);
     }

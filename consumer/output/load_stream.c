@@ -53,8 +53,10 @@ static wsync_view view_of(const wsync_update *update, uint32_t tensor) {
     wsync_view view = manifest_view(update->tensors, tensor);
     view.device = load->device;
     view.data = load->homes[tensor].data;
-    if (load->options.allocate == NULL && update->lead->at.route->sources != NULL) {
-        view.strides = update->lead->at.route->sources[tensor].strides;
+    if (load->options.allocate == NULL && update->lead->at.route->mapping != NULL) {
+        view.strides = update->lead->at.route->transport->mapping
+                           ->locate(update->lead->at.route->mapping, update->tensors, tensor)
+                           .strides;
     }
     return view;
 }
@@ -94,13 +96,11 @@ static wsync_status place_owned(wsync_update *update, size_t end, wsync_error *e
 static wsync_status find_window(wsync_update *update, byte_range range, size_t whole_end,
                                 char **window, wsync_error *error) {
     loading *load = &update->consumer->load;
-    if (update->lead->at.route->device != load->device) {
+    if (update->lead->at.route->ring->device != load->device) {
         return scratch_take(&load->scratch, range.end - range.begin, load->handed, whole_end,
                             window, error);
     }
-    route_slot slot;
-    TRY(ring_slot(update->lead->at.route, update->lead->at.started - 1, WSYNC_CPU, &slot, error));
-    *window = slot.data;
+    *window = ring_slot(update->lead->at.route->ring, update->lead->at.started - 1);
     return WSYNC_OK;
 }
 
@@ -129,8 +129,10 @@ static wsync_status place_borrowed(wsync_update *update, byte_range range, size_
     for (uint32_t name = NO_TENSOR; (name = next_unplaced(update, name, end)) != NO_TENSOR;) {
         const manifest_entry *entry = &entries[name];
         home *placed = &load->homes[name];
-        if (update->lead->at.route->sources != NULL) {
-            placed->data = update->lead->at.route->sources[name].data;
+        if (update->lead->at.route->mapping != NULL) {
+            placed->data = (char *)update->lead->at.route->transport->mapping
+                               ->locate(update->lead->at.route->mapping, update->tensors, name)
+                               .address;
         } else if (previous != NO_TENSOR && entries[previous].holder == entry->holder) {
             placed->data = load->homes[previous].data;
         } else if (entry->bytes > 0) {
@@ -143,7 +145,7 @@ static wsync_status place_borrowed(wsync_update *update, byte_range range, size_
                 TRY(find_window(update, range, whole_end, &window, error));
             }
             placed->data = fits ? window + (entry->offset - range.begin) : placed->data;
-            placed->is_stored = !fits || update->lead->at.route->device != load->device;
+            placed->is_stored = !fits || update->lead->at.route->ring->device != load->device;
             placed->is_read = placed->is_stored || update->has_digests;
         }
         previous = name;
@@ -179,9 +181,9 @@ static wsync_status fill(wsync_update *update, byte_range range, wsync_error *er
     if (range.begin == range.end) {
         return WSYNC_OK;
     }
-    (void)plan_runner_start_once(&self->plan_runner, update->lead->at.route);
+    (void)plan_runner_start_once(&self->plan_runner, update->lead->at.route->ring);
     TRY(plan_visit(update->tensors, &load->cursor, range, plan_tensor, update, error));
-    return plan_runner_run_once(&self->plan_runner, update->lead->at.route,
+    return plan_runner_run_once(&self->plan_runner, update->lead->at.route->ring,
                                 update->lead->at.started - 1, error);
 }
 
@@ -212,7 +214,7 @@ static wsync_status next_range(wsync_update *update, byte_range *range, wsync_er
         TRY(reading_next(update, &update->lead, range, error));
         load->holds_chunk = range->begin < range->end;
     }
-    if (update->lead->at.route->sources != NULL) {
+    if (update->lead->at.route->mapping != NULL) {
         range->end = SMALLER(range->end, range->begin + DIRECT_STEP_BYTES);
     }
     return WSYNC_OK;

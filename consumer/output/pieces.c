@@ -43,10 +43,10 @@ static wsync_status read_chunk(window_reader *job, byte_range chunk, size_t *cur
     for (uint64_t at = chunk.begin; at < chunk.end; at += WINDOW_BYTES) {
         byte_range range = byte_range_overlap(chunk, (byte_range){at, at + WINDOW_BYTES});
         size_t planned = *cursor;
-        (void)plan_runner_start_once(unpacker, update->lead->at.route);
+        (void)plan_runner_start_once(unpacker, update->lead->at.route->ring);
         TRY(plan_visit(update->tensors, &planned, range, plan_piece, job, error));
-        TRY(plan_runner_run_once(unpacker, update->lead->at.route, update->lead->at.started - 1,
-                                 error));
+        TRY(plan_runner_run_once(unpacker, update->lead->at.route->ring,
+                                 update->lead->at.started - 1, error));
         TRY(plan_visit(update->tensors, cursor, range, hand_piece, job, error));
         TRY(reading_tend(update, error));
     }

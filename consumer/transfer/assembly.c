@@ -189,7 +189,7 @@ static wsync_status accept_from(wsync_update *update, connection *from, route_ne
     needs.plan = self->plans;
     needs.producers = consumer->connections.count;
     TRY(reading_choose(update, from, needs, &from->holdings, stream, error));
-    from->at.stream = from->at.route->sources != NULL ? &from->holdings : &from->pieces->pieces;
+    from->at.stream = from->at.route->mapping != NULL ? &from->holdings : &from->pieces->pieces;
     TRY(from->rank == 0 ? connection_set_greet(&consumer->connections, error) : WSYNC_OK);
     return connection_accept(from, from->pieces->pieces.bytes,
                              from->rank == 0 ? blob_span(&self->sources) : (span){0}, error);
@@ -209,8 +209,9 @@ wsync_status assembly_accept(wsync_update *update, route_needs needs, wsync_stre
 plan_copy assembly_copy_of(const wsync_update *update, const connection *from, uint32_t piece,
                            wsync_device device) {
     const piece_list *list = from->pieces;
-    bool is_direct = from->at.route->sources != NULL;
-    plan_side source = is_direct ? direct_side(from->at.route, &from->holdings, list->held[piece])
+    bool is_direct = from->at.route->mapping != NULL;
+    plan_side source = is_direct ? from->at.route->transport->mapping->locate(
+                                       from->at.route->mapping, &from->holdings, list->held[piece])
                                  : plan_side_of_payload(&list->pieces.entries[piece]);
     return (plan_copy){.tensors = &list->pieces,
                        .tensor = piece,
@@ -233,7 +234,7 @@ static wsync_status hear(const connection *from, sent_digest *told, wsync_error 
     const piece_list *list = from->pieces;
     /* Nothing changes these between `done` and the next offer taken. */
     const blob *sent = &from->machine.digests;
-    if (from->at.route->sources != NULL) {
+    if (from->at.route->mapping != NULL) {
         return WSYNC_OK;
     }
     if (sent->size != 0 && sent->size != list->pieces.count * sizeof(uint64_t)) {

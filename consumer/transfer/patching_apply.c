@@ -91,16 +91,15 @@ static wsync_status decode(wsync_consumer *consumer, connection *from, byte_rang
                            wsync_error *error) {
     patching *self = &consumer->patching;
     connection_progress *at = &from->at;
-    route_slot slot;
-    TRY(ring_slot(at->route, at->started - 1, WSYNC_CPU, &slot, error));
     TRY(delta_layout_build(&self->layout, at->stream, &at->delta_cursor, range, error));
     /* The GPU may still be reading the last chunk's changes. */
     TRY(plan_runner_drain(&consumer->plan_runner, error));
     TRY(delta_buffer_reserve(&self->room, consumer->binding.list.gpu, self->layout.tiles,
                              range.end - range.begin, error));
-    return delta_decode(&self->codec, &self->layout,
-                        (span){slot.data, connection_patch_bytes(from)}, consumer->resources.pool,
-                        self->room.on_host, error);
+    return delta_decode(
+        &self->codec, &self->layout,
+        (span){ring_slot(at->route->ring, at->started - 1), connection_patch_bytes(from)},
+        consumer->resources.pool, self->room.on_host, error);
 }
 
 wsync_status patching_apply(wsync_update *update, connection *from, byte_range range,

@@ -9,7 +9,7 @@ static bool lacks_digests(const connection_set *all) {
     for (size_t i = 0; i < all->count; i++) {
         const connection *from = all->connections[i];
         /* Nothing changes these between `done` and the next offer taken. */
-        lacks |= from->at.route->sources == NULL && from->at.stream->count > 0 &&
+        lacks |= from->at.route->mapping == NULL && from->at.stream->count > 0 &&
                  from->machine.digests.size == 0;
     }
     return lacks;

@@ -269,8 +269,10 @@ wsync_status reading_drain(wsync_update *update, wsync_error *error) {
 plan_copy reading_copy_of(const wsync_update *update, uint32_t tensor, wsync_device device) {
     const manifest_entry *entry = &update->tensors->entries[tensor];
     const route *over = update->lead->at.route;
-    plan_side source = over->sources != NULL ? direct_side(over, update->tensors, tensor)
-                                             : plan_side_of_payload(entry);
+    plan_side source =
+        over->mapping != NULL
+            ? over->transport->mapping->locate(over->mapping, update->tensors, tensor)
+            : plan_side_of_payload(entry);
     /* Over cuda-direct, a tensor that the producer narrows is as it sends it only after the
      * cast. */
     uint32_t digest = update->has_digests ? digest_as_received(update, tensor) : COPY_NO_DIGEST;

@@ -5,6 +5,7 @@
 
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "common/transport/transport.h"
 
 /* Beyond this many, consumers that die between updates are not kept for the next report. */
 #define MOST_REMEMBERED 64
@@ -85,7 +86,7 @@ static void supersede(producer_machine *self, peer *joined) {
 }
 
 static void send_detach(producer_machine *self, peer *to) {
-    const unsigned direct = 1U << TRANSPORT_CUDA_DIRECT;
+    const unsigned direct = transports_where(transport_maps_tensors);
     if ((to->mapped & self->detaching) != 0) {
         peer_send(self, to,
                   (message){.type = MESSAGE_DETACH,
@@ -192,8 +193,8 @@ void producer_machine_receive(producer_machine *self, channel_peer from, const m
         producer_machine_status(self, from, now);
         return;
     }
-    peer *sender = find_peer(self, from);
-    if (sender == NULL || received->epoch != self->epoch) {
+    peer *known = find_peer(self, from);
+    if (known == NULL || received->epoch != self->epoch) {
         /* One that is known may have taken a predecessor's welcome for the answer to its hello. */
         if (received->type == MESSAGE_PING) {
             reset(self, from, "");
@@ -201,24 +202,24 @@ void producer_machine_receive(producer_machine *self, channel_peer from, const m
         return;
     }
     /* One that was dropped for its silence cannot rejoin this update, and has no replacement. */
-    sender->answered = sender->answered || (sender->silent && sender->phase == PEER_FAILED);
-    sender->heard_at = now;
-    sender->state = received->state;
-    sender->version = received->version;
-    sender->silent = false;
-    catch_up_hear(self, sender, received);
+    known->answered = known->answered || (known->silent && known->phase == PEER_FAILED);
+    known->heard_at = now;
+    known->state = received->state;
+    known->version = received->version;
+    known->silent = false;
+    catch_up_hear(self, known, received);
     if (received->type == MESSAGE_BYE) {
-        sender->left = true;
-        lose(self, sender, "closed");
+        known->left = true;
+        lose(self, known, "closed");
     } else if (received->type == MESSAGE_ABORTED) {
-        sender->unanswered_abort =
-            received->update == sender->unanswered_abort ? 0 : sender->unanswered_abort;
+        known->unanswered_abort =
+            received->update == known->unanswered_abort ? 0 : known->unanswered_abort;
     } else if (received->type == MESSAGE_DETACHED) {
-        sender->mapped &= received->request == self->detach_request ? ~self->detaching : ~0U;
+        known->mapped &= received->request == self->detach_request ? ~self->detaching : ~0U;
     } else if (self->phase != PRODUCER_IDLE && received->update == self->offer.update) {
-        peer_receive_update(self, sender, received, now);
+        peer_receive_update(self, known, received, now);
     } else {
-        peer_offer(self, sender); /* it may have been silent when the offer went out */
+        peer_offer(self, known); /* it may have been silent when the offer went out */
     }
 }
 
@@ -293,8 +294,8 @@ void producer_machine_detach(producer_machine *self, unsigned transports) {
 }
 
 const peer *producer_machine_still_mapped(const producer_machine *self) {
-    /* Over these two, what a consumer frees is its own, so one that is cut off is no obstacle. */
-    const unsigned carried = 1U << TRANSPORT_NCCL | 1U << TRANSPORT_TCP;
+    /* A consumer with a receiver maps none of our memory, so we need not wait for a silent one. */
+    const unsigned carried = transports_where(transport_has_receiver);
     for (size_t i = 0; i < self->peer_count; i++) {
         unsigned awaited = self->detaching & (self->peers[i].silent ? ~carried : ~0U);
         if ((self->peers[i].mapped & awaited) != 0) {

@@ -199,8 +199,8 @@ static void send_to_readers(producer_machine *self, size_t lane, message sent, i
                 reader->progress_at = now;
             }
             if (sent.type == MESSAGE_CHUNK) {
-                sent.patch = reader->is_patched ? self->lanes[lane].delta_bytes : 0;
-                sent.base = sent.patch > 0 ? reader->base : 0;
+                sent.delta_size = reader->is_patched ? self->lanes[lane].delta_bytes : 0;
+                sent.base = sent.delta_size > 0 ? reader->base : 0;
             }
             peer_send_in_update(self, reader, sent);
         }

@@ -13,13 +13,13 @@ typedef struct pass {
 } pass;
 
 struct delta_base {
-    route *ring;
+    chunk_ring *ring;
     plan_runner *packer;
     delta_base_store store;
     uint64_t first_update;
     uint64_t update; /* 0 if it holds none */
 
-    route pack_target; /* on a GPU */
+    chunk_ring pack_target; /* on a GPU */
     shared_buffer patches;
     delta_buffer rooms[SETTINGS_MAX_SLOTS]; /* on a GPU the counts of each slot, else only one */
     delta_codec codec;
@@ -40,20 +40,11 @@ static bool is_on_gpu(const delta_base *self) {
 
 /* Work on one stream runs in order, so one slot is enough. */
 static wsync_status open_pack_target(delta_base *self, wsync_error *error) {
-    self->pack_target = (route){.device = self->store.place,
-                                .buffers = calloc(1, sizeof(shared_buffer)),
-                                .chunk_bytes = self->ring->chunk_bytes,
-                                .slots = 1,
-                                .slot_stride = self->ring->slot_stride};
-    if (self->pack_target.buffers == NULL) {
-        return error_no_memory(error);
-    }
-    self->pack_target.buffer_count = 1;
-    return shared_buffer_create(self->pack_target.buffers, self->pack_target.device,
-                                self->pack_target.slot_stride, error);
+    TRY(ring_init(&self->pack_target, self->store.place, self->ring->chunk_bytes, 1, error));
+    return ring_allocate(&self->pack_target, error);
 }
 
-wsync_status delta_base_create(delta_base **made, route *ring, plan_runner *packer,
+wsync_status delta_base_create(delta_base **made, chunk_ring *ring, plan_runner *packer,
                                wsync_device place, wsync_error *error) {
     delta_base *self = calloc(1, sizeof(*self));
     if (self == NULL) {
@@ -81,7 +72,7 @@ void delta_base_destroy(delta_base *self) {
         return;
     }
     delta_base_store_destroy(&self->store);
-    route_close(&self->pack_target);
+    ring_close(&self->pack_target);
     shared_buffer_close(&self->patches);
     for (size_t i = 0; i < COUNT_OF(self->rooms); i++) {
         delta_buffer_destroy(&self->rooms[i]);
@@ -101,7 +92,7 @@ bool delta_base_holds(const delta_base *self, uint64_t update) {
     return !delta_base_is_empty(self) && self->first_update <= update && update <= self->update;
 }
 
-route *delta_base_pack_target(delta_base *self) {
+chunk_ring *delta_base_pack_target(delta_base *self) {
     return is_on_gpu(self) ? &self->pack_target : self->ring;
 }
 
@@ -113,22 +104,22 @@ void delta_base_start(delta_base *self, delta_base_terms terms) {
 }
 
 static byte_range range_of(const delta_base *self, uint64_t chunk) {
-    return route_chunk_range(self->ring, chunk, self->terms.stream->payload_bytes);
+    return ring_chunk_range(self->ring, chunk, self->terms.stream->payload_bytes);
 }
 
 static bool is_compared(const delta_base *self, byte_range range) {
     return self->terms.makes_patches && range.end <= self->store.alike_until;
 }
 
-static wsync_status search_on_gpu(delta_base *self, uint64_t chunk, char *base, route_slot slot,
+static wsync_status search_on_gpu(delta_base *self, uint64_t chunk, char *base, uint64_t slot,
                                   wsync_error *error) {
     const delta_layout *layout = &self->sealing.layout;
     delta_buffer *room = &self->rooms[chunk % self->ring->slots];
     TRY(delta_layout_build(&self->sealing.layout, self->terms.stream, &self->sealing.cursor,
                            range_of(self, chunk), error));
     TRY(delta_buffer_reserve(room, self->store.place, layout->tiles, 0, error));
-    delta_search search = {layout->runs, layout->count, self->pack_target.buffers->data, base,
-                           (delta_changes){room->on_gpu.counts, (char *)slot.gpu_address}};
+    delta_search search = {layout->runs, layout->count, self->pack_target.buffer.data, base,
+                           (delta_changes){room->on_gpu.counts, (char *)slot}};
     return device_gpus()->find_changes(self->store.place, &search, self->packer->stream, error);
 }
 
@@ -142,16 +133,17 @@ wsync_status delta_base_seal(delta_base *self, uint64_t chunk, wsync_error *erro
     }
     wsync_device gpu = self->store.place;
     byte_range range = range_of(self, chunk);
-    route_slot slot;
-    TRY(ring_slot(self->ring, chunk, gpu, &slot, error));
+    uint64_t slot = 0;
+    TRY(ring_slot_on_gpu(self->ring, chunk, gpu, &slot, error));
     plan_runner_follow_caller(self->packer);
     if (is_compared(self, range)) {
         return search_on_gpu(self, chunk, base, slot, error);
     }
     const device_ops *ops = device_ops_of(gpu);
-    const void *fresh = self->pack_target.buffers->data;
+    const void *fresh = self->pack_target.buffer.data;
     TRY(ops->copy(gpu, base, fresh, range.end - range.begin, self->packer->stream, error));
-    return ops->copy(gpu, slot.data, fresh, range.end - range.begin, self->packer->stream, error);
+    return ops->copy(gpu, ring_slot(self->ring, chunk), fresh, range.end - range.begin,
+                     self->packer->stream, error);
 }
 
 /* Unlike memcpy, this shares out the page faults of a new base. */
@@ -211,14 +203,13 @@ wsync_status delta_base_take(delta_base *self, uint64_t chunk, wsync_error *erro
     byte_range range = range_of(self, chunk);
     uint64_t *delta_size = &self->delta_sizes[chunk % self->ring->slots];
     char *base = NULL;
-    route_slot slot;
+    char *slot = ring_slot(self->ring, chunk);
     TRY(delta_base_store_chunk(&self->store, chunk, &base, error));
-    TRY(ring_slot(self->ring, chunk, WSYNC_CPU, &slot, error));
     *delta_size = 0;
     if (is_compared(self, range)) {
-        TRY(make_patch(self, chunk, base, slot.data, error));
+        TRY(make_patch(self, chunk, base, slot, error));
     } else if (!is_on_gpu(self)) {
-        TRY(copy_on_host(self, base, slot.data, range.end - range.begin, error));
+        TRY(copy_on_host(self, base, slot, range.end - range.begin, error));
     }
     self->has_patched |= *delta_size > 0;
     self->totals[chunk] = delta_base_bytes_in(self, chunk) +
@@ -237,7 +228,7 @@ wsync_status delta_base_finish(delta_base *self, wsync_error *error) {
 }
 
 outgoing_chunk delta_base_patch(const delta_base *self, uint64_t chunk) {
-    const route *ring = self->ring;
+    const chunk_ring *ring = self->ring;
     uint64_t at = chunk % ring->slots;
     return (outgoing_chunk){.index = chunk,
                             .ring = &self->patches,

@@ -7,12 +7,14 @@
 #define PRODUCER_SEND_DELTA_BASE_H
 
 #include "common/copy/plan_runner.h"
+#include "common/transport/sender_receiver.h"
 
 typedef struct delta_base delta_base;
 
 /* `ring` and `packer` are the lane's, and must outlive it. */
-WSYNC_MUST_USE wsync_status delta_base_create(delta_base **self, route *ring, plan_runner *packer,
-                                              wsync_device place, wsync_error *error);
+WSYNC_MUST_USE wsync_status delta_base_create(delta_base **self, chunk_ring *ring,
+                                              plan_runner *packer, wsync_device place,
+                                              wsync_error *error);
 /* After the device has finished. Takes NULL. */
 void delta_base_destroy(delta_base *self);
 
@@ -20,7 +22,7 @@ bool delta_base_is_empty(const delta_base *self);
 /* Whether its stream is that of this update. */
 bool delta_base_holds(const delta_base *self, uint64_t update);
 /* Where the lane must pack. */
-route *delta_base_pack_target(delta_base *self);
+chunk_ring *delta_base_pack_target(delta_base *self);
 
 typedef struct delta_base_terms {
     uint64_t first_update; /* every update from this one to `update` has the same contents */

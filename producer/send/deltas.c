@@ -10,7 +10,7 @@ static wsync_status add_delta_base(wsync_producer *self, lane *used, wsync_error
     copy_pool_set_alone(own->pool, true);
     event_loop_unlock(&own->event_loop);
     wsync_status status =
-        delta_base_create(&used->delta_base, &used->route, &used->plan_runner,
+        delta_base_create(&used->delta_base, used->route.ring, &used->plan_runner,
                           own->values.delta_device == PLACEMENT_CUDA ? own->gpu : WSYNC_CPU, error);
     event_loop_lock(&own->event_loop);
     return status;
@@ -63,7 +63,8 @@ wsync_status deltas_start(wsync_producer *self, wsync_error *error) {
     for (size_t i = 0; self->resources.values.delta && i < self->lane_count; i++) {
         lane *used = self->lanes[i];
         if (used->has_readers) {
-            bool lacks_one = used->kind == TRANSPORT_TCP && used->delta_base == NULL;
+            bool lacks_one =
+                transport_ops_of(used->kind)->carries_deltas && used->delta_base == NULL;
             TRY(lacks_one ? add_delta_base(self, used, error) : WSYNC_OK);
             start_lane(self, i);
         }

@@ -136,14 +136,14 @@ wsync_status dispatch_start(wsync_producer *self, wsync_error *error) {
 
 wsync_status dispatch_chunk(wsync_producer *self, size_t lane_index, uint64_t chunk, uint64_t size,
                             wsync_error *error) {
+    (void)error;
     lane *carrier = self->lanes[lane_index];
     const sender_ops *ops = transport_ops_of(carrier->kind)->sender;
     if (ops != NULL) {
-        route *ring = &carrier->route;
-        route_slot slot;
-        TRY(ring_slot(ring, chunk, WSYNC_CPU, &slot, error));
-        outgoing_chunk whole = {lane_index, chunk, ring->buffers,
-                                slot.data,  size,  ring->chunk_bytes * ring->slots};
+        const chunk_ring *ring = carrier->route.ring;
+        outgoing_chunk whole = {lane_index,    chunk,
+                                &ring->buffer, ring_slot(ring, chunk),
+                                size,          ring->chunk_bytes * ring->slots};
         ops->send(self->senders[carrier->kind], &whole);
         if (carrier->delta_base != NULL) {
             outgoing_chunk patch = delta_base_patch(carrier->delta_base, chunk);
@@ -181,8 +181,8 @@ void dispatch_receive(wsync_producer *self, transport_kind kind, channel_peer fr
     const producer_machine *machine = &self->machine;
     bool is_current = machine->phase != PRODUCER_IDLE && received->epoch == machine->epoch &&
                       received->update == machine->offer.update;
-    if (self->senders[kind] != NULL && is_current && received->type != MESSAGE_PART &&
-        (received->type != MESSAGE_STRIPE || find_member(self, received->consumer) != NULL)) {
+    if (kind != TRANSPORT_AUTO && self->senders[kind] != NULL && is_current &&
+        find_member(self, received->consumer) != NULL) {
         transport_ops_of(kind)->sender->receive(self->senders[kind], from, received);
     }
 }

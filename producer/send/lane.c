@@ -41,8 +41,8 @@ static wsync_status make_room_for_digests(lane *self, const manifest *tensors, w
                           error);
 }
 
-static route *pack_target_of(lane *self) {
-    return self->delta_base != NULL ? delta_base_pack_target(self->delta_base) : &self->route;
+static chunk_ring *pack_target_of(lane *self) {
+    return self->delta_base != NULL ? delta_base_pack_target(self->delta_base) : self->route.ring;
 }
 
 typedef struct planning {

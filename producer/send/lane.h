@@ -4,6 +4,7 @@
 
 #include "common/copy/plan_runner.h"
 #include "common/shard/source_choice.h"
+#include "common/transport/route.h"
 #include "producer/send/delta_base.h"
 #include "producer/source.h"
 
@@ -40,7 +41,7 @@ void lane_release(lane *self);
 void lane_start(lane *self, bool has_digests);
 
 static inline bool lane_has_free_slot(const lane *self) {
-    return self->sealed - self->acked < self->route.slots;
+    return self->sealed - self->acked < self->route.ring->slots;
 }
 
 /* Builds the plan for the source, unless it has it. */

@@ -40,14 +40,12 @@ static wsync_status make_route(wsync_producer *self, lane *served, wsync_error *
                             served->wants.size > 0 ? &served->pieces.pieces : NULL};
     served->ticket.size = 0;
     wsync_status status =
-        transport_ops_of(served->kind)->serve(&served->route, &supply, &served->ticket, error);
+        route_serve(&served->route, served->kind, ++self->last_id, &supply, &served->ticket, error);
     if (status != WSYNC_OK) {
-        route_close(&served->route);
         /* There may be memory next time. */
         self->routes += status == WSYNC_ERR_OUT_OF_MEMORY;
         return status;
     }
-    served->route.generation = ++self->last_id;
     return WSYNC_OK;
 }
 

@@ -12,8 +12,10 @@ static wsync_status check_mappings(wsync_producer *self, wsync_error *error) {
     }
     TRY(producer_make_mappable(self, &self->registered, error));
     bool moved = false;
-    TRY(direct_check(&self->lanes[TRANSPORT_CUDA_DIRECT]->route, &self->registered.list, &moved,
-                     error));
+    const route *served = &self->lanes[TRANSPORT_CUDA_DIRECT]->route;
+    TRY(served->mapping == NULL ? WSYNC_OK
+                                : served->transport->mapping->check(
+                                      served->mapping, &self->registered.list, &moved, error));
     return moved ? producer_detach(self, 1U << TRANSPORT_CUDA_DIRECT,
                                    self->resources.values.timeout, error)
                  : WSYNC_OK;
@@ -43,7 +45,7 @@ static wsync_status follow_stream(wsync_producer *self, const source *listed, ws
 static wsync_status prepare_lane(wsync_producer *self, lane *used, wsync_error *error) {
     const source *listed = self->update.listed;
     const manifest *stream = lanes_stream(self, used);
-    uint64_t chunks = route_chunk_count(&used->route, stream->payload_bytes);
+    uint64_t chunks = ring_chunk_count(used->route.ring, stream->payload_bytes);
     if (used->kind == TRANSPORT_CUDA_DIRECT) {
         used->sealed = chunks;
         used->is_closed = true;

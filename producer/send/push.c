@@ -23,7 +23,7 @@ static wsync_status push_to_lane(wsync_producer *self, lane *filled, uint32_t te
             break;
         }
         /* The chunk may end in the padding before the tensor. */
-        uint64_t chunk_end = (filled->sealed + 1) * filled->route.chunk_bytes;
+        uint64_t chunk_end = (filled->sealed + 1) * filled->route.ring->chunk_bytes;
         byte_range piece = byte_range_overlap(part, (byte_range){0, chunk_end});
         TRY(lane_pack(filled, tensors, tensor, view,
                       scale_tables_address(&self->quantizer.tables, view->device), piece, error));
@@ -53,7 +53,7 @@ static wsync_status finish(wsync_producer *self, wsync_error *error) {
     for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
         lane *filled = self->lanes[kind];
         if (filled->has_readers) {
-            if (filled->sealed < route_chunk_count(&filled->route, tensors->payload_bytes)) {
+            if (filled->sealed < ring_chunk_count(filled->route.ring, tensors->payload_bytes)) {
                 TRY(lane_seal(filled, error));
             }
             TRY(lane_close(filled, tensors, error));

@@ -124,8 +124,8 @@ static wsync_status announce(wsync_producer *self, size_t index, turn *result, w
         TRY(deltas_advance(self, index, is_chunk, error));
         span entries = fresh_entries(self, tended);
         if (is_chunk) {
-            byte_range range = route_chunk_range(&tended->route, state->announced,
-                                                 lanes_stream(self, tended)->payload_bytes);
+            byte_range range = ring_chunk_range(tended->route.ring, state->announced,
+                                                lanes_stream(self, tended)->payload_bytes);
             producer_machine_announce(&self->machine, index, range.end - range.begin, entries,
                                       result->now);
             TRY(dispatch_chunk(self, index, state->announced - 1, range.end - range.begin, error));
@@ -144,7 +144,7 @@ static wsync_status replay(const manifest *stream, lane *tended, wsync_error *er
     wsync_status status = lane_replay(tended, error);
     device_trace_end();
     if (status == WSYNC_OK &&
-        tended->sealed == route_chunk_count(&tended->route, stream->payload_bytes)) {
+        tended->sealed == ring_chunk_count(tended->route.ring, stream->payload_bytes)) {
         status = lane_close(tended, stream, error);
     }
     return status;
@@ -176,7 +176,7 @@ static void note_progress(wsync_producer *self) {
     for (size_t i = 0; i < self->lane_count; i++) {
         const lane *used = self->lanes[i];
         if (used->has_readers) {
-            slowest = SMALLER(slowest, used->acked * used->route.chunk_bytes);
+            slowest = SMALLER(slowest, used->acked * ring_chunk_bytes(used->route.ring));
         }
     }
     progress->bytes_done = slowest;

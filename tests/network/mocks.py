@@ -63,8 +63,14 @@ class Mock:
                 return heard
         raise AssertionError(f"no {kinds} came")
 
-    def say(self, kind, *cargo, **fields):
-        self.send(pack(kind, **self.common | fields), *cargo)
+    def say(self, kind, *frames, **fields):
+        self.send(pack(kind, **self.common | fields), *frames)
+
+    def say_stripe(self, consumer):
+        self.say("transport", transport="tcp", consumer=consumer)
+
+    def say_part(self, data, **place):
+        self.say("transport", data, transport="tcp", body=msgpack.packb(place))
 
 
 class MockConsumer(Mock):
@@ -151,7 +157,7 @@ class MockProducer(Mock):
         part = self.CHUNK // 4
         for start in reversed(range(0, len(stream), part)):
             index, offset = divmod(start, self.CHUNK)
-            self.say("part", stream[start : start + part], index=index, offset=offset)
+            self.say_part(stream[start : start + part], index=index, offset=offset)
         for index in range(2):
             self.say("chunk", index=index, size=self.CHUNK)
         self.say("done", index=2)

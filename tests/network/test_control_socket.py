@@ -121,9 +121,9 @@ def test_a_consumer_that_forges_stripes_and_acks_harms_only_itself(fleet, endpoi
     consumer.post("apply")
     mock.accept()
     for number in range(2000):
-        mock.say("stripe", consumer=5)
-        mock.say("stripe", consumer=HUGE - number)
-        mock.say("part", bytes(20_000), index=number, offset=HUGE)
+        mock.say_stripe(consumer=5)
+        mock.say_stripe(consumer=HUGE - number)
+        mock.say_part(bytes(20_000), index=number, offset=HUGE)
     mock.say("ack", index=HUGE)
     consumer.expect_ready(2)
     report = producer.result()
@@ -188,7 +188,7 @@ def test_a_consumer_refuses_parts_that_do_not_fit(served):
         assert mock.offer(99)["type"] == "accept"
         mock.say("chunk", index=0, size=CHUNK)
         for index, offset, size in parts:
-            mock.say("part", bytes(size), index=index, offset=offset)
+            mock.say_part(bytes(size), index=index, offset=offset)
         assert "parts do not fit" in mock.answer("ack").get("reason", ""), fault
         assert "ProtocolError" in consumer.failure()
         assert consumer.last["version"] != 99
@@ -235,8 +235,8 @@ def test_a_consumer_drops_bad_messages_and_parts_outside_an_update(served):
         mock.send(message)
     for version in range(2, 10):
         mock.send(pack("ping"), *[bytes(1000)] * 5000)
-        mock.say("part", bytes(4 * MIB))
-        mock.say("stripe", consumer=HUGE)
+        mock.say_part(bytes(4 * MIB))
+        mock.say_stripe(consumer=HUGE)
         expect_update(mock, consumer, version)
     assert consumer.growth < 32 * MIB
 

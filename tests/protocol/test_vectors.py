@@ -28,7 +28,7 @@ def test_the_readable_fields_are_those_of_the_frames():
 
 
 def place_of(fields):
-    return fields["type"], fields.get("index"), fields.get("session")
+    return fields["type"], fields.get("index"), fields.get("session"), fields.get("body")
 
 
 def play(end, conversation, role):
@@ -40,7 +40,7 @@ def play(end, conversation, role):
         fields = msgpack.unpackb(fields)
         if fields["type"] == "inquire":
             return
-        if fields["type"] == "stripe":
+        if fields["type"] == "transport" and recorded["from"] == "consumer":
             continue
         if recorded["from"] == role:
             fields |= {key: chosen[key] for key in fields if key in chosen}
@@ -117,7 +117,7 @@ def test_a_rank_that_checks_understands_a_recorded_producer(
         assert (taken.result(), consumer.state) == ([1], state)
 
 
-@pytest.mark.parametrize("conversation", ["reset", "recalled"])
+@pytest.mark.parametrize("conversation", ["reset", "withdrawn"])
 def test_an_idle_consumer_answers_a_recorded_producer(conversation, endpoint):
     with wire.End(zmq.ROUTER) as end, weightsync.Consumer(endpoint, name="gen-0"):
         end.socket.bind(endpoint)

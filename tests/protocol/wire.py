@@ -14,7 +14,7 @@ from zmq.utils import z85
 
 PROTOCOL = 2
 PATIENCE = 60
-CHATTER = {"ping", "nudge", "alert"}
+CHATTER = {"ping", "keep_awake", "offer_soon"}
 
 
 def pack(**fields):
@@ -85,7 +85,7 @@ class End:
             message = msgpack.unpackb(frames[0]) | ({"bulk_frame": frames[1]} if frames[1:] else {})
             if message["type"] in kinds:
                 return message
-            assert message["type"] in CHATTER | {"hello", "stripe"}, message
+            assert message["type"] in CHATTER | {"hello", "transport"}, message
         raise TimeoutError(kinds)
 
 
@@ -104,12 +104,12 @@ def read_chunks(end, ticket):
     stride = ticket["chunk_bytes"] + -ticket["chunk_bytes"] % 256
     stream, entries, sizes, parts, acked, done = b"", b"", [], {}, 0, None
     while not done or acked < done.get("index", 0):
-        message = end.receive("chunk", "part", "done")
+        message = end.receive("chunk", "transport", "done")
         entries += message.get("entries", b"")
-        if message["type"] == "part":
-            parts.setdefault(message.get("index", 0), {})[message.get("offset", 0)] = message[
-                "bulk_frame"
-            ]
+        if message["type"] == "transport":
+            part = msgpack.unpackb(message["body"])
+            arrived = parts.setdefault(part.get("index", 0), {})
+            arrived[part.get("offset", 0)] = message["bulk_frame"]
         elif message["type"] == "chunk":
             sizes.append(message["size"])
         else:
@@ -177,7 +177,8 @@ def produce(end, version, tensors, chunk_bytes):
     for index, start in enumerate(starts):
         chunk = bytes(stream[start : start + chunk_bytes])
         for offset in reversed(range(0, len(chunk), 333)):
-            end.send("part", chunk[offset : offset + 333], index=index, offset=offset)
+            part = pack(index=index, offset=offset)
+            end.send("transport", chunk[offset : offset + 333], transport="tcp", body=part)
         end.send("chunk", index=index, size=len(chunk))
         assert end.receive("ack").get("index", 0) == index
     digests = np.array([digest(stream[place]) for place in places], "<u8").tobytes()

@@ -1,7 +1,9 @@
 /* The ends of the nccl transport, given what no honest peer would send. */
+#include "common/transport/nccl/nccl_message.h"
 #include "common/transport/nccl/nccl_peer_info.h"
+#include "common/transport/nccl/nccl_receiver.h"
+#include "common/transport/nccl/nccl_sender.h"
 #include "common/transport/nccl/nccl_worker.h"
-#include "common/transport/sender_receiver.h"
 #include "tests/support/fake_gpu.h"
 #include "tests/support/fake_nccl.h"
 #include "tests/transfer/fixture.h"
@@ -43,23 +45,27 @@ static void close_resources(void) {
 START_TEST(a_malformed_invitation_ends_the_update) {
     static const nccl_id id;
     const span ticket = {id.bytes, sizeof id};
-    const message joins[] = {
-        {.type = MESSAGE_JOIN, .ticket = {id.bytes, 127}, .rank = 1, .ranks = 2},
-        {.type = MESSAGE_JOIN, .ticket = ticket, .rank = 0, .ranks = 2},
-        {.type = MESSAGE_JOIN, .ticket = ticket, .rank = 2, .ranks = 2},
-        {.type = MESSAGE_JOIN, .ticket = ticket, .rank = 1, .ranks = (UINT64_C(1) << 32) + 2},
-        {.type = MESSAGE_JOIN, .ticket = ticket, .rank = 1, .ranks = 2, .size = UINT64_MAX},
+    const nccl_message joins[] = {
+        {.type = NCCL_JOIN, .id = {id.bytes, 127}, .rank = 1, .ranks = 2},
+        {.type = NCCL_JOIN, .id = ticket, .rank = 0, .ranks = 2},
+        {.type = NCCL_JOIN, .id = ticket, .rank = 2, .ranks = 2},
+        {.type = NCCL_JOIN, .id = ticket, .rank = 1, .ranks = (UINT64_C(1) << 32) + 2},
+        {.type = NCCL_JOIN, .id = ticket, .rank = 1, .ranks = 2, .most_blocks = UINT64_MAX},
     };
     wsync_error error = WSYNC_ERROR_INIT;
     receiver *end = NULL;
-    receiver_owner owner = {.resources = &own, .line = 1, .endpoint = "", .slots = 1};
+    receiver_owner owner = {
+        .resources = &own, .line = 1, .endpoint = "", .ring = &(chunk_ring){.slots = 1}};
     assert_ok(nccl_receiver.create(&end, owner, &error));
     event_loop_lock(&own.event_loop);
     for (size_t i = 0; i < COUNT_OF(joins); i++) {
         uint64_t count = 0;
         nccl_receiver.start(end, 1, i + 1);
         assert_ok(nccl_receiver.arrived(end, clock_now(), &count, &error));
-        nccl_receiver.receive(end, &joins[i]);
+        message envelope = {.type = MESSAGE_TRANSPORT};
+        ck_assert(event_loop_encode_body(&own.event_loop, &nccl_message_schema, &joins[i],
+                                         &envelope.body));
+        nccl_receiver.receive(end, &envelope);
         assert_fails(nccl_receiver.arrived(end, clock_now(), &count, &error), WSYNC_ERR_PROTOCOL,
                      "invitation is malformed");
         nccl_receiver.stop(end);
@@ -74,8 +80,8 @@ static void note_loss(void *context, uint64_t consumer, const wsync_error *cause
     (void)error_copy(&loss, cause);
 }
 
-/* A consumer may show other peer info in its accept than those that it was admitted with. */
-START_TEST(peer_info_are_checked_at_admission_and_again_at_the_start) {
+/* A consumer may show other peer info in its accept than what it was admitted with. */
+START_TEST(peer_info_is_checked_at_admission_and_again_at_the_start) {
     wsync_error error = WSYNC_ERROR_INIT;
     sender *end = NULL;
     assert_ok(nccl_sender.create(&end, (sender_owner){&own, note_loss, NULL}, &error));
@@ -89,7 +95,7 @@ START_TEST(peer_info_are_checked_at_admission_and_again_at_the_start) {
     for (size_t i = 0; i < COUNT_OF(peer_info); i++) {
         bool is_whole = i + 1 == COUNT_OF(peer_info);
         wsync_status status = is_whole ? WSYNC_ERR_TRANSPORT : WSYNC_ERR_PROTOCOL;
-        const char *reason = is_whole ? "two ranks on one GPU" : "peer info are malformed";
+        const char *reason = is_whole ? "two ranks on one GPU" : "peer info is malformed";
         assert_fails(nccl_sender.admit(end, peer_info[i], NULL, 0, &error), status, reason);
         loss.status = WSYNC_OK;
         assert_ok(nccl_sender.start(end, 1, i + 1, &(recipient){1, 7, 0, peer_info[i]}, 1, &error));
@@ -105,5 +111,5 @@ void add_tests(Suite *suite) {
     TCase *tests = suite_case(suite, "cpu");
     tcase_add_checked_fixture(tests, open_resources, close_resources);
     tcase_add_test(tests, a_malformed_invitation_ends_the_update);
-    tcase_add_test(tests, peer_info_are_checked_at_admission_and_again_at_the_start);
+    tcase_add_test(tests, peer_info_is_checked_at_admission_and_again_at_the_start);
 }

@@ -8,6 +8,20 @@
 #include "common/tensor/dtype.h"
 #include "common/tensor/view.h"
 #include "common/transport/direct/direct_fp8.h"
+#include "common/transport/transport.h"
+
+struct tensor_mapping {
+    wsync_device device;
+    shared_buffer *buffers;
+    size_t buffer_count;
+    device_allocation *allocations; /* the producer's, one for each buffer */
+
+    /* A consumer's. */
+    wsync_view *sources; /* the producer's tensors, with no names or shapes */
+    int64_t *strides;
+    bool casts;
+    void *scales; /* its own memory, for the tensors that it quantises */
+};
 
 typedef struct ticket_item {
     uint64_t allocations;
@@ -45,7 +59,7 @@ static int by_address(const void *a, const void *b) {
 }
 
 /* Views come in order of address, so only the last allocation can hold this one. */
-static wsync_status locate(route *self, const wsync_view *view, wsync_error *error) {
+static wsync_status adopt(tensor_mapping *self, const wsync_view *view, wsync_error *error) {
     if (view->device == WSYNC_CPU) {
         return error_set(error, WSYNC_ERR_TRANSPORT, "it is in host memory");
     }
@@ -62,35 +76,36 @@ static wsync_status locate(route *self, const wsync_view *view, wsync_error *err
     return WSYNC_OK;
 }
 
-static bool is_shared(const route_request *supply, size_t index) {
-    return supply->sent->entries[index].bytes > 0 &&
-           !direct_is_scales(supply->held, supply->sent, index);
+static bool is_shared(const route_request *request, size_t index) {
+    return request->sent->entries[index].bytes > 0 &&
+           !direct_is_scales(request->held, request->sent, index);
 }
 
-/* `homes` gets the index of each view's allocation. */
-static wsync_status share(route *self, const route_request *supply, const wsync_view **order,
-                          uint32_t *homes, wsync_error *error) {
+/* `allocation_of` gets the index of each view's allocation. */
+static wsync_status adopt_all(tensor_mapping *self, const route_request *request,
+                              const wsync_view **order, uint32_t *allocation_of,
+                              wsync_error *error) {
     size_t count = 0;
-    for (size_t i = 0; i < supply->sent->count; i++) {
-        if (is_shared(supply, i)) {
-            order[count++] = &supply->held[i];
+    for (size_t i = 0; i < request->sent->count; i++) {
+        if (is_shared(request, i)) {
+            order[count++] = &request->held[i];
         }
     }
     qsort((void *)order, count, sizeof(const wsync_view *), by_address);
     for (size_t i = 0; i < count; i++) {
-        wsync_status status = locate(self, order[i], error);
+        wsync_status status = adopt(self, order[i], error);
         if (status != WSYNC_OK) {
             error_add_context(error, "tensor %s cannot be shared", order[i]->name);
             return status;
         }
-        homes[order[i] - supply->held] = (uint32_t)self->buffer_count - 1;
+        allocation_of[order[i] - request->held] = (uint32_t)self->buffer_count - 1;
     }
     return WSYNC_OK;
 }
 
-static wsync_status write_ticket(const route *self, const route_request *supply,
-                                 const uint32_t *homes, blob *ticket, wsync_error *error) {
-    ticket_item counts = {.allocations = self->buffer_count, .tensors = supply->sent->count};
+static wsync_status write_ticket(const tensor_mapping *self, const route_request *request,
+                                 const uint32_t *allocation_of, blob *ticket, wsync_error *error) {
+    ticket_item counts = {.allocations = self->buffer_count, .tensors = request->sent->count};
     wsync_status status = codec_encode(&item_schema, &counts, ticket, error);
     blob buffer = {0};
     for (size_t i = 0; status == WSYNC_OK && i < self->buffer_count; i++) {
@@ -102,12 +117,13 @@ static wsync_status write_ticket(const route *self, const route_request *supply,
         }
     }
     blob_destroy(&buffer);
-    for (size_t i = 0; status == WSYNC_OK && i < supply->sent->count; i++) {
-        const wsync_view *view = &supply->held[i];
+    for (size_t i = 0; status == WSYNC_OK && i < request->sent->count; i++) {
+        const wsync_view *view = &request->held[i];
         ticket_item item = {.dtype = span_of_text(wsync_dtype_name(view->dtype))};
-        if (is_shared(supply, i)) {
-            item.allocation = homes[i];
-            item.offset = (uintptr_t)view->data - (uintptr_t)self->allocations[homes[i]].base;
+        if (is_shared(request, i)) {
+            item.allocation = allocation_of[i];
+            item.offset =
+                (uintptr_t)view->data - (uintptr_t)self->allocations[allocation_of[i]].base;
         }
         if (view->strides != NULL) {
             item.strides.count = view->ndim;
@@ -118,43 +134,61 @@ static wsync_status write_ticket(const route *self, const route_request *supply,
     return status;
 }
 
-static void lay_out(route *self, wsync_device gpu) {
-    self->device = gpu;
-    self->chunk_bytes = UINT64_C(1) << 61;
-    self->slots = 1;
+static wsync_status create(tensor_mapping **made, wsync_device gpu, wsync_error *error) {
+    *made = calloc(1, sizeof(**made));
+    if (*made == NULL) {
+        return error_no_memory(error);
+    }
+    (*made)->device = gpu;
+    return WSYNC_OK;
 }
 
-static wsync_status serve(route *self, const route_request *supply, blob *ticket,
+static void close_mapping(tensor_mapping *self) {
+    for (size_t i = 0; i < self->buffer_count; i++) {
+        shared_buffer_close(&self->buffers[i]);
+    }
+    if (self->scales != NULL) {
+        device_ops_of(self->device)->release(self->device, self->scales);
+    }
+    free(self->buffers);
+    free(self->allocations);
+    free(self->sources);
+    free(self->strides);
+    free(self);
+}
+
+static wsync_status share(tensor_mapping **made, const route_request *request, blob *ticket,
                           wsync_error *error) {
-    lay_out(self, supply->gpu);
-    size_t room = supply->sent->count + 1;
+    TRY(create(made, request->gpu, error));
+    tensor_mapping *self = *made;
+    size_t room = request->sent->count + 1;
     self->buffers = calloc(room, sizeof(*self->buffers));
     self->allocations = calloc(room, sizeof(*self->allocations));
     const wsync_view **order = (const wsync_view **)calloc(room, sizeof(const wsync_view *));
-    uint32_t *homes = calloc(room, sizeof(*homes));
-    wsync_status status = self->buffers && self->allocations && order && homes
-                              ? share(self, supply, order, homes, error)
+    uint32_t *allocation_of = calloc(room, sizeof(*allocation_of));
+    wsync_status status = self->buffers && self->allocations && order && allocation_of
+                              ? adopt_all(self, request, order, allocation_of, error)
                               : error_no_memory(error);
     if (status == WSYNC_OK) {
-        status = write_ticket(self, supply, homes, ticket, error);
+        status = write_ticket(self, request, allocation_of, ticket, error);
     }
     free((void *)order);
-    free(homes);
+    free(allocation_of);
     return status;
 }
 
-static wsync_status read_source(route *self, const manifest *tensors, size_t index,
+static wsync_status read_source(tensor_mapping *self, const manifest *tensors, size_t index,
                                 const ticket_item *item, wsync_error *error) {
     const manifest_entry *entry = &tensors->entries[index];
     wsync_view source = manifest_view(tensors, index);
     source.dtype = dtype_from_name(item->dtype);
     source.device = self->device;
-    bool casts = source.dtype != entry->dtype;
+    bool is_cast = source.dtype != entry->dtype;
     bool is_scales = direct_is_scales(self->sources, tensors, index);
     bool converts = blocks_are_made(source.dtype, entry->dtype) ? direct_fp8_fits(tensors, index)
                                                                 : dtype_is_castable(entry->dtype);
-    bool valid = is_scales ? !casts && item->strides.count == 0
-                           : !casts || (dtype_is_castable(source.dtype) && converts);
+    bool valid = is_scales ? !is_cast && item->strides.count == 0
+                           : !is_cast || (dtype_is_castable(source.dtype) && converts);
     if (item->strides.count > 0) {
         valid = valid && item->strides.count == entry->ndim && wsync_dtype_bits(source.dtype) >= 8;
         source.strides = memcpy(self->strides + entry->shape, item->strides.values,
@@ -173,18 +207,19 @@ static wsync_status read_source(route *self, const manifest *tensors, size_t ind
     source.name = NULL;
     source.shape = source.global_shape = source.offset = NULL;
     self->sources[index] = source;
-    self->casts = self->casts || casts;
+    self->casts = self->casts || is_cast;
     return WSYNC_OK;
 }
 
-static wsync_status open_tensors(route *self, span ticket, const manifest *tensors,
+static wsync_status open_mapping(tensor_mapping **made, span ticket, const manifest *tensors,
                                  wsync_device gpu, wsync_error *error) {
     ticket_item item;
     TRY(codec_decode_next(&item_schema, &ticket, &item, error));
     if (item.tensors != tensors->count || item.allocations > tensors->count) {
         return error_set(error, WSYNC_ERR_PROTOCOL, "the route does not fit the manifest");
     }
-    lay_out(self, gpu);
+    TRY(create(made, gpu, error));
+    tensor_mapping *self = *made;
     size_t allocations = item.allocations;
     self->buffers = calloc(allocations + 1, sizeof(*self->buffers));
     self->sources = calloc(tensors->count + 1, sizeof(*self->sources));
@@ -200,17 +235,19 @@ static wsync_status open_tensors(route *self, span ticket, const manifest *tenso
         TRY(codec_decode_next(&item_schema, &ticket, &item, error));
         TRY(read_source(self, tensors, i, &item, error));
     }
-    return direct_fp8_allocate(self, tensors, error);
+    return direct_fp8_allocate(self->sources, tensors, gpu, &self->scales, error);
 }
 
-plan_side direct_side(const route *self, const manifest *tensors, size_t index) {
+static plan_side locate(const tensor_mapping *self, const manifest *tensors, size_t index) {
     const wsync_view *source = &self->sources[index];
     return (plan_side){(uintptr_t)source->data, source->dtype, source->strides,
-                       manifest_region(tensors, index), direct_fp8_of(self, tensors, index)};
+                       manifest_region(tensors, index),
+                       direct_fp8_of(self->sources, tensors, index)};
 }
 
-const transport_ops cuda_direct_transport = {
-    .serve = serve, .open = open_tensors, .needs_gpus = true};
+static bool casts(const tensor_mapping *self) {
+    return self->casts;
+}
 
 static const char *name_within(const view_list *list, const device_allocation *allocation) {
     for (size_t i = 0; i < list->described.count; i++) {
@@ -221,7 +258,7 @@ static const char *name_within(const view_list *list, const device_allocation *a
     return "";
 }
 
-wsync_status direct_check(const route *self, const view_list *registered, bool *moved,
+static wsync_status check(const tensor_mapping *self, const view_list *registered, bool *moved,
                           wsync_error *error) {
     *moved = false;
     for (size_t i = 0; i < self->buffer_count; i++) {
@@ -242,3 +279,12 @@ wsync_status direct_check(const route *self, const view_list *registered, bool *
     }
     return WSYNC_OK;
 }
+
+static const mapping_ops direct_mapping = {.share = share,
+                                           .open = open_mapping,
+                                           .close = close_mapping,
+                                           .check = check,
+                                           .locate = locate,
+                                           .casts = casts};
+
+const transport_ops cuda_direct_transport = {.needs_gpus = true, .mapping = &direct_mapping};

@@ -11,10 +11,11 @@ bool direct_fp8_fits(const manifest *tensors, size_t index) {
            regions_equal(manifest_region(tensors, index + 1), blocks_region(&owned));
 }
 
-wsync_status direct_fp8_allocate(route *self, const manifest *tensors, wsync_error *error) {
+wsync_status direct_fp8_allocate(wsync_view *sources, const manifest *tensors, wsync_device gpu,
+                                 void **scales, wsync_error *error) {
     uint64_t bytes = 0;
     for (size_t i = 0; i < tensors->count; i++) {
-        if (direct_is_scales(self->sources, tensors, i) &&
+        if (direct_is_scales(sources, tensors, i) &&
             __builtin_add_overflow(bytes, tensors->entries[i].bytes, &bytes)) {
             return error_set(error, WSYNC_ERR_PROTOCOL, "the scales take more than 2^64 bytes");
         }
@@ -22,20 +23,20 @@ wsync_status direct_fp8_allocate(route *self, const manifest *tensors, wsync_err
     if (bytes == 0) {
         return WSYNC_OK;
     }
-    TRY(device_ops_of(self->device)->allocate(self->device, bytes, &self->scales, error));
-    char *next = self->scales;
+    TRY(device_ops_of(gpu)->allocate(gpu, bytes, scales, error));
+    char *next = *scales;
     for (size_t i = 0; i < tensors->count; i++) {
-        if (direct_is_scales(self->sources, tensors, i)) {
-            self->sources[i].data = next;
+        if (direct_is_scales(sources, tensors, i)) {
+            sources[i].data = next;
             next += tensors->entries[i].bytes;
         }
     }
     return WSYNC_OK;
 }
 
-plan_fp8 direct_fp8_of(const route *self, const manifest *tensors, size_t index) {
-    const wsync_view *source = &self->sources[index];
-    if (direct_is_scales(self->sources, tensors, index)) {
+plan_fp8 direct_fp8_of(const wsync_view *sources, const manifest *tensors, size_t index) {
+    const wsync_view *source = &sources[index];
+    if (direct_is_scales(sources, tensors, index)) {
         return (plan_fp8){(uintptr_t)source->data, FP8_FUSED, source - 1,
                           manifest_region(tensors, index - 1)};
     }

@@ -3,7 +3,8 @@
 #ifndef COMMON_TRANSPORT_DIRECT_DIRECT_FP8_H
 #define COMMON_TRANSPORT_DIRECT_DIRECT_FP8_H
 
-#include "common/transport/transport.h"
+#include "common/device/device.h"
+#include "common/plan/plan.h"
 
 /* Whether the entry is the scales of the one before it. `held` are the producer's views, of which
  * the earlier ones must be known. */
@@ -14,11 +15,12 @@ static inline bool direct_is_scales(const wsync_view *held, const manifest *tens
 /* Whether a consumer can quantise this entry alone, and the next one is shaped as its scales. */
 bool direct_fp8_fits(const manifest *tensors, size_t index);
 
-/* Once the route has its sources: gives those of scales their memory. */
-WSYNC_MUST_USE wsync_status direct_fp8_allocate(route *self, const manifest *tensors,
+/* Points the `sources` that are scales into one new allocation, *scales, which the caller frees. */
+WSYNC_MUST_USE wsync_status direct_fp8_allocate(wsync_view *sources, const manifest *tensors,
+                                                wsync_device gpu, void **scales,
                                                 wsync_error *error);
 
 /* Zeroed for an entry that is neither quantised nor scales. */
-plan_fp8 direct_fp8_of(const route *self, const manifest *tensors, size_t index);
+plan_fp8 direct_fp8_of(const wsync_view *sources, const manifest *tensors, size_t index);
 
 #endif

@@ -76,7 +76,7 @@ wsync_status nccl_peer_info_decode(nccl_peer_info *self, span bytes, wsync_error
     wire_peer_info received;
     if (codec_decode(&schema, bytes, &received, NULL) != WSYNC_OK ||
         received.gpu.size != sizeof(self->gpu)) {
-        return error_set(error, WSYNC_ERR_PROTOCOL, "the consumer's NCCL peer info are malformed");
+        return error_set(error, WSYNC_ERR_PROTOCOL, "the consumer's NCCL peer info is malformed");
     }
     *self = (nccl_peer_info){
         .version = received.version, .host = received.host, .generation = received.generation};

@@ -1,10 +1,12 @@
 /* A consumer's end of the nccl transport. docs/nccl.md has the messages. */
+#include "common/transport/nccl/nccl_receiver.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/transport/nccl/nccl_message.h"
 #include "common/transport/nccl/nccl_peer_info.h"
 #include "common/transport/nccl/nccl_worker.h"
-#include "common/transport/sender_receiver.h"
 
 /* A rank that aborts passes garbage on, and ends others' connecting. So one that leaves by itself
  * first gives the producer time to halt the others. */
@@ -62,18 +64,15 @@ static void distrust(receiver *self, int64_t interrupt_at) {
 static void halt(receiver *self, const wsync_error *cause) {
     distrust(self, clock_now());
     allow(self, timeout_of(self));
-    message halted = {.type = MESSAGE_HALTED,
-                      .transport = span_of_text("nccl"),
-                      .epoch = self->epoch,
-                      .update = self->update,
-                      .generation = self->generation,
-                      .index = self->arrived};
+    nccl_message halted = {
+        .type = NCCL_HALTED, .generation = self->generation, .index = self->arrived};
     if (cause != NULL) {
         halted.status = cause->status;
         halted.reason = span_of_text(cause->message);
     }
-    outbox out = event_loop_outbox(&self->owner.resources->event_loop);
-    (void)out.send(out.context, self->owner.line, &halted);
+    message envelope = {
+        .epoch = self->epoch, .update = self->update, .consumer = self->owner.consumer};
+    nccl_message_send(&halted, envelope, &self->owner.resources->event_loop, self->owner.line);
 }
 
 static void stop(receiver *self) {
@@ -130,11 +129,10 @@ static void open_communicator(receiver *self) {
 }
 
 static void post(receiver *self) {
-    const receiver_owner *owner = &self->owner;
     uint64_t index = self->posted++;
     nccl_call call = {.verb =
                           index >= self->first_broadcast ? NCCL_CALL_BROADCAST : NCCL_CALL_RECEIVE,
-                      .output = owner->ring + index % owner->slots * owner->slot_stride,
+                      .output = ring_slot(self->owner.ring, index),
                       .size = self->sizes[index % SETTINGS_MAX_SLOTS]};
     uint64_t upsets = self->upsets;
     wsync_error error = WSYNC_ERROR_INIT;
@@ -255,40 +253,42 @@ static wsync_status give_verdict(receiver *self, wsync_error *error) {
     return self->verdict.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &self->verdict);
 }
 
-static wsync_status take_rank_slot(receiver *self, const message *join, wsync_error *error) {
-    if (join->ticket.size == 0) {
+static wsync_status take_rank_slot(receiver *self, const nccl_message *join, wsync_error *error) {
+    if (join->id.size == 0) {
         return self->is_sound && !self->has_joined && join->generation == self->generation
                    ? WSYNC_OK
                    : error_set(error, WSYNC_ERR_TRANSPORT, "it has left that NCCL communicator");
     }
-    if (join->ticket.size != sizeof(nccl_id) || join->rank == 0 || join->rank >= join->ranks ||
-        join->ranks > NCCL_MAX_RANKS || join->size > NCCL_MAX_BLOCKS) {
+    if (join->id.size != sizeof(nccl_id) || join->rank == 0 || join->rank >= join->ranks ||
+        join->ranks > NCCL_MAX_RANKS || join->most_blocks > NCCL_MAX_BLOCKS) {
         return error_set(error, WSYNC_ERR_PROTOCOL, "the producer's NCCL invitation is malformed");
     }
     distrust(self, clock_now());
     self->rank_slot = (nccl_rank_slot){
-        .rank = (int)join->rank, .ranks = (int)join->ranks, .most_blocks = (int)join->size};
-    memcpy(self->rank_slot.id.bytes, join->ticket.data, sizeof(nccl_id));
+        .rank = (int)join->rank, .ranks = (int)join->ranks, .most_blocks = (int)join->most_blocks};
+    memcpy(self->rank_slot.id.bytes, join->id.data, sizeof(nccl_id));
     self->must_open = true;
     self->close_at = 0;
     return WSYNC_OK;
 }
 
-static void receive(receiver *self, const message *received) {
-    if (!self->is_in_update) {
+static void receive(receiver *self, const message *envelope) {
+    nccl_message received;
+    if (!self->is_in_update ||
+        codec_decode(&nccl_message_schema, envelope->body, &received, NULL) != WSYNC_OK) {
         return;
     }
-    if (received->type == MESSAGE_HALT) {
-        self->generation = received->generation;
+    if (received.type == NCCL_HALT) {
+        self->generation = received.generation;
         halt(self, NULL);
-        if (received->status != WSYNC_OK) {
-            (void)message_failure(received, &self->verdict);
+        if (received.status != WSYNC_OK) {
+            (void)nccl_message_failure(&received, &self->verdict);
         }
-    } else if (received->type == MESSAGE_JOIN) {
+    } else if (received.type == NCCL_JOIN) {
         wsync_error error = WSYNC_ERROR_INIT;
-        wsync_status status = take_rank_slot(self, received, &error);
-        self->generation = received->generation;
-        self->first_broadcast = received->index;
+        wsync_status status = take_rank_slot(self, &received, &error);
+        self->generation = received.generation;
+        self->first_broadcast = received.index;
         self->has_joined = true;
         allow(self, timeout_of(self));
         nccl_worker_wake(&self->worker);

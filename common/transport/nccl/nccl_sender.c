@@ -3,11 +3,14 @@
  * A rank that aborts may pass on garbage that looks complete. So when anything goes wrong, every
  * member is first halted, and says how many chunks it has; only then is the communicator
  * replaced. */
+#include "common/transport/nccl/nccl_sender.h"
+
 #include <stdlib.h>
 
 #include "common/base/identity.h"
 #include "common/base/log.h"
 #include "common/transport/nccl/nccl_members.h"
+#include "common/transport/nccl/nccl_message.h"
 #include "common/transport/nccl/nccl_worker.h"
 
 enum {
@@ -52,14 +55,10 @@ static int64_t timeout_of(const sender *self) {
     return self->owner.resources->values.timeout;
 }
 
-/* If it cannot be sent, the consumer is about to be dropped, or will miss a deadline. */
-static void tell(sender *self, const nccl_member *to, message sent) {
-    sent.transport = span_of_text("nccl");
-    sent.epoch = self->epoch;
-    sent.update = self->update;
+static void tell(sender *self, const nccl_member *to, nccl_message sent) {
     sent.generation = self->generation;
-    outbox out = event_loop_outbox(&self->owner.resources->event_loop);
-    (void)out.send(out.context, to->address, &sent);
+    nccl_message_send(&sent, (message){.epoch = self->epoch, .update = self->update},
+                      &self->owner.resources->event_loop, to->address);
 }
 
 static void halt(sender *self) {
@@ -72,7 +71,7 @@ static void halt(sender *self) {
     for (size_t i = 0; i < self->members.count; i++) {
         self->members.all[i].has_halted = false;
         if (self->members.all[i].is_live) {
-            tell(self, &self->members.all[i], (message){.type = MESSAGE_HALT});
+            tell(self, &self->members.all[i], (nccl_message){.type = NCCL_HALT});
         }
     }
 }
@@ -99,9 +98,9 @@ static void lose(sender *self, nccl_member *lost, const wsync_error *cause) {
 static void give_up_on(sender *self, nccl_member *lost, const wsync_error *cause) {
     if (lost->is_live) {
         tell(self, lost,
-             (message){.type = MESSAGE_HALT,
-                       .status = WSYNC_ERR_DEVICE,
-                       .reason = span_of_text(cause->message)});
+             (nccl_message){.type = NCCL_HALT,
+                            .status = WSYNC_ERR_DEVICE,
+                            .reason = span_of_text(cause->message)});
         lose(self, lost, cause);
     }
 }
@@ -139,20 +138,20 @@ static int most_blocks(const sender *self) {
     return producers > 2 ? LARGER(NCCL_MAX_BLOCKS / producers, 1) : 0;
 }
 
-/* With no ticket, to the communicator that they are in. */
-static void invite(sender *self, span ticket) {
+/* With no id, to the communicator that they are in. */
+static void invite(sender *self, span id) {
     self->has_shrunk = false;
     self->trouble.status = WSYNC_OK;
     for (size_t i = 0; i < self->members.count; i++) {
         const nccl_member *invited = &self->members.all[i];
         if (invited->rank != 0) {
             tell(self, invited,
-                 (message){.type = MESSAGE_JOIN,
-                           .ticket = ticket,
-                           .rank = (uint64_t)invited->rank,
-                           .ranks = self->members.consumer_list_count + 1,
-                           .size = (uint64_t)most_blocks(self),
-                           .index = self->members.first_broadcast});
+                 (nccl_message){.type = NCCL_JOIN,
+                                .id = id,
+                                .rank = (uint64_t)invited->rank,
+                                .ranks = self->members.consumer_list_count + 1,
+                                .most_blocks = (uint64_t)most_blocks(self),
+                                .index = self->members.first_broadcast});
         }
     }
 }
@@ -379,9 +378,9 @@ static void finish(sender *self) {
     }
 }
 
-static void receive_halted(sender *self, nccl_member *from, const message *halted) {
+static void receive_halted(sender *self, nccl_member *from, const nccl_message *halted) {
     wsync_error cause = WSYNC_ERROR_INIT;
-    if (halted->status != WSYNC_OK && message_failure(halted, &cause) != WSYNC_ERR_TRANSPORT) {
+    if (halted->status != WSYNC_OK && nccl_message_failure(halted, &cause) != WSYNC_ERR_TRANSPORT) {
         lose(self, from, &cause);
         return;
     }
@@ -395,7 +394,7 @@ static void receive_halted(sender *self, nccl_member *from, const message *halte
         return;
     }
     if (self->phase != SENDER_HALTING) {
-        (void)message_failure(halted, &cause);
+        (void)nccl_message_failure(halted, &cause);
         complain(self, from, &cause);
     }
     from->has_halted = true;
@@ -404,9 +403,14 @@ static void receive_halted(sender *self, nccl_member *from, const message *halte
 }
 
 static void receive(sender *self, channel_peer from, const message *received) {
-    for (size_t i = 0; received->type == MESSAGE_HALTED && i < self->members.count; i++) {
+    nccl_message halted;
+    if (codec_decode(&nccl_message_schema, received->body, &halted, NULL) != WSYNC_OK ||
+        halted.type != NCCL_HALTED) {
+        return;
+    }
+    for (size_t i = 0; i < self->members.count; i++) {
         if (self->members.all[i].is_live && self->members.all[i].address == from) {
-            receive_halted(self, &self->members.all[i], received);
+            receive_halted(self, &self->members.all[i], &halted);
         }
     }
 }

@@ -1,12 +1,14 @@
 /* A consumer's end of the tcp transport. Parts stay in ZeroMQ's frames as they arrive, in any order
  * and perhaps before their chunk is announced; the caller's threads then copy a chunk's
  * together. */
+#include "common/transport/tcp/tcp_receiver.h"
+
 #include <stdlib.h>
 
 #include "common/control/channel_address.h"
-#include "common/transport/tcp/tcp.h"
+#include "common/transport/tcp/tcp_part.h"
 
-#define LONGEST_SETTLING (10 * MILLISECOND)
+#define LONGEST_CONNECT_WAIT (10 * MILLISECOND)
 
 enum {
     USUAL_STRIPES = 8, /* over all producers */
@@ -20,13 +22,13 @@ typedef struct part {
 } part;
 
 /* What has come of the chunk that is bound for one slot. */
-typedef struct bay {
+typedef struct slot_parts {
     part *parts;
     size_t count;
     size_t capacity;
     uint64_t bytes;
     uint64_t size; /* 0 until the chunk is announced */
-} bay;
+} slot_parts;
 
 typedef struct stripe {
     channel_peer line;
@@ -37,13 +39,13 @@ struct receiver {
     receiver_owner owner;
     stripe stripes[SETTINGS_MAX_STRIPES];
     size_t stripe_count;
-    bay taken; /* the caller's, in `collect` */
+    slot_parts taken; /* the caller's, in `collect` */
     copy_table copies;
     channel_bulk_frame *topmost[MOST_HEAPS]; /* the caller's too; see keep_topmost */
 
     uint64_t epoch;
     uint64_t update;
-    bay bays[SETTINGS_MAX_SLOTS];
+    slot_parts slots[SETTINGS_MAX_SLOTS];
     uint64_t expected;
     uint64_t arrived;
     uint64_t collected;
@@ -56,16 +58,16 @@ static event_loop *event_loop_of(const receiver *self) {
     return &self->owner.resources->event_loop;
 }
 
-static void empty(bay *self) {
+static void empty(slot_parts *self) {
     for (size_t i = 0; i < self->count; i++) {
         channel_bulk_frame_destroy(self->parts[i].bulk_frame);
     }
-    *self = (bay){.parts = self->parts, .capacity = self->capacity};
+    *self = (slot_parts){.parts = self->parts, .capacity = self->capacity};
 }
 
 static void stop(receiver *self) {
-    for (size_t i = 0; i < self->owner.slots; i++) {
-        empty(&self->bays[i]);
+    for (size_t i = 0; i < self->owner.ring->slots; i++) {
+        empty(&self->slots[i]);
     }
 }
 
@@ -76,8 +78,8 @@ static void destroy(receiver *self) {
     }
     event_loop_unlock(event_loop_of(self));
     stop(self);
-    for (size_t i = 0; i < self->owner.slots; i++) {
-        free(self->bays[i].parts);
+    for (size_t i = 0; i < self->owner.ring->slots; i++) {
+        free(self->slots[i].parts);
     }
     for (size_t i = 0; i < MOST_HEAPS; i++) {
         channel_bulk_frame_destroy(self->topmost[i]);
@@ -89,8 +91,8 @@ static void destroy(receiver *self) {
 
 /* The producer's ZeroMQ gives a new connection to the thread that has fewest, but counts one only
  * once that thread has woken. So connections that come together share a thread for good. */
-static void let_settle(receiver *self, channel_peer line) {
-    int64_t deadline = clock_now() + LONGEST_SETTLING;
+static void await_connected(receiver *self, channel_peer line) {
+    int64_t deadline = clock_now() + LONGEST_CONNECT_WAIT;
     while (!channel_is_connected(event_loop_of(self)->channel, line) && clock_now() < deadline) {
         event_loop_unlock(event_loop_of(self));
         clock_sleep(100 * MICROSECOND);
@@ -113,7 +115,7 @@ static wsync_status create(receiver **made, receiver_owner owner, wsync_error *e
     event_loop_lock(event_loop_of(self));
     while (status == WSYNC_OK && self->stripe_count < wanted) {
         if (self->stripe_count > 0) {
-            let_settle(self, self->stripes[self->stripe_count - 1].line);
+            await_connected(self, self->stripes[self->stripe_count - 1].line);
         }
         status = channel_dial(event_loop_of(self)->channel, &owner.resources->values, address,
                               &self->stripes[self->stripe_count].line, error);
@@ -132,7 +134,8 @@ static wsync_status create(receiver **made, receiver_owner owner, wsync_error *e
  * it has heard of one, it sends parts over the control connection. */
 static void name_stripes(receiver *self) {
     outbox out = event_loop_outbox(event_loop_of(self));
-    message naming = {.type = MESSAGE_STRIPE,
+    message naming = {.type = MESSAGE_TRANSPORT,
+                      .transport = span_of_text("tcp"),
                       .epoch = self->epoch,
                       .update = self->update,
                       .consumer = self->owner.consumer};
@@ -153,26 +156,28 @@ static void start(receiver *self, uint64_t epoch, uint64_t update) {
     name_stripes(self);
 }
 
-static bay *bay_of(receiver *self, uint64_t index) {
-    return &self->bays[index % self->owner.slots];
+static slot_parts *slot_parts_of(receiver *self, uint64_t index) {
+    return &self->slots[index % self->owner.ring->slots];
 }
 
 static void expect(receiver *self, uint64_t index, uint64_t size) {
-    bay_of(self, index)->size = size;
+    slot_parts_of(self, index)->size = size;
     if (self->expected++ == self->arrived) {
         self->advanced_at = clock_now();
     }
 }
 
-static wsync_status misfit(wsync_error *error) {
+static wsync_status refuse_parts(wsync_error *error) {
     return error_set(error, WSYNC_ERR_PROTOCOL, "the producer's parts do not fit its chunks");
 }
 
-static wsync_status keep(receiver *self, const message *header, wsync_error *error) {
-    bay *filled = bay_of(self, header->index);
-    if (header->index < self->arrived || header->index - self->collected >= self->owner.slots ||
+static wsync_status keep(receiver *self, span body, wsync_error *error) {
+    tcp_part header;
+    TRY(codec_decode(&tcp_part_schema, body, &header, error));
+    slot_parts *filled = slot_parts_of(self, header.index);
+    if (header.index < self->arrived || header.index - self->collected >= self->owner.ring->slots ||
         filled->count == 2 * TCP_PARTS_IN_RING) {
-        return misfit(error);
+        return refuse_parts(error);
     }
     channel_bulk_frame *bulk_frame =
         array_reserve(&filled->parts, &filled->capacity, filled->count + 1, sizeof(part))
@@ -181,15 +186,15 @@ static wsync_status keep(receiver *self, const message *header, wsync_error *err
     if (bulk_frame == NULL) {
         return error_no_memory(error);
     }
-    filled->parts[filled->count++] = (part){header->offset, bulk_frame};
+    filled->parts[filled->count++] = (part){header.offset, bulk_frame};
     filled->bytes += channel_bulk_frame_bytes(bulk_frame).size;
-    return filled->bytes <= self->owner.chunk_bytes ? WSYNC_OK : misfit(error);
+    return filled->bytes <= self->owner.ring->chunk_bytes ? WSYNC_OK : refuse_parts(error);
 }
 
 static void receive(receiver *self, const message *received) {
     if (self->failure.status == WSYNC_OK) {
         self->advanced_at = clock_now();
-        (void)keep(self, received, &self->failure);
+        (void)keep(self, received->body, &self->failure);
     }
 }
 
@@ -208,7 +213,7 @@ static wsync_status arrived(receiver *self, int64_t now, uint64_t *count, wsync_
     }
     name_stripes(self);
     while (self->arrived < self->expected &&
-           bay_of(self, self->arrived)->bytes >= bay_of(self, self->arrived)->size) {
+           slot_parts_of(self, self->arrived)->bytes >= slot_parts_of(self, self->arrived)->size) {
         self->arrived++;
     }
     *count = self->arrived;
@@ -233,9 +238,9 @@ static int by_offset(const void *a, const void *b) {
 }
 
 static wsync_status copy_parts(receiver *self, char *slot, wsync_error *error) {
-    bay *taken = &self->taken;
+    slot_parts *taken = &self->taken;
     if (taken->bytes != taken->size || taken->count == 0) {
-        return misfit(error);
+        return refuse_parts(error);
     }
     qsort(taken->parts, taken->count, sizeof(part), by_offset);
     copy_table_clear(&self->copies);
@@ -255,7 +260,7 @@ static wsync_status copy_parts(receiver *self, char *slot, wsync_error *error) {
                         .target_strides = {1},
                         .position_strides = {1}};
         if (next->offset != filled || bytes.size == 0) {
-            return misfit(error);
+            return refuse_parts(error);
         }
         if (!copy_table_add(&self->copies, &box)) {
             return error_no_memory(error);
@@ -288,14 +293,12 @@ static channel_bulk_frame *keep_topmost(receiver *self, channel_bulk_frame *fram
 
 static wsync_status collect(receiver *self, uint64_t index, wsync_error *error) {
     event_loop_lock(event_loop_of(self));
-    bay spare = self->taken;
-    self->taken = *bay_of(self, index);
-    *bay_of(self, index) = spare;
+    slot_parts spare = self->taken;
+    self->taken = *slot_parts_of(self, index);
+    *slot_parts_of(self, index) = spare;
     self->collected++;
     event_loop_unlock(event_loop_of(self));
-    const receiver_owner *ring = &self->owner;
-    wsync_status status =
-        copy_parts(self, ring->ring + index % ring->slots * ring->slot_stride, error);
+    wsync_status status = copy_parts(self, ring_slot(self->owner.ring, index), error);
     for (part *next = self->taken.parts; next < self->taken.parts + self->taken.count; next++) {
         if (channel_bulk_frame_bytes(next->bulk_frame).size >= TCP_USUAL_PART_BYTES) {
             next->bulk_frame = keep_topmost(self, next->bulk_frame);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/protocol/message.h"
+#include "common/transport/nccl/nccl_message.h"
 #include "common/transport/nccl/nccl_peer_info.h"
 #include "tests/support/suite.h"
 
@@ -10,21 +11,10 @@ static wsync_error error = WSYNC_ERROR_INIT;
 
 /* Only ends with GPUs begin these, so they were packed from the protocol's pages. */
 static const char *const packed_messages[] = {
-    /* alert */
-    "82a474797065a5616c657274a870726f746f636f6c02",
-    /* nudge */
-    "82a474797065a56e75646765a870726f746f636f6c02",
-    /* join */
-    "8ba474797065a46a6f696ea870726f746f636f6c02a565706f636807a675706461746502a5696e64"
-    "6578cfffffffffffffffffa473697a6510a97472616e73706f7274a46e63636caa67656e65726174"
-    "696f6e09a67469636b6574c4026964a472616e6b01a572616e6b7303",
-    /* halt */
-    "86a474797065a468616c74a870726f746f636f6c02a565706f636807a675706461746502a9747261"
-    "6e73706f7274a46e63636caa67656e65726174696f6e09",
-    /* halted */
-    "89a474797065a668616c746564a870726f746f636f6c02a565706f636807a675706461746502a569"
-    "6e64657805a97472616e73706f7274a46e63636caa67656e65726174696f6e09a67374617475730c"
-    "a6726561736f6ea3776879",
+    /* offer_soon */
+    "82a474797065aa6f666665725f736f6f6ea870726f746f636f6c02",
+    /* keep_awake */
+    "82a474797065aa6b6565705f6177616b65a870726f746f636f6c02",
 };
 
 static blob from_hex(const char *hex) {
@@ -72,7 +62,7 @@ START_TEST(every_type_has_a_vector_and_each_encodes_again_to_the_same_bytes) {
 }
 END_TEST
 
-START_TEST(the_status_and_peer_info_of_nccl_keep_their_bytes) {
+START_TEST(the_messages_and_peer_info_of_nccl_keep_their_bytes) {
     ck_assert_int_eq(WSYNC_ERR_TRANSPORT, 12);
 
     blob packed =
@@ -83,11 +73,21 @@ START_TEST(the_status_and_peer_info_of_nccl_keep_their_bytes) {
     ck_assert(peer_info.version == 22809 && peer_info.host == 5 && peer_info.generation == 9);
     ck_assert_mem_eq(peer_info.gpu.bytes, "0123456789abcdef", sizeof(peer_info.gpu));
     blob_destroy(&packed);
+
+    packed = from_hex(
+        "89a47479706501aa67656e65726174696f6e09a26964c4026964a472616e6b01a572616e6b73"
+        "02ab6d6f73745f626c6f636b7310a5696e64657803a67374617475730ca6726561736f6ea3776879");
+    nccl_message sent = {NCCL_JOIN, 9, span_of_text("id"), 1, 2, 16, 3, 12, span_of_text("why")};
+    blob encoded = {0};
+    assert_ok(codec_encode(&nccl_message_schema, &sent, &encoded, &error));
+    ck_assert(span_equals(blob_span(&encoded), blob_span(&packed)));
+    blob_destroy(&encoded);
+    blob_destroy(&packed);
 }
 END_TEST
 
 void add_tests(Suite *suite) {
     TCase *vectors = suite_case(suite, "vectors");
     tcase_add_test(vectors, every_type_has_a_vector_and_each_encodes_again_to_the_same_bytes);
-    tcase_add_test(vectors, the_status_and_peer_info_of_nccl_keep_their_bytes);
+    tcase_add_test(vectors, the_messages_and_peer_info_of_nccl_keep_their_bytes);
 }

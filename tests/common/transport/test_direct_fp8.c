@@ -11,9 +11,13 @@ static void add(manifest *tensors, const char *name, wsync_dtype dtype, const in
 }
 
 static manifest sent;
-static route served;
-static route opened;
+static tensor_mapping *served;
+static tensor_mapping *opened;
 static blob ticket;
+
+static const mapping_ops *direct(void) {
+    return transport_ops_of(TRANSPORT_CUDA_DIRECT)->mapping;
+}
 
 static wsync_device serve(void) {
     wsync_device gpu = testbed_device(TESTBED_FAKE_GPU);
@@ -24,15 +28,15 @@ static wsync_device serve(void) {
     held[0].device = gpu;
     held[0].data = testbed_allocate(gpu, 2 * sent.entries[0].bytes);
     route_request supply = {.gpu = gpu, .sent = &sent, .held = held};
-    assert_ok(cuda_direct_transport.serve(&served, &supply, &ticket, &error));
+    assert_ok(direct()->share(&served, &supply, &ticket, &error));
     return gpu;
 }
 
 static void plan_rows(plan *built, uint32_t tensor, int64_t first, int64_t rows) {
     plan_copy copy = {.tensors = &sent,
                       .tensor = tensor,
-                      .device = opened.device,
-                      .source = direct_side(&opened, &sent, tensor),
+                      .device = WSYNC_CUDA(0),
+                      .source = direct()->locate(opened, &sent, tensor),
                       .target = {.dtype = sent.entries[tensor].dtype,
                                  .covers = {2, (int64_t[]){first, 0},
                                             (int64_t[]){rows, manifest_shape(&sent, tensor)[1]}}},
@@ -44,7 +48,7 @@ static void plan_rows(plan *built, uint32_t tensor, int64_t first, int64_t rows)
 
 START_TEST(a_block_is_read_once_for_its_values_and_its_scale) {
     wsync_device gpu = serve();
-    assert_ok(cuda_direct_transport.open(&opened, blob_span(&ticket), &sent, gpu, &error));
+    assert_ok(direct()->open(&opened, blob_span(&ticket), &sent, gpu, &error));
     plan built = {0};
     plan_rows(&built, 0, 0, 128);
     plan_rows(&built, 0, 256, 44);
@@ -68,7 +72,7 @@ START_TEST(scales_that_do_not_fit_their_weights_are_refused) {
     assert_ok(manifest_add_view(&claimed, span_of_text("w"), &weights, NO_TENSOR, &error));
     add(&claimed, "w_scale_inv", _i == 2 ? WSYNC_FLOAT16 : WSYNC_FLOAT32,
         _i == 3 ? (int64_t[]){2, 2} : scale_shape);
-    assert_fails(cuda_direct_transport.open(&opened, blob_span(&ticket), &claimed, gpu, &error),
+    assert_fails(direct()->open(&opened, blob_span(&ticket), &claimed, gpu, &error),
                  WSYNC_ERR_PROTOCOL, "tensor w is not where the producer says");
 }
 END_TEST

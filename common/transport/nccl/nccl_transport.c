@@ -1,0 +1,17 @@
+/* The nccl transport: chunks travel between rings on GPUs. docs/nccl.md describes it. */
+#include "common/transport/nccl/nccl_receiver.h"
+#include "common/transport/nccl/nccl_sender.h"
+#include "common/transport/transport.h"
+
+/* Packing, sending and unpacking each take a slot. */
+static ring_shape usual_ring(const route_request *request) {
+    (void)request;
+    return (ring_shape){UINT64_C(128) << 20, 4, UINT64_C(4) << 20};
+}
+
+const transport_ops nccl_transport = {.needs_gpus = true,
+                                      .needs_own_gpu = true,
+                                      .needs_digests = true,
+                                      .usual_ring = usual_ring,
+                                      .sender = &nccl_sender,
+                                      .receiver = &nccl_receiver};

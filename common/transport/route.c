@@ -1,0 +1,123 @@
+#include "common/transport/route.h"
+
+#include <stdlib.h>
+
+#include "common/control/codec.h"
+
+/* That a consumer allocates on the producer's word. */
+#define LARGEST_OWN_RING_BYTES (UINT64_C(32) << 30)
+
+typedef struct ring_ticket {
+    span buffer; /* empty if the consumer makes a ring of its own */
+    uint64_t chunk_bytes;
+    uint64_t slots;
+} ring_ticket;
+
+static const codec_field ticket_fields[] = {
+    CODEC_FIELD(ring_ticket, buffer, CODEC_BYTES),
+    CODEC_FIELD(ring_ticket, chunk_bytes, CODEC_UINT),
+    CODEC_FIELD(ring_ticket, slots, CODEC_UINT),
+};
+static const codec_schema ticket_schema = {ticket_fields, COUNT_OF(ticket_fields)};
+
+static wsync_status make_ring(route *self, wsync_device gpu, const ring_ticket *shape,
+                              wsync_error *error) {
+    self->ring = calloc(1, sizeof(*self->ring));
+    return self->ring == NULL ? error_no_memory(error)
+                              : ring_init(self->ring, self->transport->needs_gpus ? gpu : WSYNC_CPU,
+                                          shape->chunk_bytes, shape->slots, error);
+}
+
+/* Consumers that want different pieces each get a ring, and a consumer with a receiver has a ring
+ * for each producer rank. Either way the rings together take about as much memory as one. */
+static uint64_t choose_chunk_bytes(const route_request *request, ring_shape usual,
+                                   bool has_receiver) {
+    const settings *values = request->values;
+    uint64_t bytes = usual.chunk_bytes;
+    if (request->pieces != NULL) {
+        uint64_t rings = LARGER(values->consumers, has_receiver ? (uint64_t)values->world_size : 1);
+        bytes = LARGER(bytes / rings, usual.least_chunk_bytes);
+    }
+    bytes = values->chunk_size != 0 ? values->chunk_size : bytes;
+    if (request->pieces != NULL) {
+        bytes = SMALLER(bytes, round_up(request->pieces->payload_bytes + 1, 256));
+    }
+    /* No element is split between chunks, and a tensor is aligned in a slot as in the payload. */
+    return bytes - bytes % (bytes >= 4096 ? 256 : 16);
+}
+
+static wsync_status serve_ring(route *self, const route_request *request, blob *ticket,
+                               wsync_error *error) {
+    bool has_receiver = self->transport->receiver != NULL;
+    ring_shape usual = self->transport->usual_ring(request);
+    ring_ticket sent = {.chunk_bytes = choose_chunk_bytes(request, usual, has_receiver),
+                        .slots =
+                            request->values->slots != 0 ? request->values->slots : usual.slots};
+    TRY(make_ring(self, request->gpu, &sent, error));
+    TRY(ring_allocate(self->ring, error));
+    blob buffer = {0};
+    wsync_status status =
+        has_receiver ? WSYNC_OK : shared_buffer_ticket(&self->ring->buffer, &buffer, error);
+    if (status == WSYNC_OK) {
+        sent.buffer = blob_span(&buffer);
+        status = codec_encode(&ticket_schema, &sent, ticket, error);
+    }
+    blob_destroy(&buffer);
+    return status;
+}
+
+static wsync_status open_ring(route *self, span ticket, receiver_owner owner, wsync_error *error) {
+    ring_ticket received;
+    TRY(codec_decode(&ticket_schema, ticket, &received, error));
+    TRY(make_ring(self, owner.resources->gpu, &received, error));
+    if (self->transport->receiver == NULL) {
+        return ring_map(self->ring, received.buffer, error);
+    }
+    if (ring_bytes(self->ring) > LARGEST_OWN_RING_BYTES) {
+        return error_set(error, WSYNC_ERR_TRANSPORT,
+                         "the producer's chunk_size and slots make a ring of more than %d GiB",
+                         (int)(LARGEST_OWN_RING_BYTES >> 30));
+    }
+    TRY(ring_allocate(self->ring, error));
+    owner.ring = self->ring;
+    return self->transport->receiver->create(&self->receiver, owner, error);
+}
+
+static wsync_status close_on_failure(route *self, wsync_status status) {
+    if (status != WSYNC_OK) {
+        route_close(self);
+    }
+    return status;
+}
+
+wsync_status route_serve(route *self, transport_kind kind, uint64_t generation,
+                         const route_request *request, blob *ticket, wsync_error *error) {
+    *self = (route){.transport = transport_ops_of(kind), .generation = generation};
+    const mapping_ops *mapping = self->transport->mapping;
+    return close_on_failure(self, mapping != NULL
+                                      ? mapping->share(&self->mapping, request, ticket, error)
+                                      : serve_ring(self, request, ticket, error));
+}
+
+wsync_status route_open(route *self, transport_kind kind, uint64_t generation, span ticket,
+                        const manifest *tensors, receiver_owner owner, wsync_error *error) {
+    *self = (route){.transport = transport_ops_of(kind), .generation = generation};
+    const mapping_ops *mapping = self->transport->mapping;
+    return close_on_failure(self, mapping != NULL ? mapping->open(&self->mapping, ticket, tensors,
+                                                                  owner.resources->gpu, error)
+                                                  : open_ring(self, ticket, owner, error));
+}
+
+void route_close(route *self) {
+    if (self->receiver != NULL) {
+        self->transport->receiver->destroy(self->receiver);
+    }
+    if (self->mapping != NULL) {
+        self->transport->mapping->close(self->mapping);
+    }
+    if (self->ring != NULL) {
+        ring_close(self->ring);
+        free(self->ring);
+    }
+    *self = (route){0};
+}
