@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "common/memory/pinned.h"
 
 /* The GPU's sums are allocated and zeroed this many at a time, not once for each added tensor. */
 #define GPU_STEP 8192
@@ -30,12 +29,8 @@ bool digests_outgrow_gpu(const digests *self) {
 }
 
 static void release_gpu_part(digests *self) {
-    if (self->on_gpu != NULL) {
-        device_ops_of(self->gpu)->release(self->gpu, self->on_gpu);
-    }
-    pinned_release(self->gpu, self->fetched);
-    self->on_gpu = NULL;
-    self->fetched = NULL;
+    block_free(&self->on_gpu);
+    block_free(&self->fetched);
     self->gpu_capacity = 0;
     self->gpu_count = 0;
 }
@@ -46,21 +41,18 @@ wsync_status digests_on_gpu(digests *self, wsync_device gpu, wsync_stream stream
     if (self->count > self->gpu_capacity) {
         release_gpu_part(self);
         size_t capacity = round_up(self->count * 2, GPU_STEP);
-        void *memory = NULL;
         self->gpu = gpu;
-        TRY(ops->allocate(gpu, capacity * sizeof(uint64_t), &memory, error));
-        self->on_gpu = memory;
-        TRY(pinned_allocate(gpu, capacity * sizeof(uint64_t), &memory, error));
-        self->fetched = memory;
+        TRY(block_allocate(&self->on_gpu, gpu, capacity * sizeof(uint64_t), error));
+        TRY(block_allocate_pinned(&self->fetched, gpu, capacity * sizeof(uint64_t), error));
         self->gpu_capacity = capacity;
     }
+    *address = (uint64_t *)self->on_gpu.data;
     if (self->count > self->gpu_count) {
         size_t count = round_up(self->count, GPU_STEP);
-        TRY(ops->zero(gpu, self->on_gpu + self->gpu_count,
-                      (count - self->gpu_count) * sizeof(uint64_t), stream, error));
+        TRY(ops->zero(gpu, *address + self->gpu_count, (count - self->gpu_count) * sizeof(uint64_t),
+                      stream, error));
         self->gpu_count = count;
     }
-    *address = self->on_gpu;
     return WSYNC_OK;
 }
 
@@ -70,13 +62,13 @@ wsync_status digests_fetch(digests *self, wsync_stream stream, wsync_error *erro
     if (self->fetched_count == 0) {
         return WSYNC_OK;
     }
-    return device_ops_of(self->gpu)->copy(self->gpu, self->fetched, self->on_gpu,
+    return device_ops_of(self->gpu)->copy(self->gpu, self->fetched.data, self->on_gpu.data,
                                           self->fetched_count * sizeof(uint64_t), stream, error);
 }
 
 void digests_merge(digests *self) {
     for (size_t i = 0; i < self->fetched_count; i++) {
-        self->sums[i] += self->fetched[i];
+        self->sums[i] += ((const uint64_t *)self->fetched.data)[i];
     }
     self->fetched_count = 0;
 }

@@ -2,7 +2,7 @@
 #ifndef COMMON_COPY_DIGESTS_H
 #define COMMON_COPY_DIGESTS_H
 
-#include "common/device/device.h"
+#include "common/memory/block.h"
 
 /* Starts zeroed. */
 typedef struct digests {
@@ -11,8 +11,8 @@ typedef struct digests {
     size_t capacity;
 
     wsync_device gpu;
-    uint64_t *on_gpu;
-    uint64_t *fetched; /* pinned */
+    memory_block on_gpu;
+    memory_block fetched; /* pinned */
     size_t gpu_capacity;
     size_t gpu_count; /* how many on the GPU have been zeroed for this update */
     size_t fetched_count;

@@ -1,7 +1,6 @@
 #include "common/copy/plan_runner.h"
 
 #include "common/base/log.h"
-#include "common/memory/pinned.h"
 
 void plan_runner_init(plan_runner *self, bool packs, const settings *values, waiter *cancel,
                       copy_pool *pool) {
@@ -20,7 +19,7 @@ static void destroy_fences(wsync_device gpu, device_fence **fences, size_t count
 void plan_runner_release(plan_runner *self) {
     destroy_fences(self->gpu, &self->drained, 1);
     destroy_fences(self->gpu, self->bounce_fences, COUNT_OF(self->bounce_fences));
-    pinned_release(self->gpu, self->bounce);
+    block_free(&self->bounce);
     digests_destroy(&self->digests);
     plan_destroy(&self->once);
     *self = (plan_runner){
@@ -197,14 +196,10 @@ static wsync_status run_on_gpu(plan_runner *self, const plan *steps, const void 
 /* `in_ring` is the start of the step's range, on the GPU. */
 static wsync_status run_bounced(plan_runner *self, const plan *steps, const plan_step *step,
                                 char *in_ring, wsync_error *error) {
-    if (self->bounce == NULL) {
-        void *memory = NULL;
-        TRY(pinned_allocate(self->gpu, 2 * PLAN_BOUNCE_BYTES, &memory, error));
-        self->bounce = memory;
-    }
+    TRY(block_allocate_pinned(&self->bounce, self->gpu, 2 * PLAN_BOUNCE_BYTES, error));
     const device_ops *ops = device_ops_of(self->gpu);
     unsigned turn = self->bounce_turn++ % 2;
-    char *half = self->bounce + turn * PLAN_BOUNCE_BYTES;
+    char *half = self->bounce.data + turn * PLAN_BOUNCE_BYTES;
     device_fence **fence = &self->bounce_fences[turn];
     uint64_t base = (uintptr_t)half - step->range.begin;
     uint64_t size = step->range.end - step->range.begin;

@@ -35,7 +35,7 @@ typedef struct plan_runner {
     bool has_queued; /* GPU work since the last drain */
     device_fence *drained;
 
-    char *bounce; /* two halves */
+    memory_block bounce; /* two halves */
     device_fence *bounce_fences[2];
     unsigned bounce_turn;
 } plan_runner;

@@ -37,10 +37,20 @@ static wsync_status add_entry(spare *self, const wsync_view *view, wsync_device 
     return manifest_add_view(&layout->described, span_of_text(view->name), view, holder, error);
 }
 
+static wsync_status explain_no_room(const arena *memory, wsync_status status, wsync_error *error) {
+    if (status != WSYNC_OK) {
+        error_add_context(error, "no room for the spare copy of apply = atomic%s",
+                          memory->device != WSYNC_CPU ? " (spare_device = cpu keeps it off the GPU)"
+                                                      : "");
+    }
+    return status;
+}
+
 static wsync_status take_memory(spare *self, size_t entry, wsync_error *error) {
     spare_home *home = &self->layout.homes[entry];
     uint64_t bytes = self->layout.described.entries[entry].bytes;
-    return bytes > 0 ? arena_take(arena_of(self, home->device), bytes, &home->data, error)
+    arena *memory = arena_of(self, home->device);
+    return bytes > 0 ? explain_no_room(memory, arena_take(memory, bytes, &home->data, error), error)
                      : WSYNC_OK;
 }
 
@@ -65,8 +75,8 @@ static wsync_status add_selected(spare *self, const manifest *tensors, const wsy
                 round_up(tensors->entries[i].bytes, ARENA_ALIGNMENT);
         }
     }
-    TRY(arena_reserve(&self->on_gpu, on_gpu, error));
-    return arena_reserve(&self->on_host, on_host, error);
+    TRY(explain_no_room(&self->on_gpu, arena_reserve(&self->on_gpu, on_gpu, error), error));
+    return explain_no_room(&self->on_host, arena_reserve(&self->on_host, on_host, error), error);
 }
 
 wsync_status spare_lay_out(spare *self, const manifest *tensors, const wsync_view *views,

@@ -3,7 +3,7 @@
 #ifndef CONSUMER_ATOMIC_SPARE_H
 #define CONSUMER_ATOMIC_SPARE_H
 
-#include "consumer/atomic/arena.h"
+#include "common/memory/arena.h"
 #include "consumer/machine/machine.h"
 #include "consumer/output/binding.h"
 

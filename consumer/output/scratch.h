@@ -3,11 +3,10 @@
 #ifndef CONSUMER_OUTPUT_SCRATCH_H
 #define CONSUMER_OUTPUT_SCRATCH_H
 
-#include "common/device/device.h"
+#include "common/memory/block.h"
 
 typedef struct scratch_block {
-    char *memory;
-    uint64_t size;
+    memory_block memory;
     size_t held_until; /* free once this many tensors have been handed over and given back */
 } scratch_block;
 

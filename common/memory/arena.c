@@ -1,7 +1,6 @@
-#include "consumer/atomic/arena.h"
+#include "common/memory/arena.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "common/base/memory.h"
 
@@ -11,28 +10,16 @@
 
 static void free_from(arena *self, size_t first) {
     for (; self->count > first; self->changes++) {
-        const arena_block *block = &self->blocks[--self->count];
-        if (block->mapped != NULL) {
-            device_ops_of(self->pinned_for)->unpin(self->pinned_for, block->memory);
-        }
-        device_ops_of(self->device)->release(self->device, block->memory);
+        block_free(&self->blocks[--self->count]);
     }
 }
 
 static wsync_status add_block(arena *self, uint64_t size, wsync_error *error) {
-    if (!array_reserve(&self->blocks, &self->capacity, self->count + 1, sizeof(arena_block))) {
+    if (!array_reserve(&self->blocks, &self->capacity, self->count + 1, sizeof(memory_block))) {
         return error_no_memory(error);
     }
-    void *memory = NULL;
-    size = round_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
-    wsync_status status = device_ops_of(self->device)->allocate(self->device, size, &memory, error);
-    if (status != WSYNC_OK) {
-        error_add_context(error, "no room for the spare copy of apply = atomic%s",
-                          self->device != WSYNC_CPU ? " (spare_device = cpu keeps it off the GPU)"
-                                                    : "");
-        return status;
-    }
-    self->blocks[self->count++] = (arena_block){memory, size, NULL};
+    TRY(block_allocate(&self->blocks[self->count], self->device, size, error));
+    self->count++;
     self->changes++;
     return WSYNC_OK;
 }
@@ -43,7 +30,7 @@ void arena_rewind(arena *self, wsync_device device) {
         self->device = device;
     }
     self->used = 0;
-    self->filled = self->dealt = 0;
+    self->filled = self->taken = 0;
 }
 
 wsync_status arena_reserve(arena *self, uint64_t size, wsync_error *error) {
@@ -57,7 +44,7 @@ wsync_status arena_take(arena *self, uint64_t size, char **memory, wsync_error *
     size = round_up(size, ARENA_ALIGNMENT);
     if (self->used == 0 || self->blocks[self->used - 1].size - self->filled < size) {
         if (self->used == self->count || self->blocks[self->used].size < size) {
-            uint64_t usual = LARGER(SMALLER(self->dealt, LARGEST_BLOCK), SMALLEST_BLOCK);
+            uint64_t usual = LARGER(SMALLER(self->taken, LARGEST_BLOCK), SMALLEST_BLOCK);
             free_from(self, self->used);
             /* Tensors of one size tend to follow each other. */
             TRY(add_block(self, LARGER(usual / size, 1) * size, error));
@@ -65,9 +52,9 @@ wsync_status arena_take(arena *self, uint64_t size, char **memory, wsync_error *
         self->used++;
         self->filled = 0;
     }
-    *memory = self->blocks[self->used - 1].memory + self->filled;
+    *memory = self->blocks[self->used - 1].data + self->filled;
     self->filled += size;
-    self->dealt += size;
+    self->taken += size;
     return WSYNC_OK;
 }
 
@@ -76,28 +63,18 @@ void arena_trim(arena *self) {
 }
 
 wsync_status arena_pin(arena *self, wsync_device gpu, wsync_error *error) {
-    self->pinned_for = gpu;
     for (size_t i = 0; i < self->count; i++) {
-        arena_block *block = &self->blocks[i];
-        void *mapped = block->mapped;
-        wsync_status status = mapped == NULL ? device_ops_of(gpu)->pin(gpu, block->memory,
-                                                                       block->size, &mapped, error)
-                                             : WSYNC_OK;
-        if (status != WSYNC_OK) {
-            error_add_context(error, "the spare copy of apply = atomic");
-            return status;
-        }
-        block->mapped = mapped;
+        TRY(block_pin(&self->blocks[i], gpu, error));
     }
     return WSYNC_OK;
 }
 
 char *arena_mapped(const arena *self, const char *memory) {
-    const arena_block *block = self->blocks;
-    while ((uintptr_t)memory - (uintptr_t)block->memory >= block->size) {
+    const memory_block *block = self->blocks;
+    while ((uintptr_t)memory - (uintptr_t)block->data >= block->size) {
         block++;
     }
-    return block->mapped + (memory - block->memory);
+    return block->mapped + (memory - block->data);
 }
 
 void arena_release(arena *self) {
