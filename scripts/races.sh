@@ -3,7 +3,7 @@
 source "$(dirname "$0")/common.sh"
 
 programs=(atomic_faults atomic_replicas atomic_staging
-    common_collective_group common_control_reconnector kernels_copy_edges producer_rank_group
+    common_collective_group common_control_connector kernels_copy_edges producer_rank_group
     transfer_faults transfer_nccl transfer_late_joiners transfer_snapshots transfer_ways)
 
 CMAKE_FLAGS+=" -DWEIGHTSYNC_CUDA=OFF -DWEIGHTSYNC_SANITIZE=thread -DCMAKE_C_FLAGS_RELEASE=-O1"

@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/base/descriptors.h"
 #include "common/base/text.h"
 
 /* Longer than a message, so that text_printable is the one that cuts, between characters. */
@@ -36,9 +35,13 @@ void error_write(wsync_error *error, wsync_status status, const char *format, ..
     text_printable(error->message, sizeof error->message, draft, strlen(draft));
 }
 
+const char *error_remedy(int cause) {
+    return cause == EMFILE ? "; raise the limit with ulimit -n" : "";
+}
+
 void error_write_errno(wsync_error *error, const char *format, ...) {
     char buffer[128];
-    const char *remedy = descriptors_remedy(errno);
+    const char *remedy = error_remedy(errno);
     const char *cause = strerror_r(errno, buffer, sizeof buffer);
     char draft[DRAFT_BYTES];
     va_list arguments;

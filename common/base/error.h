@@ -22,6 +22,9 @@ PRINTF_LIKE(3) void error_write(wsync_error *error, wsync_status status, const c
 #define error_set(error, status, ...) (error_write(error, status, __VA_ARGS__), (status))
 #define error_no_memory(error) error_set(error, WSYNC_ERR_OUT_OF_MEMORY, "out of host memory")
 
+/* What to add to the text of an errno: the remedy if descriptors have run out, and otherwise "". */
+const char *error_remedy(int cause);
+
 /* Gives WSYNC_ERR_RESOURCE, with ": " and the text for errno after the message. */
 PRINTF_LIKE(2) void error_write_errno(wsync_error *error, const char *format, ...);
 #define error_from_errno(error, ...) (error_write_errno(error, __VA_ARGS__), WSYNC_ERR_RESOURCE)

@@ -80,7 +80,7 @@ static wsync_status parse_ipc(const char *endpoint, channel_address *address, ws
 }
 
 /* Not under $TMPDIR or $XDG_RUNTIME_DIR, which differ between the jobs of one user. */
-static wsync_status claim_private_folder(char *folder, size_t capacity, wsync_error *error) {
+static wsync_status make_private_folder(char *folder, size_t capacity, wsync_error *error) {
     snprintf(folder, capacity, "/tmp/weightsync-%u", (unsigned)geteuid());
     struct stat about;
     if ((mkdir(folder, 0700) != 0 && errno != EEXIST) || lstat(folder, &about) != 0) {
@@ -105,8 +105,9 @@ static wsync_status parse_name(const char *name, const char *scope, channel_addr
         return bad_endpoint(error, name, "a path needs ipc:// before it, and HOST:PORT tcp://");
     }
     char folder[32];
-    TRY(claim_private_folder(folder, sizeof folder, error));
-    /* Any other name keeps its plain beginning, for people, and gains a hash of all of it. */
+    TRY(make_private_folder(folder, sizeof folder, error));
+    /* A name that is long or has unusual characters keeps its plain beginning, so that people can
+     * recognise the file, and gains a hash of the whole name. */
     size_t kept = SMALLER(strspn(name, PLAIN_CHARACTERS), LONGEST_PLAIN_NAME);
     char hash[18] = "";
     if (name[kept] != '\0') {

@@ -140,10 +140,10 @@ static format format_of(uint8_t first) {
  * declares before it has seen any of them, so it is given only what has passed here. */
 static wsync_status measure(span input, size_t *size, wsync_error *error) {
     const uint8_t *bytes = (const uint8_t *)input.data;
-    uint64_t awaited[CODEC_MAX_DEPTH + 1];
+    uint64_t remaining[CODEC_MAX_DEPTH + 1];
     uint64_t declared = 0;
     size_t at = 0;
-    awaited[0] = 1;
+    remaining[0] = 1;
     for (int depth = 0; depth >= 0;) {
         if (at == input.size) {
             return malformed(error, "it is cut short");
@@ -160,19 +160,19 @@ static wsync_status measure(span input, size_t *size, wsync_error *error) {
         if (length > input.size - at) {
             return malformed(error, "it is cut short of a length that it declares");
         }
-        awaited[depth]--;
+        remaining[depth]--;
         if (found.children == 0) {
             at += length;
         } else if (depth == CODEC_MAX_DEPTH) {
             return malformed(error, "it is nested too deeply");
         } else {
-            awaited[++depth] = length * found.children;
-            declared += awaited[depth];
+            remaining[++depth] = length * found.children;
+            declared += remaining[depth];
         }
         if (declared > CODEC_MAX_VALUES) {
             return malformed(error, "it holds too many values");
         }
-        while (depth >= 0 && awaited[depth] == 0) {
+        while (depth >= 0 && remaining[depth] == 0) {
             depth--;
         }
     }

@@ -37,31 +37,32 @@ static bool write_new_key(int file) {
     return written;
 }
 
-/* NFS has only the first way to name a file without replacing one, and some others only the
- * second. */
-static bool publish(const char *draft, const char *path) {
-    return link(draft, path) == 0 ||
-           (errno != EEXIST && renameat2(AT_FDCWD, draft, AT_FDCWD, path, RENAME_NOREPLACE) == 0);
+/* Names the file without replacing another. NFS has only link for that, and some file systems
+ * have only renameat2. */
+static bool give_name(const char *temporary, const char *path) {
+    return link(temporary, path) == 0 ||
+           (errno != EEXIST &&
+            renameat2(AT_FDCWD, temporary, AT_FDCWD, path, RENAME_NOREPLACE) == 0);
 }
 
 wsync_status key_create(const char *path, wsync_error *error) {
-    char draft[PATH_MAX];
-    if (snprintf(draft, sizeof draft, "%s.XXXXXX", path) >= (int)sizeof draft) {
+    char temporary[PATH_MAX];
+    if (snprintf(temporary, sizeof temporary, "%s.XXXXXX", path) >= (int)sizeof temporary) {
         return error_set(error, WSYNC_ERR_INVALID, "the key file's path is too long");
     }
-    int file = mkostemp(draft, O_CLOEXEC);
+    int file = mkostemp(temporary, O_CLOEXEC);
     if (file < 0) {
         return error_from_errno(error, "cannot create the key file %s", path);
     }
     wsync_status status = WSYNC_OK;
-    if (!write_new_key(file) || !publish(draft, path)) {
+    if (!write_new_key(file) || !give_name(temporary, path)) {
         status = errno == EEXIST
                      ? error_set(error, WSYNC_ERR_IN_USE,
                                  "%s already exists, and a key never replaces a file", path)
                      : error_from_errno(error, "cannot write the key file %s", path);
     }
     close(file);
-    unlink(draft);
+    unlink(temporary);
     return status;
 }
 
@@ -91,7 +92,7 @@ static wsync_status ensure_own_key(char *path, wsync_error *error) {
     if (access(path, F_OK) == 0) {
         return WSYNC_OK;
     }
-    /* A folder that cannot be made shows when the file is. */
+    /* If a folder cannot be made, key_create reports it. */
     for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
         mkdir(path, 0700);

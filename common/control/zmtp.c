@@ -23,10 +23,10 @@ enum {
 
 typedef struct zmtp_unsent {
     struct zmtp_unsent *next;
-    channel_load load;
-    size_t written; /* of `head` and then of the load */
+    channel_load bulk;
+    size_t written; /* of `head` and then of the bulk bytes */
     size_t head_bytes;
-    char head[]; /* the message's frame, and the start of the load's */
+    char head[]; /* the message's frame, and the start of the bulk frame */
 } zmtp_unsent;
 
 bool zmtp_greet(int socket) {
@@ -126,20 +126,20 @@ static char *start_frame(char *at, int flags, uint64_t size) {
     return at + LONG_HEAD_BYTES;
 }
 
-bool zmtp_writer_add(zmtp_writer *self, span message, const channel_load *load) {
-    size_t head_bytes = LONG_HEAD_BYTES + message.size + (load != NULL ? LONG_HEAD_BYTES : 0);
+bool zmtp_writer_add(zmtp_writer *self, span message, const channel_load *bulk) {
+    size_t head_bytes = LONG_HEAD_BYTES + message.size + (bulk != NULL ? LONG_HEAD_BYTES : 0);
     zmtp_unsent *added = malloc(sizeof *added + head_bytes);
     if (added == NULL) {
         return false;
     }
     *added = (zmtp_unsent){.head_bytes = head_bytes};
-    char *body = start_frame(added->head, load != NULL ? FRAME_MORE : 0, message.size);
+    char *body = start_frame(added->head, bulk != NULL ? FRAME_MORE : 0, message.size);
     if (message.size > 0) {
         memcpy(body, message.data, message.size);
     }
-    if (load != NULL) {
-        added->load = *load;
-        (void)start_frame(body + message.size, 0, load->size);
+    if (bulk != NULL) {
+        added->bulk = *bulk;
+        (void)start_frame(body + message.size, 0, bulk->size);
     }
     *(self->count++ > 0 ? &self->last->next : &self->first) = added;
     self->last = added;
@@ -150,8 +150,8 @@ static void drop_first(zmtp_writer *self) {
     zmtp_unsent *dropped = self->first;
     self->first = dropped->next;
     self->count--;
-    if (dropped->load.release != NULL) {
-        dropped->load.release(dropped->load.data, dropped->load.context);
+    if (dropped->bulk.release != NULL) {
+        dropped->bulk.release(dropped->bulk.data, dropped->bulk.context);
     }
     free(dropped);
 }
@@ -159,10 +159,10 @@ static void drop_first(zmtp_writer *self) {
 /* Gives how many bytes the socket took, or -1. */
 static ssize_t write_some(zmtp_unsent *next, int socket) {
     size_t of_head = SMALLER(next->written, next->head_bytes);
-    size_t of_load = next->written - of_head;
+    size_t of_bulk = next->written - of_head;
     struct iovec rest[] = {{next->head + of_head, next->head_bytes - of_head}, {NULL, 0}};
-    if (next->load.size > 0) {
-        rest[1] = (struct iovec){next->load.data + of_load, next->load.size - of_load};
+    if (next->bulk.size > 0) {
+        rest[1] = (struct iovec){next->bulk.data + of_bulk, next->bulk.size - of_bulk};
     }
     return sendmsg(socket, &(struct msghdr){.msg_iov = rest, .msg_iovlen = COUNT_OF(rest)},
                    MSG_NOSIGNAL);
@@ -179,8 +179,8 @@ void zmtp_writer_flush(zmtp_writer *self, int socket) {
             return;
         }
         next->written += (size_t)LARGER(size, 0);
-        bool is_out = next->written == next->head_bytes + next->load.size;
-        goes_on = is_out && next->load.size == 0;
+        bool is_out = next->written == next->head_bytes + next->bulk.size;
+        goes_on = is_out && next->bulk.size == 0;
         if (is_out) {
             drop_first(self);
         }

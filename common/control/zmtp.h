@@ -2,7 +2,7 @@
 #ifndef COMMON_CONTROL_ZMTP_H
 #define COMMON_CONTROL_ZMTP_H
 
-#include "common/control/channel.h"
+#include "common/control/channel_types.h"
 
 typedef enum zmtp_result {
     ZMTP_DONE,
@@ -34,10 +34,11 @@ typedef struct zmtp_writer {
     size_t count;
 } zmtp_writer;
 
-/* Copies the message, and takes over the optional `load`. False, with neither done, if memory runs
+/* Copies the message, and takes over the optional `bulk`. False, with neither done, if memory runs
  * out. */
-bool zmtp_writer_add(zmtp_writer *self, span message, const channel_load *load);
-/* Writes until the socket is full or a load is out. If the peer has gone, it drops everything. */
+bool zmtp_writer_add(zmtp_writer *self, span message, const channel_load *bulk);
+/* Writes until the socket is full or a bulk frame is out. If the peer has gone, it drops
+ * everything. */
 void zmtp_writer_flush(zmtp_writer *self, int socket);
 void zmtp_writer_destroy(zmtp_writer *self);
 

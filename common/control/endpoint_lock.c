@@ -1,4 +1,4 @@
-#include "common/control/channel_endpoint_lock.h"
+#include "common/control/endpoint_lock.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -12,14 +12,16 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "common/base/log.h"
+
 enum {
     LOCK_ATTEMPTS = 100
 };
 
-/* Held from before a claim's descriptors exist until it is listed, so that no fork falls
- * between. */
-static pthread_mutex_t claims_lock = PTHREAD_MUTEX_INITIALIZER;
-static endpoint_lock *claims;
+/* Guards the list of held locks. It is locked from before a lock's descriptors exist until the lock
+ * is listed, so that a forked child never has descriptors that are not listed. */
+static pthread_mutex_t held_mutex = PTHREAD_MUTEX_INITIALIZER;
+static endpoint_lock *held_locks;
 
 /* An accepted connection has the same local address as its listener, or one that it covers. */
 static bool covers(const socket_address *bound, const socket_address *own) {
@@ -45,7 +47,7 @@ static bool read_own_address(int descriptor, socket_address *own) {
     return getsockname(descriptor, &own->any, &own->size) == 0;
 }
 
-static void close_if_claimed(int descriptor) {
+static void close_if_ours(int descriptor) {
     socket_address own;
     int type = 0;
     socklen_t size = sizeof type;
@@ -53,8 +55,8 @@ static void close_if_claimed(int descriptor) {
         getsockopt(descriptor, SOL_SOCKET, SO_TYPE, &type, &size) != 0 || type != SOCK_STREAM) {
         return;
     }
-    for (const endpoint_lock *claim = claims; claim; claim = claim->next) {
-        if (covers(&claim->bound, &own)) {
+    for (const endpoint_lock *held = held_locks; held; held = held->next) {
+        if (covers(&held->bound, &own)) {
             close(descriptor);
             return;
         }
@@ -63,7 +65,7 @@ static void close_if_claimed(int descriptor) {
 
 /* ZeroMQ does not say which connections it has, so they are found by their address. This runs in a
  * forked child, where readdir's malloc is not safe. */
-static void close_claimed_sockets(void) {
+static void close_our_sockets(void) {
     int folder = open("/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (folder < 0) {
         return;
@@ -73,7 +75,7 @@ static void close_claimed_sockets(void) {
         for (long at = 0; at < size;) {
             const struct dirent64 *entry = (const void *)(entries + at);
             if (entry->d_name[0] != '.') {
-                close_if_claimed((int)strtol(entry->d_name, NULL, 10));
+                close_if_ours((int)strtol(entry->d_name, NULL, 10));
             }
             at += entry->d_reclen;
         }
@@ -81,29 +83,29 @@ static void close_claimed_sockets(void) {
     close(folder);
 }
 
-static void lock_claims(void) {
-    pthread_mutex_lock(&claims_lock);
+static void lock_list(void) {
+    pthread_mutex_lock(&held_mutex);
 }
 
-static void unlock_claims(void) {
-    pthread_mutex_unlock(&claims_lock);
+static void unlock_list(void) {
+    pthread_mutex_unlock(&held_mutex);
 }
 
-static void drop_claims_in_child(void) {
-    if (claims) {
-        close_claimed_sockets();
+static void drop_all_in_child(void) {
+    if (held_locks) {
+        close_our_sockets();
     }
-    for (; claims; claims = claims->next) {
-        claims->held = false;
-        if (claims->lock >= 0) {
-            close(claims->lock);
+    for (; held_locks; held_locks = held_locks->next) {
+        held_locks->held = false;
+        if (held_locks->lock >= 0) {
+            close(held_locks->lock);
         }
     }
-    unlock_claims();
+    unlock_list();
 }
 
-static void guard_forks(void) {
-    pthread_atfork(lock_claims, unlock_claims, drop_claims_in_child);
+static void install_fork_handlers(void) {
+    pthread_atfork(lock_list, unlock_list, drop_all_in_child);
 }
 
 static wsync_status in_use(wsync_error *error) {
@@ -128,7 +130,7 @@ static wsync_status try_lock(int file, const char *path, bool *current, wsync_er
 }
 
 static wsync_status take_lock(endpoint_lock *self, const char *path, wsync_error *error) {
-    snprintf(self->lock_path, sizeof self->lock_path, "%s" CHANNEL_LOCK_SUFFIX, path);
+    snprintf(self->lock_path, sizeof self->lock_path, "%s" ENDPOINT_LOCK_SUFFIX, path);
     for (int attempt = 0; attempt < LOCK_ATTEMPTS; attempt++) {
         int file = open(self->lock_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
         if (file < 0) {
@@ -235,19 +237,19 @@ static wsync_status take(endpoint_lock *self, const channel_address *address, in
 wsync_status endpoint_lock_take(endpoint_lock *self, const channel_address *address, int *listening,
                                 wsync_error *error) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, guard_forks);
+    pthread_once(&once, install_fork_handlers);
     *self = (endpoint_lock){.lock = -1};
     TRY(channel_address_resolve(address, &self->bound, error));
-    lock_claims();
+    lock_list();
     wsync_status status = take(self, address, listening, error);
     if (status == WSYNC_OK) {
         self->held = true;
-        self->next = claims;
-        claims = self;
+        self->next = held_locks;
+        held_locks = self;
     } else {
         drop_lock(self);
     }
-    unlock_claims();
+    unlock_list();
     return status;
 }
 
@@ -260,8 +262,8 @@ void endpoint_lock_release(endpoint_lock *self) {
     if (!self->held) {
         return;
     }
-    lock_claims();
-    endpoint_lock **link = &claims;
+    lock_list();
+    endpoint_lock **link = &held_locks;
     while (*link != self) {
         link = &(*link)->next;
     }
@@ -271,5 +273,11 @@ void endpoint_lock_release(endpoint_lock *self) {
         unlink(self->bound.local.sun_path);
     }
     drop_lock(self);
-    unlock_claims();
+    unlock_list();
+}
+
+void endpoint_warn_of_accept(const char *endpoint, int cause) {
+    char reason[128];
+    log_write(WSYNC_LOG_WARNING, "endpoint %s cannot accept a connection, which must wait: %s%s",
+              endpoint, strerror_r(cause, reason, sizeof reason), error_remedy(cause));
 }

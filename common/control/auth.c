@@ -1,4 +1,4 @@
-#include "common/control/channel_auth.h"
+#include "common/control/auth.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,8 +12,7 @@ enum {
 };
 
 /* Both ends use the same key pair, so each proves that it holds the one secret. */
-static wsync_status use_key(channel_auth *self, const char *key_file, void *socket,
-                            wsync_error *error) {
+static wsync_status use_key(auth *self, const char *key_file, void *socket, wsync_error *error) {
     secret_key key;
     TRY(key_load(key_file, &key, error));
     memcpy(self->key_path, key.path, sizeof key.path);
@@ -25,7 +24,7 @@ static wsync_status use_key(channel_auth *self, const char *key_file, void *sock
                 zmq_setsockopt(socket, ZMQ_CURVE_SECRETKEY, key.bytes, KEY_BYTES) == 0;
     explicit_bzero(key.bytes, sizeof key.bytes);
     explicit_bzero(secret_text, sizeof secret_text);
-    return done ? WSYNC_OK : channel_socket_failure(error, "use CURVE");
+    return done ? WSYNC_OK : zeromq_failure(error, "use CURVE");
 }
 
 static bool send_reply(void *socket, const void *id, size_t id_size, bool allowed) {
@@ -38,7 +37,7 @@ static bool send_reply(void *socket, const void *id, size_t id_size, bool allowe
 }
 
 /* False once the context is being terminated. */
-static bool answer_request(const channel_auth *self) {
+static bool answer_request(const auth *self) {
     char id[KEY_BYTES];
     size_t id_size = 0;
     bool allowed = false;
@@ -59,8 +58,8 @@ static bool answer_request(const channel_auth *self) {
     return send_reply(self->requests, id, id_size, allowed);
 }
 
-static void *check_keys(void *guard) {
-    channel_auth *self = guard;
+static void *check_keys(void *context) {
+    auth *self = context;
     /* Without a handler CURVE admits any key, so nothing but the end of the context stops this. */
     while (answer_request(self) || errno != ETERM) {
     }
@@ -68,13 +67,13 @@ static void *check_keys(void *guard) {
     return NULL;
 }
 
-wsync_status channel_auth_listener(channel_auth *self, const char *key_file, void *context,
-                                   void *socket, wsync_error *error) {
+wsync_status auth_start_listener(auth *self, const char *key_file, void *context, void *socket,
+                                 wsync_error *error) {
     TRY(use_key(self, key_file, socket, error));
     self->requests = zmq_socket(context, ZMQ_REP);
-    if (self->requests && channel_socket_set(self->requests, ZMQ_LINGER, 0) &&
+    if (self->requests && zeromq_set(self->requests, ZMQ_LINGER, 0) &&
         UNINTERRUPTED(zmq_bind(self->requests, "inproc://zeromq.zap.01")) &&
-        channel_socket_set(socket, ZMQ_CURVE_SERVER, 1) &&
+        zeromq_set(socket, ZMQ_CURVE_SERVER, 1) &&
         zmq_setsockopt(socket, ZMQ_ZAP_DOMAIN, "weightsync", strlen("weightsync")) == 0) {
         errno = pthread_create(&self->thread, NULL, check_keys, self);
         self->checking = errno == 0;
@@ -82,44 +81,44 @@ wsync_status channel_auth_listener(channel_auth *self, const char *key_file, voi
     if (self->checking) {
         return WSYNC_OK;
     }
-    wsync_status status = channel_socket_failure(error, "check keys");
+    wsync_status status = zeromq_failure(error, "check keys");
     if (self->requests) {
         zmq_close(self->requests);
     }
     return status;
 }
 
-static wsync_status expect_same_key(const channel_auth *self, void *socket, wsync_error *error) {
+static wsync_status expect_same_key(const auth *self, void *socket, wsync_error *error) {
     bool done = zmq_setsockopt(socket, ZMQ_CURVE_PUBLICKEY, self->public_key, KEY_BYTES) == 0 &&
                 zmq_setsockopt(socket, ZMQ_CURVE_SERVERKEY, self->public_key, KEY_BYTES) == 0;
-    return done ? WSYNC_OK : channel_socket_failure(error, "use CURVE");
+    return done ? WSYNC_OK : zeromq_failure(error, "use CURVE");
 }
 
-wsync_status channel_auth_connector(channel_auth *self, const char *key_file, void *socket,
-                                    wsync_error *error) {
+wsync_status auth_start_connector(auth *self, const char *key_file, void *socket,
+                                  wsync_error *error) {
     TRY(use_key(self, key_file, socket, error));
     return expect_same_key(self, socket, error);
 }
 
-wsync_status channel_auth_line(channel_auth *self, const channel_auth *first, void *first_socket,
-                               void *socket, wsync_error *error) {
+wsync_status auth_copy_connector(auth *self, const auth *first, void *first_socket, void *socket,
+                                 wsync_error *error) {
     *self = *first;
     uint8_t secret[KEY_BYTES];
     size_t size = sizeof secret;
     bool done = zmq_getsockopt(first_socket, ZMQ_CURVE_SECRETKEY, secret, &size) == 0 &&
                 zmq_setsockopt(socket, ZMQ_CURVE_SECRETKEY, secret, size) == 0;
     explicit_bzero(secret, sizeof secret);
-    return done ? expect_same_key(self, socket, error) : channel_socket_failure(error, "use CURVE");
+    return done ? expect_same_key(self, socket, error) : zeromq_failure(error, "use CURVE");
 }
 
-bool channel_auth_is_own_user(const zmq_msg_t *frame) {
+bool auth_is_own_user(const zmq_msg_t *frame) {
     /* "localhost:uid:gid:pid", from the kernel. A peer's own properties cannot replace it. */
     const char *address = zmq_msg_gets(frame, "Peer-Address");
     const char *colon = address ? strchr(address, ':') : NULL;
     return colon && strtoul(colon + 1, NULL, 10) == geteuid();
 }
 
-void channel_auth_finish(channel_auth *self) {
+void auth_finish(auth *self) {
     if (self->checking) {
         pthread_join(self->thread, NULL);
     }

@@ -1,4 +1,4 @@
-#include "common/control/channel_handshakes.h"
+#include "common/control/handshake_limit.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -11,12 +11,12 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/thread.h"
-#include "common/control/channel_address.h"
-#include "common/control/channel_events.h"
+#include "common/control/endpoint_lock.h"
+#include "common/control/zeromq.h"
 
 #define WARNING_INTERVAL (60 * SECOND)
-/* When descriptors have run out, a handshake that is younger than this may still be a
- * consumer's. */
+/* Even when descriptors have run out, a handshake is given this long, since it may be a real
+ * peer's. */
 #define USUAL_HANDSHAKE SECOND
 
 enum {
@@ -31,16 +31,16 @@ typedef struct handshake {
     int64_t accepted_at;
 } handshake;
 
-struct channel_handshakes {
+struct handshake_limit {
     const char *endpoint;
     void *socket;
     int listening; /* ZeroMQ's */
     int wakeup_fd; /* an eventfd */
-    int spare;     /* a copy of it, which keeps a descriptor's number free for us */
+    int spare;     /* a copy of it, so that close_oldest has a descriptor when none are free */
     int events_descriptor;
     pthread_t thread;
     bool is_running;
-    channel_peer *passed; /* the channel's: the last peer that was heard on each descriptor */
+    channel_peer *passed; /* the last peer heard on each descriptor; not for our thread */
     size_t passed_count;
     size_t passed_capacity;
 
@@ -53,7 +53,7 @@ struct channel_handshakes {
     int64_t warns_of_accept_at;
 };
 
-static void forget(channel_handshakes *self, int descriptor) {
+static void forget(handshake_limit *self, int descriptor) {
     size_t kept = 0;
     int64_t passed_before = clock_now() - HANDSHAKE_MS * MILLISECOND;
     for (const handshake *next = self->waiting; next < self->waiting + self->count; next++) {
@@ -80,9 +80,10 @@ static bool is_on_port_of(int accepted, int listening) {
            ends[0].ipv4.sin_port == ends[1].ipv4.sin_port;
 }
 
-/* ZeroMQ may close the descriptor at any moment, and anything may then get its number. So it is a
- * copy that is identified and shut down. */
-static void close_oldest(channel_handshakes *self) {
+/* ZeroMQ may close the descriptor at any moment, and anything may then get its number. So this
+ * duplicates it, checks that the duplicate is still that connection, and shuts the duplicate down.
+ */
+static void close_oldest(handshake_limit *self) {
     handshake oldest = self->waiting[0];
     forget(self, oldest.descriptor);
     struct stat facts;
@@ -105,7 +106,7 @@ static size_t most_handshakes(void) {
     return SMALLER(LARGER(limit.rlim_cur / SHARE_OF_DESCRIPTORS, 1), MOST_HANDSHAKES);
 }
 
-static void note_accepted(channel_handshakes *self, int descriptor) {
+static void note_accepted(handshake_limit *self, int descriptor) {
     struct stat facts;
     if (fstat(descriptor, &facts) == 0) {
         self->waiting[self->count++] = (handshake){descriptor, facts.st_ino, clock_now()};
@@ -115,12 +116,12 @@ static void note_accepted(channel_handshakes *self, int descriptor) {
     }
 }
 
-static void note_failed_accept(channel_handshakes *self, int cause) {
+static void note_failed_accept(handshake_limit *self, int cause) {
     if (cause != EMFILE && cause != ENFILE) {
         return;
     }
     if (is_time_to_warn(&self->warns_of_accept_at)) {
-        channel_warn_of_accept(self->endpoint, cause);
+        endpoint_warn_of_accept(self->endpoint, cause);
     }
     if (self->count > 0 && clock_now() - self->waiting[0].accepted_at > USUAL_HANDSHAKE) {
         close_oldest(self);
@@ -128,10 +129,10 @@ static void note_failed_accept(channel_handshakes *self, int cause) {
 }
 
 /* With the lock held. False if more may be waiting: while accepting fails, events never stop. */
-static bool read_events(channel_handshakes *self) {
-    channel_event event;
+static bool read_events(handshake_limit *self) {
+    zeromq_event event;
     for (int i = 0; i < 4 * MOST_HANDSHAKES; i++) {
-        if (!channel_events_next(self->events, &event)) {
+        if (!zeromq_events_next(self->events, &event)) {
             return true;
         }
         forget(self, event.kind == ZMQ_EVENT_ACCEPT_FAILED ? -1 : event.value);
@@ -145,24 +146,23 @@ static bool read_events(channel_handshakes *self) {
 }
 
 static void *run_thread(void *context) {
-    channel_handshakes *self = context;
-    struct pollfd watched[] = {{self->wakeup_fd, POLLIN, 0}, {self->events_descriptor, POLLIN, 0}};
+    handshake_limit *self = context;
+    struct pollfd polled[] = {{self->wakeup_fd, POLLIN, 0}, {self->events_descriptor, POLLIN, 0}};
     for (bool goes_on = true; goes_on;) {
-        eventfd_t rings = 0;
-        (void)eventfd_read(self->wakeup_fd, &rings);
+        eventfd_t count = 0;
+        (void)eventfd_read(self->wakeup_fd, &count);
         pthread_mutex_lock(&self->lock);
         goes_on = !self->is_stopping;
         bool is_drained = read_events(self);
         pthread_mutex_unlock(&self->lock);
-        (void)poll(watched, COUNT_OF(watched), !goes_on ? 0 : is_drained ? -1 : 1);
+        (void)poll(polled, COUNT_OF(polled), !goes_on ? 0 : is_drained ? -1 : 1);
     }
     return NULL;
 }
 
-wsync_status channel_handshakes_start(void *context, void *socket, int listening,
-                                      const char *endpoint, channel_handshakes **made,
-                                      wsync_error *error) {
-    channel_handshakes *self = calloc(1, sizeof *self);
+wsync_status handshake_limit_start(void *context, void *socket, int listening, const char *endpoint,
+                                   handshake_limit **made, wsync_error *error) {
+    handshake_limit *self = calloc(1, sizeof *self);
     if (self == NULL) {
         return error_no_memory(error);
     }
@@ -174,21 +174,20 @@ wsync_status channel_handshakes_start(void *context, void *socket, int listening
     self->spare = fcntl(self->wakeup_fd, F_DUPFD_CLOEXEC, 0);
     size_t size = sizeof self->events_descriptor;
     int kinds = ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_ACCEPT_FAILED | ZMQ_EVENT_DISCONNECTED;
-    self->is_running =
-        self->spare >= 0 && channel_socket_set(socket, ZMQ_HANDSHAKE_IVL, HANDSHAKE_MS) &&
-        channel_events_open(context, socket, kinds, MOST_HANDSHAKES, &self->events) &&
-        zmq_getsockopt(self->events, ZMQ_FD, &self->events_descriptor, &size) == 0 &&
-        thread_start(&self->thread, run_thread, self);
+    self->is_running = self->spare >= 0 && zeromq_set(socket, ZMQ_HANDSHAKE_IVL, HANDSHAKE_MS) &&
+                       zeromq_events_open(context, socket, kinds, MOST_HANDSHAKES, &self->events) &&
+                       zmq_getsockopt(self->events, ZMQ_FD, &self->events_descriptor, &size) == 0 &&
+                       thread_start(&self->thread, run_thread, self);
     if (!self->is_running) {
-        wsync_status status = channel_socket_failure(error, "report connections");
-        channel_handshakes_stop(self);
+        wsync_status status = zeromq_failure(error, "report connections");
+        handshake_limit_stop(self);
         return status;
     }
     *made = self;
     return WSYNC_OK;
 }
 
-void channel_handshakes_pass(channel_handshakes *self, int descriptor, channel_peer peer) {
+void handshake_limit_note_message(handshake_limit *self, int descriptor, channel_peer peer) {
     size_t place = (size_t)descriptor;
     if (descriptor < 0 || (place < self->passed_count && self->passed[place] == peer)) {
         return;
@@ -200,7 +199,8 @@ void channel_handshakes_pass(channel_handshakes *self, int descriptor, channel_p
         self->passed[place] = peer;
     }
     pthread_mutex_lock(&self->lock);
-    /* They may hold the news of this connection. If some are left, the thread has lost its edge. */
+    /* This connection's ACCEPTED event may still be unread. If events remain afterwards, our read
+     * has cleared the descriptor that the thread polls, so wake it. */
     if (!read_events(self)) {
         (void)eventfd_write(self->wakeup_fd, 1);
     }
@@ -208,7 +208,7 @@ void channel_handshakes_pass(channel_handshakes *self, int descriptor, channel_p
     pthread_mutex_unlock(&self->lock);
 }
 
-void channel_handshakes_stop(channel_handshakes *self) {
+void handshake_limit_stop(handshake_limit *self) {
     if (self == NULL) {
         return;
     }
