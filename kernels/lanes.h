@@ -30,22 +30,22 @@ typedef enum lane_fault {
     LANE_HEALTHY,
     LANE_TIMEOUT,
     LANE_MISMATCH,
-    LANE_STOPPED, /* by `hopeless` */
+    LANE_STOPPED, /* by `give_up_on` */
     LANE_OVERLAP  /* two calls of one rank ran at once */
 } lane_fault;
 
 /* In pinned host memory, zeroed at first. */
-typedef struct lane_alarm {
-    uint32_t hopeless; /* from the host: a bit for each rank that is not worth waiting for */
-    uint32_t report;   /* from the GPU, once: a lane_fault, plus 256 times the rank at fault */
-    uint32_t marks;    /* how many lanes_mark have run */
-} lane_alarm;
+typedef struct lane_status {
+    uint32_t give_up_on; /* from the host: a bit for each rank that is not worth waiting for */
+    uint32_t report;     /* from the GPU, once: a lane_fault, plus 256 times the rank at fault */
+    uint32_t marks;      /* how many lanes_mark have run */
+} lane_status;
 
 /* `count` and `half_bytes` are the same on all ranks. All ranks' blocks must fit on their GPUs at
  * the same time. */
 typedef struct lane_group {
     char *workspaces[LANE_MAX_RANKS]; /* zeroed at first */
-    lane_alarm *alarm;
+    lane_status *status;
     int64_t timeout; /* of each wait, in nanoseconds */
     int32_t rank;
     int32_t ranks;
@@ -104,10 +104,10 @@ int lanes_gather(const lane_group *group, const lane_gather *call, void *stream)
 
 /* These two serve collectives that another library runs. The first places bytes [start, start +
  * size) of every rank's input, which lie `stride` apart in `pieces`; both `start` and `stride` are
- * multiples of LANE_PACK_BYTES. The second counts in `alarm` that the stream has come this far. */
+ * multiples of LANE_PACK_BYTES. The second counts in `status` that the stream has come this far. */
 int lanes_place(const lane_gather *call, int ranks, const char *pieces, uint64_t stride,
                 uint64_t start, uint64_t size, void *stream);
-int lanes_mark(lane_alarm *alarm, void *stream);
+int lanes_mark(lane_status *status, void *stream);
 
 #ifdef __cplusplus
 }

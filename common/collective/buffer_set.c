@@ -5,36 +5,28 @@
 
 #include "common/base/identity.h"
 
-typedef struct offer {
+typedef struct buffer_info {
     uint64_t process;
     uint64_t offset; /* of the caller's memory in the allocation that the ticket names */
     uint64_t ticket_size;
     char ticket[232];
-} offer;
+} buffer_info;
 
 static wsync_status zero_gpu_memory(const shared_buffer *buffer, int64_t timeout,
                                     wsync_error *error) {
     const gpu_backend *gpus = device_gpus();
     wsync_device device = buffer->device;
     wsync_stream stream = NULL;
-    device_fence *fence = NULL;
     TRY(gpus->stream_create(device, &stream, error));
-    wsync_status status = gpus->ops.fence_create(device, &fence, error);
+    wsync_status status = gpus->ops.zero(device, buffer->data, buffer->size, stream, error);
     if (status == WSYNC_OK) {
-        status = gpus->ops.zero(device, buffer->data, buffer->size, stream, error);
+        status = device_wait_for_stream(device, stream, timeout, NULL, error);
     }
-    if (status == WSYNC_OK) {
-        status = gpus->ops.fence_record(device, fence, stream, error);
-    }
-    if (status == WSYNC_OK) {
-        status = device_wait(device, fence, timeout, NULL, error);
-    }
-    gpus->ops.fence_destroy(device, fence);
     gpus->stream_destroy(device, stream);
     return status;
 }
 
-static wsync_status adopt(buffer_set *self, void *data, offer *own, wsync_error *error) {
+static wsync_status adopt(buffer_set *self, void *data, buffer_info *own, wsync_error *error) {
     wsync_device device = self->shown.device;
     if (device == WSYNC_CPU) {
         return error_set(error, WSYNC_ERR_UNSUPPORTED,
@@ -52,7 +44,7 @@ static wsync_status adopt(buffer_set *self, void *data, offer *own, wsync_error 
 }
 
 static wsync_status make_own(buffer_set *self, const group_link *link, bool registers, void *data,
-                             offer *own, wsync_error *error) {
+                             buffer_info *own, wsync_error *error) {
     shared_buffer *buffer = &self->buffers[self->rank];
     if (registers) {
         TRY(adopt(self, data, own, error));
@@ -72,12 +64,12 @@ static wsync_status make_own(buffer_set *self, const group_link *link, bool regi
     return status;
 }
 
-static wsync_status map_all(buffer_set *self, char *const *offers, wsync_error *error) {
+static wsync_status map_all(buffer_set *self, char *const *infos, wsync_error *error) {
     wsync_device device = self->shown.device;
     for (int32_t rank = 0; rank < self->ranks; rank++) {
         shared_buffer *buffer = &self->buffers[rank];
-        offer theirs;
-        memcpy(&theirs, offers[rank], sizeof theirs);
+        buffer_info theirs;
+        memcpy(&theirs, infos[rank], sizeof theirs);
         span ticket = {theirs.ticket, SMALLER(theirs.ticket_size, sizeof theirs.ticket)};
         wsync_status status =
             rank == self->rank ? WSYNC_OK : shared_buffer_open(buffer, ticket, device, error);
@@ -113,8 +105,8 @@ static buffer_set *new_set(const group_link *link, wsync_device device, uint64_t
 static wsync_status fill(buffer_set *self, rounds *shared, const group_call *call, void *data,
                          wsync_error *outcome, wsync_error *error) {
     /* Allocating may wait for the whole GPU, so first all ranks queue the calls before this one. */
-    TRY(rounds_meet(shared, call, 0, error));
-    offer own = {.process = identity_of_process()};
+    TRY(rounds_wait_for_all(shared, call, 0, error));
+    buffer_info own = {.process = identity_of_process()};
     outcome->status =
         make_own(self, shared->link, call->kind == CALL_REGISTER, data, &own, outcome);
     TRY(rounds_agree(shared, call, outcome, error));
@@ -128,7 +120,7 @@ static wsync_status fill(buffer_set *self, rounds *shared, const group_call *cal
         return WSYNC_OK;
     }
     buffer_set_unmap(self);
-    return rounds_meet(shared, call, 0, error);
+    return rounds_wait_for_all(shared, call, 0, error);
 }
 
 wsync_status buffer_set_create(buffer_set **made, rounds *shared, const group_call *call,
@@ -145,7 +137,7 @@ wsync_status buffer_set_create(buffer_set **made, rounds *shared, const group_ca
         return WSYNC_OK;
     }
     buffer_set_destroy(self);
-    return status == WSYNC_OK ? rounds_meet(shared, call, 0, error) : status;
+    return status == WSYNC_OK ? rounds_wait_for_all(shared, call, 0, error) : status;
 }
 
 void buffer_set_unmap(buffer_set *self) {

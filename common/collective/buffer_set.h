@@ -5,7 +5,7 @@
 #include "common/collective/host/rounds.h"
 
 typedef struct buffer_set {
-    wsync_shared_buffer shown;
+    wsync_shared_buffer shown; /* what the caller gets */
     struct buffer_set *next;
     uint64_t number;
     int32_t rank;

@@ -1,4 +1,4 @@
-/* Opening, closing and failing. */
+/* A group's public calls to open, prepare, wait and close, and the checks that all calls share. */
 #include "common/collective/group.h"
 
 #include <stdlib.h>
@@ -144,7 +144,7 @@ wsync_status group_begin(wsync_group *self, call_kind kind, wsync_device device,
     if (status != WSYNC_OK) {
         return group_refuse(self, kind, status, error);
     }
-    /* No rank finishes a call before all have begun it, so one that is gone will never make it. */
+    /* Every call needs all ranks, so if any rank is gone already this call cannot succeed. */
     return group_finish(self, kind, link_check(&self->link, true, &self->failure), error);
 }
 
@@ -166,18 +166,10 @@ static wsync_status await_stream(wsync_group *self, wsync_stream stream, wsync_e
     if (self->device == WSYNC_CPU) {
         return WSYNC_OK;
     }
-    /* Shared buffers need no preparing, and the stream may be writing to them. */
+    /* The group has only shared buffers on this GPU, but the stream may be writing to them. */
     const settings *values = &self->link.rendezvous.values;
-    const device_ops *ops = device_ops_of(self->device);
-    device_fence *fence = NULL;
-    TRY(ops->fence_create(self->device, &fence, error));
-    wsync_status status = ops->fence_record(self->device, fence, stream, error);
-    if (status == WSYNC_OK) {
-        status = device_wait(self->device, fence, values->accept_timeout + values->timeout,
-                             &self->link.event_loop.waiter, error);
-    }
-    ops->fence_destroy(self->device, fence);
-    return status;
+    return device_wait_for_stream(self->device, stream, values->accept_timeout + values->timeout,
+                                  &self->link.event_loop.waiter, error);
 }
 
 wsync_status wsync_group_synchronize(wsync_group *group, wsync_stream stream, wsync_error *error) {

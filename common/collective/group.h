@@ -1,4 +1,4 @@
-/* The inside of a group. */
+/* A group's handle, for the files with its public calls and for the library's own groups. */
 #ifndef COMMON_COLLECTIVE_GROUP_H
 #define COMMON_COLLECTIVE_GROUP_H
 
@@ -15,7 +15,7 @@ struct wsync_group {
     wsync_device device;   /* this rank's GPU; WSYNC_CPU until it has used one */
     gpu_collectives *gpu;  /* NULL until prepared */
     buffer_set *buffers;   /* the caller's, newest first */
-    uint64_t buffers_made; /* which numbers them alike on all ranks */
+    uint64_t buffers_made; /* gives each buffer the same number on all ranks */
     wsync_error failure;   /* where a call's steps write, since the caller's error is optional */
 };
 
@@ -30,7 +30,7 @@ WSYNC_MUST_USE wsync_status group_begin(wsync_group *self, call_kind kind, wsync
 WSYNC_MUST_USE wsync_status group_finish(wsync_group *self, call_kind kind, wsync_status status,
                                          wsync_error *error);
 
-/* Names the call and the group in an error that leaves the group as it was, and gives `status`. */
+/* Adds the call and the group's name to an error, without failing the group. Gives `status`. */
 wsync_status group_refuse(const wsync_group *self, call_kind kind, wsync_status status,
                           wsync_error *error);
 

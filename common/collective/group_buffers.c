@@ -37,9 +37,10 @@ wsync_status wsync_group_register(wsync_group *group, wsync_device device, void 
     return add_buffer(group, CALL_REGISTER, device, data, size, buffer, error);
 }
 
-static wsync_status meet_to_free(wsync_group *self, const group_call *call, wsync_error *error) {
-    return group_finish(self, CALL_FREE, rounds_meet(&self->rounds, call, 0, &self->failure),
-                        error);
+static wsync_status wait_for_all_ranks(wsync_group *self, const group_call *call,
+                                       wsync_error *error) {
+    return group_finish(self, CALL_FREE,
+                        rounds_wait_for_all(&self->rounds, call, 0, &self->failure), error);
 }
 
 wsync_status wsync_group_free(wsync_group *group, const wsync_shared_buffer *buffer,
@@ -55,13 +56,13 @@ wsync_status wsync_group_free(wsync_group *group, const wsync_shared_buffer *buf
         return group_refuse(group, CALL_FREE, WSYNC_ERR_INVALID, error);
     }
     *place = set->next;
-    /* Unmapping and freeing may wait for the whole GPU, so they are kept between two meetings, away
-     * from kernels that would wait for this rank. */
+    /* Unmapping and freeing may wait for the whole GPU, and a kernel there may be waiting for
+     * this rank. So all ranks wait for each other before, between and after the two steps. */
     group_call call = {.kind = CALL_FREE, .size = set->shown.size, .detail = set->number};
     wsync_status status = group_begin(group, CALL_FREE, WSYNC_CPU, error);
-    status = status == WSYNC_OK ? meet_to_free(group, &call, error) : status;
+    status = status == WSYNC_OK ? wait_for_all_ranks(group, &call, error) : status;
     buffer_set_unmap(set);
-    status = status == WSYNC_OK ? meet_to_free(group, &call, error) : status;
+    status = status == WSYNC_OK ? wait_for_all_ranks(group, &call, error) : status;
     buffer_set_destroy(set);
-    return status == WSYNC_OK ? meet_to_free(group, &call, error) : status;
+    return status == WSYNC_OK ? wait_for_all_ranks(group, &call, error) : status;
 }

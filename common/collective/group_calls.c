@@ -127,7 +127,7 @@ static wsync_status run_on_gpu(wsync_group *self, const group_call *call, const 
     return group_finish(self, call->kind, gpu_run(self->gpu, &queued, &self->failure), error);
 }
 
-/* `described` is what came of checking the arguments. */
+/* `described` is the status of the check of the arguments. */
 static wsync_status run(wsync_group *self, wsync_status described, group_call *call,
                         const wsync_view *input, const wsync_view *output, wsync_stream stream,
                         wsync_error *error) {
@@ -147,8 +147,8 @@ static wsync_status run(wsync_group *self, wsync_status described, group_call *c
 wsync_status wsync_group_barrier(wsync_group *group, wsync_error *error) {
     TRY(group_begin(group, CALL_BARRIER, WSYNC_CPU, error));
     group_call call = {.kind = CALL_BARRIER};
-    return group_finish(group, CALL_BARRIER, rounds_meet(&group->rounds, &call, 0, &group->failure),
-                        error);
+    return group_finish(group, CALL_BARRIER,
+                        rounds_wait_for_all(&group->rounds, &call, 0, &group->failure), error);
 }
 
 wsync_status wsync_group_broadcast(wsync_group *group, const wsync_view *tensor, int32_t src,

@@ -3,20 +3,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/collective/link_deadline.h"
-#include "common/collective/link_protocol.h"
-
 /* All of these run with the lock held. */
 
 static wsync_status check_own(group_link *self, wsync_error *error) {
-    if (self->failure.status != WSYNC_OK) {
-        return error_copy(error, &self->failure);
+    if (self->protocol.failure.status != WSYNC_OK) {
+        return error_copy(error, &self->protocol.failure);
     }
-    return atomic_load(&self->cancelled) ? error_set(error, WSYNC_ERR_CANCELLED, "cancelled")
-                                         : WSYNC_OK;
+    return atomic_load(&self->protocol.cancelled)
+               ? error_set(error, WSYNC_ERR_CANCELLED, "cancelled")
+               : WSYNC_OK;
 }
 
-static wsync_status nobody_came(const group_link *self, wsync_error *error) {
+static wsync_status name_missing_ranks(const group_link *self, wsync_error *error) {
     enum {
         NAMED_RANKS = 8
     };
@@ -31,7 +29,7 @@ static wsync_status nobody_came(const group_link *self, wsync_error *error) {
     int missing = 0;
     for (int32_t rank = 1; rank < self->ranks; rank++) {
         size_t used = strlen(names);
-        if (self->rank_slots[rank].peer == 0 && missing++ < NAMED_RANKS) {
+        if (self->protocol.members[rank].peer == 0 && missing++ < NAMED_RANKS) {
             snprintf(names + used, sizeof names - used, "%s%d", used ? ", " : "", (int)rank);
         }
     }
@@ -42,29 +40,31 @@ static wsync_status nobody_came(const group_link *self, wsync_error *error) {
 
 static wsync_status await_ranks(group_link *self, wsync_error *error) {
     int64_t deadline = clock_now() + self->rendezvous.values.accept_timeout;
-    while (!self->formed) {
+    while (!self->protocol.formed) {
         TRY(check_own(self, error));
         if (link_is_gone(self, 0)) {
-            return link_explain(self, 0, error);
+            return link_protocol_explain(&self->protocol, 0, error);
         }
         TRY(channel_check(self->event_loop.channel, error));
         int64_t left = deadline - clock_now();
         if (left <= 0) {
-            return nobody_came(self, error);
+            return name_missing_ranks(self, error);
         }
         TRY(event_loop_wait(&self->event_loop, left, error));
     }
     return WSYNC_OK;
 }
 
-/* A rank whose part of the exchange is missing, for choice one that is gone; -1 if none is. */
+/* A rank whose part of the exchange is missing, preferably one that is gone; -1 if none is missing.
+ */
 static int32_t awaited_rank(const group_link *self) {
     if (self->rank != 0) {
-        return self->awaits_bundle ? 0 : -1;
+        return self->protocol.awaits_all_parts ? 0 : -1;
     }
     int32_t awaited = -1;
     for (int32_t rank = self->ranks - 1; rank > 0; rank--) {
-        if (!self->rank_slots[rank].has_part && (awaited < 0 || !link_is_gone(self, awaited))) {
+        if (!self->protocol.members[rank].has_part &&
+            (awaited < 0 || !link_is_gone(self, awaited))) {
             awaited = rank;
         }
     }
@@ -72,35 +72,35 @@ static int32_t awaited_rank(const group_link *self) {
 }
 
 static wsync_status exchange(group_link *self, span own, wsync_error *error) {
-    /* Only rank 0 can tell who is late, so the others give it time to say. */
+    /* Only rank 0 can tell which rank is late, so the others wait longer, to get its error. */
     int64_t timeout = self->rendezvous.values.timeout;
     int64_t deadline = clock_now() + timeout + (self->rank == 0 ? 0 : SMALLER(timeout, SECOND));
     if (self->rank != 0) {
-        TRY(link_send_part(self, own, error));
+        TRY(link_protocol_send_part(&self->protocol, own, error));
     }
     for (int32_t awaited = awaited_rank(self); awaited >= 0; awaited = awaited_rank(self)) {
         TRY(check_own(self, error));
         int64_t left = deadline - clock_now();
-        if (left <= 0 || link_is_hopeless(self, awaited)) {
-            return link_explain(self, awaited, error);
+        if (left <= 0 || link_should_give_up_on(self, awaited)) {
+            return link_protocol_explain(&self->protocol, awaited, error);
         }
-        TRY(link_check_progress(self, clock_now(), error));
+        TRY(link_deadline_check(&self->deadline, &self->protocol, clock_now(), error));
         TRY(event_loop_wait(&self->event_loop, left, error));
     }
     if (self->rank == 0) {
-        TRY(link_send_bundle(self, own, error));
+        TRY(link_protocol_send_all_parts(&self->protocol, own, error));
     }
-    return link_open_bundle(self, error);
+    return link_protocol_read_parts(&self->protocol, self->parts, error);
 }
 
-static wsync_status find_trouble(group_link *self, bool needs_all, wsync_error *error) {
+static wsync_status find_failure(group_link *self, bool needs_all, wsync_error *error) {
     TRY(check_own(self, error));
-    if (self->peer_failure.status != WSYNC_OK) {
-        return error_copy(error, &self->peer_failure);
+    if (self->protocol.peer_failure.status != WSYNC_OK) {
+        return error_copy(error, &self->protocol.peer_failure);
     }
     for (int32_t rank = 0; needs_all && rank < self->ranks; rank++) {
         if (link_is_gone(self, rank)) {
-            return link_explain(self, rank, error);
+            return link_protocol_explain(&self->protocol, rank, error);
         }
     }
     return WSYNC_OK;
@@ -118,22 +118,23 @@ static wsync_status open_channel(const group_link *self, channel **opened, wsync
     return status;
 }
 
-static wsync_status set_rank_slots(group_link *self, const settings *given, bool standalone,
-                                   wsync_error *error) {
+static wsync_status find_ranks(group_link *self, const settings *given, bool standalone,
+                               wsync_error *error) {
     TRY((standalone ? rendezvous_find_standalone : rendezvous_find)(&self->rendezvous, given,
                                                                     error));
     self->rank = self->rendezvous.values.rank;
     self->ranks = self->rendezvous.values.world_size;
     self->parts = calloc((size_t)self->ranks, sizeof *self->parts);
-    self->rank_slots = self->parts ? calloc((size_t)self->ranks, sizeof *self->rank_slots) : NULL;
-    return self->rank_slots ? WSYNC_OK : error_no_memory(error);
+    return self->parts
+               ? link_protocol_init(&self->protocol, &self->event_loop, &self->rendezvous, error)
+               : error_no_memory(error);
 }
 
 wsync_status link_open(group_link *self, const settings *given, group_tuning tuning,
                        wsync_error *error) {
     const settings *values = &self->rendezvous.values;
     channel *opened = tuning.listener;
-    wsync_status status = set_rank_slots(self, given, tuning.standalone, error);
+    wsync_status status = find_ranks(self, given, tuning.standalone, error);
     if (status != WSYNC_OK || self->ranks == 1) {
         channel_close(opened);
     }
@@ -148,9 +149,12 @@ wsync_status link_open(group_link *self, const settings *given, group_tuning tun
         TRY(open_channel(self, &opened, error));
     }
     if (tuning.patient) {
-        link_make_patient(self);
+        link_deadline_enable(&self->deadline, &self->protocol);
+        /* link_deadline_check now ends the waits, in place of a fixed timeout. */
+        self->rendezvous.values.timeout = LONGEST_DURATION;
     }
-    TRY(event_loop_start(&self->event_loop, opened, values, link_hooks(self), error));
+    TRY(event_loop_start(&self->event_loop, opened, values, link_protocol_hooks(&self->protocol),
+                         error));
     event_loop_lock(&self->event_loop);
     status = await_ranks(self, error);
     event_loop_unlock(&self->event_loop);
@@ -158,10 +162,15 @@ wsync_status link_open(group_link *self, const settings *given, group_tuning tun
     return status == WSYNC_OK ? WSYNC_OK : link_fail(self, error);
 }
 
+void link_begin_wait(group_link *self, bool awaits_arrival) {
+    link_deadline_begin_wait(&self->deadline, awaits_arrival);
+    link_note_work(self);
+}
+
 void link_leave(group_link *self) {
     if (self->event_loop.running) {
         event_loop_lock(&self->event_loop);
-        link_announce_leaving(self);
+        link_protocol_leave(&self->protocol);
         event_loop_unlock(&self->event_loop);
     }
 }
@@ -169,10 +178,11 @@ void link_leave(group_link *self) {
 void link_linger(group_link *self, int64_t longest) {
     int64_t deadline = clock_now() + longest;
     for (int32_t rank = 0; rank < self->ranks; rank++) {
-        /* With rank 0's connection goes all news of the others. */
+        /* Only rank 0 tells us that other ranks have gone, so without it there is no use in
+         * waiting. */
         while (!link_is_gone(self, rank) && clock_now() < deadline) {
             event_loop_lock(&self->event_loop);
-            bool cut_off = self->rank_slots[0].unreachable;
+            bool cut_off = self->protocol.members[0].unreachable;
             event_loop_unlock(&self->event_loop);
             if (cut_off) {
                 return;
@@ -184,13 +194,8 @@ void link_linger(group_link *self, int64_t longest) {
 
 void link_close(group_link *self) {
     event_loop_destroy(&self->event_loop);
-    for (int32_t rank = 0; self->rank_slots && rank < self->ranks; rank++) {
-        blob_destroy(&self->rank_slots[rank].part);
-    }
-    free(self->rank_slots);
     free(self->parts);
-    blob_destroy(&self->bundle);
-    blob_destroy(&self->encoded);
+    link_protocol_destroy(&self->protocol);
 }
 
 wsync_status link_exchange(group_link *self, span own, wsync_error *error) {
@@ -206,53 +211,48 @@ wsync_status link_exchange(group_link *self, span own, wsync_error *error) {
 
 wsync_status link_fail(group_link *self, wsync_error *error) {
     event_loop_lock(&self->event_loop);
-    link_announce_failure(self, error);
-    wsync_status status = error_copy(error, &self->failure);
+    link_protocol_fail(&self->protocol, error);
+    wsync_status status = error_copy(error, &self->protocol.failure);
     event_loop_unlock(&self->event_loop);
     return status;
 }
 
 wsync_status link_check(group_link *self, bool needs_all, wsync_error *error) {
-    if (!atomic_load(&self->troubled)) {
+    if (!atomic_load(&self->protocol.needs_check)) {
         return WSYNC_OK;
     }
     event_loop_lock(&self->event_loop);
-    wsync_status status = find_trouble(self, needs_all, error);
+    wsync_status status = find_failure(self, needs_all, error);
     event_loop_unlock(&self->event_loop);
     return status;
 }
 
 wsync_status link_check_wait(group_link *self, int64_t now, wsync_error *error) {
     TRY(waiter_check(&self->event_loop.waiter, now, error));
-    if (self->patience != 0) {
+    if (self->deadline.longest_idle != 0) {
         event_loop_lock(&self->event_loop);
-        wsync_status status = link_check_progress(self, now, error);
+        wsync_status status = link_deadline_check(&self->deadline, &self->protocol, now, error);
         event_loop_unlock(&self->event_loop);
         TRY(status);
     }
-    bool stopped = atomic_load(&self->cancelled) || link_is_gone(self, self->rank);
+    bool stopped = atomic_load(&self->protocol.cancelled) || link_is_gone(self, self->rank);
     return stopped ? link_check(self, false, error) : WSYNC_OK;
 }
 
-wsync_status link_blame(group_link *self, int32_t rank, wsync_error *error) {
+wsync_status link_explain_wait(group_link *self, int32_t rank, wsync_error *error) {
     event_loop_lock(&self->event_loop);
-    wsync_status status = link_explain(self, rank, error);
+    wsync_status status = link_protocol_explain(&self->protocol, rank, error);
     event_loop_unlock(&self->event_loop);
     return status;
 }
 
-void link_watch(group_link *self, link_watcher watcher, void *context) {
+void link_set_monitor(group_link *self, link_monitor monitor, void *context) {
     event_loop_lock(&self->event_loop);
-    self->watcher = watcher;
-    self->watcher_context = context;
-    if (watcher) {
-        watcher(context, clock_now());
-    }
+    link_protocol_set_monitor(&self->protocol, monitor, context);
     event_loop_unlock(&self->event_loop);
 }
 
 void link_cancel(group_link *self) {
-    atomic_store(&self->cancelled, true);
-    atomic_store(&self->troubled, true);
+    link_protocol_cancel(&self->protocol);
     event_loop_cancel(&self->event_loop);
 }

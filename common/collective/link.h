@@ -1,36 +1,13 @@
 /* A group's connections: every rank to rank 0, which passes on what they must all know.
  *
  * A rank is gone once it has failed, left or died. That alone fails nobody, since it may have done
- * its part of the call that the others are still in: a wait fails when a rank that it still needs
- * is gone, or any rank has failed. A progress thread carries the news while the caller is
- * elsewhere. */
+ * its part of the call that the others are still in. A wait fails when a rank that it still needs
+ * is gone, or any rank has failed. A progress thread exchanges these messages between calls. */
 #ifndef COMMON_COLLECTIVE_LINK_H
 #define COMMON_COLLECTIVE_LINK_H
 
-#include "common/collective/rendezvous.h"
+#include "common/collective/link_deadline.h"
 #include "common/collective/tuning.h"
-#include "common/protocol/event_loop.h"
-
-typedef enum rank_state {
-    RANK_PRESENT,
-    RANK_LEFT,
-    RANK_DIED,
-    RANK_FAILED
-} rank_state;
-
-typedef struct link_rank_slot {
-    _Atomic(rank_state) state;
-    channel_peer peer; /* rank 0 knows each rank's connection; 0 before it has joined */
-    bool unreachable;  /* a ping could not be sent */
-    bool has_part;
-    blob part;
-    int64_t heard_at;  /* its last ping */
-    int64_t worked_at; /* its last ping that said it was at work */
-} link_rank_slot;
-
-/* Called with the lock held, so it may use link_protocol.h: at least every WAITER_INTERVAL, and
- * after any news. */
-typedef void (*link_watcher)(void *context, int64_t now);
 
 /* Starts zeroed. */
 typedef struct group_link {
@@ -38,29 +15,9 @@ typedef struct group_link {
     rendezvous rendezvous;
     int32_t rank;
     int32_t ranks;
-    link_rank_slot *rank_slots;
     span *parts; /* of the last exchange, by rank */
-    atomic_bool cancelled;
-    atomic_bool failed;   /* some rank has */
-    atomic_bool troubled; /* some rank is gone, or this one is cancelled */
-
-    /* See link_deadline.h. */
-    int64_t patience;    /* 0 unless the link is patient */
-    atomic_bool working; /* since the last pings */
-    int64_t wait_began;  /* like the next, only for the caller's thread */
-    bool awaits_arrival;
-
-    /* The rest is under the event loop's lock. */
-    bool formed;
-    int32_t has_slot;
-    bool awaits_bundle;
-    blob bundle;
-    blob encoded;
-    int64_t next_ping;
-    wsync_error failure;      /* this rank's own */
-    wsync_error peer_failure; /* the first that another rank reported */
-    link_watcher watcher;
-    void *watcher_context;
+    link_protocol protocol;
+    link_deadline deadline;
 } group_link;
 
 /* Waits until all ranks have joined. Close the link on failure too. */
@@ -88,23 +45,33 @@ WSYNC_MUST_USE wsync_status link_check(group_link *self, bool needs_all, wsync_e
 WSYNC_MUST_USE wsync_status link_check_wait(group_link *self, int64_t now, wsync_error *error);
 
 /* A death is known to all ranks within two of these. */
-int64_t link_ping_interval(const group_link *self);
+static inline int64_t link_ping_interval(const group_link *self) {
+    return self->protocol.ping_interval;
+}
+
+/* Any thread. Makes the next pings say that this rank is at work; see link_deadline.h. */
+static inline void link_note_work(group_link *self) {
+    link_protocol_note_work(&self->protocol);
+}
+
+/* Before a call; see link_deadline_begin_wait. */
+void link_begin_wait(group_link *self, bool awaits_arrival);
 
 /* Any thread. What the rank wrote to shared memory before it went is visible after this. */
 static inline bool link_is_gone(const group_link *self, int32_t rank) {
-    return atomic_load(&self->rank_slots[rank].state) != RANK_PRESENT;
+    return link_protocol_is_gone(&self->protocol, rank);
 }
 
 /* Any thread. Whether to stop waiting for something that `rank` has not yet done. */
-static inline bool link_is_hopeless(const group_link *self, int32_t rank) {
-    return link_is_gone(self, rank) || atomic_load(&self->failed);
+static inline bool link_should_give_up_on(const group_link *self, int32_t rank) {
+    return link_is_gone(self, rank) || atomic_load(&self->protocol.has_failure);
 }
 
-/* The failure of having waited for `rank`: because that is hopeless, or else for too long. */
-wsync_status link_blame(group_link *self, int32_t rank, wsync_error *error);
+/* Writes why a wait for `rank` has failed: some rank is gone, or else the wait timed out. */
+wsync_status link_explain_wait(group_link *self, int32_t rank, wsync_error *error);
 
-/* Calls the watcher at once, and from then on. NULL stops the calls. */
-void link_watch(group_link *self, link_watcher watcher, void *context);
+/* Calls the monitor at once, and from then on. NULL stops the calls. */
+void link_set_monitor(group_link *self, link_monitor monitor, void *context);
 
 /* Any thread, or a signal handler. */
 void link_cancel(group_link *self);

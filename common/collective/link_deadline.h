@@ -1,26 +1,27 @@
-/* Waits that last for as long as the other ranks are at work.
+/* Waits that have no fixed length, but last for as long as the other ranks are at work.
  *
- * On a patient link a wait has no fixed length. A rank's pings say whether it has worked or waited
- * since the last. Rank 0 gives up on any rank that has done neither for twice `timeout`, and the
- * others on rank 0. */
+ * A rank's pings say whether it has worked or waited since its last ping. Rank 0 gives up on any
+ * rank that has done neither for twice `timeout`, and the others give up on rank 0 likewise. */
 #ifndef COMMON_COLLECTIVE_LINK_DEADLINE_H
 #define COMMON_COLLECTIVE_LINK_DEADLINE_H
 
-#include "common/collective/link.h"
+#include "common/collective/link_protocol.h"
 
-/* Before the event loop starts. */
-void link_make_patient(group_link *self);
+/* Starts zeroed, in which state it never ends a wait. Only for the caller's thread. */
+typedef struct link_deadline {
+    int64_t longest_idle;
+    int64_t wait_began;
+    bool awaits_arrival;
+} link_deadline;
 
-/* Any thread. */
-static inline void link_note_work(group_link *self) {
-    atomic_store_explicit(&self->working, true, memory_order_relaxed);
-}
+void link_deadline_enable(link_deadline *self, const link_protocol *protocol);
 
-/* Before a call: what the others did until now is not held against them. With `awaits_arrival` they
- * may be busy elsewhere for accept_timeout, as long as their processes run. */
-void link_begin_wait(group_link *self, bool awaits_arrival);
+/* How long the other ranks were idle before now does not count. With `awaits_arrival` they may
+ * also be busy outside the library for accept_timeout, as long as they ping. */
+void link_deadline_begin_wait(link_deadline *self, bool awaits_arrival);
 
-/* With the lock held, in every turn of a wait. Does nothing unless the link is patient. */
-WSYNC_MUST_USE wsync_status link_check_progress(group_link *self, int64_t now, wsync_error *error);
+/* With the event loop's lock held, in every turn of a wait. */
+WSYNC_MUST_USE wsync_status link_deadline_check(const link_deadline *self, link_protocol *protocol,
+                                                int64_t now, wsync_error *error);
 
 #endif

@@ -8,7 +8,8 @@
 #include "common/base/memory.h"
 
 enum {
-    /* A job's groups take ports from this many after MASTER_PORT, or before it at the very top. */
+    /* A group's port is one of this many after MASTER_PORT, or before it if those would not exist.
+     */
     PORT_CHOICES = 997
 };
 
@@ -35,7 +36,7 @@ static wsync_status read_number(const char *name, long least, long most, int32_t
     return WSYNC_OK;
 }
 
-/* `otherwise` ends the advice to one who gave no rank. */
+/* `otherwise` is added to the error for a missing rank. */
 static wsync_status check_rank(settings *values, const char *otherwise, wsync_error *error) {
     if (values->world_size > WSYNC_MAX_RANKS) {
         return error_set(error, WSYNC_ERR_SETTINGS, "a group has at most %d ranks, not %d",

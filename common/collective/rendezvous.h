@@ -1,4 +1,4 @@
-/* Where a group meets and who this rank is, from the settings and torchrun's variables. */
+/* A group's endpoint and this process's rank in it, from the settings and torchrun's variables. */
 #ifndef COMMON_COLLECTIVE_RENDEZVOUS_H
 #define COMMON_COLLECTIVE_RENDEZVOUS_H
 

@@ -16,10 +16,10 @@ typedef enum group_algorithm {
 
 typedef struct group_tuning {
     group_algorithm algorithm;
-    bool apart;      /* behave as ranks on different hosts do */
+    bool apart;      /* share no memory, like ranks on different hosts */
     bool standalone; /* torchrun's variables play no part */
     bool patient;    /* waits last while the other ranks are at work; see link_deadline.h */
-    /* Optional, and only on rank 0, for one that must know its port before the group forms: from
+    /* Optional, for a rank 0 that must know its port before the group forms: a channel from
      * channel_listen with the scope "group". It is taken over, even on failure. */
     struct channel *listener;
 } group_tuning;

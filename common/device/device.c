@@ -82,3 +82,16 @@ wsync_status device_wait(wsync_device device, device_fence *fence, int64_t timeo
         }
     }
 }
+
+wsync_status device_wait_for_stream(wsync_device device, wsync_stream stream, int64_t timeout,
+                                    waiter *cancel, wsync_error *error) {
+    const device_ops *ops = device_ops_of(device);
+    device_fence *fence = NULL;
+    TRY(ops->fence_create(device, &fence, error));
+    wsync_status status = ops->fence_record(device, fence, stream, error);
+    if (status == WSYNC_OK) {
+        status = device_wait(device, fence, timeout, cancel, error);
+    }
+    ops->fence_destroy(device, fence);
+    return status;
+}

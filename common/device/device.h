@@ -22,5 +22,9 @@ bool device_find_gpu(const gpu_uuid *uuid, wsync_device *device);
 /* Yields between queries for 50 ms, then sleeps. Fails after `timeout`. `cancel` is optional. */
 WSYNC_MUST_USE wsync_status device_wait(wsync_device device, device_fence *fence, int64_t timeout,
                                         waiter *cancel, wsync_error *error);
+/* The same for all the work that is queued on the stream. */
+WSYNC_MUST_USE wsync_status device_wait_for_stream(wsync_device device, wsync_stream stream,
+                                                   int64_t timeout, waiter *cancel,
+                                                   wsync_error *error);
 
 #endif

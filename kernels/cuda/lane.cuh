@@ -204,7 +204,7 @@ class lane {
 
     /* One thread spins until something has arrived from `peer`; false if it gives up. */
     template <typename Arrived> LANE_INLINE bool await(int peer, Arrived arrived) const {
-        /* The alarm is across PCIe, and reading it would slow an ordinary wait. */
+        /* The status is across PCIe, and reading it would slow an ordinary wait. */
         constexpr unsigned SPINS_BETWEEN_CHECKS = 256;
         int64_t deadline = 0;
         for (unsigned spins = 1; !arrived(); spins++) {
@@ -215,7 +215,7 @@ class lane {
             asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
             deadline = deadline == 0 ? now + group.timeout : deadline;
             bool stopped = *(volatile uint32_t *)&space(group.rank)->broken != 0 ||
-                           (*(volatile uint32_t *)&group.alarm->hopeless >> peer & 1) != 0;
+                           (*(volatile uint32_t *)&group.status->give_up_on >> peer & 1) != 0;
             if (stopped || now > deadline) {
                 /* A rank may have posted its last flag just before it left. */
                 __threadfence_system();
@@ -241,7 +241,7 @@ class lane {
     /* Gives false. A trap would poison the process's whole context. */
     LANE_INLINE bool report(lane_fault fault, int failed_rank) const {
         if (atomicExch(&space(group.rank)->broken, 1) == 0) {
-            *(volatile uint32_t *)&group.alarm->report = fault + 256 * failed_rank;
+            *(volatile uint32_t *)&group.status->report = fault + 256 * failed_rank;
             __threadfence_system();
         }
         return false;

@@ -103,8 +103,8 @@ __global__ void place_pieces(const __grid_constant__ place_arguments given) {
     }
 }
 
-__global__ void mark(lane_alarm *alarm) {
-    volatile uint32_t *marks = &alarm->marks;
+__global__ void mark(lane_status *status) {
+    volatile uint32_t *marks = &status->marks;
     *marks = *marks + 1;
 }
 
@@ -137,7 +137,7 @@ int lanes_place(const lane_gather *call, int ranks, const char *pieces, uint64_t
                             (cudaStream_t)stream);
 }
 
-int lanes_mark(lane_alarm *alarm, void *stream) {
-    void *arguments[] = {&alarm};
+int lanes_mark(lane_status *status, void *stream) {
+    void *arguments[] = {&status};
     return cudaLaunchKernel((void *)mark, 1, 1, arguments, 0, (cudaStream_t)stream);
 }

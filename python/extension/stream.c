@@ -4,26 +4,6 @@
 #include "common/settings/settings.h"
 #include "python/extension/handle.h"
 
-static wsync_status wait_for_stream(wsync_device device, wsync_stream stream, int64_t timeout,
-                                    waiter *cancel, wsync_error *error) {
-    wsync_status status = device_check(device, error);
-    if (status != WSYNC_OK) {
-        return status;
-    }
-    const device_ops *ops = device_ops_of(device);
-    device_fence *fence = NULL;
-    status = ops->fence_create(device, &fence, error);
-    if (status != WSYNC_OK) {
-        return status;
-    }
-    status = ops->fence_record(device, fence, stream, error);
-    if (status == WSYNC_OK) {
-        status = device_wait(device, fence, timeout, cancel, error);
-    }
-    ops->fence_destroy(device, fence);
-    return status;
-}
-
 /* Takes a held handle, whose `timeout` bounds the wait. */
 static PyObject *synchronize(PyObject *Py_UNUSED(module), PyObject *arguments) {
     handle *self = NULL;
@@ -37,8 +17,11 @@ static PyObject *synchronize(PyObject *Py_UNUSED(module), PyObject *arguments) {
     waiter cancel;
     waiter_init(&cancel, handle_observe, self);
     handle_begin_call(self);
-    wsync_status status =
-        wait_for_stream(WSYNC_CUDA(gpu), as_pointer(stream), timeout, &cancel, &error);
+    wsync_status status = device_check(WSYNC_CUDA(gpu), &error);
+    if (status == WSYNC_OK) {
+        status =
+            device_wait_for_stream(WSYNC_CUDA(gpu), as_pointer(stream), timeout, &cancel, &error);
+    }
     return handle_end_call(self, status, &error);
 }
 

@@ -2,27 +2,18 @@
 #ifndef COMMON_COLLECTIVE_GPU_GPU_H
 #define COMMON_COLLECTIVE_GPU_GPU_H
 
-#include "common/collective/buffer_set.h"
+#include "common/collective/gpu/gpu_call.h"
 #include "common/collective/tuning.h"
 
 typedef struct gpu_collectives gpu_collectives;
-
-/* A broadcast, an allgather or an allreduce, whose arguments have been checked. */
-typedef struct gpu_call {
-    group_call call;
-    const char *input;
-    char *output;
-    const buffer_set *buffers; /* the caller's */
-    wsync_stream stream;
-} gpu_call;
 
 /* Collective. *self may be set on failure too, and must then be closed like any other. */
 WSYNC_MUST_USE wsync_status gpu_open(gpu_collectives **self, rounds *shared, wsync_device device,
                                      group_algorithm algorithm, wsync_error *error);
 
-/* Closing takes three steps. The first waits for the queued calls. The second, after the rank has
- * left, ends what still runs and unmaps; it tells whether other processes map this rank's
- * memory. */
+/* Closing takes these three steps. gpu_drain waits for the queued calls. gpu_stop, after the rank
+ * has left the link, ends what still runs, unmaps the other ranks' memory, and gives whether other
+ * processes map this rank's. */
 void gpu_drain(gpu_collectives *self);
 bool gpu_stop(gpu_collectives *self);
 void gpu_close(gpu_collectives *self);

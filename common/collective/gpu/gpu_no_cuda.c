@@ -1,4 +1,4 @@
-/* Without the toolkit nothing opens, so nothing else here is ever reached with a handle. */
+/* For a build without the toolkit. gpu_open always fails, so the others never get a handle. */
 #include "common/collective/gpu/gpu.h"
 
 static wsync_status absent(wsync_error *error) {

@@ -2,20 +2,19 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/collective/gpu/nccl_backend.h"
+#include "common/base/thread.h"
 
 struct nccl_communicator {
     void *handle;
     wsync_device device;
-    nccl_patience patience;
-    pthread_mutex_t lock; /* held inside NCCL, where an abort must find no other thread */
+    nccl_patience limit;
+    pthread_mutex_t lock; /* held inside NCCL, since no other call may overlap an abort */
     atomic_bool aborted;
     bool has_aborter;
     pthread_t aborter;
@@ -77,14 +76,14 @@ static wsync_status ask(nccl_communicator *self, const char *action, bool *is_bu
 
 /* Waits for the last call to be carried out. */
 static wsync_status finish(nccl_communicator *self, const char *action, wsync_error *error) {
-    const nccl_patience *patience = &self->patience;
+    const nccl_patience *limit = &self->limit;
     int64_t start = clock_now();
     for (bool is_busy = true; is_busy;) {
         int64_t now = clock_now();
-        TRY(patience->check(patience->context, now, error));
-        if (now - start >= patience->timeout) {
+        TRY(limit->check(limit->context, now, error));
+        if (now - start >= limit->timeout) {
             return error_set(error, WSYNC_ERR_TIMEOUT, "NCCL did not %s in %g s", action,
-                             clock_seconds(patience->timeout));
+                             clock_seconds(limit->timeout));
         }
         if (now - start < MILLISECOND) {
             sched_yield();
@@ -97,8 +96,7 @@ static wsync_status finish(nccl_communicator *self, const char *action, wsync_er
 }
 
 wsync_status nccl_open(nccl_communicator **self, wsync_device device,
-                       const nccl_rank_slot *rank_slot, nccl_patience patience,
-                       wsync_error *error) {
+                       const nccl_rank_slot *rank_slot, nccl_patience limit, wsync_error *error) {
     int version = 0;
     *self = NULL;
     TRY(nccl_load(&version, error));
@@ -107,7 +105,7 @@ wsync_status nccl_open(nccl_communicator **self, wsync_device device,
         return error_no_memory(error);
     }
     made->device = device;
-    made->patience = patience;
+    made->limit = limit;
     pthread_mutex_init(&made->lock, NULL);
     const char *action = "connect the ranks";
     TRY(explain(installed->open(device, rank_slot, &made->handle, error), action, error));
@@ -125,17 +123,13 @@ static void *run_abort(void *context) {
     return NULL;
 }
 
-/* NCCL's abort stops its kernels at once, but then blocks: for ever, if a graph still uses it. */
+/* NCCL's abort stops its kernels at once, but then blocks: for ever, if a graph still uses the
+ * communicator. So it gets a thread of its own. */
 void nccl_abort(nccl_communicator *self) {
     if (atomic_exchange(&self->aborted, true)) {
         return;
     }
-    sigset_t all;
-    sigset_t callers;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &callers);
-    self->has_aborter = pthread_create(&self->aborter, NULL, run_abort, self) == 0;
-    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+    self->has_aborter = thread_start(&self->aborter, run_abort, self);
     if (!self->has_aborter) {
         run_abort(self);
     }
@@ -153,7 +147,7 @@ void nccl_close(nccl_communicator *self) {
     if (self->has_aborter && pthread_timedjoin_np(self->aborter, NULL, &deadline) != 0) {
         log_write(WSYNC_LOG_WARNING,
                   "NCCL is still closing a communicator; does a CUDA graph still use it?");
-        pthread_detach(self->aborter); /* which keeps the memory */
+        pthread_detach(self->aborter); /* it still uses `self`, so that is not freed */
         return;
     }
     pthread_mutex_destroy(&self->lock);
@@ -174,19 +168,6 @@ wsync_status nccl_queue(nccl_communicator *self, const nccl_call *calls, size_t 
         installed->queue(self->device, self->handle, calls, count, stream, &is_busy, error);
     TRY(leave(self, status, action, error));
     return is_busy ? finish(self, action, error) : WSYNC_OK;
-}
-
-wsync_status nccl_all_reduce(nccl_communicator *self, const void *input, void *output,
-                             uint64_t size, reduce_type type, reduce_operator fold,
-                             wsync_stream stream, wsync_error *error) {
-    nccl_call call = {NCCL_CALL_ALL_REDUCE, input, output, size, .type = type, .fold = fold};
-    return nccl_queue(self, &call, 1, stream, error);
-}
-
-wsync_status nccl_all_gather(nccl_communicator *self, const void *input, void *output,
-                             uint64_t size, wsync_stream stream, wsync_error *error) {
-    nccl_call call = {.verb = NCCL_CALL_ALL_GATHER, .input = input, .output = output, .size = size};
-    return nccl_queue(self, &call, 1, stream, error);
 }
 
 wsync_status nccl_broadcast(nccl_communicator *self, void *data, uint64_t size, int source,

@@ -5,13 +5,7 @@
 #ifndef COMMON_COLLECTIVE_GPU_NCCL_H
 #define COMMON_COLLECTIVE_GPU_NCCL_H
 
-#include "common/base/error.h"
-#include "kernels/reduce.h"
-
-/* One rank makes it and must live until all have opened. */
-typedef struct nccl_id {
-    char bytes[128];
-} nccl_id;
+#include "common/collective/gpu/nccl_backend.h"
 
 /* What bounds each wait on the host. */
 typedef struct nccl_patience {
@@ -19,34 +13,6 @@ typedef struct nccl_patience {
     wsync_status (*check)(void *context, int64_t now, wsync_error *error); /* a failure ends it */
     void *context;
 } nccl_patience;
-
-/* One rank's place in a communicator. */
-typedef struct nccl_rank_slot {
-    nccl_id id;
-    int rank;
-    int ranks;
-    int most_blocks; /* of threads, in one kernel; the same on every rank, and 0 for NCCL's choice
-                      */
-} nccl_rank_slot;
-
-typedef enum nccl_verb {
-    NCCL_CALL_ALL_REDUCE,
-    NCCL_CALL_ALL_GATHER,
-    NCCL_CALL_BROADCAST, /* of `output`, from `peer` */
-    NCCL_CALL_SEND,      /* of `input` */
-    NCCL_CALL_RECEIVE    /* into `output` */
-} nccl_verb;
-
-/* Sizes are in bytes, and addresses aligned to their elements. */
-typedef struct nccl_call {
-    nccl_verb verb;
-    const void *input;
-    void *output;
-    uint64_t size;
-    int peer;
-    reduce_type type; /* these two for an allreduce */
-    reduce_operator fold;
-} nccl_call;
 
 typedef struct nccl_communicator nccl_communicator;
 
@@ -72,16 +38,9 @@ void nccl_abort(nccl_communicator *self);
 void nccl_close(nccl_communicator *self);
 
 /* One thread at a time. Each returns once its work is on the stream, where it has no deadline of
- * its own: watch it, and abort. Calls that are queued together run side by side. */
+ * its own: the caller must time it, and abort. Calls that are queued together run side by side. */
 WSYNC_MUST_USE wsync_status nccl_queue(nccl_communicator *self, const nccl_call *calls,
                                        size_t count, wsync_stream stream, wsync_error *error);
-WSYNC_MUST_USE wsync_status nccl_all_reduce(nccl_communicator *self, const void *input,
-                                            void *output, uint64_t size, reduce_type type,
-                                            reduce_operator fold, wsync_stream stream,
-                                            wsync_error *error);
-WSYNC_MUST_USE wsync_status nccl_all_gather(nccl_communicator *self, const void *input,
-                                            void *output, uint64_t size, wsync_stream stream,
-                                            wsync_error *error);
 WSYNC_MUST_USE wsync_status nccl_broadcast(nccl_communicator *self, void *data, uint64_t size,
                                            int source, wsync_stream stream, wsync_error *error);
 

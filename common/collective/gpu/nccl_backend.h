@@ -3,7 +3,40 @@
 #ifndef COMMON_COLLECTIVE_GPU_NCCL_BACKEND_H
 #define COMMON_COLLECTIVE_GPU_NCCL_BACKEND_H
 
-#include "common/collective/gpu/nccl.h"
+#include "common/base/error.h"
+#include "kernels/reduce.h"
+
+/* Names a communicator. The rank that makes it must live until all ranks have opened. */
+typedef struct nccl_id {
+    char bytes[128];
+} nccl_id;
+
+/* One rank's place in a communicator. */
+typedef struct nccl_rank_slot {
+    nccl_id id;
+    int rank;
+    int ranks;
+    int most_blocks; /* thread blocks in a kernel, the same on all ranks; 0 lets NCCL choose */
+} nccl_rank_slot;
+
+typedef enum nccl_verb {
+    NCCL_CALL_ALL_REDUCE,
+    NCCL_CALL_ALL_GATHER,
+    NCCL_CALL_BROADCAST, /* of `output`, from `peer` */
+    NCCL_CALL_SEND,      /* of `input` */
+    NCCL_CALL_RECEIVE    /* into `output` */
+} nccl_verb;
+
+/* Sizes are in bytes, and addresses aligned to their elements. */
+typedef struct nccl_call {
+    nccl_verb verb;
+    const void *input;
+    void *output;
+    uint64_t size;
+    int peer;
+    reduce_type type; /* these two for an allreduce */
+    reduce_operator fold;
+} nccl_call;
 
 typedef struct nccl_backend {
     wsync_status (*load)(int *version, wsync_error *error);

@@ -2,17 +2,17 @@
 
 #include <stdlib.h>
 
-/* One shot reads the whole of every slot, and saves a meeting. */
+/* Up to this size for all ranks together, each rank reduces everything, which saves a round. */
 #define ONE_SHOT_BYTES 16384
 
 /* The part of a call that one slot holds. */
-typedef struct piece {
+typedef struct segment {
     const group_call *call;
     uint64_t start;
     uint64_t size;
     const char *input; /* both of the whole tensor */
     char *output;
-} piece;
+} segment;
 
 wsync_status host_open(host_collectives *self, rounds *shared, group_algorithm algorithm,
                        wsync_error *error) {
@@ -28,22 +28,22 @@ void host_close(host_collectives *self) {
     free((void *)self->targets);
 }
 
-static wsync_status share_piece(host_collectives *self, const piece *part, wsync_error *error) {
+static wsync_status share_segment(host_collectives *self, const segment *part, wsync_error *error) {
     return rounds_share(self->rounds, part->call, part->input + part->start, part->size, error);
 }
 
-static wsync_status broadcast(host_collectives *self, const piece *part, wsync_error *error) {
+static wsync_status broadcast(host_collectives *self, const segment *part, wsync_error *error) {
     if (part->call->detail == (uint64_t)self->rounds->link->rank) {
-        return share_piece(self, part, error);
+        return share_segment(self, part, error);
     }
-    TRY(rounds_meet(self->rounds, part->call, part->size, error));
+    TRY(rounds_wait_for_all(self->rounds, part->call, part->size, error));
     memcpy(part->output + part->start, self->rounds->slots[part->call->detail], part->size);
     return WSYNC_OK;
 }
 
 /* Row i of rank r's input becomes row i * ranks + r of the output. */
-static wsync_status gather(host_collectives *self, const piece *part, wsync_error *error) {
-    TRY(share_piece(self, part, error));
+static wsync_status gather(host_collectives *self, const segment *part, wsync_error *error) {
+    TRY(share_segment(self, part, error));
     uint64_t ranks = (uint64_t)self->rounds->link->ranks;
     uint64_t row_size = part->call->detail;
     uint64_t row = part->start / row_size;
@@ -59,8 +59,8 @@ static wsync_status gather(host_collectives *self, const piece *part, wsync_erro
     return WSYNC_OK;
 }
 
-/* Folds `size` bytes at `offset` of every rank's piece into the first `target_count` targets. */
-static void fold(host_collectives *self, const piece *part, uint64_t offset, uint64_t size,
+/* Folds `size` bytes at `offset` of every rank's segment into the first `target_count` targets. */
+static void fold(host_collectives *self, const segment *part, uint64_t offset, uint64_t size,
                  int target_count) {
     const group_link *link = self->rounds->link;
     for (int32_t rank = 0; rank < link->ranks; rank++) {
@@ -79,9 +79,9 @@ static void fold(host_collectives *self, const piece *part, uint64_t offset, uin
     reduce_on_cpu(&job, self->path);
 }
 
-static wsync_status reduce_in_one_shot(host_collectives *self, const piece *part,
+static wsync_status reduce_in_one_shot(host_collectives *self, const segment *part,
                                        wsync_error *error) {
-    TRY(share_piece(self, part, error));
+    TRY(share_segment(self, part, error));
     self->targets[0] = part->output + part->start;
     fold(self, part, 0, part->size, 1);
     return WSYNC_OK;
@@ -89,7 +89,7 @@ static wsync_status reduce_in_one_shot(host_collectives *self, const piece *part
 
 /* Each rank reduces one slice, and leaves the result in place of what it read. A cache line then
  * travels only between two ranks, once each way. */
-static wsync_status reduce_in_two_shots(host_collectives *self, const piece *part,
+static wsync_status reduce_in_two_shots(host_collectives *self, const segment *part,
                                         wsync_error *error) {
     const group_link *link = self->rounds->link;
     uint64_t ranks = (uint64_t)link->ranks;
@@ -101,12 +101,12 @@ static wsync_status reduce_in_two_shots(host_collectives *self, const piece *par
     char *own = rounds_outgoing(self->rounds);
     memcpy(own, input, first);
     memcpy(own + end, input + end, part->size - end);
-    TRY(rounds_meet(self->rounds, part->call, part->size, error));
+    TRY(rounds_wait_for_all(self->rounds, part->call, part->size, error));
     for (int32_t rank = 0; rank < link->ranks; rank++) {
         self->targets[rank] = (rank == link->rank ? output : self->rounds->slots[rank]) + first;
     }
     fold(self, part, first, end - first, link->ranks);
-    TRY(rounds_meet(self->rounds, part->call, 0, error));
+    TRY(rounds_wait_for_all(self->rounds, part->call, 0, error));
     memcpy(output, own, first);
     memcpy(output + end, own + end, part->size - end);
     return WSYNC_OK;
@@ -120,7 +120,7 @@ static bool takes_two_shots(const host_collectives *self, uint64_t size) {
            size * (uint64_t)self->rounds->link->ranks > ONE_SHOT_BYTES;
 }
 
-static wsync_status run_piece(host_collectives *self, const piece *part, wsync_error *error) {
+static wsync_status run_segment(host_collectives *self, const segment *part, wsync_error *error) {
     if (part->call->kind == CALL_BROADCAST) {
         return broadcast(self, part, error);
     }
@@ -134,16 +134,16 @@ static wsync_status run_piece(host_collectives *self, const piece *part, wsync_e
 wsync_status host_run(host_collectives *self, const group_call *call, const char *input,
                       char *output, wsync_error *error) {
     if (call->size == 0) {
-        return rounds_meet(self->rounds, call, 0, error);
+        return rounds_wait_for_all(self->rounds, call, 0, error);
     }
     if (self->rounds->link->ranks == 1) {
         memmove(output, input, call->size);
         return WSYNC_OK;
     }
-    piece part = {call, 0, 0, input, output};
+    segment part = {call, 0, 0, input, output};
     for (; part.start < call->size; part.start += part.size) {
         part.size = SMALLER(self->rounds->capacity, call->size - part.start);
-        TRY(run_piece(self, &part, error));
+        TRY(run_segment(self, &part, error));
     }
     return WSYNC_OK;
 }

@@ -5,13 +5,13 @@
 #include "common/base/log.h"
 
 /* Rank 0 sends every slot to every rank, so slots shrink as the group grows. */
-#define BUNDLE_BYTES (UINT64_C(4) << 20)
+#define ALL_SLOTS_BYTES (UINT64_C(4) << 20)
 #define SMALLEST_SLOT_BYTES 2048
 
-typedef struct verdict {
+typedef struct step_result {
     uint32_t status;
     char message[256];
-} verdict;
+} step_result;
 
 /* Rank 0 offers the shared block, and all say whether they could map it. */
 static wsync_status try_sharing(rounds *self, bool may_share, wsync_error *error) {
@@ -48,7 +48,7 @@ static wsync_status try_sharing(rounds *self, bool may_share, wsync_error *error
 
 wsync_status rounds_open(rounds *self, group_link *link, bool may_share, wsync_error *error) {
     self->link = link;
-    uint64_t share = round_up(BUNDLE_BYTES / (uint64_t)link->ranks, SHM_ROUNDS_LINE_BYTES);
+    uint64_t share = round_up(ALL_SLOTS_BYTES / (uint64_t)link->ranks, SHM_ROUNDS_LINE_BYTES);
     self->capacity = LARGER(SMALLER(share, SHM_ROUNDS_SLOT_BYTES), SMALLEST_SLOT_BYTES);
     self->message = malloc(sizeof(group_call) + self->capacity);
     self->slots = calloc((size_t)link->ranks, sizeof *self->slots);
@@ -74,8 +74,8 @@ static uint64_t message_size(const group_call *call, int32_t rank, uint64_t size
     return sizeof *call + (silent ? 0 : size);
 }
 
-static wsync_status meet_over_link(rounds *self, const group_call *call, uint64_t size,
-                                   wsync_error *error) {
+static wsync_status exchange_over_link(rounds *self, const group_call *call, uint64_t size,
+                                       wsync_error *error) {
     group_link *link = self->link;
     memcpy(self->message, call, sizeof *call);
     TRY(link_exchange(link, (span){self->message, message_size(call, link->rank, size)}, error));
@@ -95,21 +95,22 @@ static wsync_status meet_over_link(rounds *self, const group_call *call, uint64_
     return WSYNC_OK;
 }
 
-wsync_status rounds_meet(rounds *self, const group_call *call, uint64_t size, wsync_error *error) {
+wsync_status rounds_wait_for_all(rounds *self, const group_call *call, uint64_t size,
+                                 wsync_error *error) {
     return rounds_share_memory(self)
                ? shm_rounds_wait_for_all(&self->shm_rounds, call, self->slots, error)
-               : meet_over_link(self, call, size, error);
+               : exchange_over_link(self, call, size, error);
 }
 
 wsync_status rounds_share(rounds *self, const group_call *call, const void *own, uint64_t size,
                           wsync_error *error) {
     memcpy(rounds_outgoing(self), own, size);
-    return rounds_meet(self, call, size, error);
+    return rounds_wait_for_all(self, call, size, error);
 }
 
 wsync_status rounds_agree(rounds *self, const group_call *call, wsync_error *outcome,
                           wsync_error *error) {
-    verdict told = {outcome->status, ""};
+    step_result told = {outcome->status, ""};
     memcpy(told.message, outcome->message, strnlen(outcome->message, sizeof told.message));
     TRY(rounds_share(self, call, &told, sizeof told, error));
     for (int32_t rank = 0; rank < self->link->ranks; rank++) {

@@ -7,33 +7,34 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* Close to wrapping, so that every test and every job crosses the wrap at once. */
+/* The count starts just before it wraps round, so that every test covers the wrap. */
 #define FIRST_ROUND UINT32_C(0xFFFFFFF0)
 
 /* Waking from a sleep takes tens of microseconds, and would make the next round late in turn. */
 #define SPIN_DURATION (20 * MICROSECOND)
 #define YIELD_DURATION (300 * MICROSECOND)
-/* News of a rank that is gone does not signal the eventfd. */
+/* Nothing wakes a sleeper when a rank goes, so it must look for itself this often. */
 #define LONGEST_SLEEP (10 * MILLISECOND)
 
 enum {
     SPINS_BETWEEN_CLOCKS = 32,
     /* Processors fetch cache lines in pairs. */
-    APART = 2 * SHM_ROUNDS_LINE_BYTES
+    LINE_PAIR_BYTES = 2 * SHM_ROUNDS_LINE_BYTES
 };
 
 typedef struct slot {
-    alignas(APART) _Atomic uint32_t round;
+    alignas(LINE_PAIR_BYTES) _Atomic uint32_t round;
     group_call call;
-    alignas(APART) char data[SHM_ROUNDS_SLOT_BYTES];
+    alignas(LINE_PAIR_BYTES) char data[SHM_ROUNDS_SLOT_BYTES];
     /* Without this, the same offset of every slot would compete for one set of the cache. */
-    char stagger[3 * APART];
+    char stagger[3 * LINE_PAIR_BYTES];
 } slot;
 
 typedef struct layout {
-    alignas(APART) _Atomic uint32_t sleepers;
-    _Atomic uint32_t wakeup_fd;
-    alignas(APART) _Atomic uint64_t processors[CPU_SETSIZE / 64]; /* that any rank may use */
+    alignas(LINE_PAIR_BYTES) _Atomic uint32_t sleepers;
+    _Atomic uint32_t wakeups; /* a futex */
+    alignas(LINE_PAIR_BYTES) _Atomic uint64_t
+        processors[CPU_SETSIZE / 64]; /* that any rank may use */
     slot slots[];
 } layout;
 
@@ -82,7 +83,7 @@ void shm_rounds_start(shm_rounds *self) {
     for (size_t i = 0; i < CPU_SETSIZE / 64; i++) {
         processors += __builtin_popcountll(atomic_load(&layout_of(self)->processors[i]));
     }
-    self->crowded = self->link->ranks > processors;
+    self->is_oversubscribed = self->link->ranks > processors;
 }
 
 void shm_rounds_close(shm_rounds *self) {
@@ -97,8 +98,9 @@ static bool has_posted(const shm_rounds *self, int32_t rank) {
     return atomic_load(&slot_of(self, rank, self->round)->round) == self->round;
 }
 
-/* A rank that gives up takes its post back, so that one which comes too late, but before the news,
- * does not succeed alone. The mark is a number that this slot never has otherwise. */
+/* A rank that gives up takes its post back. Otherwise a late rank that has not yet heard of the
+ * failure would find all posts, and succeed alone. The slot holds only every second round, so
+ * round - 1 can mean nothing else. */
 static void withdraw(const shm_rounds *self) {
     atomic_store(&slot_of(self, self->link->rank, self->round)->round, self->round - 1);
 }
@@ -135,53 +137,54 @@ static bool spin(const shm_rounds *self) {
 }
 
 /* All accesses are sequentially consistent. So either a sleeper sees the last rank's post, or that
- * rank sees the sleeper and rings. */
-static void sleep_until_rung(const shm_rounds *self) {
+ * rank sees the sleeper and wakes it. */
+static void sleep_until_woken(const shm_rounds *self) {
     layout *shared = layout_of(self);
     struct timespec longest = clock_timespec(LONGEST_SLEEP);
     atomic_fetch_add(&shared->sleepers, 1);
-    uint32_t rings = atomic_load(&shared->wakeup_fd);
+    uint32_t wakeups = atomic_load(&shared->wakeups);
     if (!all_have_posted(self)) {
-        syscall(SYS_futex, &shared->wakeup_fd, FUTEX_WAIT, rings, &longest, NULL, 0);
+        syscall(SYS_futex, &shared->wakeups, FUTEX_WAIT, wakeups, &longest, NULL, 0);
     }
     atomic_fetch_sub(&shared->sleepers, 1);
 }
 
-static void ring_if_last(const shm_rounds *self) {
+static void wake_if_last(const shm_rounds *self) {
     layout *shared = layout_of(self);
     if (atomic_load(&shared->sleepers) != 0 && all_have_posted(self)) {
-        atomic_fetch_add(&shared->wakeup_fd, 1);
-        syscall(SYS_futex, &shared->wakeup_fd, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+        atomic_fetch_add(&shared->wakeups, 1);
+        syscall(SYS_futex, &shared->wakeups, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
     }
 }
 
-/* A rank that never came is blamed before one that gave up waiting for it. */
-static wsync_status check_absentees(const shm_rounds *self, bool overdue, wsync_error *error) {
-    int32_t absentee = -1;
+/* The error names a rank that never posted, in preference to one that gave up waiting for it. */
+static wsync_status check_missing_ranks(const shm_rounds *self, bool overdue, wsync_error *error) {
+    int32_t missing = -1;
     for (int32_t rank = 0; rank < self->link->ranks; rank++) {
         /* In this order: a rank may post and then leave. */
-        if ((overdue || link_is_hopeless(self->link, rank)) && !has_posted(self, rank) &&
-            (absentee < 0 || has_withdrawn(self, absentee))) {
-            absentee = rank;
+        if ((overdue || link_should_give_up_on(self->link, rank)) && !has_posted(self, rank) &&
+            (missing < 0 || has_withdrawn(self, missing))) {
+            missing = rank;
         }
     }
-    return absentee < 0 ? WSYNC_OK : link_blame(self->link, absentee, error);
+    return missing < 0 ? WSYNC_OK : link_explain_wait(self->link, missing, error);
 }
 
 static wsync_status await_all(const shm_rounds *self, wsync_error *error) {
-    if (self->crowded ? all_have_posted(self) : spin(self)) {
+    if (self->is_oversubscribed ? all_have_posted(self) : spin(self)) {
         return WSYNC_OK;
     }
     int64_t start = clock_now();
     for (int64_t now = start; !all_have_posted(self); now = clock_now()) {
-        if (now - start < SPIN_DURATION && !self->crowded) {
+        if (now - start < SPIN_DURATION && !self->is_oversubscribed) {
             spin(self);
         } else if (now - start < YIELD_DURATION) {
             sched_yield();
         } else {
             TRY(link_check_wait(self->link, now, error));
-            TRY(check_absentees(self, now - start >= self->link->rendezvous.values.timeout, error));
-            sleep_until_rung(self);
+            TRY(check_missing_ranks(self, now - start >= self->link->rendezvous.values.timeout,
+                                    error));
+            sleep_until_woken(self);
         }
     }
     return WSYNC_OK;
@@ -193,7 +196,7 @@ wsync_status shm_rounds_wait_for_all(shm_rounds *self, const group_call *call, c
     slot *own = slot_of(self, link->rank, ++self->round);
     own->call = *call;
     atomic_store(&own->round, self->round);
-    ring_if_last(self);
+    wake_if_last(self);
     wsync_status status = await_all(self, error);
     if (status != WSYNC_OK) {
         withdraw(self);

@@ -19,8 +19,8 @@ enum {
 typedef struct shm_rounds {
     shared_buffer memory;
     group_link *link;
-    uint32_t round; /* the last that this rank posted */
-    bool crowded;   /* the ranks outnumber the processors that they may use */
+    uint32_t round;         /* the last that this rank posted */
+    bool is_oversubscribed; /* the ranks outnumber the processors that they may use */
 } shm_rounds;
 
 /* Rank 0 creates it, and the others open its ticket. Once all have, each starts it. */
