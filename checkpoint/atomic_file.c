@@ -11,7 +11,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include "common/base/file.h"
+#include "checkpoint/file.h"
 #include "common/base/identity.h"
 
 enum {

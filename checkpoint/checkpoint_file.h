@@ -2,7 +2,7 @@
 #ifndef CHECKPOINT_CHECKPOINT_FILE_H
 #define CHECKPOINT_CHECKPOINT_FILE_H
 
-#include "common/base/file.h"
+#include "checkpoint/file.h"
 
 /* Starts zeroed. */
 typedef struct checkpoint_file {

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/base/file.h"
+#include "checkpoint/file.h"
 #include "common/base/memory.h"
 
 enum {

@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "checkpoint/atomic_file.h"
+#include "checkpoint/file.h"
 #include "checkpoint/safetensors.h"
-#include "common/base/file.h"
 #include "common/tensor/view.h"
 #include "consumer/output/pieces.h"
 

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/base/file.h"
+#include "checkpoint/file.h"
 #include "common/tensor/dtype.h"
 
 #define METADATA_KEY "__metadata__"

@@ -1,6 +1,6 @@
 /* Whole reads and writes at an offset, and telling whether a file has changed. */
-#ifndef COMMON_BASE_FILE_H
-#define COMMON_BASE_FILE_H
+#ifndef CHECKPOINT_FILE_H
+#define CHECKPOINT_FILE_H
 
 #include <sys/stat.h>
 

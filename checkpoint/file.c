@@ -1,4 +1,4 @@
-#include "common/base/file.h"
+#include "checkpoint/file.h"
 
 #include <errno.h>
 #include <fcntl.h>
