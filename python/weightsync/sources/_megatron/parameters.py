@@ -32,21 +32,22 @@ class Parameters:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._watch = _native.Watch()
-        self._checked: _native.Table | None = None
         self.names: list[str] = []
         """Of the tensors that were last read, as the model's `state_dict` has them."""
         self.outline: list[Any] = []
         """It is replaced whenever one of those has another name, identity or shape."""
+        self.table: _native.Table | None = None
+        """It is replaced then too, and whenever one has other memory or another dtype."""
 
     def read(self) -> list[Tensor]:
         tensors = self._watch.tensors(self._model, False)
         if tensors is None:
-            self._watch, self._checked, self.names = _native.Watch(), None, []
+            self._watch, self.table, self.names = _native.Watch(), None, []
             self._walk(self._model, "")
             tensors = self._watch.tensors(self._model, False)
             if tensors is None:
                 raise InvalidError("another thread changed the model while it was being read")
-        if self._checked is None or not self._checked.matches(self.names, tensors):
+        if self.table is None or not self.table.matches(self.names, tensors):
             self._check_all(tensors)
         return tensors
 
@@ -70,4 +71,4 @@ class Parameters:
             outline.append((name, id(tensor), tensor.shape))
         if outline != self.outline:
             self.outline = outline
-        self._checked = _native.Table(self.names, tensors, [None] * len(tensors), False)
+        self.table = _native.Table(self.names, tensors, [None] * len(tensors), False)

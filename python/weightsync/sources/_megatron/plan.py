@@ -73,8 +73,7 @@ def check_names_differ(names_by_key: Mapping[str, list[str]]) -> None:
 
 
 class Plan:
-    """Makes the views anew for each update. One that was kept would go on showing the memory that a
-    parameter has been moved out of, and would stop that from being freed."""
+    """It holds no tensor, and makes views of whichever parameters it is given."""
 
     def __init__(self, pieces: list[Piece], parameters: list[Tensor]) -> None:
         self.pieces: dict[str, list[Piece]] = {}
@@ -105,6 +104,11 @@ class Plan:
             self._names.append(piece.name)
             self._regions.append((whole, (offset[0] + skipped, *offset[1:]) if skipped else offset))
             self._picks.append(count + place)
+
+    def viewed_storages(self, parameters: list[Tensor]) -> set[int]:
+        """The addresses of those that `rows` would keep alive after their parameters have moved."""
+        split = (parameters[index] for index, sizes in self._splits if sizes)
+        return {each.untyped_storage().data_ptr() for each in split}
 
     def rows(self, parameters: list[Tensor]) -> Rows:
         views: list[Tensor] = []

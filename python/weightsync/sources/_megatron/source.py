@@ -16,7 +16,7 @@ from weightsync.sources._megatron.parameters import Parameters
 from weightsync.sources._megatron.plan import Plan, check_names_differ, pieces_of, without_padding
 from weightsync.sources._megatron.rules import Rule, Rules
 from weightsync.sources._megatron.slices import Slice, slices_of
-from weightsync.sources._megatron.wrappers import checked_chunks, wrapped_modules
+from weightsync.sources._megatron.wrappers import buffer_addresses, checked_chunks, wrapped_modules
 
 
 class _Chunk:
@@ -31,6 +31,8 @@ class _Chunk:
         self._parameters = Parameters(self._model)
         self._plan = Plan([], [])
         self._planned_outline: list[Any] | None = None
+        self._viewed_table: object = None
+        self._kept_rows: Rows | None = None
 
     def read(self) -> tuple[Plan, list[Tensor]]:
         tensors = self._parameters.read()
@@ -38,6 +40,16 @@ class _Chunk:
             self._plan = self._make_plan(tensors)
             self._planned_outline = self._parameters.outline
         return self._plan, tensors
+
+    def rows(self) -> Rows:
+        plan, tensors = self.read()
+        if self._viewed_table is not self._parameters.table:
+            # Views take time to make, but one that is kept would stop an offload from freeing its
+            # memory. Megatron's flat buffers are the exception, since it frees those in place.
+            can_keep = plan.viewed_storages(tensors) <= buffer_addresses(self.wrapped)
+            self._kept_rows = plan.rows(tensors) if can_keep else None
+            self._viewed_table = self._parameters.table
+        return self._kept_rows or plan.rows(tensors)
 
     def _make_plan(self, tensors: list[Tensor]) -> Plan:
         slices = list(slices_of(self._model, tensors))
@@ -91,12 +103,12 @@ class MegatronSource(ShardMapping):
                 "weights would undo that; load a checkpoint instead"
             )
         # Reading comes first, since it refuses freed memory, which a gather would write to.
-        found = [chunk.read() for chunk in self._chunks]
+        found = [chunk.rows() for chunk in self._chunks]
         for chunk in self._chunks:
             finish_gather(chunk.wrapped)
         rows = Rows([], [], [])
-        for plan, tensors in found:
-            for column, more in zip(rows, plan.rows(tensors), strict=True):
+        for each in found:
+            for column, more in zip(rows, each, strict=True):
                 column.extend(more)
         return rows
 
@@ -132,7 +144,7 @@ def megatron(model: Any, config: Any, *, rules: Mapping[str, Rule] | None = None
     checkpoint's config of transformers, or its dict. `rules` maps patterns of Megatron's keys to
     names in the checkpoint, or to None for what is left out, and comes before the built-in rules.
 
-    Keep and reuse the result. It follows the parameters wherever they move, and keeps no memory.
+    Keep and reuse the result. It follows the parameters wherever they are moved or offloaded.
     """
     chunks, checkpoint = checked_chunks(model), Config(config)
     if rules is None and checkpoint.family not in FAMILIES:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
 from weightsync._errors import InvalidError, UnsupportedError
 from weightsync._tensors.weights import is_module
+
+_HOOK = "DistributedDataParallel._make_forward_pre_hook."
 
 
 def wrapped_modules(chunk: Any) -> list[Any]:
@@ -15,6 +18,27 @@ def wrapped_modules(chunk: Any) -> list[Any]:
     while found[-1]._modules.keys() in ({"module"}, {"_orig_mod"}):
         found += found[-1].children()
     return found
+
+
+def data_parallel_wrapper(chunk: Any) -> Any:
+    """Megatron's DistributedDataParallel around the model, or None."""
+    modules = wrapped_modules(chunk)
+    for module in modules:
+        if hasattr(module, "expert_parallel_bucket_groups"):
+            return module
+    # The caller may have unwrapped the model, and then only this hook leads back.
+    for hook in modules[-1]._forward_pre_hooks.values():
+        if getattr(hook, "__qualname__", "").startswith(_HOOK):
+            return inspect.getclosurevars(hook).nonlocals["self"]
+    return None
+
+
+def buffer_addresses(chunk: Any) -> set[int]:
+    """Of the storages in which that wrapper keeps the parameters for a distributed optimiser."""
+    wrapper = data_parallel_wrapper(chunk)
+    buffers = [] if wrapper is None else [*wrapper.buffers, *wrapper.expert_parallel_buffers]
+    flat = (each.param_data for each in buffers if each.param_data is not None)
+    return {each.untyped_storage().data_ptr() for each in flat}
 
 
 def _listed(model: Any) -> list[Any]:
