@@ -15,34 +15,34 @@
 #include "common/base/identity.h"
 
 enum {
-    DRAFT_ID_DIGITS = 16
+    TEMP_ID_DIGITS = 16
 };
 
-typedef struct draft_prefix {
-    char text[NAME_MAX + 1 - DRAFT_ID_DIGITS];
-} draft_prefix;
+typedef struct temp_prefix {
+    char text[NAME_MAX + 1 - TEMP_ID_DIGITS];
+} temp_prefix;
 
-static draft_prefix prefix_of(const atomic_file *self) {
-    draft_prefix prefix;
+static temp_prefix prefix_of(const atomic_file *self) {
+    temp_prefix prefix;
     snprintf(prefix.text, sizeof prefix.text, ".%.200s.weightsync-", basename(self->target));
     return prefix;
 }
 
-static wsync_status choose_draft_path(atomic_file *self, wsync_error *error) {
+static wsync_status choose_temp_path(atomic_file *self, wsync_error *error) {
     char name[NAME_MAX + 1];
     snprintf(name, sizeof name, "%s%016" PRIx64, prefix_of(self).text, identity_random());
-    self->draft = file_path_join(self->folder, name);
-    return self->draft ? WSYNC_OK : error_no_memory(error);
+    self->temp_path = file_path_join(self->folder, name);
+    return self->temp_path ? WSYNC_OK : error_no_memory(error);
 }
 
 static wsync_status give_name(atomic_file *self, wsync_error *error) {
-    if (self->draft) {
+    if (self->temp_path) {
         return WSYNC_OK;
     }
     char source[32];
     snprintf(source, sizeof source, "/proc/self/fd/%d", self->descriptor);
-    TRY(choose_draft_path(self, error));
-    if (linkat(AT_FDCWD, source, AT_FDCWD, self->draft, AT_SYMLINK_FOLLOW) != 0) {
+    TRY(choose_temp_path(self, error));
+    if (linkat(AT_FDCWD, source, AT_FDCWD, self->temp_path, AT_SYMLINK_FOLLOW) != 0) {
         return error_from_errno(error, "cannot name the new file");
     }
     return WSYNC_OK;
@@ -67,8 +67,8 @@ wsync_status atomic_file_begin(atomic_file *self, wsync_error *error) {
     if (self->anonymous) {
         self->descriptor = open(self->folder, O_TMPFILE | O_RDWR | O_CLOEXEC, mode);
     } else {
-        TRY(choose_draft_path(self, error));
-        self->descriptor = open(self->draft, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, mode);
+        TRY(choose_temp_path(self, error));
+        self->descriptor = open(self->temp_path, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, mode);
     }
     if (self->descriptor < 0) {
         return error_from_errno(error, "cannot create a file in %s", self->folder);
@@ -86,20 +86,20 @@ void atomic_file_discard(atomic_file *self) {
         close(self->descriptor);
         self->descriptor = -1;
     }
-    if (self->draft) {
-        unlink(self->draft);
-        free(self->draft);
-        self->draft = NULL;
+    if (self->temp_path) {
+        unlink(self->temp_path);
+        free(self->temp_path);
+        self->temp_path = NULL;
     }
 }
 
 wsync_status atomic_file_finish(atomic_file *self, wsync_error *error) {
     TRY(give_name(self, error));
-    if (rename(self->draft, self->target) != 0) {
+    if (rename(self->temp_path, self->target) != 0) {
         return error_from_errno(error, "cannot move the new file into place");
     }
-    free(self->draft);
-    self->draft = NULL;
+    free(self->temp_path);
+    self->temp_path = NULL;
     atomic_file_discard(self);
     /* Makes the new name survive a power cut. Some file systems cannot, and need not. */
     int folder = open(self->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -110,31 +110,31 @@ wsync_status atomic_file_finish(atomic_file *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
-/* A draft is locked for as long as its writer lives. */
-static void remove_abandoned_drafts(const atomic_file *self) {
+/* A temporary file is locked for as long as its writer lives. */
+static void remove_abandoned_files(const atomic_file *self) {
     DIR *listing = opendir(self->folder);
     if (!listing) {
         return;
     }
-    draft_prefix prefix = prefix_of(self);
+    temp_prefix prefix = prefix_of(self);
     size_t length = strlen(prefix.text);
     for (struct dirent *entry = readdir(listing); entry; entry = readdir(listing)) {
         if (strncmp(entry->d_name, prefix.text, length) != 0 ||
-            strlen(entry->d_name) != length + DRAFT_ID_DIGITS) {
+            strlen(entry->d_name) != length + TEMP_ID_DIGITS) {
             continue;
         }
-        int draft = openat(dirfd(listing), entry->d_name, O_RDWR | O_NOFOLLOW | O_CLOEXEC);
-        if (draft >= 0) {
-            if (flock(draft, LOCK_EX | LOCK_NB) == 0) {
+        int file = openat(dirfd(listing), entry->d_name, O_RDWR | O_NOFOLLOW | O_CLOEXEC);
+        if (file >= 0) {
+            if (flock(file, LOCK_EX | LOCK_NB) == 0) {
                 unlinkat(dirfd(listing), entry->d_name, 0);
             }
-            close(draft);
+            close(file);
         }
     }
     closedir(listing);
 }
 
-static wsync_status rehearse(atomic_file *self, bool anonymous, wsync_error *error) {
+static wsync_status try_creating(atomic_file *self, bool anonymous, wsync_error *error) {
     self->anonymous = anonymous;
     wsync_status status = atomic_file_begin(self, error);
     if (status == WSYNC_OK) {
@@ -161,8 +161,8 @@ wsync_status atomic_file_init(atomic_file *self, const char *path, wsync_error *
     if (!self->folder) {
         return error_no_memory(error);
     }
-    remove_abandoned_drafts(self);
-    return rehearse(self, true, NULL) == WSYNC_OK ? WSYNC_OK : rehearse(self, false, error);
+    remove_abandoned_files(self);
+    return try_creating(self, true, NULL) == WSYNC_OK ? WSYNC_OK : try_creating(self, false, error);
 }
 
 void atomic_file_destroy(atomic_file *self) {

@@ -15,7 +15,7 @@
 
 /* A write in the same tick as the last one leaves the stamp as it was. Reading only after that tick
  * means that every write is either wholly seen or detected. */
-static void outwait_tick(const file_stamp *stamp) {
+static void wait_for_next_tick(const file_stamp *stamp) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     int64_t age = now.tv_sec * SECOND + now.tv_nsec - stamp->changed;
@@ -34,7 +34,7 @@ static wsync_status adopt(checkpoint_file *file, const char *path, int descripto
         return error_set(error, WSYNC_ERR_RESOURCE, "%s is not a regular file", path);
     }
     *file = (checkpoint_file){strdup(path), descriptor, file_stamp_of(&facts)};
-    outwait_tick(&file->stamp);
+    wait_for_next_tick(&file->stamp);
     return file->path ? WSYNC_OK : error_no_memory(error);
 }
 
@@ -110,7 +110,8 @@ wsync_status checkpoint_file_confirm(const checkpoint_file *file, wsync_error *e
     return status;
 }
 
-/* These refuse a lease for reasons of their own, with the error that elsewhere means a writer. */
+/* NFS and SMB refuse leases for reasons of their own, with the error that elsewhere means a
+ * writer. */
 static bool leases_need_a_server(int descriptor) {
     static const uint32_t nfs_and_smb[] = {0x6969, 0xff534d42, 0xfe534d42};
     struct statfs system;

@@ -72,8 +72,8 @@ static bool exists(const shard_list *listed, const char *name) {
     return found;
 }
 
-/* Most writers count from 1 to the total. Some count from 0, either to the total or to one less, so
- * only the folder shows whether they have those two. */
+/* Most writers number shards from 1 to the total. Some start at 0, and end at the total or one
+ * before it. So numbers 0 and total count as left out only if such a file is in the folder. */
 static bool is_left_out(const shard_list *listed, const numbered_name *like, long number,
                         char other[PATH_MAX]) {
     if (number < 0 || number > like->total) {

@@ -39,7 +39,8 @@ wsync_status file_write_at(int descriptor, const void *bytes, size_t size, uint6
     return WSYNC_OK;
 }
 
-/* Archives can give a file any date, and such a time need only compare equal to itself. */
+/* Archives can give a file any date, so this may wrap. That is harmless, since such a time need
+ * only compare equal to itself. */
 static int64_t nanoseconds(int64_t seconds, int64_t fraction) {
     return (int64_t)((uint64_t)seconds * (uint64_t)SECOND + (uint64_t)fraction);
 }

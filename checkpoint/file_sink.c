@@ -17,7 +17,7 @@ enum {
     FLUSH_BYTES = 32 << 20,
     /* Room for the header of an update with no manifest: enough for about 30,000 tensors. */
     RESERVED_HEADER_BYTES = 4 << 20,
-    /* Unused room stays as padding, rather than moving the data, if the data is this much
+    /* Unused room stays as padding, instead of the data being moved, if the data is this many times
      * larger. */
     PADDING_RATIO = 100
 };
@@ -29,7 +29,7 @@ struct file_sink {
 };
 
 /* One update on its way into a file. */
-typedef struct draft {
+typedef struct file_writer {
     file_sink *sink;
     wsync_update *update;
     safetensors_header header;
@@ -42,7 +42,7 @@ typedef struct draft {
     int old_file; /* -1 for a full update */
     json_t *kept; /* the places, by name, of the old tensors that the update has not named */
     blob scratch;
-} draft;
+} file_writer;
 
 wsync_status file_sink_open(const char *path, file_sink **result, wsync_error *error) {
     file_sink *self = calloc(1, sizeof *self);
@@ -71,7 +71,7 @@ void file_sink_close(file_sink *self) {
     }
 }
 
-static wsync_status check_old_file(const draft *self, wsync_error *error) {
+static wsync_status check_old_file(const file_writer *self, wsync_error *error) {
     struct stat facts;
     if (fstat(self->old_file, &facts) == 0) {
         file_stamp stamp = file_stamp_of(&facts);
@@ -85,7 +85,7 @@ static wsync_status check_old_file(const draft *self, wsync_error *error) {
                      self->sink->path);
 }
 
-static wsync_status start_from_old_file(draft *self, wsync_error *error) {
+static wsync_status start_from_old_file(file_writer *self, wsync_error *error) {
     self->old_file = open(self->sink->file.target, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     TRY(check_old_file(self, error));
     TRY(safetensors_read(self->old_file, self->sink->written.size, &self->header, error));
@@ -99,7 +99,8 @@ static wsync_status start_from_old_file(draft *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
-static wsync_status place(draft *self, const wsync_view *view, size_t *entry, wsync_error *error) {
+static wsync_status place(file_writer *self, const wsync_view *view, size_t *entry,
+                          wsync_error *error) {
     const json_t *kept = json_object_get(self->kept, view->name);
     if (!kept) {
         *entry = self->header.count;
@@ -118,7 +119,7 @@ static wsync_status place(draft *self, const wsync_view *view, size_t *entry, ws
     return WSYNC_OK;
 }
 
-static wsync_status place_new_tensors(draft *self, wsync_error *error) {
+static wsync_status place_new_tensors(file_writer *self, wsync_error *error) {
     size_t count = wsync_update_tensor_count(self->update);
     if (!array_reserve(&self->entries, &self->entry_capacity, count, sizeof *self->entries)) {
         return error_no_memory(error);
@@ -131,13 +132,13 @@ static wsync_status place_new_tensors(draft *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
-static wsync_status encode_header(draft *self, size_t least_size, wsync_error *error) {
+static wsync_status encode_header(file_writer *self, size_t least_size, wsync_error *error) {
     return safetensors_encode(&self->header, wsync_update_version(self->update), least_size,
                               &self->scratch, error);
 }
 
 /* With a manifest, a full disk is found before the update is accepted. */
-static wsync_status lay_out(draft *self, wsync_error *error) {
+static wsync_status lay_out(file_writer *self, wsync_error *error) {
     TRY(place_new_tensors(self, error));
     TRY(encode_header(self, 0, error));
     self->data_start = self->scratch.size;
@@ -153,7 +154,7 @@ static wsync_status lay_out(draft *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
-static wsync_status write_bytes(draft *self, const void *bytes, size_t size, uint64_t offset,
+static wsync_status write_bytes(file_writer *self, const void *bytes, size_t size, uint64_t offset,
                                 wsync_error *error) {
     TRY(file_write_at(self->sink->file.descriptor, bytes, size, offset, error));
     self->unflushed += size;
@@ -167,7 +168,7 @@ static wsync_status write_bytes(draft *self, const void *bytes, size_t size, uin
 
 static wsync_status write_piece(void *context, size_t tensor, uint64_t offset, const void *bytes,
                                 size_t size, wsync_error *error) {
-    draft *self = context;
+    file_writer *self = context;
     wsync_status status = tensor < self->entry_count ? WSYNC_OK : place_new_tensors(self, error);
     if (status == WSYNC_OK) {
         uint64_t start = self->data_start + self->header.tensors[self->entries[tensor]].offset;
@@ -176,9 +177,9 @@ static wsync_status write_piece(void *context, size_t tensor, uint64_t offset, c
     return status;
 }
 
-/* Within the draft the two ranges may overlap, so the copy starts at the end that is safe. */
-static wsync_status copy_range(draft *self, int source, uint64_t from, uint64_t to, uint64_t size,
-                               wsync_error *error) {
+/* Within the new file the two ranges may overlap, so the copy starts at the end that is safe. */
+static wsync_status copy_range(file_writer *self, int source, uint64_t from, uint64_t to,
+                               uint64_t size, wsync_error *error) {
     if (!array_reserve(&self->scratch.data, &self->scratch.capacity, COPY_BYTES, 1)) {
         return error_no_memory(error);
     }
@@ -194,7 +195,7 @@ static wsync_status copy_range(draft *self, int source, uint64_t from, uint64_t 
     return WSYNC_OK;
 }
 
-static wsync_status copy_kept_tensors(draft *self, wsync_error *error) {
+static wsync_status copy_kept_tensors(file_writer *self, wsync_error *error) {
     const char *name = NULL;
     json_t *entry = NULL;
     json_object_foreach(self->kept, name, entry) {
@@ -205,7 +206,7 @@ static wsync_status copy_kept_tensors(draft *self, wsync_error *error) {
     return check_old_file(self, error);
 }
 
-static wsync_status write_header(draft *self, wsync_error *error) {
+static wsync_status write_header(file_writer *self, wsync_error *error) {
     int file = self->sink->file.descriptor;
     uint64_t data_size = self->header.data_size;
     TRY(encode_header(self, 0, error));
@@ -225,7 +226,7 @@ static wsync_status write_header(draft *self, wsync_error *error) {
 }
 
 /* In steps, so that the producer can tell a slow disk from a stuck consumer. */
-static wsync_status flush(draft *self, wsync_error *error) {
+static wsync_status flush(file_writer *self, wsync_error *error) {
     int file = self->sink->file.descriptor;
     for (uint64_t at = 0; at < self->data_start + self->header.data_size; at += FLUSH_BYTES) {
         if (sync_file_range(file, (off_t)at, FLUSH_BYTES,
@@ -242,7 +243,7 @@ static wsync_status install(void *file, wsync_error *error) {
     return atomic_file_finish(file, error);
 }
 
-static wsync_status receive(draft *self, wsync_error *error) {
+static wsync_status receive(file_writer *self, wsync_error *error) {
     file_sink *sink = self->sink;
     bool partial = wsync_update_is_partial(self->update);
     if (partial) {
@@ -251,7 +252,8 @@ static wsync_status receive(draft *self, wsync_error *error) {
     TRY(atomic_file_begin(&sink->file, error));
     TRY(lay_out(self, error));
     TRY(update_read_pieces(self->update, write_piece, self, error));
-    /* Empty tensors at the end of a stream came with no piece. */
+    /* Empty tensors at the end of an iterator's update have no bytes, so nothing has placed
+     * them. */
     TRY(place_new_tensors(self, error));
     if (partial) {
         TRY(copy_kept_tensors(self, error));
@@ -269,7 +271,7 @@ static wsync_status receive(draft *self, wsync_error *error) {
 
 wsync_status file_sink_write(file_sink *self, wsync_update *update, file_summary *summary,
                              wsync_error *error) {
-    draft next = {.sink = self, .update = update, .old_file = -1};
+    file_writer next = {.sink = self, .update = update, .old_file = -1};
     wsync_error failure = WSYNC_ERROR_INIT;
     wsync_status status = receive(&next, &failure);
     if (status == WSYNC_OK) {

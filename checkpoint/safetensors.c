@@ -59,7 +59,8 @@ static wsync_status store(safetensors_header *header, const wsync_view *view, ui
 
 /* ---- Reading ---- */
 
-/* What people have in place of a safetensors file. Each opening is too large to be a length. */
+/* Names files that are often mistaken for safetensors, by their first bytes. Read as a header's
+ * length, each of these openings would be too large. */
 static const char *recognise(const char *opening, size_t size) {
     static const char *const kinds[][2] = {
         {"version https://git-lfs", "a Git LFS pointer, not the weights; run `git lfs pull`"},
@@ -250,7 +251,7 @@ static wsync_status sort_by_place(safetensors_header *header, wsync_error *error
     return WSYNC_OK;
 }
 
-static wsync_status check_partition(const safetensors_header *header, wsync_error *error) {
+static wsync_status check_offsets(const safetensors_header *header, wsync_error *error) {
     uint64_t end = 0;
     for (size_t i = 0; i < header->count; i++) {
         const stored_tensor *tensor = &header->tensors[i];
@@ -290,7 +291,7 @@ wsync_status safetensors_read(int descriptor, uint64_t file_size, safetensors_he
     json_decref(root);
     TRY(status);
     TRY(sort_by_place(header, error));
-    return check_partition(header, error);
+    return check_offsets(header, error);
 }
 
 /* ---- Writing ---- */

@@ -9,10 +9,10 @@
 #define FIRST_RETRY (500 * MILLISECOND)
 #define LONGEST_RETRY (60 * SECOND)
 /* A save in progress is incomplete for a while; only one that stays so is worth a warning. */
-#define PATIENCE (5 * SECOND)
+#define WARN_AFTER (5 * SECOND)
 
-/* What is remembered of the checkpoint last handed out. */
-typedef struct handed_out {
+/* What is remembered of the checkpoint last returned. */
+typedef struct returned_checkpoint {
     char *path; /* its source's; NULL before the first */
     uint64_t signature;
     file_stamp folder;
@@ -23,7 +23,7 @@ typedef struct handed_out {
     int64_t version;
     bool undelivered;
     int64_t retry_delay;
-} handed_out;
+} returned_checkpoint;
 
 struct watch {
     char *path;
@@ -32,7 +32,7 @@ struct watch {
     int64_t scan_at;
     int64_t reopen_at;
     int64_t first_version;
-    handed_out last;
+    returned_checkpoint last;
 };
 
 wsync_status watch_create(const char *path, int64_t first_version, watch **result,
@@ -53,7 +53,7 @@ wsync_status watch_create(const char *path, int64_t first_version, watch **resul
     return WSYNC_OK;
 }
 
-static void forget(handed_out *record) {
+static void record_destroy(returned_checkpoint *record) {
     free(record->path);
     free(record->shards);
 }
@@ -61,25 +61,25 @@ static void forget(handed_out *record) {
 void watch_destroy(watch *self) {
     if (self) {
         watch_sources_destroy(&self->sources);
-        forget(&self->last);
+        record_destroy(&self->last);
         free(self->path);
         free(self);
     }
 }
 
-/* The caller forgets `record`, after a failure too. */
+/* The caller destroys `record`, after a failure too. */
 static wsync_status take_record(const watch_source *source, const checkpoint *model,
-                                handed_out *record, wsync_error *error) {
+                                returned_checkpoint *record, wsync_error *error) {
     struct stat folder;
-    *record = (handed_out){.path = strdup(source->path),
-                           .signature = source->signature,
-                           .folder = stat(model->folder, &folder) == 0 ? file_stamp_of(&folder)
-                                                                       : (file_stamp){0},
-                           .folder_birth = file_birth(model->folder),
-                           .index = model->index.stamp,
-                           .shards = calloc(model->shard_count, sizeof *record->shards),
-                           .shard_count = model->shard_count,
-                           .retry_delay = FIRST_RETRY};
+    *record = (returned_checkpoint){
+        .path = strdup(source->path),
+        .signature = source->signature,
+        .folder = stat(model->folder, &folder) == 0 ? file_stamp_of(&folder) : (file_stamp){0},
+        .folder_birth = file_birth(model->folder),
+        .index = model->index.stamp,
+        .shards = calloc(model->shard_count, sizeof *record->shards),
+        .shard_count = model->shard_count,
+        .retry_delay = FIRST_RETRY};
     if (!record->path || !record->shards) {
         return error_no_memory(error);
     }
@@ -89,7 +89,7 @@ static wsync_status take_record(const watch_source *source, const checkpoint *mo
     return WSYNC_OK;
 }
 
-static size_t count_kept_shards(const handed_out *last, const handed_out *next) {
+static size_t count_kept_shards(const returned_checkpoint *last, const returned_checkpoint *next) {
     size_t kept = 0;
     for (size_t i = 0; i < SMALLER(last->shard_count, next->shard_count); i++) {
         kept += file_stamp_same_contents(&last->shards[i], &next->shards[i]);
@@ -97,14 +97,15 @@ static size_t count_kept_shards(const handed_out *last, const handed_out *next) 
     return kept;
 }
 
-static bool has_same_shards(const handed_out *last, const handed_out *next) {
+static bool has_same_shards(const returned_checkpoint *last, const returned_checkpoint *next) {
     return last->shard_count == next->shard_count &&
            count_kept_shards(last, next) == next->shard_count;
 }
 
-/* Every shard is new, and the index was rewritten after them all or they all after it. One rank may
- * write the index while another has yet to begin its shard. */
-static bool has_replaced_all(const handed_out *last, const handed_out *next) {
+/* Whether every shard is new, and either the index was rewritten after them all or they all after
+ * it. A new index alone proves nothing, since one rank may write it before another has begun its
+ * shard. */
+static bool has_replaced_all(const returned_checkpoint *last, const returned_checkpoint *next) {
     size_t after_index = 0;
     for (size_t i = 0; i < next->shard_count; i++) {
         after_index += next->shards[i].changed > next->index.changed;
@@ -115,8 +116,8 @@ static bool has_replaced_all(const handed_out *last, const handed_out *next) {
     return count_kept_shards(last, next) == 0 && (index_came_last || all_followed);
 }
 
-/* The index is the newest file, or it is the oldest and the shards follow in their order. A save
- * that has replaced only the first shards of another leaves neither. */
+/* Whether the index is the newest file, or is the oldest with the shards following in their order.
+ * Neither holds after a save that has replaced only the first shards of another. */
 static bool has_times_of_one_save(const checkpoint *model) {
     int64_t indexed = model->index.stamp.modified;
     int64_t previous = indexed;
@@ -141,7 +142,7 @@ static bool has_only_links(const checkpoint *model) {
     return only_links;
 }
 
-static int64_t written_at(const handed_out *record) {
+static int64_t written_at(const returned_checkpoint *record) {
     int64_t latest = INT64_MIN;
     for (size_t i = 0; i < record->shard_count; i++) {
         latest = LARGER(latest, record->shards[i].changed);
@@ -149,18 +150,19 @@ static int64_t written_at(const handed_out *record) {
     return latest;
 }
 
-/* Renaming a folder changes it without modifying it. It is how a writer says that it has
+/* Renaming a folder updates its ctime but not its mtime. A writer renames one when it has
  * finished. */
-static bool was_renamed_into_place(const watch *self, const handed_out *next) {
+static bool was_renamed_into_place(const watch *self, const returned_checkpoint *next) {
     const file_stamp *folder = &next->folder;
     return folder->changed > LARGER(folder->modified, self->started_at) &&
            folder->changed >= written_at(next);
 }
 
 /* Shards that are saved over others are each valid throughout, so only times show the end of the
- * save. A folder that was handed out before is compared with what it held then. */
-static bool is_one_save(const watch *self, const checkpoint *model, const handed_out *next) {
-    const handed_out *last = &self->last;
+ * save. A folder that was returned before is compared with what it held then. */
+static bool is_one_save(const watch *self, const checkpoint *model,
+                        const returned_checkpoint *next) {
+    const returned_checkpoint *last = &self->last;
     if (next->shard_count == 1) {
         return true;
     }
@@ -174,8 +176,8 @@ static bool is_one_save(const watch *self, const checkpoint *model, const handed
 
 /* The folder of an earlier step also changes when files beside its weights come or go, as while it
  * is being deleted. Only a trainer that went back to that step writes the weights again. */
-static bool is_left_over(const handed_out *last, const watch_source *source,
-                         const handed_out *next) {
+static bool is_left_over(const returned_checkpoint *last, const watch_source *source,
+                         const returned_checkpoint *next) {
     if (!last->path || source->step == WATCH_NO_STEP || written_at(next) > written_at(last)) {
         return false;
     }
@@ -183,11 +185,12 @@ static bool is_left_over(const handed_out *last, const watch_source *source,
            (source->step == last->version && !has_same_shards(last, next));
 }
 
-/* `record` is the caller's to forget, after a failure too. */
+/* `record` is the caller's to record_destroy, after a failure too. */
 static wsync_status open_complete(const watch *self, const watch_source *source, int64_t now,
-                                  checkpoint **model, handed_out *record, wsync_error *reason) {
+                                  checkpoint **model, returned_checkpoint *record,
+                                  wsync_error *reason) {
     TRY(checkpoint_open(source->path, model, reason));
-    if ((*model)->may_have_writers && now - source->changed_at < WATCH_QUIET_BLIND) {
+    if ((*model)->may_have_writers && now - source->changed_at < WATCH_QUIET_UNKNOWN_WRITERS) {
         return error_set(reason, WSYNC_ERR_RESOURCE, "%s may still be open for writing",
                          source->path);
     }
@@ -202,7 +205,7 @@ static wsync_status open_complete(const watch *self, const watch_source *source,
 }
 
 static void postpone(watch_source *source, int64_t now, const wsync_error *reason) {
-    bool stuck = now - source->changed_at >= PATIENCE;
+    bool stuck = now - source->changed_at >= WARN_AFTER;
     if (!source->explained) {
         log_write(stuck ? WSYNC_LOG_WARNING : WSYNC_LOG_DEBUG, "not publishing yet: %s",
                   reason->message);
@@ -211,9 +214,9 @@ static void postpone(watch_source *source, int64_t now, const wsync_error *reaso
     source->try_at = now + (stuck ? SECOND : WATCH_QUIET);
 }
 
-/* Makes `record` the last one handed out, and gives whether there is anything to publish. */
-static bool accept_record(watch *self, const watch_source *source, handed_out record) {
-    const handed_out *last = &self->last;
+/* Makes `record` the last one returned, and gives whether there is anything to publish. */
+static bool accept_record(watch *self, const watch_source *source, returned_checkpoint record) {
+    const returned_checkpoint *last = &self->last;
     bool repeat = last->path && has_same_shards(last, &record) &&
                   (source->step == WATCH_NO_STEP || source->step == last->version);
     bool wanted = !repeat || last->undelivered;
@@ -229,7 +232,7 @@ static bool accept_record(watch *self, const watch_source *source, handed_out re
         watch_source *other = &self->sources.items[i];
         other->pending = other->pending && watch_source_is_later(other, source);
     }
-    forget(&self->last);
+    record_destroy(&self->last);
     self->last = record;
     return wanted;
 }
@@ -249,16 +252,16 @@ static watch_source *latest_due(const watch *self, int64_t now) {
 static checkpoint *try_source(watch *self, watch_source *source, int64_t now) {
     wsync_error reason = WSYNC_ERROR_INIT;
     checkpoint *model = NULL;
-    handed_out record = {0};
+    returned_checkpoint record = {0};
     if (open_complete(self, source, now, &model, &record, &reason) != WSYNC_OK) {
         postpone(source, now, &reason);
-        forget(&record);
+        record_destroy(&record);
     } else if (watch_source_examine(source, now)) {
         /* It changed between the scan that found it quiet and its opening. */
-        forget(&record);
+        record_destroy(&record);
     } else if (is_left_over(&self->last, source, &record)) {
         source->pending = false;
-        forget(&record);
+        record_destroy(&record);
     } else if (accept_record(self, source, record)) {
         return model;
     }
@@ -275,7 +278,7 @@ wsync_status watch_poll(watch *self, int64_t now, checkpoint **found, int64_t *v
     int64_t started = clock_now();
     TRY(watch_sources_scan(&self->sources, self->path, now, error));
     /* Many subfolders on a slow file system are scanned less often. */
-    self->scan_at = now + SMALLER(LARGER(SCAN_INTERVAL, 20 * (clock_now() - started)), PATIENCE);
+    self->scan_at = now + SMALLER(LARGER(SCAN_INTERVAL, 20 * (clock_now() - started)), WARN_AFTER);
     for (watch_source *source = latest_due(self, now); source && !*found;
          source = latest_due(self, now)) {
         *found = try_source(self, source, now);
@@ -297,7 +300,7 @@ checkpoint *watch_reopen(watch *self, int64_t now, int64_t *version) {
         return NULL;
     }
     checkpoint *model = NULL;
-    handed_out record = {0};
+    returned_checkpoint record = {0};
     wsync_error reason = WSYNC_ERROR_INIT;
     const watch_source *source = watch_sources_find(&self->sources, self->last.path);
     if (open_complete(self, source, now, &model, &record, &reason) != WSYNC_OK ||
@@ -306,7 +309,7 @@ checkpoint *watch_reopen(watch *self, int64_t now, int64_t *version) {
         model = NULL;
         self->reopen_at = now + WATCH_QUIET;
     }
-    forget(&record);
+    record_destroy(&record);
     *version = self->last.version;
     return model;
 }

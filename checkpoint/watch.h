@@ -1,4 +1,4 @@
-/* Follows a path beside a trainer, and hands out each new checkpoint once it is complete.
+/* Follows a path beside a trainer, and returns each new checkpoint once it is complete.
  * docs/command-line.md gives the rule. One thread at a time; no call waits for a checkpoint. */
 #ifndef CHECKPOINT_WATCH_H
 #define CHECKPOINT_WATCH_H
@@ -9,7 +9,7 @@
 /* How long a checkpoint's files must have stayed as they are, and how long where the system cannot
  * say whether a writer still has them open. */
 #define WATCH_QUIET (200 * MILLISECOND)
-#define WATCH_QUIET_BLIND (3 * SECOND)
+#define WATCH_QUIET_UNKNOWN_WRITERS (3 * SECOND)
 
 typedef struct watch watch;
 
@@ -24,15 +24,15 @@ void watch_destroy(watch *self);
 WSYNC_MUST_USE wsync_status watch_poll(watch *self, int64_t now, checkpoint **found,
                                        int64_t *version, wsync_error *error);
 
-/* Whether a poll has seen the files of the checkpoint last handed out change since then. */
+/* Whether a poll has seen the files of the checkpoint last returned change since then. */
 bool watch_is_stale(const watch *self);
 
-/* The checkpoint last handed out, opened again for a consumer that lacks it. NULL unless it was
+/* The checkpoint last returned, opened again for a consumer that lacks it. NULL unless it was
  * delivered, is complete, and has the same weights as then. It limits its own rate. */
 checkpoint *watch_reopen(watch *self, int64_t now, int64_t *version);
 
-/* The checkpoint last handed out was not delivered. Unless a later one comes first, it is handed
- * out again with the same version, after a delay that doubles each time up to a minute. */
+/* The checkpoint last returned was not delivered. Unless a later one comes first, it is returned
+ * again with the same version, after a delay that doubles each time up to a minute. */
 void watch_retry(watch *self, int64_t now);
 
 #endif

@@ -32,15 +32,16 @@ static uint64_t mix(uint64_t hash, uint64_t value) {
     return hash ^ (hash >> 29);
 }
 
-/* A sum, since a folder lists its entries in any order. It leaves out the time of the last change,
+/* The signature is a sum, since a folder lists its entries in any order. It leaves out the ctime,
  * so that a chmod does not make an old checkpoint new. */
-static void sign_file(watch_source *look, const struct stat *facts) {
+static void add_to_signature(watch_source *found, const struct stat *facts) {
     file_stamp stamp = file_stamp_of(facts);
-    look->signature += mix(mix(mix(1, stamp.inode), stamp.size), (uint64_t)stamp.modified);
-    look->modified = LARGER(look->modified, stamp.modified);
+    found->signature += mix(mix(mix(1, stamp.inode), stamp.size), (uint64_t)stamp.modified);
+    found->modified = LARGER(found->modified, stamp.modified);
 }
 
-static void sign_folder(watch_source *look, const char *folder, const char *weights_pattern) {
+static void add_folder_to_signature(watch_source *found, const char *folder,
+                                    const char *weights_pattern) {
     DIR *listing = opendir(folder);
     if (!listing) {
         return;
@@ -50,29 +51,30 @@ static void sign_folder(watch_source *look, const char *folder, const char *weig
         if ((fnmatch(weights_pattern, entry->d_name, FNM_PERIOD) == 0 ||
              fnmatch(CHECKPOINT_INDEX_PATTERN, entry->d_name, FNM_PERIOD) == 0) &&
             fstatat(dirfd(listing), entry->d_name, &facts, 0) == 0) {
-            sign_file(look, &facts);
+            add_to_signature(found, &facts);
         }
     }
     closedir(listing);
 }
 
 bool watch_source_examine(watch_source *source, int64_t now) {
-    watch_source look = {.path = source->path, .step = source->step, .changed_at = now};
+    watch_source found = {.path = source->path, .step = source->step, .changed_at = now};
     struct stat facts;
     bool exists = stat(source->path, &facts) == 0;
     if (exists && S_ISDIR(facts.st_mode)) {
-        sign_folder(&look, source->path, CHECKPOINT_WEIGHTS_PATTERN);
-        if (look.signature == 0) {
-            /* So that it is tried, and the log says why it cannot be sent. */
-            sign_folder(&look, source->path, CHECKPOINT_PICKLE_PATTERN);
+        add_folder_to_signature(&found, source->path, CHECKPOINT_WEIGHTS_PATTERN);
+        if (found.signature == 0) {
+            /* A folder with only pickles counts as changed too, so that it is tried and the log
+             * says why it cannot be sent. */
+            add_folder_to_signature(&found, source->path, CHECKPOINT_PICKLE_PATTERN);
         }
     } else if (exists && source->step == WATCH_NO_STEP) {
-        sign_file(&look, &facts);
+        add_to_signature(&found, &facts);
     }
-    bool changed = look.signature != source->signature;
+    bool changed = found.signature != source->signature;
     if (changed) {
-        look.pending = look.signature != 0;
-        *source = look;
+        found.pending = found.signature != 0;
+        *source = found;
     }
     source->listed = true;
     return changed;

@@ -14,7 +14,8 @@ typedef struct watch_source {
     int64_t modified;   /* the latest among them, on the file system's clock */
     int64_t changed_at; /* the scan that first saw this signature */
     bool listed;        /* by the latest scan */
-    /* A change sets `pending` and clears the other two. The rest is up to the watch. */
+    /* A change sets `pending` and clears the other two. Otherwise only watch.c writes these
+     * three. */
     bool pending;
     bool explained;
     int64_t try_at;

@@ -48,9 +48,9 @@ static wsync_status print_update(const receiver *self, int64_t version, const fi
     return output_flush(error);
 }
 
-/* A producer that withdraws an offer and stays has a newer one coming. If it does not come, this
- * gives the failure that is already in `error`. An offer that is polled is kept for the next
- * poll. */
+/* A producer that withdraws an offer but stays connected is about to make a newer one, so wait for
+ * that. If none comes, this gives the failure that is already in `error`. The caller's next poll
+ * finds the offer that this one found. */
 static wsync_status await_newer_offer(receiver *self, const wsync_update *failed,
                                       wsync_error *error) {
     int64_t deadline = clock_now() + self->accept_timeout;
@@ -63,8 +63,8 @@ static wsync_status await_newer_offer(receiver *self, const wsync_update *failed
 
 static wsync_status take_update(receiver *self, wsync_error *error) {
     wsync_update *update = NULL;
-    double patience = self->wanted == 0 ? clock_seconds(LONGEST_DURATION) : WSYNC_ACCEPT_TIMEOUT;
-    TRY(wsync_consumer_poll(self->consumer, patience, &update, error));
+    double timeout = self->wanted == 0 ? clock_seconds(LONGEST_DURATION) : WSYNC_ACCEPT_TIMEOUT;
+    TRY(wsync_consumer_poll(self->consumer, timeout, &update, error));
     if (!update) {
         return WSYNC_OK;
     }

@@ -43,7 +43,8 @@ static wsync_device device_of(const wsync_settings *configured) {
     return device == DEVICE_ANY_GPU ? WSYNC_CUDA(0) : device;
 }
 
-/* NCCL refuses two ranks on one GPU. Where there is no other, that refusal is the finding. */
+/* NCCL refuses two ranks on one GPU, so give the consumer another. With only one GPU, the doctor
+ * reports that refusal. */
 static wsync_status separate_gpus(trial *run, wsync_error *error) {
     wsync_device taken = device_of(run->producer_settings);
     bool is_shared = taken != WSYNC_CPU && taken == device_of(run->consumer_settings);
@@ -75,14 +76,14 @@ static wsync_status send_sample(trial *run, const options *given, transport_kind
     return trial_update(run, 1, &update, error);
 }
 
-/* `verdict` is the first failure, if any. */
-static json_t *try_transport(const options *given, transport_kind kind, wsync_error *verdict) {
+/* `result` is the first failure, if any. */
+static json_t *try_transport(const options *given, transport_kind kind, wsync_error *result) {
     trial run = {0};
-    *verdict = (wsync_error)WSYNC_ERROR_INIT;
-    verdict->status = send_sample(&run, given, kind, verdict);
+    *result = (wsync_error)WSYNC_ERROR_INIT;
+    result->status = send_sample(&run, given, kind, result);
     trial_close(&run);
-    return json_pack("{sb ss}", "works", verdict->status == WSYNC_OK, "reason",
-                     verdict->status == WSYNC_OK ? "" : verdict->message);
+    return json_pack("{sb ss}", "works", result->status == WSYNC_OK, "reason",
+                     result->status == WSYNC_OK ? "" : result->message);
 }
 
 /* After the trials, since it uses CUDA in this process. */
@@ -138,11 +139,11 @@ static wsync_status run_doctor(const options *given, wsync_error *error) {
 
     json_t *transports = json_object();
     const char *choice = NULL;
-    wsync_error verdicts[TRANSPORT_COUNT];
+    wsync_error results[TRANSPORT_COUNT];
     for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
         json_object_set_new(transports, transport_name(kind),
-                            try_transport(given, kind, &verdicts[kind]));
-        choice = !choice && verdicts[kind].status == WSYNC_OK ? transport_name(kind) : choice;
+                            try_transport(given, kind, &results[kind]));
+        choice = !choice && results[kind].status == WSYNC_OK ? transport_name(kind) : choice;
     }
     json_t *gpus = list_gpus();
     wsync_status status = interrupt_check(error);
@@ -156,7 +157,7 @@ static wsync_status run_doctor(const options *given, wsync_error *error) {
     json_decref(gpus);
     json_decref(transports);
     TRY(status);
-    if (named != TRANSPORT_AUTO && verdicts[named].status != WSYNC_OK) {
+    if (named != TRANSPORT_AUTO && results[named].status != WSYNC_OK) {
         return error_set(error, WSYNC_ERR_TRANSPORT,
                          "the settings name %s, which does not work here", transport_name(named));
     }

@@ -28,15 +28,15 @@ static const command *const commands[] = {
 };
 /* clang-format on */
 
-static void print_commands(FILE *stream) {
+static void print_commands(FILE *out) {
     fputs("Usage: weightsync COMMAND [FLAGS]\n\n"
           "Moves a model's weights from a trainer to its inference workers.\n\nCommands:\n",
-          stream);
+          out);
     for (size_t i = 0; commands[i]; i++) {
-        fprintf(stream, "  %-20s%s\n", commands[i]->name, commands[i]->summary);
+        fprintf(out, "  %-20s%s\n", commands[i]->name, commands[i]->summary);
     }
     fputs("\nweightsync COMMAND --help lists its flags. weightsync --version prints the release.\n",
-          stream);
+          out);
 }
 
 static bool asks_for_help(const char *word) {

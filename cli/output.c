@@ -63,13 +63,13 @@ static void print_result(const char *line) {
 }
 
 void output_line(const char *format, ...) {
-    char draft[LINE_BYTES];
+    char unescaped[LINE_BYTES];
     char line[LINE_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(draft, sizeof draft, format, arguments);
+    vsnprintf(unescaped, sizeof unescaped, format, arguments);
     va_end(arguments);
-    text_printable(line, sizeof line, draft, strlen(draft));
+    text_printable(line, sizeof line, unescaped, strlen(unescaped));
     print_result(line);
 }
 

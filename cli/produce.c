@@ -101,19 +101,20 @@ static wsync_status publish(server *self, checkpoint *model, int64_t version, ws
                                        &publishing, has_next, self, &report, error)
             : producer_publish_reader(self->producer, model->views, model->count, &reader,
                                       &publishing, &report, error);
-    bool is_news = report && (!self->catches_up || report->committed + report->staged > 0);
-    if (is_news && self->json && status != WSYNC_ERR_CANCELLED) {
+    bool is_worth_printing =
+        report && (!self->catches_up || report->committed + report->staged > 0);
+    if (is_worth_printing && self->json && status != WSYNC_ERR_CANCELLED) {
         wsync_status printed =
             print_json(report, model->path, status == WSYNC_OK, self->catches_up, error);
         status = status == WSYNC_OK ? printed : status;
-    } else if (is_news && status == WSYNC_OK) {
+    } else if (is_worth_printing && status == WSYNC_OK) {
         print_text(report);
     }
     wsync_report_destroy(report);
     return status;
 }
 
-/* An offer that nobody has begun to read gives way to a newer checkpoint. */
+/* Cancels an offer that nobody has begun to read, if there is a newer checkpoint. */
 static bool observe(void *context, const wsync_progress *progress) {
     server *self = context;
     if (self->watcher && !progress->transferring) {
@@ -121,7 +122,7 @@ static bool observe(void *context, const wsync_progress *progress) {
                                       NULL) != WSYNC_OK) {
             return false;
         }
-        /* A catch-up is recalled instead, by has_next. */
+        /* A catch-up is not cancelled here: the producer withdraws it when has_next says so. */
         if (self->next ? !self->catches_up : watch_is_stale(self->watcher)) {
             return false;
         }

@@ -11,7 +11,7 @@
 #include "common/protocol/status.h"
 
 /* A person or a scraper is waiting, and a live producer answers even in a training step. */
-#define USUAL_PATIENCE (5 * SECOND)
+#define DEFAULT_TIMEOUT (5 * SECOND)
 #define RETRY_INTERVAL (500 * MILLISECOND)
 
 static const command_flag flags[] = {
@@ -38,30 +38,30 @@ static json_t *json_of_row(const status_row *row) {
                      json_of_text(row->error), "answered", row->answered);
 }
 
-static wsync_status read_survey(span rest, const char *endpoint, json_t **survey,
+static wsync_status read_report(span rest, const char *endpoint, json_t **report,
                                 wsync_error *error) {
     status_head head;
     TRY(codec_decode_next(&status_head_schema, &rest, &head, error));
-    *survey = json_pack("{so so so sI sI s[]}", "endpoint", output_json_text(endpoint), "activity",
+    *report = json_pack("{so so so sI sI s[]}", "endpoint", output_json_text(endpoint), "activity",
                         json_of_text(head.activity), "version",
                         head.versions > 0 ? json_integer(head.version) : json_null(),
                         "versions_published", (json_int_t)head.versions, "consumers_required",
                         (json_int_t)head.consumers, "consumers");
-    bool is_made = *survey != NULL;
+    bool is_made = *report != NULL;
     while (is_made && rest.size > 0) {
         status_row row;
         TRY(codec_decode_next(&status_row_schema, &rest, &row, error));
         is_made =
-            json_array_append_new(json_object_get(*survey, "consumers"), json_of_row(&row)) == 0;
+            json_array_append_new(json_object_get(*report, "consumers"), json_of_row(&row)) == 0;
     }
     return is_made ? WSYNC_OK : error_no_memory(error);
 }
 
 /* The answer is valid until the channel's next receive. */
-static wsync_status await_answer(channel *connector, span question, int64_t patience,
+static wsync_status await_answer(channel *connector, span question, int64_t timeout,
                                  message *answer, wsync_error *error) {
     int64_t asked_at = -RETRY_INTERVAL;
-    for (int64_t deadline = clock_now() + patience; clock_now() < deadline;) {
+    for (int64_t deadline = clock_now() + timeout; clock_now() < deadline;) {
         TRY(interrupt_check(error));
         TRY(channel_check(connector, error));
         if (clock_now() - asked_at > RETRY_INTERVAL &&
@@ -78,10 +78,10 @@ static wsync_status await_answer(channel *connector, span question, int64_t pati
         }
     }
     return error_set(error, WSYNC_ERR_TIMEOUT, "no producer answered on endpoint %s within %g s",
-                     channel_endpoint(connector), clock_seconds(patience));
+                     channel_endpoint(connector), clock_seconds(timeout));
 }
 
-static wsync_status ask(const settings *values, int64_t patience, json_t **survey,
+static wsync_status ask(const settings *values, int64_t timeout, json_t **report,
                         wsync_error *error) {
     channel *connector = NULL;
     TRY(channel_connect(values, "sync", &connector, error));
@@ -89,10 +89,10 @@ static wsync_status ask(const settings *values, int64_t patience, json_t **surve
     message answer;
     wsync_status status = message_encode(&(message){.type = MESSAGE_GET_STATUS}, &question, error);
     if (status == WSYNC_OK) {
-        status = await_answer(connector, blob_span(&question), patience, &answer, error);
+        status = await_answer(connector, blob_span(&question), timeout, &answer, error);
     }
     if (status == WSYNC_OK) {
-        status = read_survey(answer.entries, values->endpoint, survey, error);
+        status = read_report(answer.entries, values->endpoint, report, error);
     }
     blob_destroy(&question);
     channel_close(connector);
@@ -106,16 +106,16 @@ static wsync_status run_status(const options *given, wsync_error *error) {
     wsync_settings *source = NULL;
     TRY(options_settings(given, WSYNC_ROLE_CONSUMER, &source, error));
     const settings *values = settings_values(source);
-    json_t *survey = NULL;
+    json_t *report = NULL;
     wsync_status status = ask(
-        values, options_has(given, "timeout") ? values->timeout : USUAL_PATIENCE, &survey, error);
+        values, options_has(given, "timeout") ? values->timeout : DEFAULT_TIMEOUT, &report, error);
     wsync_settings_destroy(source);
     if (status == WSYNC_OK && options_has(given, "json")) {
-        status = output_json(json_incref(survey), error);
+        status = output_json(json_incref(report), error);
     } else if (status == WSYNC_OK) {
-        (options_has(given, "prometheus") ? status_print_metrics : status_print_table)(survey);
+        (options_has(given, "prometheus") ? status_print_metrics : status_print_table)(report);
     }
-    json_decref(survey);
+    json_decref(report);
     return status;
 }
 

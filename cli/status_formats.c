@@ -42,12 +42,12 @@ static const char *state_of(const json_t *consumer) {
     return strcmp(connection, "connected") == 0 ? text_at(consumer, "state", "") : connection;
 }
 
-void status_print_table(const json_t *survey) {
-    const json_t *consumers = json_object_get(survey, "consumers");
+void status_print_table(const json_t *report) {
+    const json_t *consumers = json_object_get(report, "consumers");
     output_line("endpoint %s: %s, newest version %s, %zu consumers (%lld required)",
-                text_at(survey, "endpoint", ""), text_at(survey, "activity", ""),
-                version_of(survey).text, json_array_size(consumers),
-                integer_at(survey, "consumers_required"));
+                text_at(report, "endpoint", ""), text_at(report, "activity", ""),
+                version_of(report).text, json_array_size(consumers),
+                integer_at(report, "consumers_required"));
     size_t index = 0;
     const json_t *each = NULL;
     size_t width = strlen("CONSUMER");
@@ -107,14 +107,14 @@ static void print_heading(const metric *shown) {
 }
 
 /* A sample whose value or first label is null is left out. */
-static void print_sample(const metric *shown, const json_t *survey, const json_t *subject) {
+static void print_sample(const metric *shown, const json_t *report, const json_t *subject) {
     const json_t *value = json_object_get(subject, shown->key ? shown->key : shown->labels[0]);
     if (json_is_null(value)) {
         return;
     }
     printf("weightsync_%s", shown->name);
-    print_label("{", "endpoint", text_at(survey, "endpoint", ""));
-    if (subject != survey) {
+    print_label("{", "endpoint", text_at(report, "endpoint", ""));
+    if (subject != report) {
         print_label(",", "consumer", text_at(subject, "name", ""));
         print_label(",", "id", text_at(subject, "id", ""));
     }
@@ -128,17 +128,17 @@ static void print_sample(const metric *shown, const json_t *survey, const json_t
     }
 }
 
-void status_print_metrics(const json_t *survey) {
+void status_print_metrics(const json_t *report) {
     for (size_t i = 0; i < COUNT_OF(producer_metrics); i++) {
         print_heading(&producer_metrics[i]);
-        print_sample(&producer_metrics[i], survey, survey);
+        print_sample(&producer_metrics[i], report, report);
     }
     for (size_t i = 0; i < COUNT_OF(consumer_metrics); i++) {
         print_heading(&consumer_metrics[i]);
         size_t index = 0;
         const json_t *each = NULL;
-        json_array_foreach(json_object_get(survey, "consumers"), index, each) {
-            print_sample(&consumer_metrics[i], survey, each);
+        json_array_foreach(json_object_get(report, "consumers"), index, each) {
+            print_sample(&consumer_metrics[i], report, each);
         }
     }
 }

@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-void status_print_table(const json_t *survey);
-void status_print_metrics(const json_t *survey);
+void status_print_table(const json_t *report);
+void status_print_metrics(const json_t *report);
 
 #endif

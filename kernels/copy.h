@@ -95,8 +95,8 @@ typedef struct copy_pool copy_pool;
 /* `threads` counts the caller's; 0 chooses from the cores that the process may use. NULL if memory
  * runs out. One thread at a time may use a pool. */
 copy_pool *copy_pool_create(unsigned threads);
-/* Says whether the other end copies with a GPU or on another host, which leaves its share of the
- * cores to this one. */
+/* Says whether the other end copies with a GPU or on another host. If so, this pool may use more of
+ * the cores. */
 void copy_pool_set_alone(copy_pool *pool, bool alone);
 void copy_pool_destroy(copy_pool *pool);
 /* Calls `work` on this thread, and on any helpers that wake in time; the calls must share the job

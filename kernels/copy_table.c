@@ -47,8 +47,9 @@ static copy_head make_head(const copy_box *box) {
     return head;
 }
 
-/* A box that stores nothing is walked as if into the row-major tensor, which suits the digest. One
- * with no digest takes the target's strides for positions, so that they never prevent a merge. */
+/* The steps along one dimension. A box that stores nothing uses its positions as the target's
+ * strides, so that it is walked in the order that suits the digest. A box with no digest uses the
+ * target's strides as its positions, so that they never prevent axes from merging. */
 static copy_place step_of(const copy_box *box, int dim) {
     int64_t target = box->store ? box->target_strides[dim] : box->position_strides[dim];
     return (copy_place){(uint64_t)box->source_strides[dim] * copy_type_size(box->source_type),
@@ -181,7 +182,8 @@ static uint64_t write_records(const copy_box *box, copy_record *records) {
     return tiles;
 }
 
-/* `needed` is at most a few records more than fit. */
+/* Grows the buffer once, which is enough since `needed` exceeds its capacity by at most a few
+ * records. */
 static bool grow(void **bytes, size_t *capacity, size_t needed) {
     if (*capacity >= needed) {
         return true;

@@ -105,12 +105,12 @@ COPY_INLINE uint64_t delta_address(const delta_target *target, uint64_t word) {
 
 /* Complete on return. `pool` may be NULL. */
 void delta_find_on_cpu(const delta_search *search, copy_pool *pool);
-void delta_apply_on_cpu(const delta_patch *patch, copy_pool *pool);
+void delta_apply_on_cpu(const delta_patch *delta, copy_pool *pool);
 
 /* As copy_load_on_cuda and copy_on_cuda. The runs or targets may be changed once they return. */
 int delta_load_on_cuda(void);
 int delta_find_on_cuda(const delta_search *search, void *stream);
-int delta_apply_on_cuda(const delta_patch *patch, void *stream);
+int delta_apply_on_cuda(const delta_patch *delta, void *stream);
 
 #ifdef __cplusplus
 }

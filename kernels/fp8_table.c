@@ -50,7 +50,7 @@ static fp8_side side_of(const fp8_box *box, int dim) {
                       .read_end = (uint8_t)copy_min((uint64_t)(read_end - before_last), FP8_BLOCK)};
 }
 
-/* But for its stack. */
+/* Fills in the record, except for its stack of matrices. */
 static fp8_record record_of(const fp8_box *box) {
     const copy_box *values = &box->values;
     int across = values->ndim - 1;
@@ -78,7 +78,8 @@ static bool continues(const stack *inner, const stack *outer) {
            inner->scale_step * inner->extent == outer->scale_step;
 }
 
-/* Lists them from the innermost, at least one, and moves the record's scale to the first matrix. */
+/* Lists the stacks from the innermost, at least one, and moves the record's scale to the first
+ * matrix. */
 static int list_stacks(const fp8_box *box, fp8_record *record, stack *stacks) {
     int down = box->values.ndim - 2;
     uint64_t scale_step = (uint64_t)fp8_blocks(box->tensor_shape[down]) * record->scale_row_step;

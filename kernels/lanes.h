@@ -36,7 +36,7 @@ typedef enum lane_fault {
 
 /* In pinned host memory, zeroed at first. */
 typedef struct lane_status {
-    uint32_t give_up_on; /* from the host: a bit for each rank that is not worth waiting for */
+    uint32_t give_up_on; /* from the host: a bit for each rank not to wait for */
     uint32_t report;     /* from the GPU, once: a lane_fault, plus 256 times the rank at fault */
     uint32_t marks;      /* how many lanes_mark have run */
 } lane_status;
@@ -102,10 +102,11 @@ int lanes_load_gather(void);
 int lanes_reduce(const lane_group *group, const lane_reduce *call, void *stream);
 int lanes_gather(const lane_group *group, const lane_gather *call, void *stream);
 
-/* These two serve collectives that another library runs. The first places bytes [start, start +
- * size) of every rank's input, which lie `stride` apart in `pieces`; both `start` and `stride` are
- * multiples of LANE_PACK_BYTES. The second counts in `status` that the stream has come this far. */
-int lanes_place(const lane_gather *call, int ranks, const char *pieces, uint64_t stride,
+/* These two help with collectives that NCCL runs. lanes_place copies bytes [start, start + size) of
+ * every rank's input, which lie `stride` apart in `segments`, to their places in the output;
+ * `start` and `stride` are multiples of LANE_PACK_BYTES. lanes_mark adds 1 to status->marks when
+ * the stream reaches it. */
+int lanes_place(const lane_gather *call, int ranks, const char *segments, uint64_t stride,
                 uint64_t start, uint64_t size, void *stream);
 int lanes_mark(lane_status *status, void *stream);
 

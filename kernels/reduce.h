@@ -40,8 +40,8 @@ typedef struct reduce_job {
     int target_count; /* each gets the same result */
     const char *const *sources;
     char *const *targets;
-    bool claim;  /* fetch the targets ahead, for writing, instead of the sources */
-    size_t size; /* in bytes: a whole number of elements */
+    bool prefetch_targets; /* prefetch the targets, for writing, instead of the sources */
+    size_t size;           /* in bytes: a whole number of elements */
 } reduce_job;
 
 /* From slowest to fastest. A processor that has one has those before it. */

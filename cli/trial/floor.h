@@ -1,4 +1,4 @@
-/* The fastest that plain copies move as many bytes as an update has. */
+/* The floor of an update: how long a plain copy of as many bytes takes. */
 #ifndef CLI_TRIAL_FLOOR_H
 #define CLI_TRIAL_FLOOR_H
 

@@ -8,7 +8,7 @@ typedef struct local_endpoint {
     char name[32];
 } local_endpoint;
 
-/* One that no other job has. A configured endpoint may have real engines waiting on it. */
+/* An endpoint that no other job has. The configured one may have real engines waiting on it. */
 local_endpoint local_job_endpoint(void);
 
 WSYNC_MUST_USE wsync_status local_job_place(wsync_settings *configured, size_t rank,

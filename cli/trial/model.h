@@ -1,4 +1,4 @@
-/* Stand-ins for real models: their tensors' names and shapes, in memory laid out as a framework's
+/* Synthetic models: real models' tensor names and shapes, in memory laid out as a framework's
  * allocator would, with contents that depend on a version. */
 #ifndef CLI_TRIAL_MODEL_H
 #define CLI_TRIAL_MODEL_H

@@ -9,7 +9,7 @@ enum {
     MOST_THREADS = 16
 };
 
-/* The same fraction of every tensor. */
+/* One thread's work: the same fraction of every tensor. */
 typedef struct share {
     model_pass pass;
     uint64_t index;

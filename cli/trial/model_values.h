@@ -1,4 +1,4 @@
-/* The contents of a stand-in model: written and compared by one rule, on the host and on a GPU. */
+/* The contents of a synthetic model: written and compared by one rule, on the host and on a GPU. */
 #ifndef CLI_TRIAL_MODEL_VALUES_H
 #define CLI_TRIAL_MODEL_VALUES_H
 
@@ -67,7 +67,8 @@ MODEL_ANYWHERE uint32_t model_bits(model_values tensor, uint32_t position) {
 }
 
 MODEL_ANYWHERE float model_magnitude(model_values tensor, uint32_t position) {
-    /* Any scale turns what is smaller into zero, and a processor is slow to multiply it. */
+    /* Tiny values become zero in FP8 under any scale, and multiplying them is slow, so they are
+     * zero here. */
     uint32_t bits = model_bits(tensor, position) & 0x7fffffffU;
     bits = bits < 0x10000000U ? 0 : bits;
     float magnitude;
@@ -96,7 +97,7 @@ MODEL_ANYWHERE float model_scale(model_values tensor, uint32_t index) {
     return scale;
 }
 
-/* By the scale that the tensor holds, which is compared in its turn. */
+/* The expected FP8 code. It uses the scale that the tensor holds, which is checked separately. */
 MODEL_ANYWHERE uint32_t model_fp8(model_values tensor, uint32_t index) {
     float scale = tensor.scales[index / tensor.columns / 128 * model_blocks(tensor.columns) +
                                 index % tensor.columns / 128];
@@ -109,7 +110,7 @@ MODEL_ANYWHERE uint32_t model_fp8(model_values tensor, uint32_t index) {
     return code + (uint32_t)rintf(fminf(steps, 16));
 }
 
-/* Only consumers hold these forms, so what is written is a value that no version has. */
+/* Only consumers hold FP8 values and scales, so writing fills in a value that no version has. */
 MODEL_ANYWHERE bool model_visit_quantized(model_values tensor, uint32_t index, bool write) {
     uint8_t *codes = (uint8_t *)tensor.data;
     float *scales = (float *)tensor.data;

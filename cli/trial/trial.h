@@ -1,4 +1,4 @@
-/* A producer and its consumers, each a process, that pass versions of a stand-in model.
+/* A producer and its consumers, each a process, that pass versions of a synthetic model.
  *
  * The calls go in the order of this file. Close the trial whichever of them failed. */
 #ifndef CLI_TRIAL_TRIAL_H

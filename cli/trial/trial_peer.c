@@ -120,10 +120,10 @@ static wsync_status publish(peer *self, const peer_order *order, peer_answer *an
     return status;
 }
 
-static wsync_status apply(peer *self, double patience, peer_answer *answer, wsync_error *error) {
+static wsync_status apply(peer *self, double timeout, peer_answer *answer, wsync_error *error) {
     wsync_update *update = NULL;
     int64_t start = clock_now();
-    TRY(wsync_consumer_poll(self->consumer, patience, &update, error));
+    TRY(wsync_consumer_poll(self->consumer, timeout, &update, error));
     if (!update) {
         return error_set(error, WSYNC_ERR_PEER, "the version that was published is not staged");
     }
@@ -146,7 +146,7 @@ static wsync_status receive(peer *self, const char *endpoint, peer_answer *answe
                : apply(self, WSYNC_ACCEPT_TIMEOUT, answer, error);
 }
 
-static wsync_status carry_out(peer *self, const peer_order *order, peer_answer *answer) {
+static wsync_status run_task(peer *self, const peer_order *order, peer_answer *answer) {
     wsync_error *error = &answer->error;
     switch (order->task) {
     case PEER_FIND_DEVICE:
@@ -188,7 +188,7 @@ void peer_serve(int socket, wsync_settings *configured) {
             break;
         }
         peer_answer answer = {.error = WSYNC_ERROR_INIT};
-        answer.error.status = carry_out(&self, &order, &answer);
+        answer.error.status = run_task(&self, &order, &answer);
         if (send(socket, &answer, sizeof answer, MSG_NOSIGNAL) < 0) {
             break;
         }

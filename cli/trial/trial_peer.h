@@ -1,4 +1,4 @@
-/* One process of a trial, as its parent orders it about over a socket. */
+/* One process of a trial, which runs the tasks that its parent sends over a socket. */
 #ifndef CLI_TRIAL_TRIAL_PEER_H
 #define CLI_TRIAL_TRIAL_PEER_H
 

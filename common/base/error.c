@@ -7,9 +7,10 @@
 
 #include "common/base/text.h"
 
-/* Longer than a message, so that text_printable is the one that cuts, between characters. */
+/* Longer than a message, so that text that is too long is cut by text_printable, which never cuts
+ * inside a character. */
 enum {
-    DRAFT_BYTES = sizeof(((wsync_error *)NULL)->message) + 8
+    UNESCAPED_BYTES = sizeof(((wsync_error *)NULL)->message) + 8
 };
 
 const char *wsync_status_name(wsync_status status) {
@@ -26,13 +27,13 @@ void error_write(wsync_error *error, wsync_status status, const char *format, ..
     if (!error) {
         return;
     }
-    char draft[DRAFT_BYTES];
+    char unescaped[UNESCAPED_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(draft, sizeof draft, format, arguments);
+    vsnprintf(unescaped, sizeof unescaped, format, arguments);
     va_end(arguments);
     error->status = status;
-    text_printable(error->message, sizeof error->message, draft, strlen(draft));
+    text_printable(error->message, sizeof error->message, unescaped, strlen(unescaped));
 }
 
 const char *error_remedy(int cause) {
@@ -43,24 +44,24 @@ void error_write_errno(wsync_error *error, const char *format, ...) {
     char buffer[128];
     const char *remedy = error_remedy(errno);
     const char *cause = strerror_r(errno, buffer, sizeof buffer);
-    char draft[DRAFT_BYTES];
+    char unescaped[UNESCAPED_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(draft, sizeof draft, format, arguments);
+    vsnprintf(unescaped, sizeof unescaped, format, arguments);
     va_end(arguments);
-    error_write(error, WSYNC_ERR_RESOURCE, "%s: %s%s", draft, cause, remedy);
+    error_write(error, WSYNC_ERR_RESOURCE, "%s: %s%s", unescaped, cause, remedy);
 }
 
 void error_add_context(wsync_error *error, const char *format, ...) {
     if (!error) {
         return;
     }
-    char draft[DRAFT_BYTES];
+    char unescaped[UNESCAPED_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(draft, sizeof draft, format, arguments);
+    vsnprintf(unescaped, sizeof unescaped, format, arguments);
     va_end(arguments);
-    error_write(error, error->status, "%s: %s", draft, error->message);
+    error_write(error, error->status, "%s: %s", unescaped, error->message);
 }
 
 wsync_status error_copy(wsync_error *error, const wsync_error *from) {

@@ -18,13 +18,13 @@ uint64_t identity_random(void) {
     return value;
 }
 
-static void renew(void) {
+static void renew_process_identity(void) {
     process_identity = identity_random();
 }
 
 static void initialise(void) {
-    renew();
-    pthread_atfork(NULL, NULL, renew);
+    renew_process_identity();
+    pthread_atfork(NULL, NULL, renew_process_identity);
 }
 
 uint64_t identity_of_process(void) {

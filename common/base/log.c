@@ -24,12 +24,12 @@ void log_write(wsync_log_level level, const char *format, ...) {
     pthread_rwlock_rdlock(&sink_lock);
     if (current_sink && level >= sink_level) {
         char line[2048];
-        char draft[sizeof line + 8];
+        char unescaped[sizeof line + 8];
         va_list arguments;
         va_start(arguments, format);
-        vsnprintf(draft, sizeof draft, format, arguments);
+        vsnprintf(unescaped, sizeof unescaped, format, arguments);
         va_end(arguments);
-        text_printable(line, sizeof line, draft, strlen(draft));
+        text_printable(line, sizeof line, unescaped, strlen(unescaped));
         current_sink(sink_context, level, line);
     }
     pthread_rwlock_unlock(&sink_lock);

@@ -1,4 +1,4 @@
-/* What lets a handle's waits be cancelled and observed. */
+/* Lets a handle's waits be cancelled, and calls its observer during them. */
 #ifndef COMMON_BASE_WAITER_H
 #define COMMON_BASE_WAITER_H
 
@@ -12,17 +12,17 @@
 
 typedef struct waiter {
     atomic_bool cancelled; /* set from any thread or a signal handler */
-    atomic_bool *heeded;   /* if not NULL, it is heeded in place of `cancelled` */
+    atomic_bool *heeded;   /* if not NULL, this flag is used in place of `cancelled` */
     wsync_observer observer;
     void *context;
     int64_t observed_at;
-    wsync_progress progress; /* the owner keeps it current */
+    wsync_progress progress; /* passed to the observer; the owner updates it */
 } waiter;
 
 void waiter_init(waiter *self, wsync_observer observer, void *context);
 
-/* Gives WSYNC_ERR_CANCELLED, once, after a cancel or if the observer says so. It may call the
- * observer, so hold no lock. */
+/* Gives WSYNC_ERR_CANCELLED if the observer says so, or after a cancel, which it then clears. It
+ * may call the observer, so hold no lock. */
 WSYNC_MUST_USE wsync_status waiter_check(waiter *self, int64_t now, wsync_error *error);
 
 #endif

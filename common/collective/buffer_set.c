@@ -104,7 +104,8 @@ static buffer_set *new_set(const group_link *link, wsync_device device, uint64_t
 
 static wsync_status fill(buffer_set *self, rounds *shared, const group_call *call, void *data,
                          wsync_error *outcome, wsync_error *error) {
-    /* Allocating may wait for the whole GPU, so first all ranks queue the calls before this one. */
+    /* Allocating may wait for the whole GPU, where an earlier call's kernel may be waiting for
+     * another rank. So first wait until all ranks have queued their earlier calls. */
     TRY(rounds_wait_for_all(shared, call, 0, error));
     buffer_info own = {.process = identity_of_process()};
     outcome->status =

@@ -27,7 +27,7 @@ WSYNC_MUST_USE wsync_status buffer_set_create(buffer_set **made, rounds *shared,
                                               const group_call *call, wsync_device device,
                                               void *data, wsync_error *outcome, wsync_error *error);
 
-/* Lets go of the other ranks' buffers. */
+/* Unmaps the other ranks' buffers. */
 void buffer_set_unmap(buffer_set *self);
 /* Frees this rank's too. Takes NULL. */
 void buffer_set_destroy(buffer_set *self);

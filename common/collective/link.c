@@ -55,8 +55,8 @@ static wsync_status await_ranks(group_link *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
-/* A rank whose part of the exchange is missing, preferably one that is gone; -1 if none is missing.
- */
+/* A rank whose part of the exchange is missing, preferably one that is gone; -1 if none is
+ * missing. */
 static int32_t awaited_rank(const group_link *self) {
     if (self->rank != 0) {
         return self->protocol.awaits_all_parts ? 0 : -1;

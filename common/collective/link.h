@@ -70,7 +70,7 @@ static inline bool link_should_give_up_on(const group_link *self, int32_t rank) 
 /* Writes why a wait for `rank` has failed: some rank is gone, or else the wait timed out. */
 wsync_status link_explain_wait(group_link *self, int32_t rank, wsync_error *error);
 
-/* Calls the monitor at once, and from then on. NULL stops the calls. */
+/* Calls the monitor now, and from then on as link_monitor says. NULL stops the calls. */
 void link_set_monitor(group_link *self, link_monitor monitor, void *context);
 
 /* Any thread, or a signal handler. */

@@ -8,8 +8,8 @@
 #include "common/base/memory.h"
 
 enum {
-    /* A group's port is one of this many after MASTER_PORT, or before it if those would not exist.
-     */
+    /* A group's port is one of this many after MASTER_PORT, or before it if those would not
+     * exist. */
     PORT_CHOICES = 997
 };
 

@@ -11,8 +11,8 @@
 
 enum {
     /* A message to a listener is cut into frames of this size. ZeroMQ buffers one whole frame even
-     * from a client that has shown no key yet, so this bounds the memory that such a client takes.
-     */
+     * from a client that has shown no key yet, so this bounds the memory that such a client
+     * takes. */
     CHANNEL_REQUEST_FRAME_BYTES = 64 << 10,
     CHANNEL_QUEUED_MESSAGES = 1024, /* for each peer, each way */
     CHANNEL_LINGER_MS = 1000 /* a close can take all of it if a peer closes at the same moment */

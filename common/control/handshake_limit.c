@@ -81,8 +81,8 @@ static bool is_on_port_of(int accepted, int listening) {
 }
 
 /* ZeroMQ may close the descriptor at any moment, and anything may then get its number. So this
- * duplicates it, checks that the duplicate is still that connection, and shuts the duplicate down.
- */
+ * duplicates it, checks that the duplicate is still that connection, and shuts the duplicate
+ * down. */
 static void close_oldest(handshake_limit *self) {
     handshake oldest = self->waiting[0];
     forget(self, oldest.descriptor);

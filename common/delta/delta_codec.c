@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "patches travel little-endian");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "deltas travel little-endian");
 
 const char delta_no_memory[] = "out of host memory";
 
@@ -36,15 +36,15 @@ delta_block *delta_add_block(delta_codec *self, uint64_t first_tile) {
     return added;
 }
 
-typedef struct sharing {
+typedef struct block_job {
     delta_codec *codec;
     delta_work *work;
     const void *context;
     _Atomic size_t next;
-} sharing;
+} block_job;
 
 static void work_on_blocks(void *context, unsigned number) {
-    sharing *job = context;
+    block_job *job = context;
     delta_worker **worker = &job->codec->workers[number];
     for (size_t i; (i = atomic_fetch_add(&job->next, 1)) < job->codec->block_count;) {
         delta_block *block = &job->codec->blocks[i];
@@ -57,7 +57,7 @@ static void work_on_blocks(void *context, unsigned number) {
 const char *delta_share_blocks(delta_codec *self, copy_pool *pool, delta_work *work,
                                const void *context) {
     copy_pool_share(self->block_count > 1 ? pool : NULL, work_on_blocks,
-                    &(sharing){self, work, context, 0});
+                    &(block_job){self, work, context, 0});
     for (size_t i = 0; i < self->block_count; i++) {
         if (self->blocks[i].problem != NULL) {
             return self->blocks[i].problem;

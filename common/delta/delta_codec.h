@@ -1,5 +1,5 @@
-/* What a patch's encoder and decoder share. A patch is a run of blocks, each for some neighbouring
- * tiles, which threads work on independently. */
+/* The state of a delta's encoder or decoder. A delta is a series of blocks, each for some
+ * neighbouring tiles, and threads work on different blocks at once. */
 #ifndef COMMON_DELTA_DELTA_CODEC_H
 #define COMMON_DELTA_DELTA_CODEC_H
 
@@ -11,11 +11,12 @@ enum {
     /* Limits of the format, which bound a decoder's memory. */
     DELTA_MOST_BLOCK_TILES = 4096,
     DELTA_MOST_BLOCK_BYTES = 1 << 20,
-    /* The counts, two of the gaps, and eight of the differences. */
+    /* A block's bytes are sorted into planes: one for the tiles' counts, two for the bytes of the
+     * gaps between positions, and eight for the bytes of the differences. */
     DELTA_PLANES = 11,
     DELTA_GAP_PLANE = 1,
     DELTA_DIFFERENCE_PLANE = 3,
-    /* A tile's list is smaller than the tile. */
+    /* Before compression. A tile's list of changes is always smaller than the tile. */
     DELTA_MOST_PLAIN_BYTES = 2 * DELTA_MOST_BLOCK_TILES + DELTA_MOST_BLOCK_BYTES
 };
 
@@ -28,8 +29,8 @@ typedef struct delta_header {
 typedef struct delta_block {
     delta_header header;
     uint64_t first_tile;
-    const char *body;    /* in the patch that is decoded */
-    blob packed;         /* that has been encoded */
+    const char *body;    /* in the delta that is decoded */
+    blob packed;         /* the encoder's compressed planes */
     const char *problem; /* static text; NULL if all is well */
 } delta_block;
 
@@ -56,7 +57,7 @@ void delta_place_planes(const delta_layout *layout, const delta_block *block,
 /* NULL if memory runs out. */
 delta_block *delta_add_block(delta_codec *self, uint64_t first_tile);
 
-/* A block's problem, if it is not the patch's fault. */
+/* The `problem` of a block for which memory ran out, as opposed to one that is damaged. */
 extern const char delta_no_memory[];
 
 /* Calls `work`, which gives the block's problem, for every block. Gives the first problem. */

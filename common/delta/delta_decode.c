@@ -1,4 +1,4 @@
-/* Reading a patch. The layout is this end's own, and every number in the patch is checked against
+/* Reading a delta. The layout is this end's own, and every number in the delta is checked against
  * it before it is used. */
 #include "common/delta/delta.h"
 #include "kernels/cpu/delta_loops.h"
@@ -8,7 +8,8 @@ typedef struct decoding {
     delta_changes changes;
 } decoding;
 
-/* Gives the position after the last. Gaps are never negative, so that bounds them all. */
+/* Reads one tile's changes from the planes into `list`, and gives its last position plus 1.
+ * Positions only rise, so checking that one checks them all. */
 COPY_INLINE uint32_t join_changes(uint32_t width, char *restrict list, uint32_t count,
                                   const uint8_t **planes) {
     char *positions = list + delta_positions_at(count, width);
@@ -77,7 +78,7 @@ static const char *decode_block(const void *context, delta_block *block, delta_w
     if (worker->unpacker == NULL) {
         return delta_no_memory;
     }
-    /* In one call it allocates no window, whatever the frame asks for. */
+    /* Decompressing in one call allocates no window, however large a one the frame asks for. */
     size_t plain = ZSTD_decompressDCtx(worker->unpacker, worker->plain, sizeof(worker->plain),
                                        block->body, block->header.packed_bytes);
     if (ZSTD_isError(plain)) {
@@ -132,9 +133,9 @@ static const char *find_blocks(delta_codec *self, const delta_layout *layout, sp
     return rest.size == 0 ? NULL : "it goes on after its last block";
 }
 
-wsync_status delta_decode(delta_codec *self, const delta_layout *layout, span patch,
+wsync_status delta_decode(delta_codec *self, const delta_layout *layout, span delta,
                           copy_pool *pool, delta_changes changes, wsync_error *error) {
-    const char *problem = find_blocks(self, layout, patch);
+    const char *problem = find_blocks(self, layout, delta);
     if (problem == NULL) {
         problem = delta_share_blocks(self, pool, decode_block, &(decoding){layout, changes});
     }

@@ -132,7 +132,7 @@ static char *write_block(const encoding *job, const delta_block *block, char *en
 }
 
 wsync_status delta_encode(delta_codec *self, const delta_layout *layout, delta_changes changes,
-                          copy_pool *pool, char *patch, uint64_t room, uint64_t *size,
+                          copy_pool *pool, char *delta, uint64_t room, uint64_t *size,
                           wsync_error *error) {
     encoding job = {layout, changes};
     if (!cut_blocks(self, layout) || delta_share_blocks(self, pool, encode_block, &job) != NULL) {
@@ -145,7 +145,7 @@ wsync_status delta_encode(delta_codec *self, const delta_layout *layout, delta_c
     }
     *size = total <= room ? total : 0;
     for (size_t i = 0; total <= room && i < self->block_count; i++) {
-        patch = write_block(&job, &self->blocks[i], patch);
+        delta = write_block(&job, &self->blocks[i], delta);
     }
     return WSYNC_OK;
 }

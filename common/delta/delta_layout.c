@@ -2,15 +2,15 @@
 
 #include <stdlib.h>
 
-typedef struct laying {
+typedef struct layout_job {
     delta_layout *layout;
-    const manifest *stream;
-} laying;
+    const manifest *payload;
+} layout_job;
 
 static wsync_status add_run(void *context, uint32_t index, byte_range chunk, wsync_error *error) {
-    const laying *job = context;
+    const layout_job *job = context;
     delta_layout *self = job->layout;
-    const manifest_entry *entry = &job->stream->entries[index];
+    const manifest_entry *entry = &job->payload->entries[index];
     byte_range part = byte_range_overlap(chunk, payload_range_of(entry));
     if (entry->holder != index || part.begin == part.end) {
         return WSYNC_OK;
@@ -26,10 +26,10 @@ static wsync_status add_run(void *context, uint32_t index, byte_range chunk, wsy
     return WSYNC_OK;
 }
 
-wsync_status delta_layout_build(delta_layout *self, const manifest *stream, size_t *cursor,
+wsync_status delta_layout_build(delta_layout *self, const manifest *payload, size_t *cursor,
                                 byte_range chunk, wsync_error *error) {
     self->count = self->tiles = 0;
-    return plan_visit(stream, cursor, chunk, add_run, &(laying){self, stream}, error);
+    return plan_visit(payload, cursor, chunk, add_run, &(layout_job){self, payload}, error);
 }
 
 void delta_layout_destroy(delta_layout *self) {

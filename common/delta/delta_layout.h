@@ -9,7 +9,7 @@
 /* How a chunk is cut into runs and tiles. Both ends derive it from the manifest. Starts zeroed. */
 typedef struct delta_layout {
     delta_run *runs;
-    uint32_t *entries; /* that each run is a part of */
+    uint32_t *entries; /* the manifest entry of each run */
     size_t count;
     size_t run_capacity;
     size_t entry_capacity;
@@ -17,7 +17,7 @@ typedef struct delta_layout {
 } delta_layout;
 
 /* Chunks must come in order, with a *cursor that starts at 0, but any may be left out. */
-WSYNC_MUST_USE wsync_status delta_layout_build(delta_layout *self, const manifest *stream,
+WSYNC_MUST_USE wsync_status delta_layout_build(delta_layout *self, const manifest *payload,
                                                size_t *cursor, byte_range chunk,
                                                wsync_error *error);
 void delta_layout_destroy(delta_layout *self);
@@ -31,7 +31,8 @@ typedef struct delta_tile {
     uint32_t width;
 } delta_tile;
 
-/* The first is a search, and the second a step. Past the last tile they give one of no bytes. */
+/* delta_tile_at searches, and delta_tile_after steps to the next tile. Past the last tile, both
+ * give a tile of no bytes. */
 delta_tile delta_tile_at(const delta_layout *layout, uint64_t number);
 delta_tile delta_tile_after(const delta_layout *layout, delta_tile tile);
 

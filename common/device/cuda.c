@@ -22,7 +22,7 @@ _Static_assert(sizeof(cudaIpcMemHandle_t) == sizeof(device_handle), "a handle is
         return cuda_finish(&scope, call, device, action, error);                                   \
     } while (0)
 
-/* The same for a call that gives something back, about whose failure nothing can be done. */
+/* The same for a call that frees something. Its failure is ignored, since nothing could be done. */
 #define CLEAN_UP(device, call)                                                                     \
     do {                                                                                           \
         cuda_scope scope;                                                                          \
@@ -125,7 +125,7 @@ static wsync_status gpu_find_allocation(wsync_device device, const void *pointer
     return WSYNC_OK;
 }
 
-/* The driver never gives one id twice in a process. */
+/* The driver never reuses a buffer id in a process, so an equal id means the same allocation. */
 static bool gpu_is_live(const device_allocation *allocation) {
     const cuda_driver *driver = NULL;
     CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
@@ -206,7 +206,8 @@ static wsync_status gpu_enable_peer(wsync_device device, wsync_device owner, wsy
     return cuda_finish(&scope, result, device, "enable peer access", error);
 }
 
-/* CUDA refuses to register a range twice, which two ends in one process would ask for. */
+/* CUDA refuses to register a range twice, but a producer and a consumer in one process both pin
+ * their ring. So pinned ranges are counted. */
 typedef struct pinned_range {
     struct pinned_range *next;
     void *memory;
@@ -315,9 +316,9 @@ static wsync_status gpu_find_changes(wsync_device device, const delta_search *se
                 error);
 }
 
-static wsync_status gpu_apply_changes(wsync_device device, const delta_patch *patch,
+static wsync_status gpu_apply_changes(wsync_device device, const delta_patch *delta,
                                       wsync_stream stream, wsync_error *error) {
-    RETURN_CALL(device, "apply changes", (cudaError_t)delta_apply_on_cuda(patch, stream), error);
+    RETURN_CALL(device, "apply changes", (cudaError_t)delta_apply_on_cuda(delta, stream), error);
 }
 
 static wsync_status gpu_fence_create(wsync_device device, device_fence **fence,

@@ -146,8 +146,8 @@ static CUresult primary_context(int ordinal, CUcontext *context) {
     return result;
 }
 
-/* cudaSetDevice will not do: going back to a thread's default, device 0, would make a context
- * there. The driver's stack of contexts can also go back to none. */
+/* This pushes a context instead of calling cudaSetDevice, since restoring a thread's default,
+ * device 0, that way would create a context there. Popping can restore having no context. */
 wsync_status cuda_enter(wsync_device device, cuda_scope *scope, wsync_error *error) {
     const cuda_driver *driver = NULL;
     int count = 0;

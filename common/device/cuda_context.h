@@ -1,4 +1,4 @@
-/* The way into CUDA, for every file that calls it. Only CUDA builds have this. */
+/* Starting CUDA, entering a GPU's context and reporting errors. Only CUDA builds have this. */
 #ifndef COMMON_DEVICE_CUDA_CONTEXT_H
 #define COMMON_DEVICE_CUDA_CONTEXT_H
 
@@ -7,7 +7,8 @@
 
 #include "common/base/error.h"
 
-/* What the runtime lacks. Found at run time, so that the library loads where there is no driver. */
+/* The driver's functions that the runtime has no equivalent of. They are found at run time, so that
+ * the library loads where there is no driver. */
 typedef struct cuda_driver {
     CUresult (*error_text)(CUresult result, const char **text);
     CUresult (*device_at)(CUdevice *device, int ordinal);

@@ -11,8 +11,8 @@
 #include "common/base/identity.h"
 #include "common/device/backends.h"
 
-/* The handle, and also the first page of the segment. Ids repeat across IPC namespaces, hosts and
- * time; the token does not. */
+/* This is both the exported handle and the start of the segment. A segment's id can repeat across
+ * IPC namespaces, hosts and time, so an importer also compares the random token. */
 typedef struct segment_label {
     uint64_t token;
     int64_t id;

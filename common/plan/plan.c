@@ -23,7 +23,7 @@ typedef struct whole_box {
     uint64_t source_size;
     uint64_t target_size;
     uint64_t payload_word_size;
-    int64_t steps[COPY_MAX_DIMS]; /* in the stream */
+    int64_t steps[COPY_MAX_DIMS]; /* in the payload */
     /* The indices that the target has, on the first `clipped` axes. */
     int clipped;
     int64_t lows[COPY_MAX_DIMS];
@@ -35,7 +35,8 @@ static bool is_flat(const plan_side *side, region entry) {
            strides_are_row_major(entry.ndim, entry.shape, side->strides);
 }
 
-/* Gives how many elements lie from the side's first to the entry's, modulo 2^64. */
+/* Fills `strides`, and gives the distance in elements from the side's first element to the entry's,
+ * modulo 2^64. */
 static uint64_t set_strides(int64_t *strides, const plan_side *side, region entry, int64_t scale) {
     region covered = side->covers.ndim > 0 ? side->covers : entry;
     uint64_t skipped = 0;
@@ -109,7 +110,8 @@ static wsync_status describe(whole_box *whole, const plan_copy *copy, wsync_erro
     box->store = copy->store;
     box->source_digest = copy->source_digest;
     box->target_digest = copy->target_digest;
-    /* A view of a file with an unpadded header is like this. It moves as bytes. */
+    /* A view into a file whose header is not padded can be misaligned. It is then copied as
+     * bytes. */
     bool misaligned =
         box->source % whole->source_size != 0 || box->target % whole->target_size != 0;
     if (misaligned &&
@@ -183,25 +185,26 @@ static bool end_step(plan *self, bool on_gpu) {
     return true;
 }
 
-/* A bounced step is a run of neighbouring tensors, which crosses the bus as one copy. */
+/* A step that goes through the bounce buffer covers neighbouring tensors, so that they reach the
+ * GPU in one copy. */
 static bool add_bounced(plan *self, const whole_box *whole, uint64_t offset, byte_range part) {
     const uint64_t longest_gap = 256;
     while (part.begin < part.end) {
         byte_range *run = &self->open_range;
-        byte_range piece = {part.begin, SMALLER(part.end, part.begin + PLAN_BOUNCE_BYTES)};
-        if (run->begin == run->end || piece.begin < run->begin ||
-            piece.begin > run->end + longest_gap || piece.end - run->begin > PLAN_BOUNCE_BYTES) {
+        byte_range slice = {part.begin, SMALLER(part.end, part.begin + PLAN_BOUNCE_BYTES)};
+        if (run->begin == run->end || slice.begin < run->begin ||
+            slice.begin > run->end + longest_gap || slice.end - run->begin > PLAN_BOUNCE_BYTES) {
             if (!end_step(self, false)) {
                 return false;
             }
-            *run = piece;
+            *run = slice;
         }
-        run->end = LARGER(run->end, piece.end);
+        run->end = LARGER(run->end, slice.end);
         if (!add_boxes(&self->host_table, whole,
-                       (byte_range){piece.begin - offset, piece.end - offset})) {
+                       (byte_range){slice.begin - offset, slice.end - offset})) {
             return false;
         }
-        part.begin = piece.end;
+        part.begin = slice.end;
     }
     return true;
 }
@@ -229,7 +232,8 @@ wsync_status plan_add(plan *self, const plan_copy *copy, byte_range range, wsync
 }
 
 wsync_status plan_cut(plan *self, wsync_error *error) {
-    /* The GPU's step comes last: a bounced run may pass over a small GPU tensor's place. */
+    /* The GPU's step comes last. A copy from the bounce buffer includes short gaps between host
+     * tensors, so it could overwrite a small GPU tensor that lies in one. */
     if (!end_step(self, false) || !end_step(self, true) ||
         !array_reserve(&self->chunk_ends, &self->chunk_capacity, self->chunk_count + 1,
                        sizeof(*self->chunk_ends))) {

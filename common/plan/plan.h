@@ -1,16 +1,16 @@
 /* The copies of an update, cut into chunks, as tables that the copy kernel replays.
  *
- * The ring's side of a copy is addressed by its offset in the stream, and the slot's address is
+ * The ring's side of a copy is addressed by its offset in the payload, and the slot's address is
  * added at launch. So a plan depends on the size of a chunk, but not on where the ring is. */
 #ifndef COMMON_PLAN_PLAN_H
 #define COMMON_PLAN_PLAN_H
 
 #include "common/plan/plan_fp8.h"
 
-/* Host tensors reach a ring on a GPU through pinned memory, this much at a time. */
+/* Host tensors reach a ring on a GPU through a pinned bounce buffer, this much at a time. */
 #define PLAN_BOUNCE_BYTES (UINT64_C(8) << 20)
 
-/* Part of an update's stream. Both ends fall between elements. */
+/* Part of an update's payload. Both ends fall between elements. */
 typedef struct byte_range {
     uint64_t begin;
     uint64_t end;
@@ -25,7 +25,7 @@ typedef struct plan_step {
 
 /* Starts zeroed. */
 typedef struct plan {
-    bool bounces; /* the ring is on a GPU */
+    bool bounces; /* the ring is on a GPU; see PLAN_BOUNCE_BYTES */
     copy_table host_table;
     copy_table gpu_table;
     plan_step *steps; /* in each chunk, the host's and then at most one for the GPU */

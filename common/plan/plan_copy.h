@@ -5,7 +5,7 @@
 #include "common/tensor/manifest.h"
 #include "kernels/fp8.h"
 
-/* Of a source whose floats are quantised on the way, or that is the scales which this leaves. */
+/* For a source of floats that are quantised as they are copied, or of the scales that result. */
 typedef struct plan_fp8 {
     uint64_t scales; /* of the blocks that the floats touch, row-major */
     fp8_pass pass;
@@ -17,12 +17,13 @@ typedef struct plan_side {
     uint64_t address; /* of its first element */
     wsync_dtype dtype;
     const int64_t *strides; /* NULL for row-major */
-    region covers;          /* of the whole tensor; with no dimensions, just what the entry does */
+    region covers;          /* in the whole tensor; 0 dimensions mean the same as the entry */
     plan_fp8 fp8;
 } plan_side;
 
-/* One entry's copy. The source covers all of the entry; what the target does not is left out.
- * Digests weigh each element by its position in the whole tensor, so those of shards add up. */
+/* The copy of one manifest entry. The source covers all of the entry, and whatever the target does
+ * not cover is skipped. Digests weigh each element by its position in the whole tensor, so the
+ * digests of shards add up. */
 typedef struct plan_copy {
     const manifest *tensors;
     uint32_t tensor;

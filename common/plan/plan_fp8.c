@@ -35,7 +35,7 @@ bool plan_fp8_add_box(copy_table *table, const plan_copy *copy, const copy_box *
     return fp8_table_add(table, &box);
 }
 
-/* What the target has of the entry. */
+/* The part of the entry that the target covers. */
 static blocks part_copied(const plan_copy *copy) {
     region entry = manifest_region(copy->tensors, copy->tensor);
     region target = copy->target.covers.ndim > 0 ? copy->target.covers : entry;

@@ -28,9 +28,10 @@ copy_type plan_float_type(wsync_dtype dtype);
 bool plan_fp8_add_box(copy_table *table, const plan_copy *copy, const copy_box *values,
                       const int64_t *first);
 
-/* For a copy whose source has FP8_FUSED, before its boxes are added: notes which scales a copy of
- * weights will leave, or adds boxes for those that a copy of scales needs and nothing else leaves.
- * `is_whole` says that all of the entry is being added. False if memory runs out. */
+/* Call this before adding the boxes of a copy whose source has FP8_FUSED. For a copy of weights, it
+ * notes which scales the copy will compute, if `is_whole` says that all of the entry is being
+ * added. For a copy of scales, it adds boxes that compute them, unless a noted copy does. False if
+ * memory runs out. */
 bool plan_fp8_fuse(plan_fused_scales *self, copy_table *table, const plan_copy *copy,
                    bool is_whole);
 

@@ -32,7 +32,7 @@ enum {
     DEVICE_ANY_GPU = -2
 };
 
-/* Where a copy of the library's own is kept. */
+/* Where the library keeps a copy of the weights that it makes. */
 typedef enum placement {
     PLACEMENT_AUTO,
     PLACEMENT_CPU,
@@ -62,7 +62,7 @@ typedef struct settings {
     placement spare_device;
     bool cast;
     wsync_dtype dtype;                    /* floats are sent as this; 0 to send them as they are */
-    char keep_dtype[SETTINGS_TEXT_BYTES]; /* comma-separated name patterns that `dtype` spares */
+    char keep_dtype[SETTINGS_TEXT_BYTES]; /* comma-separated patterns that `dtype` skips */
     char fp8[SETTINGS_TEXT_BYTES];        /* and those of tensors that are quantised */
     bool digest;
     bool verify;

@@ -12,7 +12,7 @@ enum {
     ORIGIN_BYTES = 512
 };
 
-/* Each beats those before it. Of two at one level, the later wins. */
+/* A later level overrides an earlier one. Within a level, the value that is set last wins. */
 typedef enum setting_level {
     LEVEL_DEFAULT,
     LEVEL_FILE,
@@ -45,8 +45,8 @@ static void derive(wsync_settings *self) {
     }
 }
 
-/* A value that does not take effect is still checked, or a mistake would lie hidden until it
- * did. */
+/* A value that another overrides is still checked. Otherwise a mistake in it would show only once
+ * the override is removed. */
 static wsync_status check(const setting_row *row, const char *text, wsync_error *error) {
     settings unused;
     return setting_parse(row, text, &unused, error);
@@ -76,7 +76,8 @@ static wsync_status read_variable(wsync_settings *self, const char *variable, ws
     const char *key = name + strlen(VARIABLE_PREFIX);
     const setting_row *row = settings_find(key);
     if (!row) {
-        /* The build and the tests share the prefix, so only a likely slip is worth a warning. */
+        /* The build and the tests have variables with this prefix too, so warn only of one that
+         * looks like a misspelt setting. */
         const setting_row *nearest = settings_nearest(key);
         if (nearest) {
             log_write(WSYNC_LOG_WARNING, "%s is ignored; did you mean the setting %s?", name,
@@ -147,10 +148,10 @@ wsync_status wsync_settings_load(wsync_settings *self, const char *path, wsync_e
     if (!self || !path) {
         return missing_argument(__func__, error);
     }
-    wsync_settings draft = *self;
-    settings_file file = {.path = path, .take = take_entry, .context = &draft};
+    wsync_settings updated = *self;
+    settings_file file = {.path = path, .take = take_entry, .context = &updated};
     TRY(settings_file_read(&file, error));
-    *self = draft;
+    *self = updated;
     return WSYNC_OK;
 }
 

@@ -44,10 +44,10 @@ wsync_status settings_file_entry(settings_file *file, wsync_role section, const 
 
 /* `text` has room for one byte more than the limit. */
 static wsync_status read_all(const char *path, char *text, size_t *size, wsync_error *error) {
-    FILE *stream = fopen(path, "re");
-    *size = stream ? fread(text, 1, SETTINGS_MAX_FILE_BYTES + 1, stream) : 0;
+    FILE *opened = fopen(path, "re");
+    *size = opened ? fread(text, 1, SETTINGS_MAX_FILE_BYTES + 1, opened) : 0;
     wsync_status status = WSYNC_OK;
-    if (!stream || ferror(stream)) {
+    if (!opened || ferror(opened)) {
         char cause[128];
         status = error_set(error, WSYNC_ERR_SETTINGS, "cannot read the settings file: %s",
                            strerror_r(errno, cause, sizeof cause));
@@ -55,8 +55,8 @@ static wsync_status read_all(const char *path, char *text, size_t *size, wsync_e
         status = error_set(error, WSYNC_ERR_SETTINGS, "a settings file may hold at most %d KiB",
                            SETTINGS_MAX_FILE_BYTES / 1024);
     }
-    if (stream) {
-        fclose(stream);
+    if (opened) {
+        fclose(opened);
     }
     return status;
 }

@@ -28,11 +28,12 @@ struct settings_file {
 /* INI if the name ends in .ini, .cfg or .conf, else YAML. An error names the file and the line. */
 WSYNC_MUST_USE wsync_status settings_file_read(settings_file *file, wsync_error *error);
 
-/* The two formats, and what they call. They keep `line` current. */
+/* The readers of the two formats, which keep `line` current, and below them the two functions that
+ * they call. */
 WSYNC_MUST_USE wsync_status settings_yaml_read(settings_file *file, span text, wsync_error *error);
 WSYNC_MUST_USE wsync_status settings_ini_read(settings_file *file, span text, wsync_error *error);
 
-/* "weightsync" is the top of the file. */
+/* Finds a section by its name. "weightsync" stands for the top of the file. */
 WSYNC_MUST_USE wsync_status settings_file_section(const char *name, wsync_role *section,
                                                   wsync_error *error);
 

@@ -46,7 +46,8 @@ static char *next_line(char *buffer, int capacity, void *context) {
             return NULL;
         }
     }
-    /* One byte is spare, or inih would take a full buffer for the first part of a line. */
+    /* Leave one byte unused, or inih would take a full buffer for the first part of a longer
+     * line. */
     snprintf(buffer, (size_t)capacity - 1, "%s", input->line);
     return buffer;
 }

@@ -1,4 +1,4 @@
-/* Stands in for settings_ini.c in a build without inih. */
+/* Replaces settings_ini.c in a build without inih. */
 #include "common/settings/settings_file.h"
 
 wsync_status settings_ini_read(settings_file *file, span text, wsync_error *error) {

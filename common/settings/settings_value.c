@@ -94,7 +94,7 @@ static bool parse_number(const setting_type *type, const char *text, int64_t *va
     const char *rest = read_decimal(text, &number);
     const setting_word *unit =
         rest ? word_by_text(units_of(type->kind), rest + strspn(rest, SPACES)) : NULL;
-    /* Without a larger unit, 1.000 may as well mean a thousand. */
+    /* In the smallest unit a point is refused, since 1.000 may be meant as a thousand. */
     if (!unit || (unit->value == 1 && strchr(text, '.'))) {
         return false;
     }
@@ -118,7 +118,8 @@ static bool parse_device(const setting_type *type, const char *text, int64_t *va
     return true;
 }
 
-/* Only the outline, to catch a slip while its file and line are known. Channels check the rest. */
+/* Checks only the rough form, so that a typo is reported with its file and line. Opening a channel
+ * checks the rest. */
 static bool is_endpoint(const char *text) {
     const char *address = strstr(text, "://");
     if (!address) {

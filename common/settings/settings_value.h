@@ -27,7 +27,7 @@ typedef struct setting_type {
     setting_kind kind;
     size_t field_bytes;
     const char *expected;      /* completes "must be" */
-    const setting_word *words; /* ends at a zeroed row; the first with a value is its spelling */
+    const setting_word *words; /* ends at a zeroed row; a value prints as its first word */
     int64_t least;             /* of a number, in bytes or nanoseconds if it has a unit */
     int64_t most;
 } setting_type;

@@ -42,8 +42,8 @@ static wsync_status parser_open(yaml_parser_t *parser, span text, wsync_error *e
     return WSYNC_OK;
 }
 
-/* A pass of its own, because loading takes time that grows with the square of the depth, and would
- * stop silently after the first document. */
+/* Checks the depth and the number of documents before libyaml loads the file. Loading takes time
+ * that grows with the square of the depth, and would stop silently after the first document. */
 static wsync_status check_outline(settings_file *file, span text, wsync_error *error) {
     yaml_parser_t parser;
     TRY(parser_open(&parser, text, error));

@@ -32,7 +32,8 @@ wsync_status classes_find(classes *self, const manifest *held, wsync_error *erro
         order[i] = i;
     }
     qsort_r(order, held->count, sizeof(*order), compare_entries, (void *)held);
-    /* Each entry first points to the earliest of its class, and then takes that one's number. */
+    /* First each entry gets the index of the earliest entry of its class. The second loop replaces
+     * that by the number of the class. */
     for (size_t i = 0; i < held->count; i++) {
         bool is_new = i == 0 || compare_classes(held, order[i - 1], order[i]) != 0;
         self->of_entry[order[i]] = is_new ? order[i] : self->of_entry[order[i - 1]];

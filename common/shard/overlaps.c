@@ -58,7 +58,8 @@ static footprint footprint_of(const wsync_view *view, const extent *reached) {
     return made;
 }
 
-/* Counting in periods from its beginning, it touches no more than this many bytes of each. */
+/* If memory is cut into periods from the footprint's first byte, the footprint touches at most this
+ * many bytes at the start of each. */
 static uint64_t reach_within(const footprint *self, uint64_t period) {
     uint64_t reach = self->end - self->begin;
     for (int axis = 0; axis < self->ndim; axis++) {
@@ -67,12 +68,13 @@ static uint64_t reach_within(const footprint *self, uint64_t period) {
     return reach;
 }
 
-/* Whether they keep to different parts of one of `paced`'s steps, as a matrix's columns do. */
-static bool take_turns(const footprint *paced, const footprint *other) {
-    const footprint *first = paced->begin < other->begin ? paced : other;
-    const footprint *second = first == paced ? other : paced;
-    for (int axis = 0; axis < paced->ndim; axis++) {
-        uint64_t period = paced->steps[axis];
+/* Whether the two never meet because, within one of `strided`'s steps, they always use different
+ * bytes, as two column ranges of a matrix do. */
+static bool are_interleaved(const footprint *strided, const footprint *other) {
+    const footprint *first = strided->begin < other->begin ? strided : other;
+    const footprint *second = first == strided ? other : strided;
+    for (int axis = 0; axis < strided->ndim; axis++) {
+        uint64_t period = strided->steps[axis];
         uint64_t lag = (second->begin - first->begin) % period;
         if (reach_within(first, period) <= lag && reach_within(second, period) <= period - lag) {
             return true;
@@ -81,7 +83,7 @@ static bool take_turns(const footprint *paced, const footprint *other) {
     return false;
 }
 
-/* `count` of the repeats along its last axis, from number `first`. */
+/* The part of a footprint that is `count` repeats along its last axis, from number `first`. */
 static footprint cut_of(const footprint *self, uint64_t first, uint64_t count) {
     footprint cut = *self;
     int axis = self->ndim - 1;
@@ -96,7 +98,8 @@ static uint64_t longest_step(const footprint *self) {
     return self->ndim > 0 ? self->steps[self->ndim - 1] : 0;
 }
 
-/* Halves the one with the longer step until the answer is plain. */
+/* Halves the footprint with the longer step and compares each half, until the answer is certain or
+ * the budget is spent. */
 /* NOLINTNEXTLINE(misc-no-recursion): each level halves a count, so there are few. */
 static sharing compare(const footprint *a, const footprint *b, int64_t *budget) {
     if (a->end <= b->begin || b->end <= a->begin) {
@@ -108,7 +111,7 @@ static sharing compare(const footprint *a, const footprint *b, int64_t *budget) 
     if (a->ndim == 0 && b->ndim == 0) {
         return SHARES;
     }
-    if (take_turns(a, b) || take_turns(b, a)) {
+    if (are_interleaved(a, b) || are_interleaved(b, a)) {
         return SHARES_NOTHING;
     }
     const footprint *halved = longest_step(a) > longest_step(b) ? a : b;
@@ -153,20 +156,21 @@ static wsync_status sweep(overlaps *self, const view_list *list, const extent *s
                           wsync_error *error) {
     int64_t budget = STEPS_FOR_A_LIST + STEPS_FOR_EACH_VIEW * (int64_t)count;
     const extent *end = sorted + count;
-    /* Once the budget is spent, those before this one have been noted as sharing. */
-    const extent *unnoted = sorted;
+    /* Once the budget is spent, every pair counts as sharing. Views before this one are then marked
+     * already, and skipping them keeps the time linear. */
+    const extent *first_unmarked = sorted;
     for (const extent *a = sorted; a + 1 < end; a++) {
         if (!reaches(a, a + 1)) {
             continue;
         }
         footprint first = footprint_of(&list->views[a->view], a);
-        for (const extent *b = LARGER(a + 1, unnoted); b < end && reaches(a, b); b++) {
+        for (const extent *b = LARGER(a + 1, first_unmarked); b < end && reaches(a, b); b++) {
             footprint second = footprint_of(&list->views[b->view], b);
             sharing found = compare(&first, &second, &budget);
             if (found != SHARES_NOTHING) {
                 TRY(note(self, list, (overlap){a->view, b->view}, found, error));
             }
-            unnoted = budget < 0 ? b + 1 : unnoted;
+            first_unmarked = budget < 0 ? b + 1 : first_unmarked;
         }
     }
     return WSYNC_OK;

@@ -11,8 +11,9 @@ typedef struct overlap {
 
 /* Starts zeroed. Of tied views, only the holder appears. */
 typedef struct overlaps {
-    /* For each view, whether it may share a byte with another; NULL if none does. The search takes
-     * about linear time, and a view that it cannot clear in that time counts as sharing. */
+    /* For each view, whether it may share a byte with another; NULL if none does. The search is
+     * limited to about linear time, and a view that it cannot prove separate in that time counts as
+     * sharing. */
     bool *is_shared;
     overlap *pairs; /* some of those that certainly do */
     size_t count;

@@ -3,18 +3,18 @@
 #include <stdlib.h>
 
 /* One rank's region of a tensor. */
-typedef struct claim {
+typedef struct rank_region {
     region part;
     cell_holder holder;
-} claim;
+} rank_region;
 
 typedef struct builder {
     partitions *made;
-    const shard_map *holders;
-    claim *claims; /* on the tensor at hand */
-    size_t claim_count;
-    size_t claim_capacity;
-    uint64_t claims_seen;
+    const shard_map *map;
+    rank_region *regions; /* of the tensor that is being divided */
+    size_t region_count;
+    size_t region_capacity;
+    uint64_t regions_seen;
     uint64_t comparisons;
 } builder;
 
@@ -33,19 +33,19 @@ static int order_of(int64_t a, int64_t b) {
 
 /* ---- Which tensors are divided alike ---- */
 
-static void list_mentions(partitions *self, const shard_map *holders) {
+static void list_mentions(partitions *self, const shard_map *map) {
     uint32_t *first = self->first_mention;
-    for (size_t i = 0; i < holders->entry_count; i++) {
-        first[holders->entries[i].tensor]++;
+    for (size_t i = 0; i < map->entry_count; i++) {
+        first[map->entries[i].tensor]++;
     }
-    for (size_t tensor = 1; tensor <= holders->tensors.count; tensor++) {
+    for (size_t tensor = 1; tensor <= map->tensors.count; tensor++) {
         first[tensor] += first[tensor - 1];
     }
-    for (size_t i = holders->entry_count; i-- > 0;) {
-        const shard_map_entry *entry = &holders->entries[i];
-        uint32_t catalog = holders->classes[entry->class_index].catalog;
+    for (size_t i = map->entry_count; i-- > 0;) {
+        const shard_map_entry *entry = &map->entries[i];
+        uint32_t catalog = map->classes[entry->class_index].catalog;
         self->mentions[--first[entry->tensor]] =
-            (mention){entry->class_index, (uint32_t)i - holders->catalogs[catalog].first_entry};
+            (mention){entry->class_index, (uint32_t)i - map->catalogs[catalog].first_entry};
     }
 }
 
@@ -69,44 +69,43 @@ static int compare_tensors(const void *left, const void *right, void *context) {
 
 /* ---- One partition ---- */
 
-static wsync_status gather_claims(builder *self, uint32_t tensor, wsync_error *error) {
-    const shard_map *holders = self->holders;
+static wsync_status list_regions(builder *self, uint32_t tensor, wsync_error *error) {
+    const shard_map *map = self->map;
     const uint32_t *first = &self->made->first_mention[tensor];
-    self->claim_count = 0;
+    self->region_count = 0;
     for (uint32_t i = 0; i < first[1] - first[0]; i++) {
         uint32_t class_index = self->made->mentions[first[0] + i].class_index;
-        const shard_map_catalog *catalog =
-            &holders->catalogs[holders->classes[class_index].catalog];
-        self->claims_seen += catalog->rank_count;
-        if (self->claims_seen > SHARD_MAP_MAX_HOLDERS) {
+        const shard_map_catalog *catalog = &map->catalogs[map->classes[class_index].catalog];
+        self->regions_seen += catalog->rank_count;
+        if (self->regions_seen > SHARD_MAP_MAX_HOLDERS) {
             return error_set(error, WSYNC_ERR_INVALID,
                              "the different ways of dividing tensors have more than %d shards",
                              SHARD_MAP_MAX_HOLDERS);
         }
-        if (!array_reserve(&self->claims, &self->claim_capacity,
-                           self->claim_count + catalog->rank_count, sizeof(claim))) {
+        if (!array_reserve(&self->regions, &self->region_capacity,
+                           self->region_count + catalog->rank_count, sizeof(rank_region))) {
             return error_no_memory(error);
         }
-        for (uint32_t rank = catalog->first_rank; rank != NO_RANK;
-             rank = holders->ranks[rank].next) {
-            region part = shard_map_region(holders, rank, class_index);
+        for (uint32_t rank = catalog->first_rank; rank != NO_RANK; rank = map->ranks[rank].next) {
+            region part = shard_map_region(map, rank, class_index);
             if (region_elements(part) > 0) {
-                self->claims[self->claim_count++] = (claim){part, {rank, i}};
+                self->regions[self->region_count++] = (rank_region){part, {rank, i}};
             }
         }
     }
     return WSYNC_OK;
 }
 
-/* The one along which the fewest regions lie side by side. */
+/* Chooses the axis to sort cells along: the one on which the fewest regions cover the same
+ * index. */
 static int choose_axis(const builder *self, uint32_t tensor) {
-    const manifest *tensors = &self->holders->tensors;
+    const manifest *tensors = &self->map->tensors;
     int chosen = 0;
     double least = 0;
-    for (int axis = 0; self->claim_count > 0 && axis < tensors->entries[tensor].ndim; axis++) {
+    for (int axis = 0; self->region_count > 0 && axis < tensors->entries[tensor].ndim; axis++) {
         double depth = 0;
-        for (size_t i = 0; i < self->claim_count; i++) {
-            depth += (double)self->claims[i].part.shape[axis];
+        for (size_t i = 0; i < self->region_count; i++) {
+            depth += (double)self->regions[i].part.shape[axis];
         }
         depth /= (double)manifest_shape(tensors, tensor)[axis];
         if (axis == 0 || depth < least) {
@@ -117,9 +116,9 @@ static int choose_axis(const builder *self, uint32_t tensor) {
     return chosen;
 }
 
-static int compare_claims(const void *left, const void *right, void *context) {
-    const claim *a = left;
-    const claim *b = right;
+static int compare_regions(const void *left, const void *right, void *context) {
+    const rank_region *a = left;
+    const rank_region *b = right;
     int first = *(const int *)context;
     int order = order_of(begin_of(a->part, first), begin_of(b->part, first));
     for (int axis = 0; order == 0 && axis < a->part.ndim; axis++) {
@@ -130,12 +129,13 @@ static int compare_claims(const void *left, const void *right, void *context) {
     return order != 0 ? order : order_of(a->holder.mention, b->holder.mention);
 }
 
-/* The claims are sorted, so replicas are neighbours. */
-static void merge_claims(const builder *self, partition *added) {
+/* The regions are sorted, so duplicates are neighbours, and become one cell with several
+ * holders. */
+static void make_cells(const builder *self, partition *added) {
     partitions *made = self->made;
     int64_t reach = 0;
-    for (size_t i = 0; i < self->claim_count; i++) {
-        const claim *next = &self->claims[i];
+    for (size_t i = 0; i < self->region_count; i++) {
+        const rank_region *next = &self->regions[i];
         if (i == 0 || !regions_equal(next[-1].part, next->part)) {
             reach = LARGER(reach, end_of(next->part, added->axis));
             made->cells[made->cell_count++] =
@@ -156,7 +156,7 @@ static wsync_status refuse_overlap(const builder *self, uint32_t tensor, const c
                      "producer rank %u holds %s of %.300s and rank %u holds %s; shards may be "
                      "identical, but may not otherwise overlap",
                      holders[a->first_holder].rank, region_describe(a->part).text,
-                     manifest_name(&self->holders->tensors, tensor), holders[b->first_holder].rank,
+                     manifest_name(&self->map->tensors, tensor), holders[b->first_holder].rank,
                      region_describe(b->part).text);
 }
 
@@ -175,7 +175,7 @@ static wsync_status check_disjoint(builder *self, uint32_t tensor, const partiti
         if (self->comparisons > SHARD_MAP_MAX_COMPARISONS) {
             return error_set(error, WSYNC_ERR_INVALID,
                              "%.300s is cut into too many shards side by side to check them",
-                             manifest_name(&self->holders->tensors, tensor));
+                             manifest_name(&self->map->tensors, tensor));
         }
     }
     return WSYNC_OK;
@@ -183,32 +183,33 @@ static wsync_status check_disjoint(builder *self, uint32_t tensor, const partiti
 
 static wsync_status add_partition(builder *self, uint32_t tensor, wsync_error *error) {
     partitions *made = self->made;
-    TRY(gather_claims(self, tensor, error));
+    TRY(list_regions(self, tensor, error));
     if (!array_reserve(&made->all, &made->capacity, made->count + 1, sizeof(partition)) ||
-        !array_reserve(&made->cells, &made->cell_capacity, made->cell_count + self->claim_count + 1,
-                       sizeof(cell)) ||
+        !array_reserve(&made->cells, &made->cell_capacity,
+                       made->cell_count + self->region_count + 1, sizeof(cell)) ||
         !array_reserve(&made->holders, &made->holder_capacity,
-                       made->holder_count + self->claim_count, sizeof(cell_holder))) {
+                       made->holder_count + self->region_count, sizeof(cell_holder))) {
         return error_no_memory(error);
     }
     partition *added = &made->all[made->count++];
     *added = (partition){choose_axis(self, tensor), (uint32_t)made->cell_count, 0};
-    if (self->claim_count > 1) {
-        qsort_r(self->claims, self->claim_count, sizeof(claim), compare_claims, &added->axis);
+    if (self->region_count > 1) {
+        qsort_r(self->regions, self->region_count, sizeof(rank_region), compare_regions,
+                &added->axis);
     }
-    merge_claims(self, added);
+    make_cells(self, added);
     return check_disjoint(self, tensor, added, error);
 }
 
 /* Sorting, unlike hashing, takes no longer for input that a peer has chosen. */
-static wsync_status add_partitions(partitions *self, const shard_map *holders, uint32_t *order,
+static wsync_status add_partitions(partitions *self, const shard_map *map, uint32_t *order,
                                    wsync_error *error) {
-    size_t count = holders->tensors.count;
+    size_t count = map->tensors.count;
     for (uint32_t tensor = 0; tensor < count; tensor++) {
         order[tensor] = tensor;
     }
     qsort_r(order, count, sizeof(*order), compare_tensors, self);
-    builder work = {.made = self, .holders = holders};
+    builder work = {.made = self, .map = map};
     wsync_status status = WSYNC_OK;
     for (size_t i = 0; status == WSYNC_OK && i < count; i++) {
         if (i == 0 || compare_classes(self, order[i - 1], order[i]) != 0) {
@@ -216,23 +217,23 @@ static wsync_status add_partitions(partitions *self, const shard_map *holders, u
         }
         self->of_tensor[order[i]] = (uint32_t)self->count - 1;
     }
-    free(work.claims);
+    free(work.regions);
     return status;
 }
 
-wsync_status partitions_build(partitions *self, const shard_map *holders, wsync_error *error) {
+wsync_status partitions_build(partitions *self, const shard_map *map, wsync_error *error) {
     partitions_destroy(self);
-    size_t room = holders->tensors.count + 1;
+    size_t room = map->tensors.count + 1;
     self->of_tensor = calloc(room, sizeof(uint32_t));
     self->first_mention = calloc(room, sizeof(uint32_t));
-    self->mentions = calloc(holders->entry_count + 1, sizeof(mention));
+    self->mentions = calloc(map->entry_count + 1, sizeof(mention));
     uint32_t *order = calloc(room, sizeof(*order));
     if (!self->of_tensor || !self->first_mention || !self->mentions || !order) {
         free(order);
         return error_no_memory(error);
     }
-    list_mentions(self, holders);
-    wsync_status status = add_partitions(self, holders, order, error);
+    list_mentions(self, map);
+    wsync_status status = add_partitions(self, map, order, error);
     free(order);
     return status;
 }

@@ -1,4 +1,5 @@
-/* How the ranks of a shard map divide each tensor: into disjoint cells, each with its replicas.
+/* How the ranks of a shard map divide each tensor: into disjoint cells, each with the ranks that
+ * hold it.
  *
  * Tensors of the same classes are divided alike and share a partition, so a model has few. */
 #ifndef COMMON_SHARD_PARTITION_H
@@ -43,7 +44,7 @@ typedef struct partitions {
 } partitions;
 
 /* Regions that overlap without being identical are WSYNC_ERR_MISMATCH. */
-WSYNC_MUST_USE wsync_status partitions_build(partitions *self, const shard_map *holders,
+WSYNC_MUST_USE wsync_status partitions_build(partitions *self, const shard_map *map,
                                              wsync_error *error);
 void partitions_destroy(partitions *self);
 
@@ -51,7 +52,7 @@ void partitions_destroy(partitions *self);
 void partitions_search(const partitions *self, uint32_t tensor, region part, const cell **first,
                        const cell **end);
 
-/* Room for a region. */
+/* A region that owns its arrays. */
 typedef struct box {
     int64_t offset[WSYNC_MAX_DIMS];
     int64_t shape[WSYNC_MAX_DIMS];

@@ -37,7 +37,7 @@ static bool add_dims(shard_map *self, int ndim, const int64_t *dims) {
     return true;
 }
 
-wsync_status shard_map_add_rank(shard_map *self, shard_map_rank_info card, span endpoint,
+wsync_status shard_map_add_rank(shard_map *self, shard_map_rank_info info, span endpoint,
                                 uint32_t like, wsync_error *error) {
     uint32_t rank = (uint32_t)self->rank_count;
     if (rank >= WSYNC_MAX_RANKS) {
@@ -50,7 +50,7 @@ wsync_status shard_map_add_rank(shard_map *self, shard_map_rank_info card, span 
         return error_set(error, WSYNC_ERR_INVALID, "the endpoint of rank %u is too long", rank);
     }
     size_t text = self->endpoints.size;
-    if (!array_reserve(&self->cards, &self->card_capacity, rank + 1, sizeof(shard_map_rank_info)) ||
+    if (!array_reserve(&self->cards, &self->info_capacity, rank + 1, sizeof(shard_map_rank_info)) ||
         !array_reserve(&self->ranks, &self->rank_capacity, rank + 1, sizeof(shard_map_rank)) ||
         !array_reserve(&self->catalogs, &self->catalog_capacity, self->catalog_count + 1,
                        sizeof(shard_map_catalog)) ||
@@ -69,7 +69,7 @@ wsync_status shard_map_add_rank(shard_map *self, shard_map_rank_info card, span 
     }
     catalog->last_rank = rank;
     catalog->rank_count++;
-    self->cards[rank] = card;
+    self->cards[rank] = info;
     self->ranks[rank] = (shard_map_rank){.catalog = index, .next = NO_RANK, .endpoint = text};
     self->rank_count++;
     return WSYNC_OK;
@@ -185,70 +185,68 @@ static void find_filled(const shard_map *self, bool *is_filled) {
         const shard_map_catalog *catalog = &self->catalogs[self->ranks[rank].catalog];
         for (size_t i = catalog->first_class; i < catalog->first_class + catalog->class_count;
              i++) {
-            region part = shard_map_region(self, rank, i);
-            bool has_elements = true;
-            for (int axis = 0; axis < part.ndim; axis++) {
-                has_elements = has_elements && part.shape[axis] > 0;
-            }
-            is_filled[i] = is_filled[i] || has_elements;
+            is_filled[i] = is_filled[i] || region_elements(shard_map_region(self, rank, i)) > 0;
         }
     }
 }
 
-/* A name that is always tied has only cells of its holder, so their counts tell if it has all. */
-static bool covers_holder(const partitions *divided, uint32_t tensor, uint32_t holder) {
+/* Whether a tied tensor covers as much as its original. Its cells are all among the original's, so
+ * it is enough to compare their counts. */
+static bool covers_original(const partitions *divided, uint32_t tensor, uint32_t holder) {
     return divided->all[divided->of_tensor[tensor]].cell_count ==
            divided->all[divided->of_tensor[holder]].cell_count;
 }
 
-/* Sets holders[tensor] to the earlier tensor that it is tied to in every catalog; else to itself.
- * An empty shard has no address that could show a tie, so it has no say. */
-static bool find_ties(const shard_map *self, const bool *is_filled, uint32_t *holders) {
+/* Sets originals[tensor] to the earlier tensor that it is tied to in every catalog, or else to
+ * itself. Empty shards are ignored, since they have no address that could show a tie. */
+static bool find_ties(const shard_map *self, const bool *is_filled, uint32_t *originals) {
     for (size_t tensor = 0; tensor < self->tensors.count; tensor++) {
-        holders[tensor] = NO_TENSOR;
+        originals[tensor] = NO_TENSOR;
     }
     for (size_t i = 0; i < self->entry_count; i++) {
         const shard_map_entry *entry = &self->entries[i];
         size_t first = self->catalogs[self->classes[entry->class_index].catalog].first_entry;
         uint32_t holder = entry->holder == NO_TENSOR ? entry->tensor
                                                      : self->entries[first + entry->holder].tensor;
-        uint32_t *agreed = &holders[entry->tensor];
+        uint32_t *agreed = &originals[entry->tensor];
         if (is_filled[entry->class_index]) {
             *agreed = *agreed == NO_TENSOR || *agreed == holder ? holder : entry->tensor;
         }
     }
     bool has_ties = false;
     for (uint32_t tensor = 0; tensor < self->tensors.count; tensor++) {
-        if (holders[tensor] > tensor || !covers_holder(self->partitions, tensor, holders[tensor])) {
-            holders[tensor] = tensor;
+        if (originals[tensor] > tensor ||
+            !covers_original(self->partitions, tensor, originals[tensor])) {
+            originals[tensor] = tensor;
         }
-        has_ties = has_ties || holders[tensor] != tensor;
+        has_ties = has_ties || originals[tensor] != tensor;
     }
     return has_ties;
 }
 
-/* A tie moves the tensors after it in the stream, and is certain only after the last catalog. */
+/* Ties are certain only once the last catalog is known, and a tie moves all later tensors in the
+ * payload. So if there are any, the manifest is built again. */
 static wsync_status tie_tensors(shard_map *self, wsync_error *error) {
-    uint32_t *holders = calloc(self->tensors.count + 1, sizeof(*holders));
+    uint32_t *originals = calloc(self->tensors.count + 1, sizeof(*originals));
     bool *is_filled = calloc(self->class_count + 1, sizeof(*is_filled));
-    if (holders == NULL || is_filled == NULL) {
-        free(holders);
+    if (originals == NULL || is_filled == NULL) {
+        free(originals);
         free(is_filled);
         return error_no_memory(error);
     }
     find_filled(self, is_filled);
     wsync_status status = WSYNC_OK;
-    if (find_ties(self, is_filled, holders)) {
+    if (find_ties(self, is_filled, originals)) {
         manifest untied = self->tensors;
         self->tensors = (manifest){0};
         for (uint32_t i = 0; status == WSYNC_OK && i < untied.count; i++) {
             wsync_view whole = manifest_view(&untied, i);
             status = manifest_add_view(&self->tensors, manifest_name_span(&untied, i), &whole,
-                                       holders[i] != i ? holders[i] : NO_TENSOR, error);
+                                       originals[i] != i ? originals[i] : NO_TENSOR, error);
         }
         manifest_destroy(&untied);
     }
-    free(holders);
+    free(originals);
     free(is_filled);
     return status;
 }

@@ -5,7 +5,8 @@
 #include "common/settings/settings.h"
 #include "common/shard/shard_map_tables.h"
 
-/* Of one producer, whose card is blank. If `held` has no shards, `tensors` has the same indices. */
+/* Builds the map of a producer with one rank, whose info is blank. If `held` has no shards,
+ * `tensors` gets the same indices. */
 WSYNC_MUST_USE wsync_status shard_map_of_manifest(shard_map *self, const manifest *held,
                                                   wsync_error *error);
 
@@ -13,8 +14,8 @@ WSYNC_MUST_USE wsync_status shard_map_of_manifest(shard_map *self, const manifes
 WSYNC_MUST_USE wsync_status shard_map_holdings(const shard_map *self, size_t rank, manifest *held,
                                                wsync_error *error);
 
-/* Where to connect to a rank, for one who reached rank 0 at `first`. A card whose host is * means
- * rank 0's host, by whatever address that was reached. */
+/* Where to connect to a rank, for a consumer that reached rank 0 at `first`. If the rank's endpoint
+ * has the host *, the rank is on rank 0's host, so the host of `first` is used. */
 void shard_map_endpoint(const shard_map *self, size_t rank, const char *first,
                         char endpoint[SETTINGS_TEXT_BYTES]);
 
@@ -23,7 +24,7 @@ void shard_map_destroy(shard_map *self);
 
 /* Building, for decoders; the arguments may come from a peer. Each rank is followed by the classes
  * and entries of its catalog, unless it is `like` an earlier rank, and then by its regions. */
-WSYNC_MUST_USE wsync_status shard_map_add_rank(shard_map *self, shard_map_rank_info card,
+WSYNC_MUST_USE wsync_status shard_map_add_rank(shard_map *self, shard_map_rank_info info,
                                                span endpoint, uint32_t like, wsync_error *error);
 WSYNC_MUST_USE wsync_status shard_map_add_class(shard_map *self, wsync_dtype dtype, int ndim,
                                                 const int64_t *shape, wsync_error *error);

@@ -74,7 +74,7 @@ typedef struct shard_map {
     int64_t *dims;
     blob endpoints;
     size_t catalog_count, class_count, entry_count, dim_count, region_count;
-    size_t card_capacity, rank_capacity, catalog_capacity, class_capacity, entry_capacity,
+    size_t info_capacity, rank_capacity, catalog_capacity, class_capacity, entry_capacity,
         dim_capacity;
     struct partitions *partitions;
 } shard_map;

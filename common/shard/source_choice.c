@@ -52,7 +52,7 @@ static void find_hole(box *hole, region part, const cell *first, const cell *end
     }
 }
 
-/* Grows it along each axis, from the last, up to the nearest cell. */
+/* Grows the hole along each axis, from the last, until it meets a cell. */
 static void widen_hole(box *hole, region part, const cell *first, const cell *end) {
     region grown = {part.ndim, hole->offset, hole->shape};
     for (int axis = part.ndim - 1; axis >= 0; axis--) {
@@ -66,12 +66,12 @@ static void widen_hole(box *hole, region part, const cell *first, const cell *en
     }
 }
 
-static wsync_status refuse_gap(const shard_map *holders, const want *wanted, const cell *first,
+static wsync_status refuse_gap(const shard_map *map, const want *wanted, const cell *first,
                                const cell *end, wsync_error *error) {
     box hole = {0};
     find_hole(&hole, wanted->part, first, end);
     widen_hole(&hole, wanted->part, first, end);
-    wsync_view whole = manifest_view(&holders->tensors, wanted->tensor);
+    wsync_view whole = manifest_view(&map->tensors, wanted->tensor);
     return error_set(error, WSYNC_ERR_MISMATCH, "no producer rank holds %s of %.300s, which is %s",
                      region_describe((region){whole.ndim, hole.offset, hole.shape}).text,
                      whole.name, view_describe(&whole).text);
@@ -81,13 +81,13 @@ static wsync_status refuse_gap(const shard_map *holders, const want *wanted, con
 
 typedef struct search {
     source_choice *made;
-    const shard_map *holders;
+    const shard_map *map;
     const uint8_t *distances;
     size_t pieces;
 } search;
 
 static const cell_holder *choose_holder(const search *self, const cell *part) {
-    const cell_holder *best = self->holders->partitions->holders + part->first_holder;
+    const cell_holder *best = self->map->partitions->holders + part->first_holder;
     const cell_holder *end = best + part->holder_count;
     const piece_list *lists = self->made->lists;
     const uint8_t *distances = self->distances;
@@ -121,8 +121,8 @@ static wsync_status check_want(const manifest *tensors, const want *wanted, wsyn
 
 static wsync_status source_want(search *self, const want *wanted, uint32_t index,
                                 wsync_error *error) {
-    const manifest *tensors = &self->holders->tensors;
-    const partitions *divided = self->holders->partitions;
+    const manifest *tensors = &self->map->tensors;
+    const partitions *divided = self->map->partitions;
     TRY(check_want(tensors, wanted, error));
     const mention *mentions = divided->mentions + divided->first_mention[wanted->tensor];
     const cell *first = NULL;
@@ -146,15 +146,14 @@ static wsync_status source_want(search *self, const want *wanted, uint32_t index
                            mentions[holder->mention].entry, index, error));
         missing -= elements;
     }
-    return missing == 0 ? WSYNC_OK : refuse_gap(self->holders, wanted, first, end, error);
+    return missing == 0 ? WSYNC_OK : refuse_gap(self->map, wanted, first, end, error);
 }
 
-wsync_status source_choice_build(source_choice *self, const shard_map *holders, const want *wants,
+wsync_status source_choice_build(source_choice *self, const shard_map *map, const want *wants,
                                  size_t count, const uint8_t *distances, wsync_error *error) {
     self->rank_count = 0;
     size_t had = self->list_capacity;
-    if (!array_reserve(&self->lists, &self->list_capacity, holders->rank_count,
-                       sizeof(piece_list))) {
+    if (!array_reserve(&self->lists, &self->list_capacity, map->rank_count, sizeof(piece_list))) {
         return error_no_memory(error);
     }
     for (size_t rank = 0; rank < self->list_capacity; rank++) {
@@ -163,11 +162,11 @@ wsync_status source_choice_build(source_choice *self, const shard_map *holders, 
         }
         manifest_clear(&self->lists[rank].pieces);
     }
-    search work = {self, holders, distances, 0};
+    search work = {self, map, distances, 0};
     for (size_t i = 0; i < count; i++) {
         TRY(source_want(&work, &wants[i], (uint32_t)i, error));
     }
-    self->rank_count = holders->rank_count;
+    self->rank_count = map->rank_count;
     return WSYNC_OK;
 }
 

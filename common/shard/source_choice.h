@@ -8,7 +8,7 @@
 #define SOURCE_CHOICE_MAX_PIECES (1 << 25)
 
 typedef struct want {
-    uint32_t tensor; /* in shard map.tensors */
+    uint32_t tensor; /* in the shard map's `tensors` */
     region part;
 } want;
 
@@ -35,10 +35,11 @@ typedef struct source_choice {
 } source_choice;
 
 /* Gives every wanted element exactly one source, or fails with WSYNC_ERR_MISMATCH, naming a region
- * that nobody holds. Among replicas it takes the smallest distances[rank], and among those the rank
- * with the fewest bytes so far; the same arguments give the same lists. `distances` may be NULL if
- * all are equal. The result borrows nothing. A failure leaves no ranks. */
-WSYNC_MUST_USE wsync_status source_choice_build(source_choice *self, const shard_map *holders,
+ * that nobody holds. If several ranks hold a region, it takes the smallest distances[rank], and
+ * among those the rank with the fewest bytes so far; the same arguments give the same lists.
+ * `distances` may be NULL if all are equal. The result borrows nothing. A failure leaves no
+ * ranks. */
+WSYNC_MUST_USE wsync_status source_choice_build(source_choice *self, const shard_map *map,
                                                 const want *wants, size_t count,
                                                 const uint8_t *distances, wsync_error *error);
 void source_choice_destroy(source_choice *self);

@@ -18,14 +18,15 @@ static inline region blocks_region(const blocks *self) {
     return (region){self->ndim, self->offset, self->shape};
 }
 
-/* Whether a tensor that is held and sent as these two is quantised on the way. */
+/* Whether a tensor with the dtype `held` is quantised when it is sent as `sent`. */
 static inline bool blocks_are_made(wsync_dtype held, wsync_dtype sent) {
     return sent == WSYNC_FLOAT8_E4M3FN && held != sent;
 }
 
-/* All that have an element in the part. */
+/* The blocks that have an element in `part`. */
 blocks blocks_touched(region part);
-/* Those whose first element is in the part. Parts that tile a tensor share out its blocks so. */
+/* The blocks whose first element is in `part`. If parts cover a tensor without overlap, each block
+ * is so owned by exactly one of them. */
 blocks blocks_owned(region part);
 blocks blocks_of_shape(int ndim, const int64_t *shape);
 

@@ -1,5 +1,6 @@
-/* The names, dtypes and shapes of an update, in order, and where each tensor lies in its stream:
- * the bytes of all tensors, row-major, one after another, which chunks are cut from. */
+/* The names, dtypes and shapes of an update, in order, and where each tensor lies in its payload.
+ * The payload is the bytes of all tensors, row-major and one after another, and is cut into
+ * chunks. */
 #ifndef COMMON_TENSOR_MANIFEST_H
 #define COMMON_TENSOR_MANIFEST_H
 
@@ -19,7 +20,7 @@ typedef struct manifest_entry {
     uint32_t next_tied; /* from a holder, through every name tied to it, to NO_TENSOR */
     uint32_t next_part; /* from a name's first entry, through its other shards, to NO_TENSOR */
     bool is_shard;
-    uint64_t offset; /* in the stream */
+    uint64_t offset; /* in the payload */
     uint64_t bytes;
 } manifest_entry;
 

@@ -28,7 +28,8 @@ static const char *skip_set(const char *at) {
     return is_plain ? end : last != NULL ? last : at;
 }
 
-/* The literal part that the fewest other patterns have as their key, or nothing. */
+/* Chooses a pattern's key: the literal part of it that the fewest other patterns have as their key.
+ * Empty if it has no literal part. */
 static span choose_key(const name_filter *self, const char *pattern) {
     span best = {0};
     for (const char *at = pattern; *at != '\0'; at++) {
@@ -102,7 +103,8 @@ wsync_status name_filter_add_list(name_filter *self, const char *list, wsync_err
     return WSYNC_OK;
 }
 
-/* With `used`, it sets that for each pattern that matches, and gives false. */
+/* Whether a wildcard with this key matches the name. If `used` is given, it instead sets
+ * used[pattern] for every one that matches, and gives false. */
 static bool try_key(const name_filter *self, name_key key, const char *name, bool *used) {
     for (uint32_t next = key.count > 0 ? key.first : NO_TENSOR; next != NO_TENSOR;
          next = self->wildcards[next].next) {
@@ -146,7 +148,7 @@ static bool matches_any(const char *pattern, const manifest *tensors) {
 }
 
 const char *name_filter_unused(const name_filter *self, const manifest *tensors) {
-    /* It only saves time, so the answer is the same if there is no memory for it. */
+    /* `used` only saves time, so the answer is the same if it cannot be allocated. */
     bool *used = self->key_lengths != 0 ? calloc(self->patterns.count, sizeof(bool)) : NULL;
     for (size_t tensor = 0; used != NULL && tensor < tensors->count; tensor++) {
         (void)try_wildcards(self, manifest_name_span(tensors, tensor), used);

@@ -11,7 +11,7 @@ typedef struct name_wildcard {
 } name_wildcard;
 
 typedef struct name_key {
-    uint32_t first; /* wildcard */
+    uint32_t first; /* in `wildcards` */
     uint32_t count;
 } name_key;
 

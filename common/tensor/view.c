@@ -131,7 +131,8 @@ bool view_extent(const wsync_view *view, int64_t *low, int64_t *high) {
     return *low > -(INT64_C(1) << 60) && *high < INT64_C(1) << 60;
 }
 
-/* Safe if each stride steps over everything that the smaller ones reach. */
+/* Elements cannot overlap if each axis's stride exceeds the total reach of the axes with smaller
+ * strides. */
 bool view_overlaps_itself(const wsync_view *view) {
     if (strides_are_row_major(view->ndim, view->shape, view->strides)) {
         return false;

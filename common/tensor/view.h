@@ -8,7 +8,7 @@
 WSYNC_MUST_USE wsync_status view_check_shape(wsync_dtype dtype, int ndim, const int64_t *shape,
                                              uint64_t *bytes, wsync_error *error);
 
-/* Whether it says that it is anything but the whole of its tensor. */
+/* False if the view is the whole of its tensor. */
 bool view_is_shard(const wsync_view *view);
 /* Checks its dtype and shape, and that a shard lies within a valid whole. */
 WSYNC_MUST_USE wsync_status view_check_place(const wsync_view *view, wsync_error *error);

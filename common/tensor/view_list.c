@@ -4,7 +4,7 @@
 
 #include "common/tensor/view.h"
 
-/* The caller's release may have a larger struct. */
+/* A caller that was built against a newer release may have a larger struct. */
 static const wsync_view *view_at(const wsync_view *views, size_t index) {
     return (const wsync_view *)((const char *)views + index * views->struct_size);
 }
@@ -21,7 +21,8 @@ static bool same_elements(const wsync_view *a, const wsync_view *b) {
     return shapes_equal(a->ndim, a->strides, b->ndim, b->strides);
 }
 
-/* The first view of the same elements, by an open table of indices + 1 keyed by address. */
+/* Gives the first earlier view of the same elements, or NO_TENSOR. `buckets` is a hash table, keyed
+ * by address, of view indices plus 1. */
 static uint32_t find_holder(const wsync_view *views, size_t index, uint32_t *buckets, size_t mask) {
     const wsync_view *view = view_at(views, index);
     if (view->data == NULL) {

@@ -65,11 +65,11 @@ AVX2 COPY_INLINE void prefetch_ahead(const char *source) {
     __builtin_prefetch((const char *)((uintptr_t)source + PREFETCH_DISTANCE));
 }
 
-AVX2 COPY_INLINE void move_line(char *target, const char *source, bool stream) {
+AVX2 COPY_INLINE void move_line(char *target, const char *source, bool bypass_cache) {
     __m256i low = load(source);
     __m256i high = load(source + 32);
     prefetch_ahead(source);
-    if (stream) {
+    if (bypass_cache) {
         _mm256_stream_si256((__m256i *)target, low);
         _mm256_stream_si256((__m256i *)target + 1, high);
     } else {
@@ -78,9 +78,9 @@ AVX2 COPY_INLINE void move_line(char *target, const char *source, bool stream) {
     }
 }
 
-AVX2 static void move(char *target, const char *source, size_t size, bool stream) {
+AVX2 static void move(char *target, const char *source, size_t size, bool bypass_cache) {
     size_t done = 0;
-    if (stream) {
+    if (bypass_cache) {
         done = copy_min(-(uintptr_t)target % LINE, size);
         memcpy(target, source, done);
         for (; size - done >= LINE; done += LINE) {
@@ -107,8 +107,8 @@ AVX2 static uint64_t digest(const char *source, size_t size, uint64_t offset) {
 
 /* Stores keep to the target's cache lines and the digest to the tensor's words, so the digest runs
  * up to three bytes ahead. */
-AVX2 static uint64_t move_and_digest(char *target, const char *source, size_t size, bool stream,
-                                     uint64_t offset) {
+AVX2 static uint64_t move_and_digest(char *target, const char *source, size_t size,
+                                     bool bypass_cache, uint64_t offset) {
     size_t done = -(uintptr_t)target % LINE;
     size_t lead = -(offset + done) % 4;
     if (size < done + lead + LINE) {
@@ -124,7 +124,7 @@ AVX2 static uint64_t move_and_digest(char *target, const char *source, size_t si
     for (; size - done >= LINE + lead; done += LINE) {
         add_words(&lanes, load(source + done + lead));
         add_words(&lanes, load(source + done + lead + 32));
-        move_line(target + done, source + done, stream);
+        move_line(target + done, source + done, bypass_cache);
     }
     sum += sum_lanes(&lanes);
     if (done < size) {

@@ -6,11 +6,11 @@
 #include "kernels/copy.h"
 
 typedef struct copy_loops {
-    /* With `stream`, stores may bypass the cache, and are ordered only by `fence`. */
-    void (*move)(char *target, const char *source, size_t size, bool stream);
+    /* Stores that `bypass_cache` are ordered only by `fence`. */
+    void (*move)(char *target, const char *source, size_t size, bool bypass_cache);
     /* The digest of bytes that lie at `offset` in their tensor. */
     uint64_t (*digest)(const char *source, size_t size, uint64_t offset);
-    uint64_t (*move_and_digest)(char *target, const char *source, size_t size, bool stream,
+    uint64_t (*move_and_digest)(char *target, const char *source, size_t size, bool bypass_cache,
                                 uint64_t offset);
     /* Between two different float types. */
     void (*cast)(char *target, copy_type target_type, const char *source, copy_type source_type,
@@ -33,7 +33,7 @@ extern const copy_loops copy_portable_loops;
 /* NULL if this processor lacks AVX2. */
 const copy_loops *copy_avx2_loops(void);
 
-/* Members of those two. */
+/* The FP8 members of those two tables. */
 float fp8_portable_largest(const char *source, copy_type type, ptrdiff_t pitch, size_t rows,
                            size_t count);
 void fp8_portable_encode(char *target, const char *source, copy_type type, size_t count,

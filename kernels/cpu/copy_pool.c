@@ -29,10 +29,10 @@ enum {
 #define BATCH_OPEN 0x80000000U
 
 /* A word that threads wait on. Changing it needs a system call only if one has gone to sleep. */
-typedef struct watched_word {
+typedef struct futex_word {
     _Atomic uint32_t value;
     _Atomic uint32_t sleepers;
-} watched_word;
+} futex_word;
 
 struct copy_pool {
     unsigned threads_beside_peer;
@@ -48,8 +48,8 @@ struct copy_pool {
     const copy_launch *launch;
     _Atomic uint64_t next_tile;
     _Atomic bool stopping;
-    watched_word generation;
-    watched_word members;
+    futex_word generation;
+    futex_word members;
 };
 
 static int64_t nanoseconds(void) {
@@ -65,7 +65,7 @@ static void relax(void) {
 }
 
 /* Gives the new value. */
-static uint32_t await_change(watched_word *word, uint32_t old) {
+static uint32_t await_change(futex_word *word, uint32_t old) {
     int64_t spin_end = nanoseconds() + SPIN_NANOSECONDS;
     for (;;) {
         uint32_t value = atomic_load(&word->value);
@@ -82,7 +82,7 @@ static uint32_t await_change(watched_word *word, uint32_t old) {
     }
 }
 
-static void wake(watched_word *word, int threads) {
+static void wake(futex_word *word, int threads) {
     if (atomic_load(&word->sleepers) > 0) {
         syscall(SYS_futex, &word->value, FUTEX_WAKE_PRIVATE, threads, NULL, NULL, 0);
     }
@@ -94,7 +94,8 @@ static void run_tiles(const copy_launch *launch, uint64_t first, uint64_t end) {
     (launch->batch.fp8_tiles > 0 ? fp8_run_tiles : copy_run_tiles)(launch, loops, first, end);
 }
 
-/* Claims shrink as the batch runs out, so that all threads finish together. */
+/* Each thread takes a range of tiles at a time. The ranges shrink as the batch runs out, so that
+ * all threads finish together. */
 static void run_claims(void *context, unsigned worker) {
     (void)worker;
     copy_pool *pool = context;
@@ -130,9 +131,10 @@ static void *help(void *argument) {
             return NULL;
         }
         if (join_batch(pool)) {
-            /* The caller wakes one helper, and each passes it on. */
+            /* The caller wakes one helper, and each helper that wakes up wakes two more. */
             wake(&pool->generation, 2);
-            /* One that has finished may join the same batch again. */
+            /* A helper that has finished may join the same batch again, and then gets a new
+             * number. */
             unsigned worker = atomic_fetch_add(&pool->next_worker, 1);
             if (worker < pool->threads) {
                 pool->work(pool->context, worker);
@@ -159,7 +161,8 @@ static void start_helpers(copy_pool *pool) {
     pool->helpers_process = getpid();
 }
 
-/* Half of the cores for one end's share, and three quarters, to the nearest, for both ends'. */
+/* Half of the cores if `shares` is 1, for when the other end copies on this host's cores too. Three
+ * quarters, rounded to the nearest, if it is 2. */
 static unsigned automatic_threads(unsigned shares) {
     cpu_set_t set;
     /* This fails if there are more cores than the set can hold. */

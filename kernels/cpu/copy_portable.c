@@ -63,8 +63,8 @@ uint64_t copy_digest_elements(const char *source, size_t count, unsigned size, u
     }
 }
 
-static void move(char *target, const char *source, size_t size, bool stream) {
-    (void)stream;
+static void move(char *target, const char *source, size_t size, bool bypass_cache) {
+    (void)bypass_cache;
     memcpy(target, source, size);
 }
 
@@ -79,13 +79,13 @@ static uint64_t digest(const char *source, size_t size, uint64_t offset) {
 }
 
 /* In pieces, so that the digest reads from the cache. */
-static uint64_t move_and_digest(char *target, const char *source, size_t size, bool stream,
+static uint64_t move_and_digest(char *target, const char *source, size_t size, bool bypass_cache,
                                 uint64_t offset) {
     const size_t piece = 8192;
     uint64_t sum = 0;
     for (size_t done = 0; done < size; done += piece) {
         size_t length = copy_min(piece, size - done);
-        move(target + done, source + done, length, stream);
+        move(target + done, source + done, length, bypass_cache);
         sum += digest(source + done, length, offset + done);
     }
     return sum;
@@ -161,7 +161,7 @@ static void transpose(char *target, ptrdiff_t target_pitch, const char *source,
 }
 
 static void fence(void) {
-    /* Plain stores are ordered by whatever tells another process that they are done. */
+    /* Plain stores need no fence: whatever tells another process that they are done orders them. */
 }
 
 const copy_loops copy_portable_loops = {

@@ -6,10 +6,11 @@
 
 enum {
     PIECE_BYTES = 1024,
-    /* A smaller batch fits in the cache, and is written sooner through it. A larger one is
-     * streamed even into a ring: the reader's core would first have to give up each line. */
-    STREAMING_TILES = (1 << 20) / COPY_TILE_BYTES,
-    SHORTEST_STREAMED_LINE = 128
+    /* From this size on, a batch's stores bypass the cache. A smaller batch fits in the cache, and
+     * is written sooner through it. Bypassing pays even for a ring, whose cache lines the reader's
+     * core would first have to give up. */
+    UNCACHED_FROM_TILES = (1 << 20) / COPY_TILE_BYTES,
+    SHORTEST_UNCACHED_LINE = 128
 };
 
 /* One thread's work on one box. */
@@ -20,7 +21,7 @@ typedef struct box_run {
     unsigned source_size;
     unsigned target_size;
     bool casts;
-    bool stream;
+    bool bypass_cache;
     bool digests_source; /* without a cast, this serves both digests */
     bool digests_target;
     uint64_t source_sum;
@@ -40,13 +41,14 @@ static void write_values(const box_run *run, const char *values, copy_place at, 
     size_t bytes = count * size;
     char *target = pointer_to(at.target);
     bool store = run->box->head.store;
-    bool stream = run->stream && bytes >= SHORTEST_STREAMED_LINE;
+    bool bypass_cache = run->bypass_cache && bytes >= SHORTEST_UNCACHED_LINE;
     if (sum && store && step.target == size && step.position == 1) {
-        *sum += run->loops->move_and_digest(target, values, bytes, stream, at.position * size);
+        *sum +=
+            run->loops->move_and_digest(target, values, bytes, bypass_cache, at.position * size);
         return;
     }
     if (store && step.target == size) {
-        run->loops->move(target, values, bytes, stream);
+        run->loops->move(target, values, bytes, bypass_cache);
     } else if (store) {
         copy_elements(target, (ptrdiff_t)step.target, values, size, count, size);
     }
@@ -82,7 +84,8 @@ static void run_line(box_run *run, copy_place at, copy_place step, size_t count)
         run_piece(run, at, step, count);
         return;
     }
-    /* Pieces end on the target's cache lines, which streaming stores must fill whole. */
+    /* Pieces end on the target's cache lines, which stores that bypass the cache must fill
+     * whole. */
     size_t full = PIECE_BYTES / (run->casts ? 4 : run->source_size);
     size_t piece = full - at.target % 64 / run->target_size;
     for (size_t done = 0; done < count; done += piece, piece = full) {
@@ -108,7 +111,8 @@ static void run_transposed(box_run *run, copy_place corner, copy_tile tile) {
     run->loops->transpose(turned, pitch, pointer_to(corner.source), (ptrdiff_t)across.source,
                           tile.rows, tile.columns, size);
 
-    /* If positions follow the source, its digest is far cheaper before the turn than after. */
+    /* If positions run in the source's order, digesting is far cheaper before transposing than
+     * after. */
     bool digests_source = run->digests_source;
     if (digests_source && down.position == 1) {
         for (uint32_t column = 0; column < tile.columns; column++) {
@@ -160,7 +164,7 @@ static void run_box(const copy_launch *launch, const copy_loops *loops, const co
         .source_size = copy_type_size(head->source_type),
         .target_size = copy_type_size(head->target_type),
         .casts = casts,
-        .stream = launch->batch.tiles >= STREAMING_TILES,
+        .bypass_cache = launch->batch.tiles >= UNCACHED_FROM_TILES,
         .digests_source = wants_source || (wants_target && !casts),
         .digests_target = wants_target,
     };

@@ -1,5 +1,5 @@
-/* Applying changes on the CPU. Each one misses the cache, so the loop only keeps many misses under
- * way: AVX2 has no scatter, and none would be faster. */
+/* Applying changes on the CPU. Each change misses the cache, so speed depends only on how many
+ * misses are under way at once. Vector instructions would not help. */
 #include <stdatomic.h>
 
 #include "kernels/cpu/delta_loops.h"
@@ -57,32 +57,32 @@ static void apply_tile(const delta_changes *changes, const delta_target *target,
     }
 }
 
-typedef struct shared_patch {
-    const delta_patch *patch;
+typedef struct apply_job {
+    const delta_patch *delta;
     uint64_t tiles;
     _Atomic uint64_t next;
-} shared_patch;
+} apply_job;
 
 /* Here tiles are numbered through the targets, of which several may take the same run. */
 static void apply_claims(void *context, unsigned worker) {
     (void)worker;
-    shared_patch *job = context;
-    const delta_target *target = job->patch->targets;
+    apply_job *job = context;
+    const delta_target *target = job->delta->targets;
     uint64_t passed = 0;
     for (uint64_t first; (first = atomic_fetch_add(&job->next, CLAIM_TILES)) < job->tiles;) {
         for (uint64_t tile = first; tile < copy_min(first + CLAIM_TILES, job->tiles); tile++) {
             while (tile - passed >= delta_run_tiles(&target->run)) {
                 passed += delta_run_tiles(&target++->run);
             }
-            apply_tile(&job->patch->changes, target, tile - passed);
+            apply_tile(&job->delta->changes, target, tile - passed);
         }
     }
 }
 
-void delta_apply_on_cpu(const delta_patch *patch, copy_pool *pool) {
-    shared_patch job = {patch, 0, 0};
-    for (size_t i = 0; i < patch->target_count; i++) {
-        job.tiles += delta_run_tiles(&patch->targets[i].run);
+void delta_apply_on_cpu(const delta_patch *delta, copy_pool *pool) {
+    apply_job job = {delta, 0, 0};
+    for (size_t i = 0; i < delta->target_count; i++) {
+        job.tiles += delta_run_tiles(&delta->targets[i].run);
     }
     copy_pool_share(job.tiles > CLAIM_TILES ? pool : NULL, apply_claims, &job);
 }

@@ -10,8 +10,8 @@
 enum {
     STEP_WORDS = 64,
     PREFETCH_DISTANCE = 2048,
-    /* A step seldom has more changes, so writing this many positions always saves a branch that
-     * could not be predicted. */
+    /* A step seldom has more changes than this. Writing this many positions every time avoids a
+     * branch that could not be predicted. */
     USUAL_CHANGES = 4
 };
 

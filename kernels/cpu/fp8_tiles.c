@@ -1,5 +1,6 @@
 /* Walks a batch's FP8 tiles on one thread. Neighbouring blocks are taken together as a band, row by
- * row, since a block's own rows are too short for the prefetcher and for streaming stores. */
+ * row, since a block's own rows are too short for the prefetcher and for stores that bypass the
+ * cache. */
 #include <fenv.h>
 
 #include "kernels/cpu/copy_loops.h"
@@ -9,8 +10,8 @@
 enum {
     BAND_BLOCKS = 32,
     ROWS_MEASURED_TOGETHER = 8,
-    STREAMING_TILES = (1 << 20) / (FP8_BLOCK * FP8_BLOCK),
-    SHORTEST_STREAMED_LINE = 256,
+    UNCACHED_FROM_TILES = (1 << 20) / (FP8_BLOCK * FP8_BLOCK),
+    SHORTEST_UNCACHED_LINE = 256,
     FLUSH_SUBNORMALS = 0x8040 /* in MXCSR: results and operands */
 };
 
@@ -78,13 +79,14 @@ static uint64_t write_line(const band *self, const char *line, copy_place at, si
     const fp8_record *box = self->box;
     copy_place step = box->columns.step;
     bool digests = self->launch->digests && box->digest != COPY_NO_DIGEST;
-    bool stream = self->launch->batch.tiles >= STREAMING_TILES && count >= SHORTEST_STREAMED_LINE;
+    bool bypass_cache =
+        self->launch->batch.tiles >= UNCACHED_FROM_TILES && count >= SHORTEST_UNCACHED_LINE;
     char *target = pointer_to(at.target);
     if (step.target == 1 && digests && step.position == 1) {
-        return self->loops->move_and_digest(target, line, count, stream, at.position);
+        return self->loops->move_and_digest(target, line, count, bypass_cache, at.position);
     }
     if (step.target == 1) {
-        self->loops->move(target, line, count, stream);
+        self->loops->move(target, line, count, bypass_cache);
     } else if (box->store) {
         copy_elements(target, (ptrdiff_t)step.target, line, 1, count, 1);
     }

@@ -142,12 +142,12 @@ LOOP_INLINE void fold_line(const reduce_job *job, reduce_type type, reduce_opera
 }
 
 LOOP_INLINE void fold_lines(const reduce_job *given, reduce_type type, reduce_operator fold) {
-    const reduce_job job = *given; /* which no store can then be taken to change */
+    const reduce_job job = *given; /* a copy, so that the compiler need not reload it */
     size_t at = 0;
     size_t fetched = 0;
     for (; at + LINE_BYTES <= job.size; at += LINE_BYTES) {
         for (; fetched < at + PREFETCH_BYTES && fetched < job.size; fetched += LINE_BYTES) {
-            if (job.claim) {
+            if (job.prefetch_targets) {
                 for (int i = 0; i < job.target_count; i++) {
                     __builtin_prefetch(job.targets[i] + fetched, 1);
                 }

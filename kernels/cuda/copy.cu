@@ -10,7 +10,7 @@
 
 namespace {
 
-/* More would spill registers, and fewer slow the strided layouts by a fifth. */
+/* Per multiprocessor. More would spill registers, and fewer slow the strided layouts by a fifth. */
 constexpr int RESIDENT_BLOCKS = 4;
 constexpr uint64_t MOST_BLOCKS = 0x7FFFFFFF;
 

@@ -217,7 +217,8 @@ template <copy_type From, copy_type To> struct tile_copy {
         }
     }
 
-    /* If positions follow the source, its digest is cheaper before the turn than after. */
+    /* If positions run in the source's order, digesting is cheaper before transposing than
+     * after. */
     DEVICE void run_transposed(char *stage) {
         bool digest_early = digests.of_source && job.down.position == 1;
         fill_stage(stage, digest_early);

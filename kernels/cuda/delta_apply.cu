@@ -57,14 +57,14 @@ cudaError_t delta_load_apply() {
     return cudaFuncGetAttributes(&attributes, apply_kernel);
 }
 
-int delta_apply_on_cuda(const delta_patch *patch, void *stream) {
-    apply_arguments arguments = {patch->changes, {}};
+int delta_apply_on_cuda(const delta_patch *delta, void *stream) {
+    apply_arguments arguments = {delta->changes, {}};
     void *pointers[] = {&arguments};
     cudaError_t status = cudaSuccess;
-    for (size_t done = 0; done < patch->target_count && status == cudaSuccess;
+    for (size_t done = 0; done < delta->target_count && status == cudaSuccess;
          done += CARRIED_TARGETS) {
-        dim3 grid(0, unsigned(copy_min(patch->target_count - done, CARRIED_TARGETS)));
-        memcpy(arguments.targets, patch->targets + done, grid.y * sizeof(delta_target));
+        dim3 grid(0, unsigned(copy_min(delta->target_count - done, CARRIED_TARGETS)));
+        memcpy(arguments.targets, delta->targets + done, grid.y * sizeof(delta_target));
         for (unsigned i = 0; i < grid.y; i++) {
             grid.x = max(grid.x, unsigned(delta_run_tiles(&arguments.targets[i].run)));
         }

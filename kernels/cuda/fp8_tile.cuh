@@ -167,7 +167,7 @@ template <copy_type Type, fp8_access Access> struct fp8_block {
         }
     }
 
-    /* By every thread, and for every thread. Leaves the first rows in `values`. */
+    /* All threads call this, and all get the result. It leaves the first rows in `values`. */
     DEVICE float measure() {
         float largest = 0;
 #pragma unroll 1
@@ -195,7 +195,8 @@ template <copy_type Type, fp8_access Access> struct fp8_block {
     }
 
     DEVICE static group<1, FP8_GROUP> round_row(row_values row, float factor) {
-        /* Or the compiler would keep the floats that `measure` made, and run out of registers. */
+        /* Without this the compiler would keep the floats that `measure` made, and run out of
+         * registers. */
         for (part &packed : row.parts) {
             for (uint32_t &word : packed.words) {
                 asm volatile("" : "+r"(word));

@@ -14,13 +14,13 @@ using word64 = unsigned long long;
 constexpr unsigned LANE_THREADS = 512;
 constexpr unsigned TAGGED_THREADS = LANE_TAGGED_BYTES / sizeof(pack);
 constexpr unsigned PACKS_PER_LINE = 128 / sizeof(pack);
-/* Close to wrapping, so that every test and every job crosses the wrap at once. */
+/* The count starts just before it wraps round, so that every test covers the wrap. */
 constexpr uint32_t ROUND_ORIGIN = 0xFFFFFFF0U;
 constexpr word64 LANE_BUSY = 1ULL << 32;
 
 struct lane_state {
-    /* Written by each rank: its signature above its round. By the round's parity, since a rank may
-     * be one round ahead. */
+    /* Each rank posts its signature in the upper half of a word and its round in the lower. Odd and
+     * even rounds have separate words, since a rank may be one round ahead. */
     alignas(128) word64 flags[2][LANE_MAX_RANKS];
     alignas(128) word64 rounds; /* since ROUND_ORIGIN; LANE_BUSY while a kernel has the lane */
 };
@@ -46,8 +46,8 @@ template <typename T> __host__ LANE_INLINE T share_of(T packs, unsigned parts) {
     return (packs + parts * PACKS_PER_LINE - 1) / (parts * PACKS_PER_LINE) * PACKS_PER_LINE;
 }
 
-/* Gives the grid's size, and each lane's packs: at least `fewest`, so a small call has few lanes.
- */
+/* Gives the grid's size, and each lane's packs: at least `fewest`, so a small call has few
+ * lanes. */
 inline unsigned cut_into_lanes(const lane_group &group, uint64_t size, uint64_t fewest,
                                uint64_t *lane_packs) {
     uint64_t even = share_of(packs_in(size), group.count);
@@ -55,7 +55,7 @@ inline unsigned cut_into_lanes(const lane_group &group, uint64_t size, uint64_t 
     return size == 0 ? 1 : (unsigned)((packs_in(size) + *lane_packs - 1) / *lane_packs);
 }
 
-/* Past the first-level cache, which other ranks' writes do not reach. */
+/* Bypasses the first-level cache, which other ranks' writes do not update. */
 LANE_INLINE pack load_shared(const pack *source) {
     return __ldcg(source);
 }
@@ -80,14 +80,15 @@ static __device__ __noinline__ void store_bytes(char *target, unsigned size, pac
     }
 }
 
-/* A piece of the caller's tensor, as packs. It may be misaligned, and end inside its last pack. */
-struct tensor_piece {
+/* A segment of the caller's tensor, as packs. It may be misaligned, and end inside its last
+ * pack. */
+struct tensor_segment {
     char *data;
     uint32_t size;
     uint32_t whole; /* how many packs can be moved in one access each */
 
-    LANE_INLINE tensor_piece(const char *tensor, uint64_t tensor_size, uint64_t first_pack,
-                             uint32_t packs)
+    LANE_INLINE tensor_segment(const char *tensor, uint64_t tensor_size, uint64_t first_pack,
+                               uint32_t packs)
         : data(const_cast<char *>(tensor) + first_pack * sizeof(pack)),
           size(least<uint64_t>(packs * sizeof(pack), tensor_size - first_pack * sizeof(pack))),
           whole((uintptr_t)tensor % sizeof(pack) == 0 ? size / sizeof(pack) : 0) {
@@ -179,7 +180,7 @@ class lane {
     /* One round; false if the group has failed. If ORDERED, what any thread of the lane wrote
      * before is visible after, on every rank: the block's barriers extend one thread's release and
      * acquire to all. */
-    template <bool ORDERED = true> LANE_INLINE bool meet() {
+    template <bool ORDERED = true> LANE_INLINE bool wait_for_all() {
         round++;
         if (ORDERED) {
             __syncthreads();
@@ -238,7 +239,8 @@ class lane {
         return (pack *)((char *)(space(rank) + 1) + (blockIdx.x * 2 + parity) * group.half_bytes);
     }
 
-    /* Gives false. A trap would poison the process's whole context. */
+    /* Records the fault for the host, and gives false. A trap would leave the whole CUDA context
+     * unusable. */
     LANE_INLINE bool report(lane_fault fault, int failed_rank) const {
         if (atomicExch(&space(group.rank)->broken, 1) == 0) {
             *(volatile uint32_t *)&group.status->report = fault + 256 * failed_rank;

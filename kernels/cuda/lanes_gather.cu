@@ -54,7 +54,7 @@ LANE_INLINE void receive(const gather_arguments &given, const lane &self, uint64
                 place(call, group.ranks, rank_of(i), first + i % packs, value);
             });
     } else if (call.source != group.rank) {
-        tensor_piece output(call.output, call.size, first, packs);
+        tensor_segment output(call.output, call.size, first, packs);
         move_packs(
             packs, [&](uint32_t i) { return load_shared(self.incoming(call.source) + i); },
             [&](uint32_t i, pack value) { output.store(i, value); });
@@ -69,17 +69,17 @@ __global__ void __launch_bounds__(LANE_THREADS, 1)
     uint64_t end = least(first + given.lane_packs, packs_in(call.size));
     lane self(given.group, call.signature);
     /* Even an empty call has a round, which compares the signatures. */
-    bool healthy = self.enter() && (call.size > 0 || self.meet());
+    bool healthy = self.enter() && (call.size > 0 || self.wait_for_all());
     for (; healthy && first < end; first += most) {
         uint32_t packs = least<uint64_t>(most, end - first);
         if (call.source < 0 || call.source == given.group.rank) {
-            tensor_piece input(call.input, call.size, first, packs);
+            tensor_segment input(call.input, call.size, first, packs);
             pack *outgoing = self.outgoing();
             move_packs(
                 packs, [&](uint32_t i) { return input.load(i); },
                 [&](uint32_t i, pack value) { outgoing[i] = value; });
         }
-        healthy = self.meet();
+        healthy = self.wait_for_all();
         if (healthy) {
             receive(given, self, first, packs);
         }
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(LANE_THREADS, 1)
 
 struct place_arguments {
     lane_gather call;
-    const char *pieces;
+    const char *segments;
     uint64_t stride;
     uint64_t first;
     uint64_t packs;
@@ -98,8 +98,8 @@ struct place_arguments {
 __global__ void place_pieces(const __grid_constant__ place_arguments given) {
     uint64_t index = (uint64_t)blockIdx.x * blockDim.x + threadIdx.x;
     if (index < given.packs) {
-        const pack *piece = (const pack *)(given.pieces + blockIdx.y * given.stride);
-        place(given.call, (int)gridDim.y, (int)blockIdx.y, given.first + index, piece[index]);
+        const pack *segment = (const pack *)(given.segments + blockIdx.y * given.stride);
+        place(given.call, (int)gridDim.y, (int)blockIdx.y, given.first + index, segment[index]);
     }
 }
 
@@ -128,9 +128,9 @@ int lanes_gather(const lane_group *group, const lane_gather *call, void *stream)
                             (cudaStream_t)stream);
 }
 
-int lanes_place(const lane_gather *call, int ranks, const char *pieces, uint64_t stride,
+int lanes_place(const lane_gather *call, int ranks, const char *segments, uint64_t stride,
                 uint64_t start, uint64_t size, void *stream) {
-    place_arguments given = {*call, pieces, stride, start / sizeof(pack), packs_in(size)};
+    place_arguments given = {*call, segments, stride, start / sizeof(pack), packs_in(size)};
     dim3 blocks((unsigned)((given.packs + LANE_THREADS - 1) / LANE_THREADS), ranks);
     void *arguments[] = {&given};
     return cudaLaunchKernel((void *)place_pieces, blocks, LANE_THREADS, arguments, 0,

@@ -38,14 +38,14 @@ LANE_INLINE void fold_range(const reduce_arguments &given, uint32_t count, Sourc
 }
 
 /* A part of the tensor that fits in a half. */
-struct piece {
+struct segment {
     uint64_t first;
     uint32_t packs;
-    tensor_piece input;
-    tensor_piece output;
+    tensor_segment input;
+    tensor_segment output;
 };
 
-/* A piece, cut between the ranks. */
+/* A segment, cut between the ranks. */
 struct slices {
     uint32_t stride;
     uint32_t own_first;
@@ -65,8 +65,8 @@ struct slices {
     }
 };
 
-/* Calls `step` for each piece of the block's lane while it succeeds; then spoils the output, so
- * that a caller who never asks cannot take it for a result. */
+/* Calls `step` for each segment of the block's lane. After a failure it fills the output with ones,
+ * so that a caller who never checks cannot mistake it for a result. */
 template <typename Step>
 LANE_INLINE void each_piece(const reduce_arguments &given, bool healthy, uint32_t most, Step step) {
     const lane_reduce &call = given.call;
@@ -74,10 +74,10 @@ LANE_INLINE void each_piece(const reduce_arguments &given, bool healthy, uint32_
     uint64_t end = least(first + given.lane_packs, packs_in(call.size));
     for (; first < end; first += most) {
         uint32_t packs = least<uint64_t>(most, end - first);
-        piece part = {first,
-                      packs,
-                      {call.input, call.size, first, packs},
-                      {call.output, call.size, first, packs}};
+        segment part = {first,
+                        packs,
+                        {call.input, call.size, first, packs},
+                        {call.output, call.size, first, packs}};
         healthy = healthy && step(part);
         for (uint32_t i = threadIdx.x; !healthy && i < packs; i += blockDim.x) {
             part.output.store(i, {~0U, ~0U, ~0U, ~0U});
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(TAGGED_THREADS)
     bool active = first + threadIdx.x < packs_in(call.size);
     pack own = {};
     if (active) {
-        own = tensor_piece(call.input, call.size, first, TAGGED_THREADS).load(threadIdx.x);
+        own = tensor_segment(call.input, call.size, first, TAGGED_THREADS).load(threadIdx.x);
     }
     lane self(group, call.signature);
     bool healthy = self.enter();
@@ -159,10 +159,10 @@ __global__ void __launch_bounds__(TAGGED_THREADS)
         }
     }
     /* The round orders nothing here: it compares the signatures, and keeps the ranks in step. */
-    healthy = healthy && self.meet<false>();
+    healthy = healthy && self.wait_for_all<false>();
     if (active) {
         healthy = healthy && take_tagged(group, self, slot, values);
-        tensor_piece(call.output, call.size, first, TAGGED_THREADS)
+        tensor_segment(call.output, call.size, first, TAGGED_THREADS)
             .store(threadIdx.x, healthy ? fold_packs<TYPE>(values, group.ranks, call.fold)
                                         : pack{~0U, ~0U, ~0U, ~0U});
     }
@@ -173,30 +173,31 @@ template <reduce_type TYPE, int MOST>
 __global__ void __launch_bounds__(LANE_THREADS, 1)
     one_shot(const __grid_constant__ reduce_arguments given) {
     lane self(given.group, given.call.signature);
-    each_piece(given, self.enter(), given.group.half_bytes / sizeof(pack), [&](const piece &part) {
-        pack *outgoing = self.outgoing();
-        move_packs(
-            part.packs, [&](uint32_t i) { return part.input.load(i); },
-            [&](uint32_t i, pack value) { outgoing[i] = value; });
-        if (!self.meet()) {
-            return false;
-        }
-        fold_range<TYPE, MOST>(
-            given, part.packs, [&](int rank) { return self.incoming(rank); },
-            [&](uint32_t i, pack value) { part.output.store(i, value); });
-        return true;
-    });
+    each_piece(given, self.enter(), given.group.half_bytes / sizeof(pack),
+               [&](const segment &part) {
+                   pack *outgoing = self.outgoing();
+                   move_packs(
+                       part.packs, [&](uint32_t i) { return part.input.load(i); },
+                       [&](uint32_t i, pack value) { outgoing[i] = value; });
+                   if (!self.wait_for_all()) {
+                       return false;
+                   }
+                   fold_range<TYPE, MOST>(
+                       given, part.packs, [&](int rank) { return self.incoming(rank); },
+                       [&](uint32_t i, pack value) { part.output.store(i, value); });
+                   return true;
+               });
     self.leave();
 }
 
 /* Shows that every rank's kernel has begun. Whatever wrote the inputs ended before that, so this
  * needs no fence, which would cost more than the round itself. */
 LANE_INLINE bool await_inputs(lane &self) {
-    return self.meet<false>();
+    return self.wait_for_all<false>();
 }
 
 /* Copies in what other ranks will reduce; and this rank's slice too unless it is whole packs. */
-LANE_INLINE void stage_slices(const lane &self, const piece &part, const slices &cut) {
+LANE_INLINE void stage_slices(const lane &self, const segment &part, const slices &cut) {
     pack *outgoing = self.outgoing();
     bool all = part.input.whole < part.packs;
     move_packs(
@@ -213,11 +214,11 @@ __global__ void __launch_bounds__(LANE_THREADS, 1)
     lane self(group, given.call.signature);
     bool healthy = self.enter() && (staged || await_inputs(self));
     uint32_t most = group.half_bytes / sizeof(pack) * (staged ? 1 : group.ranks);
-    each_piece(given, healthy, most, [&](const piece &part) {
+    each_piece(given, healthy, most, [&](const segment &part) {
         slices cut(group, part.packs);
         if (staged) {
             stage_slices(self, part, cut);
-            if (!self.meet()) {
+            if (!self.wait_for_all()) {
                 return false;
             }
         }
@@ -233,7 +234,7 @@ __global__ void __launch_bounds__(LANE_THREADS, 1)
             outgoing[i] = value;
             part.output.store(cut.own_first + i, value);
         });
-        if (!self.meet()) {
+        if (!self.wait_for_all()) {
             return false;
         }
         move_packs(
@@ -257,7 +258,7 @@ __global__ void __launch_bounds__(LANE_THREADS, 1)
     const lane_reduce &call = given.call;
     lane self(group, call.signature);
     bool healthy = self.enter() && await_inputs(self);
-    each_piece(given, healthy, LARGEST_PIECE, [&](const piece &part) {
+    each_piece(given, healthy, LARGEST_PIECE, [&](const segment &part) {
         slices cut(group, part.packs);
         uint64_t first = part.first + cut.own_first;
         fold_range<TYPE, MOST>(
@@ -271,7 +272,7 @@ __global__ void __launch_bounds__(LANE_THREADS, 1)
                     }
                 }
             });
-        return self.meet();
+        return self.wait_for_all();
     });
     self.leave();
 }

@@ -1,9 +1,9 @@
 /* What a producer, a consumer and a group share: opening, closing, and waiting without the GIL.
  *
  * Python holds a handle, by `with handle:`, for the whole of an operation, which may be many calls.
- * A second holder gets an error. Closing a held handle cancels its wait, and the holder then closes
- * it on leaving. So it is while any thread reads memory that the handle has lent it. In a
- * forked child every use is an error, and closing touches nothing. */
+ * A second thread that tries gets an error. Closing a held handle cancels its wait, and the real
+ * close happens when the hold ends. A close is put off likewise while any thread reads memory that
+ * the handle has lent it. In a forked child every use is an error, and closing touches nothing. */
 #ifndef PYTHON_EXTENSION_HANDLE_H
 #define PYTHON_EXTENSION_HANDLE_H
 
@@ -23,7 +23,7 @@ typedef struct handle {
     const handle_kind *kind;
     void *pointer; /* the library's handle; NULL once closed */
     wsync_settings *settings;
-    unsigned forks; /* how many lay behind the process that opened it */
+    unsigned forks; /* the count of forks when it was opened; it differs in a child */
     bool held;
     bool closing;
     unsigned long borrower; /* the thread that reads the library's memory between calls, or 0 */
@@ -50,7 +50,7 @@ bool handle_check(const handle *self);
  * The end of a loan completes a close that waited for it. */
 void handle_lend(handle *self, bool is_lent);
 
-/* Replaces what is kept. */
+/* Replaces `kept`. */
 void handle_keep(handle *self, PyObject *object);
 
 /* Around a call of the library: the first releases the GIL, and the second takes it back. */

@@ -1,10 +1,13 @@
-/* Modules, dicts and tensors are remembered by address alone, so whatever the program drops is
- * freed at once. That is safe because facts are checked from the root down: each proves that the
- * object which a later one speaks of is alive. If another object has taken its address, that one is
- * in the tree, so it is the one to use now. */
+/* The cache is a list of facts about the tree, such as "this dict has this item". It remembers
+ * modules, dicts and tensors by address alone, so whatever the program drops is freed at once. That
+ * is safe because facts are checked from the root down, and each proves that the object of a later
+ * one is alive. If another object has taken that address, it is in the tree, so it is the one to
+ * use now. */
 #include "python/extension/module_cache.h"
 
 #include <dlfcn.h>
+
+#include "common/base/memory.h"
 
 enum {
     LOOKAHEAD = 24
@@ -35,8 +38,8 @@ typedef struct module_cache {
     PyObject ob_base;
     facts structure;
     facts persistence;
-    facts hooks;       /* of state_dict; `structure` vouches for their modules */
-    facts tensors;     /* only their values count; `structure` vouches for them */
+    facts hooks;       /* of state_dict; valid only if `structure` holds */
+    facts tensors;     /* only `value` is used; valid only if `structure` holds */
     uint64_t verified; /* what `changes` was when `structure` last held; 0 for never */
 } module_cache;
 
@@ -53,7 +56,7 @@ static struct {
 static int count_change(int event, PyObject *dict, PyObject *key, PyObject *value) {
     (void)event;
     (void)dict;
-    /* train() and eval() come between any two updates. */
+    /* train() and eval() are called between any two updates, and do not count as a change. */
     changes += key != keys.training || !value || !PyBool_Check(value);
     return 0;
 }
@@ -83,15 +86,9 @@ static void module_cache_dealloc(PyObject *object) {
 }
 
 static bool remember(facts *known, fact item) {
-    if (known->count == known->capacity) {
-        size_t capacity = 2 * known->capacity + 64;
-        fact *grown = realloc(known->items, capacity * sizeof *grown);
-        if (!grown) {
-            PyErr_NoMemory();
-            return false;
-        }
-        known->items = grown;
-        known->capacity = capacity;
+    if (!array_reserve(&known->items, &known->capacity, known->count + 1, sizeof item)) {
+        PyErr_NoMemory();
+        return false;
     }
     Py_XINCREF(item.key);
     known->items[known->count++] = item;
@@ -144,7 +141,8 @@ static bool remember_members(module_cache *self, PyObject *dict, PyObject *trans
     return ok;
 }
 
-/* An attribute that is added may replace state_dict. A hook that replaces another has a new key. */
+/* The size of the module's __dict__ is remembered, since a new attribute may override state_dict.
+ * Comparing the hooks' items is enough, since a hook that replaces another has a new key. */
 static bool remember_hooks(module_cache *self, PyObject *state) {
     bool ok = remember_size(&self->structure, state);
     PyObject *names[] = {keys.hooks, keys.pre_hooks};

@@ -72,7 +72,7 @@ static PyObject *seconds_of(PyObject *Py_UNUSED(module), PyObject *duration) {
     if (!text) {
         return NULL;
     }
-    /* Any duration would do that may be as short as 0. */
+    /* The text is parsed as accept_timeout, since that setting allows durations down to 0. */
     settings parsed = {0};
     wsync_error error = WSYNC_ERROR_INIT;
     if (setting_parse(settings_find("accept_timeout"), text, &parsed, &error) != WSYNC_OK) {

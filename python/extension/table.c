@@ -218,7 +218,8 @@ static bool row_matches(const table *self, size_t row, PyObject *name, PyObject 
            tensor_holds_its_values(tensor, origin->kind, &layout);
 }
 
-/* After a training step none of this is in the cache, and the misses cost more than the work. */
+/* After a training step a tensor's metadata is not in the CPU's cache, and the misses cost more
+ * than checking it. */
 static void prefetch_row(PyObject *tensor, const table_origin *origin, bool counts) {
     __builtin_prefetch(tensor);
     __builtin_prefetch(origin->hints.layout);
@@ -231,8 +232,8 @@ static void prefetch_row(PyObject *tensor, const table_origin *origin, bool coun
     }
 }
 
-/* Gives what keeps the row's memory alive. Asking a tensor for its storage takes longer than all
- * the rest, so that is done only when the one that it had is gone. */
+/* Gives the object that keeps the row's memory alive. Asking a tensor for its storage takes longer
+ * than the rest of the row's check, so that is done only if the remembered one is gone. */
 static PyObject *hold_row(table *self, size_t row, PyObject *tensor) {
     table_origin *origin = &self->origins[row];
     if (origin->kind == TENSOR_CAPSULE || (origin->kind == TENSOR_NUMPY && !self->writable)) {
@@ -311,8 +312,8 @@ static PyObject *table_renewals(PyObject *object, PyObject *Py_UNUSED(arguments)
     return PyLong_FromUnsignedLongLong(((table *)object)->renewals);
 }
 
-/* A storage that is held can still be resized, which frees its memory. A tensor that is merely
- * given another storage leaves the old one as it was. */
+/* Whether the row's memory was freed although its storage is held, which resizing the storage does.
+ * A tensor that is merely given another storage leaves the old one as it was. */
 static bool was_freed(const table *self, size_t row, PyObject *tensor) {
     const table_origin *origin = &self->origins[row];
     tensor_layout layout;

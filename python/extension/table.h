@@ -15,7 +15,7 @@ typedef struct table_origin {
     bool is_shard;
     bool counts_changes;
     PyObject *memory;   /* a weak reference to its tensor_origin; NULL until it is first held */
-    const void *nearby; /* where that was, as a hint for the cache */
+    const void *nearby; /* its last address, only for prefetching */
     tensor_hints hints;
 } table_origin;
 

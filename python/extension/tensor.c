@@ -177,7 +177,8 @@ static bool read_torch(PyObject *name, PyObject *object, tensor_layout *layout) 
     if (torch_exchange->dltensor_from_py_object_no_sync(object, &tensor) == 0) {
         return read_dlpack(name, &tensor, layout);
     }
-    /* DLPack lacks its dtype, say. The slow way finds out, and the error then names the tensor. */
+    /* This fails for a dtype that DLPack lacks, for example. The slow way finds the reason, and its
+     * error names the tensor. */
     PyErr_Clear();
     return read_torch_by_methods(name, object, layout);
 }
@@ -235,8 +236,9 @@ bool tensor_holds_its_values(PyObject *object, tensor_kind kind, const tensor_la
     if (kind != TENSOR_TORCH) {
         return true;
     }
-    /* Asking costs more than all the rest, and only two kinds of tensor can be lazy: a complex one,
-     * and the imaginary part of one, whose strides are all even. */
+    /* Asking PyTorch costs more than the rest of a tensor's checks, so ask only about the two kinds
+     * that can be lazy: a complex tensor, and the imaginary part of one, whose strides are all
+     * even. */
     bool is_complex = layout->dtype == WSYNC_COMPLEX64;
     for (int32_t i = layout->ndim - 1; !is_complex && i >= 0; i--) {
         if (layout->strides[i] & 1) {
@@ -341,7 +343,8 @@ int64_t tensor_change_count(PyObject *object) {
     return count;
 }
 
-/* The second two are fields of a TensorImpl. Were they to move, the hints would only be lost. */
+/* `storage` and `change_count` are read from fields of a TensorImpl. If PyTorch moves those fields,
+ * only the prefetching is lost. */
 tensor_hints tensor_hints_of(PyObject *object) {
     PyObject *address =
         tensor_kind_of(object) == TENSOR_TORCH ? PyObject_GetAttr(object, attributes.cdata) : NULL;

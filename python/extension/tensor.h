@@ -45,9 +45,11 @@ bool tensor_holds_its_values(PyObject *object, tensor_kind kind, const tensor_la
 bool tensor_is_ordinary(PyObject *name, PyObject *object, wsync_device gpu, tensor_layout *layout,
                         wsync_view *view, wsync_stream *stream);
 
-/* What keeps its memory alive, even if it is later given other memory. */
+/* An object that keeps the tensor's memory alive, even if the tensor is later given other
+ * memory. */
 PyObject *tensor_owner(PyObject *object);
-/* What dies no later than its memory is freed: that, or the array that a NumPy view is of. */
+/* An object that dies no later than the memory is freed: its tensor_owner, or for a NumPy view the
+ * array that it is a view of. */
 PyObject *tensor_origin(PyObject *object);
 
 /* Whether a storage of PyTorch's has memory at that address. Leaves no exception. */
@@ -65,7 +67,7 @@ PyObject *tensor_describe(const wsync_view *view);
 /* Reads a tuple of at most WSYNC_MAX_DIMS ints. */
 bool tensor_read_sizes(PyObject *tuple, int64_t *sizes, int32_t *count);
 
-/* Where PyTorch keeps what it knows of a tensor. They are only hints for the cache. */
+/* The addresses of a tensor's metadata inside PyTorch. They are only prefetched, never read. */
 typedef struct tensor_hints {
     const char *layout;
     const char *storage;

@@ -82,11 +82,11 @@ class Run:
 def await_status(start, condition):
     deadline = time.monotonic() + PATIENCE
     while True:
-        survey = json.loads(start("status", "--json", "--timeout", PATIENCE).finish().output)
-        consumers = {each["name"]: each for each in survey["consumers"]}
+        status = json.loads(start("status", "--json", "--timeout", PATIENCE).finish().output)
+        consumers = {each["name"]: each for each in status["consumers"]}
         if condition(consumers):
-            return survey, consumers
-        assert time.monotonic() < deadline, survey
+            return status, consumers
+        assert time.monotonic() < deadline, status
         time.sleep(0.05)
 
 

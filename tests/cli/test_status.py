@@ -14,8 +14,8 @@ def test_status_names_the_consumer_that_fell_behind_in_every_format(start, model
     sleeper = start("consume", "--output", "b.safetensors", "--updates", 0, "--name", AWKWARD)
     flags = "--watch", "--json", "--timeout", 2, "--accept-timeout", 60, "--accept-grace", 60
     producer = start("produce", "--model", tmp_path / "later.safetensors", *flags)
-    survey, consumers = await_status(start, lambda seen: len(seen) == 2)
-    assert survey["version"] is None
+    status, consumers = await_status(start, lambda seen: len(seen) == 2)
+    assert status["version"] is None
     assert {
         (each["state"], each["version"], each["lag_versions"]) for each in consumers.values()
     } == {("empty", None, 0)}
@@ -25,9 +25,9 @@ def test_status_names_the_consumer_that_fell_behind_in_every_format(start, model
     sleeper.process.send_signal(signal.SIGSTOP)
     save_file(weights(2), tmp_path / "later.safetensors")
     assert producer.next_result()["version"] == 2
-    survey, consumers = await_status(start, lambda seen: seen["steady"]["version"] == 2)
+    status, consumers = await_status(start, lambda seen: seen["steady"]["version"] == 2)
     steady, behind = consumers["steady"], consumers[AWKWARD]
-    assert (survey["version"], survey["versions_published"]) == (2, 2)
+    assert (status["version"], status["versions_published"]) == (2, 2)
     assert (steady["state"], steady["transport"], steady["lag_versions"]) == ("ready", "shm", 0)
     assert steady["last_error"] is None
     assert (behind["connection"], behind["version"], behind["lag_versions"]) == ("silent", 1, 1)

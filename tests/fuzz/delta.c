@@ -1,4 +1,4 @@
-/* The input is a count of runs, two bytes for each, and a patch of that chunk; or, if the count's
+/* The input is a count of runs, two bytes for each, and a delta of that chunk; or, if the count's
  * top bit is set, the planes of one block, which are packed here, since few changes to a frame get
  * past zstd. Whatever is accepted must apply within its runs, and survive being encoded again. */
 #include <zstd.h>
@@ -26,11 +26,11 @@ static uint64_t lay_out(delta_layout *layout, const uint8_t *data) {
     return size;
 }
 
-static size_t pack(char *patch, size_t room, const delta_layout *layout, span planes) {
+static size_t pack(char *delta, size_t room, const delta_layout *layout, span planes) {
     size_t packed =
-        ZSTD_compress(patch + HEADER_BYTES, room - HEADER_BYTES, planes.data, planes.size, -5);
+        ZSTD_compress(delta + HEADER_BYTES, room - HEADER_BYTES, planes.data, planes.size, -5);
     REQUIRE(!ZSTD_isError(packed));
-    memcpy(patch, (uint32_t[]){(uint32_t)layout->tiles, (uint32_t)packed, 0}, HEADER_BYTES);
+    memcpy(delta, (uint32_t[]){(uint32_t)layout->tiles, (uint32_t)packed, 0}, HEADER_BYTES);
     return HEADER_BYTES + packed;
 }
 
@@ -50,11 +50,11 @@ static uint64_t apply(const delta_layout *layout, delta_changes changes) {
 static void check(const delta_layout *layout, delta_changes changes, uint64_t size) {
     uint64_t hash = apply(layout, changes);
     uint64_t room = 2 * size + 1024;
-    char *patch = malloc(room);
-    REQUIRE(delta_encode(&codec, layout, changes, NULL, patch, room, &size, NULL) == WSYNC_OK);
-    REQUIRE(delta_decode(&codec, layout, (span){patch, size}, NULL, changes, NULL) == WSYNC_OK);
+    char *delta = malloc(room);
+    REQUIRE(delta_encode(&codec, layout, changes, NULL, delta, room, &size, NULL) == WSYNC_OK);
+    REQUIRE(delta_decode(&codec, layout, (span){delta, size}, NULL, changes, NULL) == WSYNC_OK);
     REQUIRE(apply(layout, changes) == hash);
-    free(patch);
+    free(delta);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -65,14 +65,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         return 0;
     }
     uint64_t chunk_bytes = lay_out(&layout, data + 1);
-    span patch = {(const char *)data + start, size - start};
-    size_t room = HEADER_BYTES + ZSTD_compressBound(patch.size);
+    span delta = {(const char *)data + start, size - start};
+    size_t room = HEADER_BYTES + ZSTD_compressBound(delta.size);
     char *packed = malloc(room);
     if (data[0] >> 7) {
-        patch = (span){packed, pack(packed, room, &layout, patch)};
+        delta = (span){packed, pack(packed, room, &layout, delta)};
     }
     delta_changes changes = {malloc(layout.tiles * sizeof(uint16_t)), malloc(chunk_bytes)};
-    wsync_status status = delta_decode(&codec, &layout, patch, NULL, changes, NULL);
+    wsync_status status = delta_decode(&codec, &layout, delta, NULL, changes, NULL);
     REQUIRE(status == WSYNC_OK || status == WSYNC_ERR_CORRUPT);
     if (status == WSYNC_OK) {
         check(&layout, changes, chunk_bytes);

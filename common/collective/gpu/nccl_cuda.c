@@ -120,7 +120,7 @@ static wsync_status finish(cuda_scope *scope, int result, wsync_error *error) {
     if (!is_failure(result)) {
         return WSYNC_OK;
     }
-    /* A connection that breaks gives any of these, by where it was in its work. */
+    /* A broken connection gives any of these, depending on what NCCL was doing. */
     bool may_be_remote = result == RESULT_SYSTEM_ERROR || result == RESULT_INTERNAL_ERROR ||
                          result == RESULT_REMOTE_ERROR;
     wsync_status status = may_be_remote ? WSYNC_ERR_TRANSPORT : WSYNC_ERR_DEVICE;
@@ -172,7 +172,8 @@ static int make_call(void *handle, const nccl_call *call, wsync_stream stream) {
     }
 }
 
-/* The group is ended whatever happens, or it would swallow this thread's later calls. */
+/* NCCL's group is ended after a failure too, or this thread's later calls would become part of it
+ * and never run. */
 static int make_calls(void *handle, const nccl_call *calls, size_t count, wsync_stream stream) {
     int result = library.start_group();
     if (is_failure(result)) {

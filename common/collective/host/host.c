@@ -73,7 +73,7 @@ static void fold(host_collectives *self, const segment *part, uint64_t offset, u
                       .target_count = target_count,
                       .sources = self->sources,
                       .targets = self->targets,
-                      .claim = target_count > 1,
+                      .prefetch_targets = target_count > 1,
                       .size = size};
     call_reduce_type(part->call->dtype, &job.type);
     reduce_on_cpu(&job, self->path);

@@ -17,7 +17,7 @@ enum {
     MOST_RANKS = 32
 };
 
-static pthread_barrier_t *meeting;
+static pthread_barrier_t *barrier;
 
 void team_fail(const char *file, int line, int rank, const char *format, ...) {
     char text[1400];
@@ -25,7 +25,8 @@ void team_fail(const char *file, int line, int rank, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    /* Check keeps only one message, and the first failure may not be the telling one. */
+    /* Check keeps only one message, and the first failure may not be the one that shows the
+     * cause. */
     fprintf(stderr, "%s:%d: rank %d: %s\n", file, line, rank, text);
     ck_abort_msg("%s:%d: rank %d: %s", file, line, rank, text);
     abort();
@@ -53,7 +54,7 @@ wsync_settings *team_settings(member *self) {
 
 void team_meet(member *self) {
     (void)self;
-    pthread_barrier_wait(meeting);
+    pthread_barrier_wait(barrier);
 }
 
 static void *run_member(void *context) {
@@ -136,10 +137,10 @@ void team_run(team plan) {
     pthread_barrierattr_t shared;
     pthread_barrierattr_init(&shared);
     pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-    meeting =
-        mmap(NULL, sizeof *meeting, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    ck_assert(meeting != MAP_FAILED && plan.ranks <= MOST_RANKS);
-    pthread_barrier_init(meeting, &shared, (unsigned)plan.ranks);
+    barrier =
+        mmap(NULL, sizeof *barrier, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    ck_assert(barrier != MAP_FAILED && plan.ranks <= MOST_RANKS);
+    pthread_barrier_init(barrier, &shared, (unsigned)plan.ranks);
 
     member members[MOST_RANKS];
     for (int rank = 0; rank < plan.ranks; rank++) {
@@ -154,7 +155,7 @@ void team_run(team plan) {
     } else {
         run_processes(members, &plan);
     }
-    munmap(meeting, sizeof *meeting);
+    munmap(barrier, sizeof *barrier);
 }
 
 int team_free_port(void) {

@@ -42,7 +42,7 @@ void team_run(team plan);
 /* The settings that the team opens with, for the caller to change and destroy. */
 wsync_settings *team_settings(member *self);
 
-/* A meeting of all ranks that does not use the group. */
+/* A barrier for all ranks that does not use the group. */
 void team_meet(member *self);
 
 /* A free TCP port on the loopback address. */

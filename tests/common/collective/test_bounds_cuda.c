@@ -5,7 +5,7 @@
 #include "common/device/cuda_context.h"
 #include "tests/common/collective/team.h"
 
-/* From under one pack to several pieces of the workspace. */
+/* From under one pack to several segments of the workspace. */
 static const int64_t counts[] = {1, 7, 4099, 70001, 2200003};
 
 static int32_t value_of(int rank, int64_t index) {

@@ -171,7 +171,7 @@ static void stall(member *self) {
            "%s: %s", wsync_status_name(status), self->error.message);
     team_meet(self);
     while (wsync_group_synchronize(self->group, self->stream, NULL) == WSYNC_OK) {
-        clock_sleep(MILLISECOND); /* until the news reaches the late rank */
+        clock_sleep(MILLISECOND); /* until the late rank hears of it */
     }
     expect(reduce(self, 1000) != WSYNC_OK, "a late call succeeded");
 }
@@ -287,7 +287,8 @@ START_TEST(a_forked_child_is_refused_and_does_no_harm) {
 }
 END_TEST
 
-/* Rank 0 holds the lock of rank 1's thread, so that rank 1 comes before the news does. */
+/* Rank 0 holds the lock of rank 1's thread, so that rank 1 arrives before it hears of the failure.
+ */
 static void come_too_late(member *self) {
     static event_loop *late;
     if (self->rank == 1) {

@@ -136,7 +136,7 @@ static void reopen(member *self) {
     for (uint64_t round = 0; round < 12; round++) {
         expect_ok(OPEN("timeout", "40s"));
         use(self, round);
-        /* So that the others knock while the old group still listens, or before the new one
+        /* So that the others connect while the old group still listens, or before the new one
          * does. */
         clock_sleep(round % 6 == (uint64_t)self->rank ? 30 * MILLISECOND : 0);
         use_and_close(self, round);

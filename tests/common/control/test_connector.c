@@ -129,7 +129,8 @@ START_TEST(messages_of_any_number_of_frames_arrive_whole_both_ways) {
 }
 END_TEST
 
-/* Greets the first connection as a peer with another security mechanism, and does not hang up. */
+/* Greets the first connection as a peer with another security mechanism, and does not disconnect.
+ */
 static void greet_wrongly(void *stranger) {
     static const char greeting[64] = "\xff\0\0\0\0\0\0\0\0\x7f\x03\0PLAIN";
     char id[16];

@@ -1,4 +1,4 @@
-/* Patches: round trips, sizes, the documented format, and damage. */
+/* Deltas: round trips, sizes, the documented format, and damage. */
 #include <stdlib.h>
 #include <zstd.h>
 
@@ -11,14 +11,14 @@ static delta_codec codec;
 static blob encode(const chunk_pair *pair, copy_pool *pool) {
     uint64_t room = 2 * pair->size + 100;
     uint64_t size = 0;
-    char *patch = malloc(room);
+    char *delta = malloc(room);
     assert_ok(
-        delta_encode(&codec, &pair->layout, pair->expected, pool, patch, room, &size, &error));
+        delta_encode(&codec, &pair->layout, pair->expected, pool, delta, room, &size, &error));
     ck_assert_uint_gt(size, 0);
-    return (blob){patch, size, room};
+    return (blob){delta, size, room};
 }
 
-START_TEST(a_patch_decodes_to_its_changes_however_many_threads_made_it) {
+START_TEST(a_delta_decodes_to_its_changes_however_many_threads_made_it) {
     copy_pool *pool = copy_pool_create(3);
     for (uint64_t seed = 0; seed < 20; seed++) {
         uint64_t state = seed;
@@ -40,23 +40,23 @@ START_TEST(a_patch_decodes_to_its_changes_however_many_threads_made_it) {
 }
 END_TEST
 
-START_TEST(a_patch_that_does_not_fit_is_not_written) {
+START_TEST(a_delta_that_does_not_fit_is_not_written) {
     chunk_pair pair = chunk_pair_drift(&(uint64_t){1}, 2, 100000, 20);
-    blob patch = encode(&pair, NULL);
+    blob delta = encode(&pair, NULL);
     uint64_t size = 1;
-    assert_ok(delta_encode(&codec, &pair.layout, pair.expected, NULL, NULL, patch.size - 1, &size,
+    assert_ok(delta_encode(&codec, &pair.layout, pair.expected, NULL, NULL, delta.size - 1, &size,
                            &error));
     ck_assert_uint_eq(size, 0);
-    blob_destroy(&patch);
+    blob_destroy(&delta);
     chunk_pair_destroy(&pair);
 }
 END_TEST
 
 START_TEST(two_percent_of_small_steps_take_under_one_and_a_half_percent) {
     chunk_pair pair = chunk_pair_drift(&(uint64_t){1}, 2, 2 << 20, 20);
-    blob patch = encode(&pair, NULL);
-    ck_assert_uint_le(patch.size, pair.size * 15 / 1000);
-    blob_destroy(&patch);
+    blob delta = encode(&pair, NULL);
+    ck_assert_uint_le(delta.size, pair.size * 15 / 1000);
+    blob_destroy(&delta);
     chunk_pair_destroy(&pair);
 }
 END_TEST
@@ -73,7 +73,7 @@ typedef struct handmade {
 
 #define EXAMPLE                                                                                    \
     { 2, 0, 0xff, 0xff, 5, 37, 0, 1, 2, 3, 0, 0 }
-static const handmade handmade_patches[] = {
+static const handmade handmade_deltas[] = {
     {2, 3, 12, EXAMPLE, 0, NULL},
     {2, 3, 12, EXAMPLE, -1, "ends early"},
     {2, 3, 12, EXAMPLE, 1, "after its last block"},
@@ -91,17 +91,17 @@ static const handmade handmade_patches[] = {
 };
 
 START_TEST(the_documented_example_decodes_and_each_misfit_is_named) {
-    const handmade *row = &handmade_patches[_i];
-    char patch[128] = "";
-    size_t packed = ZSTD_compress(patch + 12, 100, row->plain, row->plain_size, 1);
-    memcpy(patch, (uint32_t[]){row->tiles, (uint32_t)packed, row->dense_bytes}, 12);
-    memcpy(patch + 12 + packed, "abc", 4);
+    const handmade *row = &handmade_deltas[_i];
+    char delta[128] = "";
+    size_t packed = ZSTD_compress(delta + 12, 100, row->plain, row->plain_size, 1);
+    memcpy(delta, (uint32_t[]){row->tiles, (uint32_t)packed, row->dense_bytes}, 12);
+    memcpy(delta + 12 + packed, "abc", 4);
     delta_layout layout = {
         .runs = (delta_run[]){{0, 600, 0, 2}, {608, 3, 1, 1}}, .count = 2, .tiles = 2};
     uint16_t counts[2];
     uint16_t words[312];
     wsync_status status =
-        delta_decode(&codec, &layout, (span){patch, 15 + packed + (size_t)row->extra}, NULL,
+        delta_decode(&codec, &layout, (span){delta, 15 + packed + (size_t)row->extra}, NULL,
                      (delta_changes){counts, (char *)words}, &error);
     if (row->problem != NULL) {
         assert_fails(status, WSYNC_ERR_CORRUPT, row->problem);
@@ -124,17 +124,17 @@ static size_t mutate(char *bytes, size_t size, uint64_t *state) {
 }
 
 /* The frame's checksum would stop nearly all other damage before the planes are read. */
-static size_t mutate_within_frame(char *patch, uint64_t *state) {
+static size_t mutate_within_frame(char *delta, uint64_t *state) {
     static char plain[1 << 20];
     static char dense[1 << 20];
     uint32_t header[3];
-    memcpy(header, patch, sizeof(header));
-    size_t size = ZSTD_decompress(plain, sizeof(plain), patch + 12, header[1]);
-    memcpy(dense, patch + 12 + header[1], header[2]);
+    memcpy(header, delta, sizeof(header));
+    size_t size = ZSTD_decompress(plain, sizeof(plain), delta + 12, header[1]);
+    memcpy(dense, delta + 12 + header[1], header[2]);
     size = mutate(plain, size, state);
-    header[1] = (uint32_t)ZSTD_compress(patch + 12, ZSTD_compressBound(size), plain, size, -5);
-    memcpy(patch, header, sizeof(header));
-    memcpy(patch + 12 + header[1], dense, header[2]);
+    header[1] = (uint32_t)ZSTD_compress(delta + 12, ZSTD_compressBound(size), plain, size, -5);
+    memcpy(delta, header, sizeof(header));
+    memcpy(delta + 12 + header[1], dense, header[2]);
     return 12 + (size_t)header[1] + header[2];
 }
 
@@ -156,7 +156,7 @@ static bool stays_within_runs(const chunk_pair *pair, delta_changes found) {
     return is_within;
 }
 
-START_TEST(a_damaged_patch_is_refused_or_stays_within_its_tiles) {
+START_TEST(a_damaged_delta_is_refused_or_stays_within_its_tiles) {
     size_t outcomes[2] = {0};
     bool is_safe = true;
     for (uint64_t seed = 0; seed < 40; seed++) {
@@ -192,12 +192,12 @@ static void destroy_codec(void) {
 }
 
 void add_tests(Suite *suite) {
-    TCase *tests = suite_case(suite, "patch");
+    TCase *tests = suite_case(suite, "delta");
     tcase_add_checked_fixture(tests, NULL, destroy_codec);
-    tcase_add_test(tests, a_patch_decodes_to_its_changes_however_many_threads_made_it);
-    tcase_add_test(tests, a_patch_that_does_not_fit_is_not_written);
+    tcase_add_test(tests, a_delta_decodes_to_its_changes_however_many_threads_made_it);
+    tcase_add_test(tests, a_delta_that_does_not_fit_is_not_written);
     tcase_add_test(tests, two_percent_of_small_steps_take_under_one_and_a_half_percent);
     tcase_add_loop_test(tests, the_documented_example_decodes_and_each_misfit_is_named, 0,
-                        COUNT_OF(handmade_patches));
-    tcase_add_test(tests, a_damaged_patch_is_refused_or_stays_within_its_tiles);
+                        COUNT_OF(handmade_deltas));
+    tcase_add_test(tests, a_damaged_delta_is_refused_or_stays_within_its_tiles);
 }

@@ -7,7 +7,7 @@
 enum {
     SEEDS = 2000,
     LONGEST = 9,
-    ROOM = 1024, /* elements, for a tensor or for the packed bytes */
+    ROOM = 1024, /* elements, for a tensor or for the payload */
     UNWRITTEN = -1
 };
 

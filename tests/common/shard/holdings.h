@@ -13,7 +13,7 @@
 void hold(manifest *held, const char *name, const int64_t *whole, region part);
 void hold_tied(manifest *held, const char *name, uint32_t holder);
 
-/* As a rank group would. Rank r's card has the host r + 1 and the endpoint "rank-r", and if r is
+/* As a rank group would. Rank r's info has the host r + 1 and the endpoint "rank-r", and if r is
  * odd, a GPU whose UUID is all r. */
 blob holdings_encode(const manifest *held, size_t ranks);
 wsync_status holdings_decode(shard_map *made, const manifest *held, size_t ranks,

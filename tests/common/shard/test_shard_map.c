@@ -82,17 +82,17 @@ START_TEST(a_tie_counts_only_if_every_holder_has_it) {
 }
 END_TEST
 
-/* The other rank has no head, and a part of the embedding that is a replica or else its own. */
+/* The other rank has no head, and a part of the embedding that is a duplicate or else its own. */
 START_TEST(a_tie_counts_only_if_both_names_cover_the_same_regions) {
     int lister = _i % 2;
-    bool is_replica = _i >= 2;
+    bool is_duplicate = _i >= 2;
     hold(&held[lister], "embed", SHAPE(4, 4), BLOCK(0, 2, 0, 4));
     hold_tied(&held[lister], "head", 0);
     hold(&held[1 - lister], "embed", SHAPE(4, 4),
-         is_replica ? BLOCK(0, 2, 0, 4) : BLOCK(2, 4, 0, 4));
+         is_duplicate ? BLOCK(0, 2, 0, 4) : BLOCK(2, 4, 0, 4));
     assert_ok(holdings_decode(&made, held, 2, &error));
     assert_holdings_come_back(2);
-    ck_assert_uint_eq(made.tensors.entries[1].holder, is_replica ? 0 : 1);
+    ck_assert_uint_eq(made.tensors.entries[1].holder, is_duplicate ? 0 : 1);
 }
 END_TEST
 
@@ -162,14 +162,14 @@ START_TEST(a_further_rank_costs_the_same_however_many_tensors_there_are) {
 END_TEST
 
 START_TEST(a_card_on_any_address_means_the_host_of_rank_0) {
-    const char *const cards[] = {"tcp://*:5000", "tcp://*:41000", "tcp://127.0.0.2:42000"};
-    const char *const expected[] = {"tcp://[::1]:5000", "tcp://[::1]:41000", cards[2]};
-    for (size_t rank = 0; rank < COUNT_OF(cards); rank++) {
-        assert_ok(shard_map_add_rank(&made, (shard_map_rank_info){0}, span_of_text(cards[rank]),
+    const char *const endpoints[] = {"tcp://*:5000", "tcp://*:41000", "tcp://127.0.0.2:42000"};
+    const char *const expected[] = {"tcp://[::1]:5000", "tcp://[::1]:41000", endpoints[2]};
+    for (size_t rank = 0; rank < COUNT_OF(endpoints); rank++) {
+        assert_ok(shard_map_add_rank(&made, (shard_map_rank_info){0}, span_of_text(endpoints[rank]),
                                      NO_RANK, &error));
     }
     assert_ok(shard_map_finish(&made, &error));
-    for (size_t rank = 0; rank < COUNT_OF(cards); rank++) {
+    for (size_t rank = 0; rank < COUNT_OF(endpoints); rank++) {
         char endpoint[SETTINGS_TEXT_BYTES];
         shard_map_endpoint(&made, rank, expected[0], endpoint);
         ck_assert_str_eq(endpoint, expected[rank]);

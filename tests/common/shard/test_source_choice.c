@@ -33,7 +33,7 @@ START_TEST(a_column_slice_comes_from_every_rank_that_has_rows) {
 }
 END_TEST
 
-START_TEST(the_nearest_replicas_share_the_bytes) {
+START_TEST(the_nearest_holders_share_the_bytes) {
     want wants[12];
     region whole = BLOCK(0, 4, 0, 4);
     for (uint32_t i = 0; i < COUNT_OF(wants); i++) {
@@ -95,10 +95,10 @@ START_TEST(a_want_must_be_a_possible_part_of_its_tensor) {
 END_TEST
 
 void add_tests(Suite *suite) {
-    TCase *tests = suite_case(suite, "sourcing");
+    TCase *tests = suite_case(suite, "source choice");
     tcase_add_checked_fixture(tests, NULL, clean_up);
     tcase_add_test(tests, a_column_slice_comes_from_every_rank_that_has_rows);
-    tcase_add_test(tests, the_nearest_replicas_share_the_bytes);
+    tcase_add_test(tests, the_nearest_holders_share_the_bytes);
     tcase_add_test(tests, a_gap_is_named_only_if_it_is_wanted);
     tcase_add_test(tests, a_want_must_be_a_possible_part_of_its_tensor);
 }
