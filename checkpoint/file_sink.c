@@ -10,7 +10,7 @@
 #include "checkpoint/file.h"
 #include "checkpoint/safetensors.h"
 #include "common/tensor/view.h"
-#include "consumer/output/pieces.h"
+#include "consumer/byte_reading.h"
 
 enum {
     COPY_BYTES = 1 << 20,
@@ -251,7 +251,7 @@ static wsync_status receive(file_writer *self, wsync_error *error) {
     }
     TRY(atomic_file_begin(&sink->file, error));
     TRY(lay_out(self, error));
-    TRY(update_read_pieces(self->update, write_piece, self, error));
+    TRY(update_read_bytes(self->update, write_piece, self, error));
     /* Empty tensors at the end of an iterator's update have no bytes, so nothing has placed
      * them. */
     TRY(place_new_tensors(self, error));

@@ -9,7 +9,7 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/settings/settings.h"
-#include "consumer/output/pieces.h"
+#include "consumer/byte_reading.h"
 
 #define REOFFER_POLL_SECONDS 0.05
 

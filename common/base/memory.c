@@ -38,6 +38,17 @@ bool blob_assign(blob *self, span bytes) {
     return blob_append(self, bytes.data, bytes.size);
 }
 
+bool blob_set_bit(blob *self, size_t index) {
+    size_t size = LARGER(self->size, index / 8 + 1);
+    if (!array_reserve(&self->data, &self->capacity, size, 1)) {
+        return false;
+    }
+    memset(self->data + self->size, 0, size - self->size);
+    self->size = size;
+    ((uint8_t *)self->data)[index / 8] |= (uint8_t)(1U << index % 8);
+    return true;
+}
+
 void blob_destroy(blob *self) {
     free(self->data);
     *self = (blob){0};

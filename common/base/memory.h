@@ -55,6 +55,8 @@ static inline span blob_span(const blob *self) {
 /* These give false, and change nothing, when memory runs out. */
 bool blob_append(blob *self, const void *data, size_t size);
 bool blob_assign(blob *self, span bytes);
+/* Sets bit index % 8 of byte index / 8, and adds zero bytes up to that one. */
+bool blob_set_bit(blob *self, size_t index);
 void blob_destroy(blob *self);
 
 /* Makes room for `needed` items in the malloc'd array whose pointer is at `array`. */

@@ -24,6 +24,11 @@ void digests_reset(digests *self);
 /* Makes there be at least `count`; new ones are zero. */
 WSYNC_MUST_USE wsync_status digests_extend(digests *self, size_t count, wsync_error *error);
 
+/* After digests_merge: adds sum number `from` to number `to`. */
+static inline void digests_add(digests *self, size_t to, size_t from) {
+    self->sums[to] += self->sums[from];
+}
+
 /* Whether digests_on_gpu must move them, and so needs a fetch and a merge first. */
 bool digests_outgrow_gpu(const digests *self);
 

@@ -51,6 +51,10 @@ void plan_runner_release(plan_runner *self);
 WSYNC_MUST_USE wsync_status plan_runner_use(plan_runner *self, wsync_device gpu,
                                             wsync_stream stream, wsync_error *error);
 
+/* It no longer holds, and must be built again. Its memory is kept. */
+static inline void kept_plan_forget(kept_plan *self) {
+    self->is_built = false;
+}
 void kept_plan_destroy(kept_plan *self);
 /* Builds the plan of a whole update, by calling `add` for each name in each chunk of the ring.
  * With no ring, there is one chunk. */

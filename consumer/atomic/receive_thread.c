@@ -4,11 +4,9 @@
 
 #include "common/base/log.h"
 #include "common/base/thread.h"
-#include "consumer/output/pieces.h"
-#include "consumer/transfer/reading.h"
 
-/* Long enough for a bind that follows the open, and shorter than a producer's usual
- * accept_grace. */
+/* Long enough for a bind that follows the open, and shorter than a producer's usual accept_grace.
+ */
 #define TIME_TO_BIND (500 * MILLISECOND)
 
 static void lock(receive_thread *self) {
@@ -19,8 +17,9 @@ static void unlock(receive_thread *self) {
     pthread_mutex_unlock(&self->lock);
 }
 
-void receive_thread_wake(receive_thread *self) {
+static void wake_and_unlock(receive_thread *self) {
     pthread_cond_broadcast(&self->changed);
+    unlock(self);
 }
 
 /* With the lock held. */
@@ -29,66 +28,46 @@ static void sleep_until(receive_thread *self, int64_t time) {
     (void)pthread_cond_timedwait(&self->changed, &self->lock, &limit);
 }
 
-static void target_spec_destroy(target_spec *self) {
-    view_list_destroy(&self->destinations);
-    name_filter_destroy(&self->selection);
-    *self = (target_spec){0};
+/* ---- On the thread ---- */
+
+/* With the lock held, which keeps the engine from taking the spare meanwhile. */
+static void free_memory_if_asked(receive_thread *self) {
+    if (self->must_free_memory) {
+        spare_writer_free_memory(&self->writer, self->owner.holder == OWNER_NOBODY &&
+                                                    !update_id_is_set(self->owner.staged));
+        self->must_free_memory = false;
+        pthread_cond_broadcast(&self->changed);
+    }
 }
 
-/* ---- The worker ---- */
-
-/* With the lock held, which keeps the engine from its turn. */
-static void release_if_asked(receive_thread *self) {
-    if (!self->must_release) {
-        return;
-    }
-    (void)!wsync_consumer_release(self->inner, NULL);
-    if (self->spare_owner.holder == TURN_NOBODY && !update_id_is_set(self->spare_owner.staged)) {
-        /* The engine declined them, and later partial updates would build on them. */
-        if (spare_has_news(&self->spare)) {
-            receive_thread_mark_dirty(self);
-        }
-        receive_thread_note_new_memory(self);
-        spare_release(&self->spare);
-        self->is_laid_out = false;
-    }
-    self->must_release = false;
-    receive_thread_wake(self);
-}
-
-/* False if the worker must stop. */
-static bool await_turn(receive_thread *self, const offer *offered) {
+/* Waits until the thread owns the spare. False if it must stop instead. */
+static bool await_spare(receive_thread *self) {
+    const offer *offered = &self->writer.input->offer;
     lock(self);
     while (!self->must_stop && clock_now() < self->starts_at) {
-        release_if_asked(self);
+        free_memory_if_asked(self);
         sleep_until(self, self->starts_at);
     }
-    spare_owner_ask(&self->spare_owner, (update_id){offered->epoch, offered->update}, clock_now());
-    while (!self->must_stop && self->spare_owner.holder != TURN_WORKER) {
-        release_if_asked(self);
-        int64_t due = spare_owner_tick(&self->spare_owner, clock_now());
-        if (self->spare_owner.holder != TURN_WORKER) {
+    spare_owner_ask(&self->owner, (update_id){offered->epoch, offered->update}, clock_now());
+    while (!self->must_stop && self->owner.holder != OWNER_THREAD) {
+        free_memory_if_asked(self);
+        int64_t due = spare_owner_tick(&self->owner, clock_now());
+        if (self->owner.holder != OWNER_THREAD) {
             sleep_until(self, due);
         }
     }
-    if (self->has_next_target_spec) {
-        target_spec_destroy(&self->wanted);
-        self->wanted = self->next_target_spec;
-        self->next_target_spec = (target_spec){0};
-        self->has_next_target_spec = self->is_laid_out = false;
-    }
-    self->is_laid_out &= self->gpu == self->next_gpu;
-    self->gpu = self->next_gpu;
-    bool has_turn = !self->must_stop;
-    receive_thread_wake(self);
-    unlock(self);
-    return has_turn;
+    spare_writer_set_target(&self->writer, self->has_next_target ? &self->next_target : NULL,
+                            self->next_gpu);
+    self->has_next_target = false;
+    bool owns_spare = !self->must_stop;
+    wake_and_unlock(self);
+    return owns_spare;
 }
 
 /* `failure` is optional, and is kept for the engine's next poll. */
-static void end_turn(receive_thread *self, fill_result result, const wsync_error *failure) {
+static void end_fill(receive_thread *self, fill_result result, const wsync_error *failure) {
     lock(self);
-    spare_owner_fill(&self->spare_owner, result, clock_now());
+    spare_owner_fill(&self->owner, result, clock_now());
     self->progress = (wsync_progress){.struct_size = sizeof(wsync_progress)};
     if (failure != NULL) {
         self->failure = *failure;
@@ -99,42 +78,37 @@ static void end_turn(receive_thread *self, fill_result result, const wsync_error
     event_loop_wake_from_any_thread(self->engine);
 }
 
-/* Between the grant and its confirmation, so that a poll after the publish finds the version. */
-static wsync_status install(void *context, wsync_error *error) {
-    receive_thread *self = context;
-    const wsync_update *update = &self->inner->update;
-    TRY(spare_record(&self->spare, &update->offer, update->tensors, error));
-    self->spare.transport = self->inner->transport;
-    end_turn(self, FILL_COMPLETE, NULL);
+/* Before the producer is told, so that a poll that follows its publish finds the version. */
+static wsync_status note_staged(void *context, wsync_error *error) {
+    (void)error;
+    end_fill(context, FILL_COMPLETE, NULL);
     return WSYNC_OK;
 }
 
-static bool may_mend(wsync_status status) {
+/* Whether the next update may well succeed, so that the engine need not hear of this failure. */
+static bool is_transient(wsync_status status) {
     return status == WSYNC_ERR_PEER || status == WSYNC_ERR_ABORTED || status == WSYNC_ERR_TIMEOUT ||
            status == WSYNC_ERR_CANCELLED;
 }
 
-static void stage(receive_thread *self, wsync_update *update) {
-    if (reading_check(update, NULL) != WSYNC_OK) {
-        end_turn(self, FILL_UNTOUCHED, NULL); /* it was withdrawn while the engine had the spare */
+static void fill(receive_thread *self) {
+    /* The offer may have been withdrawn while the engine had the spare. */
+    if (reader_check_open(&self->writer.reader, NULL) != WSYNC_OK) {
+        end_fill(self, FILL_UNTOUCHED, NULL);
         return;
     }
     wsync_error error = WSYNC_ERROR_INIT;
-    wsync_status status = receive_thread_fill(self, update, &error);
-    if (status == WSYNC_OK) {
-        status = update_commit_through(update, install, self, &error);
+    bool is_whole = false;
+    wsync_status status =
+        spare_writer_fill(&self->writer, (reader_hook){note_staged, self}, &is_whole, &error);
+    if (status != WSYNC_OK) {
+        error_add_context(&error, "version %" PRId64 " was not staged",
+                          self->writer.input->offer.version);
+        log_write(status == WSYNC_ERR_CANCELLED ? WSYNC_LOG_DEBUG : WSYNC_LOG_WARNING, "%s",
+                  error.message);
+        end_fill(self, is_whole ? FILL_UNTOUCHED : FILL_DIRTY,
+                 is_transient(status) ? NULL : &error);
     }
-    if (status == WSYNC_OK) {
-        return;
-    }
-    error_add_context(&error, "version %" PRId64 " was not staged", update->offer.version);
-    bool is_whole = wsync_consumer_state(self->inner, NULL) == WSYNC_READY;
-    if (!is_whole) {
-        spare_forget(&self->spare);
-    }
-    log_write(status == WSYNC_ERR_CANCELLED ? WSYNC_LOG_DEBUG : WSYNC_LOG_WARNING, "%s",
-              error.message);
-    end_turn(self, is_whole ? FILL_UNTOUCHED : FILL_DIRTY, may_mend(status) ? NULL : &error);
 }
 
 /* Such as a wrong key, which fails every poll until the producer changes. */
@@ -151,31 +125,31 @@ static void note_refusal(receive_thread *self, const wsync_error *cause, wsync_e
 
 static bool goes_on(receive_thread *self) {
     lock(self);
-    release_if_asked(self);
+    free_memory_if_asked(self);
     bool must_stop = self->must_stop;
     unlock(self);
     return !must_stop;
 }
 
-static void *work(void *context) {
+static void *run(void *context) {
     receive_thread *self = context;
     wsync_error refusal = WSYNC_ERROR_INIT;
     while (goes_on(self)) {
-        wsync_update *update = NULL;
+        bool is_offered = false;
         wsync_error error = WSYNC_ERROR_INIT;
         wsync_status status =
-            wsync_consumer_poll(self->inner, clock_seconds(WAITER_INTERVAL), &update, &error);
-        if (!may_mend(status) && status != WSYNC_OK) {
+            reader_poll(&self->writer.reader, WAITER_INTERVAL, &is_offered, &error);
+        if (!is_transient(status) && status != WSYNC_OK) {
             note_refusal(self, &error, &refusal);
-        } else if (update != NULL && await_turn(self, &update->offer)) {
+        } else if (is_offered && await_spare(self)) {
             refusal.status = WSYNC_OK;
-            stage(self, update);
+            fill(self);
         }
     }
     return NULL;
 }
 
-/* The engine's observer must be called on the engine's thread. */
+/* Keeps the progress for the engine's poll, since its observer must be called on its own thread. */
 static bool observe(void *context, const wsync_progress *progress) {
     receive_thread *self = context;
     lock(self);
@@ -195,14 +169,14 @@ wsync_status receive_thread_start(receive_thread *self, const wsync_settings *ch
     pthread_condattr_destroy(&monotonic);
     pthread_mutex_init(&self->lock, NULL);
     self->engine = &engine->event_loop;
-    self->spare_owner.longest_hold = engine->values.timeout;
+    self->owner = (spare_owner){.longest_hold = engine->values.timeout};
     self->next_gpu = engine->gpu;
-    /* A rank of a replica may have no room for the whole tensors. */
+    /* A rank of a replica may have no room for the whole tensors, so it waits to be told. */
     self->starts_at = engine->values.world_size > 1 ? INT64_MAX : clock_now() + TIME_TO_BIND;
     self->failure = (wsync_error)WSYNC_ERROR_INIT;
     self->progress.struct_size = sizeof(wsync_progress);
-    TRY(consumer_open_inner(chosen, observe, self, &self->inner, error));
-    if (!thread_start(&self->thread, work, self)) {
+    TRY(spare_writer_open(&self->writer, chosen, observe, self, error));
+    if (!thread_start(&self->thread, run, self)) {
         return error_from_errno(error, "cannot start the thread that stages updates");
     }
     self->is_running = true;
@@ -216,59 +190,90 @@ void receive_thread_destroy(receive_thread *self) {
     if (self->is_running) {
         lock(self);
         self->must_stop = true;
-        receive_thread_wake(self);
-        unlock(self);
-        wsync_consumer_cancel(self->inner);
+        wake_and_unlock(self);
+        event_loop_cancel(&self->writer.resources.event_loop);
         pthread_join(self->thread, NULL);
     }
-    wsync_device gpu = self->inner != NULL ? self->inner->resources.gpu : WSYNC_CPU;
-    wsync_consumer_close(self->inner);
-    if (self->stream != NULL) {
-        device_gpus()->stream_destroy(gpu, self->stream);
-    }
-    spare_release(&self->spare);
-    target_spec_destroy(&self->wanted);
-    target_spec_destroy(&self->next_target_spec);
+    spare_writer_destroy(&self->writer);
+    engine_target_destroy(&self->next_target);
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);
 }
 
-static wsync_status copy_target_spec(target_spec *made, const binding *bound,
-                                     const name_filter *selection, wsync_error *error) {
-    made->flags = bound->flags;
-    for (size_t i = 0; i < selection->patterns.count; i++) {
-        TRY(name_filter_add(&made->selection, span_of_text(manifest_name(&selection->patterns, i)),
-                            error));
-    }
-    return view_list_create(&made->destinations, bound->list.views, bound->list.described.count,
-                            true, error);
-}
-
-wsync_status receive_thread_set_target(receive_thread *self, const binding *bound,
-                                       const name_filter *selection, wsync_error *error) {
-    target_spec made = {0};
-    wsync_status status = copy_target_spec(&made, bound, selection, error);
-    if (status == WSYNC_OK) {
-        lock(self);
-        target_spec replaced = self->next_target_spec;
-        self->next_target_spec = made;
-        self->has_next_target_spec = true;
-        unlock(self);
+wsync_status receive_thread_set_target(receive_thread *self, const target *wanted, wsync_device gpu,
+                                       wsync_error *error) {
+    engine_target made = {0};
+    wsync_status status = wanted != NULL ? engine_target_copy(&made, wanted, error) : WSYNC_OK;
+    lock(self);
+    if (wanted != NULL && status == WSYNC_OK) {
+        engine_target replaced = self->next_target;
+        self->next_target = made;
+        self->has_next_target = true;
         made = replaced;
     }
-    target_spec_destroy(&made);
+    self->next_gpu = gpu;
+    unlock(self);
+    engine_target_destroy(&made);
     return status;
 }
 
-void receive_thread_release(receive_thread *self) {
+void receive_thread_allow_start(receive_thread *self) {
     lock(self);
-    self->must_release = true;
-    receive_thread_wake(self);
-    int64_t deadline = clock_now() + self->spare_owner.longest_hold;
-    while (self->must_release && self->spare_owner.holder != TURN_WORKER &&
-           clock_now() < deadline) {
+    if (self->starts_at != 0) {
+        self->starts_at = 0;
+        pthread_cond_broadcast(&self->changed);
+    }
+    unlock(self);
+}
+
+void receive_thread_free_memory(receive_thread *self) {
+    lock(self);
+    self->must_free_memory = true;
+    pthread_cond_broadcast(&self->changed);
+    int64_t deadline = clock_now() + self->owner.longest_hold;
+    while (self->must_free_memory && self->owner.holder != OWNER_THREAD && clock_now() < deadline) {
         sleep_until(self, deadline);
     }
-    self->must_release = false;
+    self->must_free_memory = false;
     unlock(self);
+}
+
+replica_vote receive_thread_vote(receive_thread *self, wsync_error *failure,
+                                 wsync_progress *progress) {
+    replica_vote vote = {0};
+    lock(self);
+    if (failure->status == WSYNC_OK && self->failure.status != WSYNC_OK) {
+        *failure = self->failure;
+        self->failure.status = WSYNC_OK;
+    }
+    if (failure->status == WSYNC_OK) {
+        spare_owner_vote(&self->owner, &vote, clock_now());
+    } else {
+        replica_vote_set_failure(&vote, failure);
+    }
+    *progress = self->progress;
+    unlock(self);
+    return vote;
+}
+
+void receive_thread_note_verdict(receive_thread *self, const poll_verdict *verdict) {
+    lock(self);
+    spare_owner_note_verdict(&self->owner, verdict, clock_now());
+    wake_and_unlock(self);
+}
+
+void receive_thread_give_back(receive_thread *self) {
+    lock(self);
+    spare_owner_end(&self->owner, clock_now());
+    wake_and_unlock(self);
+}
+
+void receive_thread_show_engine(receive_thread *self, wsync_state state, int64_t version,
+                                bool has_ended) {
+    input *from = self->writer.input;
+    INPUT_LOCKED(from, consumer_machine_show_engine(from->machine, state, version, has_ended));
+}
+
+bool receive_thread_has_joined(receive_thread *self) {
+    return input_has_joined(self->writer.input);
 }

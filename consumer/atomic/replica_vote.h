@@ -21,7 +21,7 @@ static inline bool update_ids_equal(update_id a, update_id b) {
 
 /* It travels as it is. Starts zeroed. */
 typedef struct replica_vote {
-    update_id staged; /* and pinned */
+    update_id staged; /* and reserved for this poll */
     update_id filling;
     uint32_t status;  /* of this rank's failure */
     uint16_t waits;   /* its poll has time left */
@@ -47,7 +47,7 @@ typedef struct poll_verdict {
     size_t failed_rank; /* the first rank that failed */
 } poll_verdict;
 
-/* A poll offers only what every rank has pinned, and waits only while all of them would. */
+/* A poll offers only what every rank has reserved, and waits only while all of them would. */
 poll_verdict replica_votes_decide_poll(const replica_vote *votes, size_t ranks);
 
 typedef enum end_result {

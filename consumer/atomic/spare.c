@@ -30,10 +30,10 @@ static wsync_status add_entry(spare *self, const wsync_view *view, wsync_device 
                               uint32_t holder, wsync_error *error) {
     spare_layout *layout = &self->layout;
     size_t entry = layout->described.count;
-    if (!array_reserve(&layout->homes, &layout->capacity, entry + 1, sizeof(spare_home))) {
+    if (!array_reserve(&layout->memory, &layout->capacity, entry + 1, sizeof(entry_memory))) {
         return error_no_memory(error);
     }
-    layout->homes[entry] = (spare_home){.device = device};
+    layout->memory[entry] = (entry_memory){.device = device};
     return manifest_add_view(&layout->described, span_of_text(view->name), view, holder, error);
 }
 
@@ -47,10 +47,10 @@ static wsync_status explain_no_room(const arena *memory, wsync_status status, ws
 }
 
 static wsync_status take_memory(spare *self, size_t entry, wsync_error *error) {
-    spare_home *home = &self->layout.homes[entry];
+    entry_memory *own = &self->layout.memory[entry];
     uint64_t bytes = self->layout.described.entries[entry].bytes;
-    arena *memory = arena_of(self, home->device);
-    return bytes > 0 ? explain_no_room(memory, arena_take(memory, bytes, &home->data, error), error)
+    arena *memory = arena_of(self, own->device);
+    return bytes > 0 ? explain_no_room(memory, arena_take(memory, bytes, &own->data, error), error)
                      : WSYNC_OK;
 }
 
@@ -91,9 +91,9 @@ wsync_status spare_lay_out(spare *self, const manifest *tensors, const wsync_vie
     spare_layout *layout = &self->layout;
     for (size_t i = 0; i < layout->described.count; i++) {
         uint32_t holder = layout->described.entries[i].holder;
-        layout->homes[i].data = layout->homes[holder].data;
-        layout->homes[i].device = layout->homes[holder].device;
-        layout->homes[holder].sharers += holder != i;
+        layout->memory[i].data = layout->memory[holder].data;
+        layout->memory[i].device = layout->memory[holder].device;
+        layout->memory[holder].sharers += holder != i;
         TRY(holder == i ? take_memory(self, i, error) : WSYNC_OK);
     }
     return WSYNC_OK;
@@ -115,23 +115,24 @@ wsync_status spare_place(spare *self, wsync_view *view, wsync_error *error) {
                          view->name, view_describe(view).text, view_describe(&held).text);
     }
     /* A partial update may give one of two tied names values of its own. */
-    spare_home *home = &layout->homes[entry];
-    uint32_t *sharers = &layout->homes[layout->described.entries[entry].holder].sharers;
-    bool leaves = !home->has_left && *sharers > 0;
+    entry_memory *own = &layout->memory[entry];
+    uint32_t *sharers = &layout->memory[layout->described.entries[entry].holder].sharers;
+    bool leaves = !own->has_left && *sharers > 0;
     if (is_added || held.data == NULL || leaves) {
         TRY(take_memory(self, entry, error));
-        home->has_left |= leaves;
+        own->has_left |= leaves;
         *sharers -= leaves;
-        self->layouts += !is_added;
+        self->layouts++;
     }
-    view->data = layout->homes[entry].data;
+    view->data = layout->memory[entry].data;
     return WSYNC_OK;
 }
 
 static bool layouts_equal(const spare_layout *a, const spare_layout *b) {
     bool equal = manifests_equal(&a->described, &b->described);
     for (size_t i = 0; equal && i < a->described.count; i++) {
-        equal = a->homes[i].data == b->homes[i].data && a->homes[i].device == b->homes[i].device;
+        equal =
+            a->memory[i].data == b->memory[i].data && a->memory[i].device == b->memory[i].device;
     }
     return equal;
 }
@@ -148,9 +149,21 @@ bool spare_finish(spare *self) {
 
 wsync_view spare_view(const spare *self, size_t entry) {
     wsync_view view = manifest_view(&self->layout.described, entry);
-    view.data = self->layout.homes[entry].data;
-    view.device = self->layout.homes[entry].device;
+    view.data = self->layout.memory[entry].data;
+    view.device = self->layout.memory[entry].device;
     return view;
+}
+
+wsync_status spare_pin(spare *self, wsync_device gpu, wsync_error *error) {
+    wsync_status status = arena_pin(&self->on_host, gpu, error);
+    if (status != WSYNC_OK) {
+        error_add_context(error, "the spare copy of apply = atomic");
+    }
+    return status;
+}
+
+char *spare_mapped(const spare *self, size_t entry) {
+    return arena_mapped(&self->on_host, self->layout.memory[entry].data);
 }
 
 static bool holds_all_of(const manifest *described, uint32_t entry, const wsync_view *wanted,
@@ -230,8 +243,8 @@ static wsync_status drop_split_ties(manifest *listed, const manifest *tensors, w
     return status;
 }
 
-wsync_status spare_record(spare *self, const offer *taken, const manifest *tensors,
-                          wsync_error *error) {
+wsync_status spare_record(spare *self, const offer *taken, const char *transport,
+                          const manifest *tensors, wsync_error *error) {
     manifest *listed = &self->listed;
     bool is_listed = !taken->partial && manifests_equal(listed, tensors);
     if (!taken->partial && !is_listed) {
@@ -254,6 +267,7 @@ wsync_status spare_record(spare *self, const offer *taken, const manifest *tenso
     self->has_full |= !taken->partial;
     self->full_is_new |= !taken->partial;
     self->last = *taken;
+    self->transport = transport;
     return WSYNC_OK;
 }
 
@@ -265,11 +279,11 @@ wsync_status spare_list(const spare *self, bool only_new, manifest *into, wsync_
     return WSYNC_OK;
 }
 
-bool spare_has_news(const spare *self) {
+bool spare_has_uncommitted(const spare *self) {
     return self->listed.count > 0 && memchr(self->is_new, true, self->listed.count) != NULL;
 }
 
-void spare_clear_news(spare *self) {
+void spare_note_commit(spare *self) {
     if (self->listed.count > 0) {
         memset(self->is_new, 0, self->listed.count * sizeof(bool));
     }
@@ -283,7 +297,7 @@ void spare_forget(spare *self) {
 
 static void destroy_layout(spare_layout *self) {
     manifest_destroy(&self->described);
-    free(self->homes);
+    free(self->memory);
 }
 
 void spare_release(spare *self) {

@@ -1,5 +1,5 @@
 /* The spare copy: row-major tensors or shards, and which of the producer's tensors they hold. Only
- * the thread whose turn it is may use it. */
+ * the thread that spare_owner.h names may use it. */
 #ifndef CONSUMER_ATOMIC_SPARE_H
 #define CONSUMER_ATOMIC_SPARE_H
 
@@ -7,16 +7,16 @@
 #include "consumer/machine/machine.h"
 #include "consumer/output/binding.h"
 
-typedef struct spare_home {
+typedef struct entry_memory {
     char *data;
     wsync_device device;
-    bool has_left;    /* the memory that it was tied in, for some of its own */
+    bool has_left;    /* it was tied, but now has memory of its own */
     uint32_t sharers; /* on a holder: how many names are tied to it, less those that have left */
-} spare_home;
+} entry_memory;
 
 typedef struct spare_layout {
     manifest described;
-    spare_home *homes; /* for each entry */
+    entry_memory *memory; /* for each entry */
     size_t capacity;
 } spare_layout;
 
@@ -49,24 +49,28 @@ WSYNC_MUST_USE wsync_status spare_lay_out(spare *self, const manifest *tensors,
                                           wsync_error *error);
 /* Sets the data of a whole tensor that is about to be written, and adds it if it is new. */
 WSYNC_MUST_USE wsync_status spare_place(spare *self, wsync_view *view, wsync_error *error);
-/* Ends a layout that was started. Gives whether it differs from the one before. */
+/* Ends a layout that was started. It gives whether it differs from the one before. */
 bool spare_finish(spare *self);
 
 wsync_device spare_device(const spare *self);
 wsync_view spare_view(const spare *self, size_t entry);
+/* For entries in host memory that `gpu` is to read. It costs nothing the second time. */
+WSYNC_MUST_USE wsync_status spare_pin(spare *self, wsync_device gpu, wsync_error *error);
+/* After that: where the GPU's kernels reach such an entry. */
+char *spare_mapped(const spare *self, size_t entry);
 /* The entry that has all of `wanted` as one of the two dtypes. *entry is tried first. */
 WSYNC_MUST_USE wsync_status spare_find(const spare *self, const wsync_view *wanted,
                                        wsync_dtype sent_as, uint32_t *entry, wsync_error *error);
 
 /* The update has been written into it. */
-WSYNC_MUST_USE wsync_status spare_record(spare *self, const offer *taken, const manifest *tensors,
-                                         wsync_error *error);
+WSYNC_MUST_USE wsync_status spare_record(spare *self, const offer *taken, const char *transport,
+                                         const manifest *tensors, wsync_error *error);
 /* Adds to `into` the listed tensors, or only the new ones. */
 WSYNC_MUST_USE wsync_status spare_list(const spare *self, bool only_new, manifest *into,
                                        wsync_error *error);
-bool spare_has_news(const spare *self);
+bool spare_has_uncommitted(const spare *self);
 /* The engine has committed what it holds. */
-void spare_clear_news(spare *self);
+void spare_note_commit(spare *self);
 /* It holds nothing any more. */
 void spare_forget(spare *self);
 

@@ -14,7 +14,7 @@ static int64_t hold_end(const spare_owner *self) {
 }
 
 int64_t spare_owner_tick(spare_owner *self, int64_t now) {
-    if (self->holder != TURN_NOBODY || !update_id_is_set(self->asked)) {
+    if (self->holder != OWNER_NOBODY || !update_id_is_set(self->asked)) {
         return INT64_MAX;
     }
     if (update_id_is_set(self->staged) && update_ids_equal(self->staged, self->missed)) {
@@ -24,7 +24,7 @@ int64_t spare_owner_tick(spare_owner *self, int64_t now) {
         self->lapses++;
         self->missed = (update_id){0};
     }
-    self->holder = TURN_WORKER;
+    self->holder = OWNER_THREAD;
     return INT64_MAX;
 }
 
@@ -39,22 +39,23 @@ void spare_owner_fill(spare_owner *self, fill_result result, int64_t now) {
         self->held_since = now;
     }
     self->asked = (update_id){0};
-    self->holder = TURN_NOBODY;
+    self->holder = OWNER_NOBODY;
 }
 
 void spare_owner_vote(spare_owner *self, replica_vote *vote, int64_t now) {
     self->poll_gap = self->polled_at != 0 ? now - self->polled_at : 0;
     self->polled_at = now;
-    if (self->holder == TURN_WORKER) {
-        /* Already, since the fill may end before the other ranks have voted. */
+    if (self->holder == OWNER_THREAD) {
+        /* It counts as missed from now, since the fill may end before the other ranks have voted.
+         */
         vote->filling = self->missed = self->asked;
     } else if (update_id_is_set(self->staged)) {
-        self->holder = TURN_ENGINE;
+        self->holder = OWNER_ENGINE;
         vote->staged = self->staged;
     }
 }
 
-void spare_owner_settle(spare_owner *self, const poll_verdict *verdict, int64_t now) {
+void spare_owner_note_verdict(spare_owner *self, const poll_verdict *verdict, int64_t now) {
     self->missed = verdict->awaited;
     self->held_since = now;
     if (verdict->result == POLL_OFFER) {
@@ -66,8 +67,8 @@ void spare_owner_settle(spare_owner *self, const poll_verdict *verdict, int64_t 
 }
 
 void spare_owner_end(spare_owner *self, int64_t now) {
-    if (self->holder == TURN_ENGINE) {
-        self->holder = TURN_NOBODY;
+    if (self->holder == OWNER_ENGINE) {
+        self->holder = OWNER_NOBODY;
     }
     (void)spare_owner_tick(self, now);
 }

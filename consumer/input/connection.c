@@ -1,20 +1,15 @@
 #include "consumer/input/connection.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
-connection *connection_create(resources *own, uint64_t consumer, size_t rank,
+connection *connection_create(resources *own, uint64_t consumer, size_t rank, channel_peer line,
                               const char *endpoint) {
     connection *self = calloc(1, sizeof(*self));
     if (self != NULL) {
         self->resources = own;
-        self->rank = rank;
-        consumer_machine_init(&self->machine, &own->values, consumer,
+        consumer_machine_init(&self->machine, &own->values, consumer, rank, line,
                               event_loop_outbox(&own->event_loop));
-        self->machine.producer_rank = rank;
-        self->routes =
-            (route_set){.resources = own, .machine = &self->machine, .chosen = TRANSPORT_AUTO};
-        (void)snprintf(self->routes.endpoint, sizeof(self->routes.endpoint), "%s", endpoint);
+        route_set_init(&self->routes, own, &self->machine, endpoint);
     }
     return self;
 }
@@ -22,11 +17,17 @@ connection *connection_create(resources *own, uint64_t consumer, size_t rank,
 void connection_destroy(connection *self) {
     route_set_destroy(&self->routes);
     consumer_machine_destroy(&self->machine);
-    chunk_fences_destroy(&self->marks);
-    blob_destroy(&self->wants);
-    manifest_destroy(&self->holdings);
-    kept_plan_destroy(&self->plan);
+    chunk_fences_destroy(&self->fences);
     free(self);
+}
+
+void connection_free_memory(connection *self) {
+    chunk_fences_destroy(&self->fences);
+    route_set_free_own_rings(&self->routes);
+}
+
+static const receiver_ops *receiver_of(const connection *self) {
+    return self->route->transport->receiver;
 }
 
 static void stop_receiving(connection *self) {
@@ -34,12 +35,11 @@ static void stop_receiving(connection *self) {
         return;
     }
     self->is_receiving = false;
-    const route *ring = self->at.route;
-    ring->transport->receiver->stop(ring->receiver);
+    const receiver_ops *ops = receiver_of(self);
+    ops->stop(self->route->receiver);
     wsync_error cause = WSYNC_ERROR_INIT;
-    if (ring->transport->receiver->verdict != NULL &&
-        ring->transport->receiver->verdict(ring->receiver, &cause) != WSYNC_OK) {
-        route_set_give_up(&self->routes, &cause);
+    if (ops->verdict != NULL && ops->verdict(self->route->receiver, &cause) != WSYNC_OK) {
+        route_set_mark_broken(&self->routes, &cause);
     }
 }
 
@@ -49,21 +49,21 @@ void connection_review(connection *self) {
     }
 }
 
-void connection_let_go(connection *self) {
+void connection_stop_reading(connection *self) {
     event_loop_lock(&self->resources->event_loop);
     stop_receiving(self);
-    route_set_let_go(&self->routes);
+    route_set_stop_using(&self->routes);
     event_loop_unlock(&self->resources->event_loop);
 }
 
 static void expect_chunk(connection *self) {
     consumer_machine *machine = &self->machine;
-    const route *ring = self->at.route;
+    const chunk_ring *ring = self->route->ring;
     uint64_t index = self->at.expected++;
     uint64_t size = machine->sizes[index % SETTINGS_MAX_SLOTS];
-    if (size > 0 && size <= ring->ring->chunk_bytes && index - machine->acked < ring->ring->slots) {
-        uint64_t patch = machine->delta_sizes[index % SETTINGS_MAX_SLOTS];
-        ring->transport->receiver->expect(ring->receiver, index, patch > 0 ? patch : size);
+    if (size > 0 && size <= ring->chunk_bytes && index - machine->acked < ring->slots) {
+        uint64_t delta_size = machine->delta_sizes[index % SETTINGS_MAX_SLOTS];
+        receiver_of(self)->expect(self->route->receiver, index, delta_size > 0 ? delta_size : size);
         return;
     }
     wsync_error cause = WSYNC_ERROR_INIT;
@@ -83,28 +83,58 @@ void connection_receive(connection *self, const message *received, int64_t now) 
     } else if (self->is_receiving &&
                transport_from_name(received->transport) == self->routes.chosen &&
                received->update == machine->taken.update) {
-        self->at.route->transport->receiver->receive(self->at.route->receiver, received);
+        receiver_of(self)->receive(self->route->receiver, received);
     }
 }
 
-wsync_status connection_accept(connection *self, uint64_t bytes, span sources, wsync_error *error) {
+wsync_status connection_choose_route(connection *self, route_needs needs, const manifest *held,
+                                     wsync_error *error) {
+    TRY(route_set_choose(&self->routes, needs, held, error));
+    self->route = &self->routes.open[self->routes.chosen];
+    return WSYNC_OK;
+}
+
+/* The offer that was taken does not change, so it is read without the lock. */
+static wsync_status ask_for_delta(const connection *self, const input_needs *needs,
+                                  acceptance *terms, wsync_error *error) {
+    const offer *taken = &self->machine.taken;
+    if (!taken->delta || !self->route->transport->carries_deltas) {
+        return WSYNC_OK;
+    }
+    if (needs->ask_for_delta == NULL) {
+        terms->why_full = "it loads tensors or writes a file, and so keeps no copy to change";
+        return WSYNC_OK;
+    }
+    bool is_same_route =
+        self->applied.epoch == taken->epoch && self->applied.generation == self->route->generation;
+    TRY(needs->ask_for_delta(needs->context,
+                             is_same_route ? NULL : "its last update came by another route",
+                             &terms->why_full, error));
+    terms->base = terms->why_full == NULL ? self->applied.update : 0;
+    return WSYNC_OK;
+}
+
+void connection_note_applied(connection *self) {
+    const offer *taken = &self->machine.taken;
+    self->applied = (applied_update){taken->epoch, taken->update, self->route->generation};
+}
+
+wsync_status connection_accept(connection *self, const manifest *payload, const input_needs *needs,
+                               acceptance terms, wsync_error *error) {
     route_set *routes = &self->routes;
-    route *chosen = self->at.route;
     consumer_machine *machine = &self->machine;
-    TRY(route_set_write_peer_info(routes, routes->chosen, chosen->receiver, error));
-    acceptance terms = {.kind = routes->chosen,
-                        .generation = chosen->generation,
-                        .passed_over = routes->passed_over.message,
-                        .bytes = bytes,
-                        .base = self->claim.base,
-                        .why_full = self->claim.why_full,
-                        .peer_info = blob_span(&routes->peer_info),
-                        .sources = sources};
+    TRY(ask_for_delta(self, needs, &terms, error));
+    TRY(route_set_write_peer_info(routes, routes->chosen, self->route->receiver, error));
+    terms.kind = routes->chosen;
+    terms.generation = self->route->generation;
+    terms.passed_over = routes->passed_over.message;
+    terms.peer_info = blob_span(&routes->peer_info);
     event_loop_lock(&self->resources->event_loop);
-    if (chosen->receiver != NULL && machine->phase == CONSUMER_TAKEN) {
+    self->at = (connection_progress){.payload = payload};
+    if (self->route->receiver != NULL && machine->phase == CONSUMER_TAKEN) {
         self->is_receiving = true;
-        chosen->transport->receiver->start(chosen->receiver, machine->taken.epoch,
-                                           machine->taken.update);
+        receiver_of(self)->start(self->route->receiver, machine->taken.epoch,
+                                 machine->taken.update);
     }
     consumer_machine_accept(machine, &terms, clock_now());
     connection_review(self);
@@ -113,27 +143,26 @@ wsync_status connection_accept(connection *self, uint64_t bytes, span sources, w
 }
 
 static wsync_status note_arrivals(connection *self, int64_t now, wsync_error *error) {
-    const route *ring = self->at.route;
-    if (ring->receiver == NULL) {
+    if (self->route->receiver == NULL) {
         self->at.ready = self->machine.announced;
         return WSYNC_OK;
     }
     wsync_status status =
-        ring->transport->receiver->arrived(ring->receiver, now, &self->at.ready, error);
+        receiver_of(self)->arrived(self->route->receiver, now, &self->at.ready, error);
     if (status == WSYNC_ERR_DEVICE) {
-        route_set_give_up(&self->routes, error);
+        route_set_mark_broken(&self->routes, error);
     }
     return status;
 }
 
-wsync_status connection_tend(connection *self, int64_t now, wsync_error *error) {
+wsync_status connection_advance(connection *self, int64_t now, wsync_error *error) {
     consumer_machine *machine = &self->machine;
     int64_t timeout = self->resources->values.timeout;
-    machine->worked_at = now;
+    consumer_machine_note_work(machine, now);
     while (machine->phase == CONSUMER_READING && !connection_is_all_acked(self)) {
         bool passed = false;
-        TRY(chunk_fences_passed(&self->marks, machine->acked, &passed, error));
-        if (!passed && now - self->at.marked_at > timeout) {
+        TRY(chunk_fences_passed(&self->fences, machine->acked, &passed, error));
+        if (!passed && now - self->at.device_moved_at > timeout) {
             return error_set(error, WSYNC_ERR_TIMEOUT,
                              "%s did not finish the queued work within %g s",
                              device_name(self->resources->gpu).text, clock_seconds(timeout));
@@ -142,32 +171,52 @@ wsync_status connection_tend(connection *self, int64_t now, wsync_error *error) 
             break;
         }
         consumer_machine_ack(machine, now);
-        self->at.marked_at = now;
+        self->at.device_moved_at = now;
     }
     TRY(consumer_machine_check(machine, error));
     return note_arrivals(self, now, error);
 }
 
-bool connection_has_news(const connection *self) {
+bool connection_has_chunk(const connection *self) {
     return self->at.ready > self->at.started ||
            (self->machine.done && self->machine.announced == self->at.started);
 }
 
-wsync_status connection_start_chunk(connection *self, uint64_t size, byte_range *range,
+uint64_t connection_chunk_size(const connection *self) {
+    /* An empty chunk, which is refused later, must not pass for the end. */
+    return self->at.ready > self->at.started
+               ? LARGER(self->machine.sizes[self->at.started % SETTINGS_MAX_SLOTS], 1)
+               : 0;
+}
+
+wsync_status connection_start_chunk(connection *self, uint64_t size, input_chunk *chunk,
                                     wsync_error *error) {
     connection_progress *at = &self->at;
-    const route *ring = at->route;
-    bool follows_short_chunk = at->position != at->started * ring_chunk_bytes(ring->ring);
-    if (size != SMALLER(ring_chunk_bytes(ring->ring), at->stream->payload_bytes - at->position) ||
+    const chunk_ring *ring = self->route->ring;
+    bool follows_short_chunk = at->position != at->started * ring_chunk_bytes(ring);
+    if (size != SMALLER(ring_chunk_bytes(ring), at->payload->payload_bytes - at->position) ||
         (size > 0 && follows_short_chunk)) {
         return error_set(error, WSYNC_ERR_PROTOCOL, "the producer's chunks do not fit its tensors");
     }
-    if (size > 0 && ring->receiver != NULL && ring->transport->receiver->collect != NULL) {
-        TRY(ring->transport->receiver->collect(ring->receiver, at->started, error));
+    *chunk = (input_chunk){at->started, {at->position, at->position + size}, .is_end = size == 0};
+    if (size > 0 && self->route->receiver != NULL) {
+        const receiver_ops *ops = receiver_of(self);
+        TRY(ops->collect != NULL ? ops->collect(self->route->receiver, at->started, error)
+                                 : WSYNC_OK);
+        /* The machine keeps a chunk's sizes until it is acked. */
+        chunk->delta = (span){ring_slot(ring, at->started),
+                              self->machine.delta_sizes[at->started % SETTINGS_MAX_SLOTS]};
     }
-    *range = (byte_range){at->position, at->position + size};
     at->position += size;
     at->started += size > 0;
     at->is_ended = size == 0;
     return WSYNC_OK;
+}
+
+wsync_status connection_release_chunk(connection *self, plan_runner *runner, wsync_error *error) {
+    /* Only this thread acks, so that is read without the lock. */
+    if (connection_is_all_acked(self)) {
+        self->at.device_moved_at = clock_now();
+    }
+    return plan_runner_record_fence(runner, &self->fences, self->at.released++, error);
 }

@@ -1,24 +1,29 @@
 #include "consumer/input/routes.h"
 
+#include <stdio.h>
+
 #include "common/base/identity.h"
 #include "common/base/log.h"
 
-void route_set_tidy(route_set *self) {
+void route_set_init(route_set *self, resources *own, consumer_machine *machine,
+                    const char *endpoint) {
+    *self = (route_set){.resources = own, .machine = machine, .chosen = TRANSPORT_AUTO};
+    (void)snprintf(self->endpoint, sizeof(self->endpoint), "%s", endpoint);
+}
+
+void route_set_unmap_stale(route_set *self) {
     consumer_machine *machine = self->machine;
-    if (self->in_use || self->is_lent || self->closing ||
-        !(machine->unmap_rings || machine->unmap_tensors)) {
+    if (self->in_use || self->is_lent || self->closing || !consumer_machine_must_unmap(machine)) {
         return;
     }
+    unmap_request request = consumer_machine_take_unmap_request(machine);
     route stale[TRANSPORT_COUNT] = {0};
     for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
-        if (transport_maps_tensors(kind) ? machine->unmap_tensors : machine->unmap_rings) {
+        if (transport_maps_tensors(kind) ? request.tensors : request.rings) {
             stale[kind] = self->open[kind];
             self->open[kind] = (route){0};
         }
     }
-    uint64_t request = machine->detach_request;
-    uint64_t session = machine->session;
-    machine->unmap_rings = machine->unmap_tensors = false;
     self->has_choice = false;
     /* Closing a GPU's mapping may wait for all the work on that GPU. */
     self->closing = true;
@@ -28,17 +33,15 @@ void route_set_tidy(route_set *self) {
     }
     event_loop_lock(&self->resources->event_loop);
     self->closing = false;
-    if (request != 0 && session == machine->session) {
-        consumer_machine_detached(machine, request);
-    }
+    consumer_machine_unmapped(machine, request);
 }
 
 /* With the lock held. */
-static wsync_status take_up(route_set *self, wsync_error *error) {
+static wsync_status start_using(route_set *self, wsync_error *error) {
     const consumer_machine *machine = self->machine;
     int64_t timeout = self->resources->values.timeout;
     int64_t deadline = clock_now() + timeout;
-    while (self->closing || machine->unmap_rings || machine->unmap_tensors) {
+    while (self->closing || consumer_machine_must_unmap(machine)) {
         if (clock_now() > deadline) {
             return error_set(error, WSYNC_ERR_TIMEOUT,
                              "the producer's earlier memory could not be unmapped within %g s",
@@ -47,15 +50,15 @@ static wsync_status take_up(route_set *self, wsync_error *error) {
         if (self->closing) {
             TRY(event_loop_wait(&self->resources->event_loop, MILLISECOND, error));
         }
-        route_set_tidy(self);
+        route_set_unmap_stale(self);
     }
     self->in_use = true;
     return WSYNC_OK;
 }
 
-wsync_status route_set_take_up(route_set *self, wsync_error *error) {
+wsync_status route_set_start_using(route_set *self, wsync_error *error) {
     event_loop_lock(&self->resources->event_loop);
-    wsync_status status = take_up(self, error);
+    wsync_status status = start_using(self, error);
     event_loop_unlock(&self->resources->event_loop);
     return status;
 }
@@ -69,19 +72,24 @@ wsync_status route_set_write_peer_info(route_set *self, transport_kind kind, rec
                : WSYNC_OK;
 }
 
-void route_set_give_up(route_set *self, const wsync_error *cause) {
+void route_set_mark_broken(route_set *self, const wsync_error *cause) {
     self->broken = self->chosen;
     self->broken_epoch = self->machine->taken.epoch;
-    self->breakage = *cause;
+    self->why_broken = *cause;
     self->has_choice = false;
 }
 
-void route_set_let_go(route_set *self) {
+void route_set_stop_using(route_set *self) {
     self->in_use = false;
-    route_set_tidy(self);
+    route_set_unmap_stale(self);
 }
 
-void route_set_release(route_set *self) {
+void route_set_lend(route_set *self, bool is_lent) {
+    self->is_lent = is_lent;
+    route_set_unmap_stale(self);
+}
+
+void route_set_free_own_rings(route_set *self) {
     for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
         route own = {0};
         event_loop_lock(&self->resources->event_loop);
@@ -120,9 +128,7 @@ static wsync_status ask_producer(route_set *self, attempt *trial, wsync_error *e
     if (trial->generation == 0) {
         trial->refusal = machine->answer.refusal;
     }
-    blob spare = self->ticket;
-    self->ticket = machine->answer.ticket;
-    machine->answer.ticket = spare;
+    consumer_machine_take_ticket(machine, &self->ticket);
     return WSYNC_OK;
 }
 
@@ -140,8 +146,8 @@ static wsync_status check_fit(const route_set *self, transport_kind kind, wsync_
     if (!self->machine->taken.has_gpu) {
         return error_set(refusal, WSYNC_ERR_TRANSPORT, "the producer uses no GPU");
     }
-    if (transport_maps_tensors(kind) && self->needs.against_direct != NULL) {
-        return error_set(refusal, WSYNC_ERR_TRANSPORT, "%s", self->needs.against_direct);
+    if (transport_maps_tensors(kind) && self->needs.against_mapping != NULL) {
+        return error_set(refusal, WSYNC_ERR_TRANSPORT, "%s", self->needs.against_mapping);
     }
     return self->resources->gpu != WSYNC_CPU
                ? WSYNC_OK
@@ -227,7 +233,7 @@ static wsync_status negotiate(route_set *self, transport_kind forced, const mani
         attempt trial = {.kind = kind, .refusal = WSYNC_ERROR_INIT};
         if (forced == TRANSPORT_AUTO && kind == self->broken &&
             self->broken_epoch == self->machine->taken.epoch) {
-            trial.refusal = self->breakage;
+            trial.refusal = self->why_broken;
         } else {
             TRY(try_transport(self, &trial, tensors, error));
         }
@@ -253,7 +259,7 @@ static wsync_status negotiate(route_set *self, transport_kind forced, const mani
 wsync_status route_set_choose(route_set *self, route_needs needs, const manifest *tensors,
                               wsync_error *error) {
     event_loop_lock(&self->resources->event_loop);
-    wsync_status status = take_up(self, error);
+    wsync_status status = start_using(self, error);
     status = status == WSYNC_OK ? consumer_machine_check(self->machine, error) : status;
     event_loop_unlock(&self->resources->event_loop);
     TRY(status);
@@ -261,7 +267,7 @@ wsync_status route_set_choose(route_set *self, route_needs needs, const manifest
     TRY(find_forced(self, &forced, error));
     uint64_t offered = self->machine->taken.routes;
     if (self->has_choice && self->offered_routes == offered && self->gpu == self->resources->gpu &&
-        self->needs.against_direct == needs.against_direct &&
+        self->needs.against_mapping == needs.against_mapping &&
         self->needs.against_casts == needs.against_casts && self->needs.plan == needs.plan) {
         return WSYNC_OK;
     }

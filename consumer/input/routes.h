@@ -9,14 +9,13 @@
 
 /* What the way of reading asks of a route. */
 typedef struct route_needs {
-    const char *against_direct; /* static text: why cuda-direct will not do; NULL if it may */
-    const char *against_casts;  /* the same, if the producer's tensors are not as it sends them */
-    span wants;                 /* empty for the whole stream */
-    uint64_t plan;              /* differs whenever `wants` may; 0 with none */
-    size_t producers;           /* that are read together; 0 for one */
+    const char *against_mapping; /* static text: why mapped tensors will not do; or NULL */
+    const char *against_casts;   /* the same, if the producer's tensors are not as it sends them */
+    span wants;                  /* empty for the whole payload */
+    uint64_t plan;               /* differs whenever `wants` may; 0 with none */
+    size_t producers;            /* that are read together; 0 for one */
 } route_needs;
 
-/* Starts zeroed but for its first three members. */
 typedef struct route_set {
     resources *resources;
     consumer_machine *machine;
@@ -41,30 +40,36 @@ typedef struct route_set {
     /* A transport that failed after the handshake, which `auto` then passes over. */
     transport_kind broken;
     uint64_t broken_epoch;
-    wsync_error breakage;
+    wsync_error why_broken;
 } route_set;
 
+void route_set_init(route_set *self, resources *own, consumer_machine *machine,
+                    const char *endpoint);
+
 /* Opens the fastest route that works for the taken update, and keeps every route mapped until
- * route_set_let_go, which must follow whatever the result. */
+ * route_set_stop_using, which must follow whatever the result. */
 WSYNC_MUST_USE wsync_status route_set_choose(route_set *self, route_needs needs,
                                              const manifest *tensors, wsync_error *error);
-/* Only the second half of that: no other thread touches the routes until they are let go. */
-WSYNC_MUST_USE wsync_status route_set_take_up(route_set *self, wsync_error *error);
+/* Keeps other threads from the routes in the same way, without choosing one. */
+WSYNC_MUST_USE wsync_status route_set_start_using(route_set *self, wsync_error *error);
 /* With the lock held, after the device has finished with them. */
-void route_set_let_go(route_set *self);
+void route_set_stop_using(route_set *self);
+
+/* With the lock held. While a batch is lent, the routes stay mapped even if the update ends. */
+void route_set_lend(route_set *self, bool is_lent);
 
 /* On the caller's thread, between reads: closes the routes whose rings are the consumer's own. */
-void route_set_release(route_set *self);
+void route_set_free_own_rings(route_set *self);
 
 /* Replaces `peer_info`. `opened` is NULL before an attach. */
 WSYNC_MUST_USE wsync_status route_set_write_peer_info(route_set *self, transport_kind kind,
                                                       receiver *opened, wsync_error *error);
 /* The chosen transport has turned out not to work with this producer. */
-void route_set_give_up(route_set *self, const wsync_error *cause);
+void route_set_mark_broken(route_set *self, const wsync_error *cause);
 
 /* With the lock held, on any thread: unmaps what the producer wants back, unless it is in use. It
  * lets go of the lock meanwhile. */
-void route_set_tidy(route_set *self);
+void route_set_unmap_stale(route_set *self);
 
 void route_set_destroy(route_set *self);
 

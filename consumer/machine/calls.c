@@ -11,6 +11,46 @@ static void send_in_update(consumer_machine *self, message sent, int64_t now) {
     }
 }
 
+unmap_request consumer_machine_take_unmap_request(consumer_machine *self) {
+    unmap_request taken = self->unmap;
+    self->unmap = (unmap_request){0};
+    return taken;
+}
+
+void consumer_machine_unmapped(consumer_machine *self, unmap_request met) {
+    if (met.number != 0 && met.session == self->session) {
+        consumer_machine_send(self, (message){.type = MESSAGE_DETACHED, .request = met.number});
+    }
+}
+
+void consumer_machine_note_work(consumer_machine *self, int64_t at) {
+    self->worked_at = LARGER(self->worked_at, at);
+}
+
+void consumer_machine_note_traffic(consumer_machine *self, int64_t at) {
+    self->progress_at = LARGER(self->progress_at, at);
+}
+
+void consumer_machine_set_busy(consumer_machine *self, bool is_busy) {
+    self->is_busy = is_busy;
+}
+
+void consumer_machine_hold(consumer_machine *self, int64_t until) {
+    self->held_until = until;
+}
+
+void consumer_machine_set_polling(consumer_machine *self, bool is_polling) {
+    self->is_polling = is_polling;
+    self->interruption.status = WSYNC_OK;
+}
+
+void consumer_machine_show_engine(consumer_machine *self, wsync_state state, int64_t version,
+                                  bool has_ended) {
+    self->needs_refill |= state == WSYNC_DIRTY && (has_ended || self->engine_state != state);
+    self->engine_state = state;
+    self->engine_version = version;
+}
+
 void consumer_machine_mark_dirty(consumer_machine *self) {
     *(self->state == WSYNC_UPDATING ? &self->state_before : &self->state) = WSYNC_DIRTY;
 }
@@ -23,6 +63,7 @@ bool consumer_machine_take(consumer_machine *self) {
     self->pending.update = 0;
     self->phase = CONSUMER_TAKEN;
     self->touched = false;
+    self->held_until = 0;
     self->answer.awaited = self->awaits_unused = false;
     self->loader_tensors = 0;
     self->why_loader.message[0] = '\0';
@@ -30,6 +71,11 @@ bool consumer_machine_take(consumer_machine *self) {
     self->entries.size = self->digests.size = 0;
     self->done = false;
     return true;
+}
+
+void consumer_machine_take_local(consumer_machine *self, int64_t version, bool partial) {
+    self->pending = (offer){.update = 1, .version = version, .partial = partial};
+    (void)consumer_machine_take(self);
 }
 
 wsync_status consumer_machine_check(const consumer_machine *self, wsync_error *error) {
@@ -42,7 +88,7 @@ wsync_status consumer_machine_check(const consumer_machine *self, wsync_error *e
 }
 
 wsync_status consumer_machine_check_base(const consumer_machine *self, wsync_error *error) {
-    wsync_state state = self->state == WSYNC_UPDATING ? self->state_before : self->state;
+    wsync_state state = consumer_machine_held_state(self);
     if (!self->taken.partial || (state == WSYNC_READY && self->held_epoch == self->taken.epoch &&
                                  self->held_revision >= self->taken.base)) {
         return WSYNC_OK;
@@ -84,6 +130,26 @@ void consumer_machine_attach(consumer_machine *self, transport_kind kind, uint64
                              .wants = wants,
                              .peer_info = peer_info},
                    now);
+}
+
+static void swap_blobs(blob *a, blob *b) {
+    blob kept = *a;
+    *a = *b;
+    *b = kept;
+}
+
+void consumer_machine_take_ticket(consumer_machine *self, blob *into) {
+    swap_blobs(&self->answer.ticket, into);
+}
+
+void consumer_machine_take_entries(consumer_machine *self, blob *into) {
+    into->size = 0;
+    swap_blobs(&self->entries, into);
+}
+
+void consumer_machine_report_loader(consumer_machine *self, uint64_t tensors, const char *why) {
+    self->loader_tensors = tensors;
+    error_write(&self->why_loader, WSYNC_OK, "%s", why);
 }
 
 void consumer_machine_name_unused(consumer_machine *self, span unused, int64_t now) {

@@ -10,10 +10,12 @@
 #define HELLO_INTERVAL (250 * MILLISECOND)
 
 void consumer_machine_init(consumer_machine *self, const settings *values, uint64_t id,
-                           outbox out) {
+                           size_t producer_rank, channel_peer line, outbox out) {
     *self = (consumer_machine){.values = values,
                                .out = out,
                                .id = id,
+                               .producer_rank = producer_rank,
+                               .line = line,
                                .session = 1,
                                .pinged_at = -HELLO_INTERVAL,
                                .refusal = WSYNC_ERROR_INIT,
@@ -48,8 +50,8 @@ static producer_label name_producer(const consumer_machine *self) {
     return label;
 }
 
-/* `outcome` says why. Once a replica's rank has accepted, the others may have been overwritten,
- * unless the producer says that nothing was sent. */
+/* `outcome` says why. A rank of a replica that has accepted counts as written to, since the other
+ * ranks may have been, unless the producer says that nothing was sent. */
 static void end_in_failure(consumer_machine *self, bool unsent) {
     self->touched |= is_in_replica(self) && self->phase >= CONSUMER_READING && !unsent;
     self->phase = CONSUMER_IDLE;
@@ -70,8 +72,7 @@ static void lose_producer(consumer_machine *self, const char *how) {
     self->epoch = 0;
     self->pinged_at = -HELLO_INTERVAL;
     self->pending.update = 0;
-    self->unmap_rings = self->unmap_tensors = true;
-    self->detach_request = 0;
+    self->unmap = (unmap_request){.rings = true, .tensors = true};
 }
 
 static void show_state(const consumer_machine *self, message *sent) {
@@ -80,7 +81,7 @@ static void show_state(const consumer_machine *self, message *sent) {
     sent->version = sent->state != WSYNC_READY ? 0
                     : is_spare                 ? self->engine_version
                                                : self->version;
-    bool holds = self->state == WSYNC_READY && !self->is_spent;
+    bool holds = self->state == WSYNC_READY && !self->needs_refill;
     sent->held_epoch = holds ? self->held_epoch : 0;
     sent->held_update = holds ? self->held_update : 0;
 }
@@ -185,13 +186,13 @@ static void commit(consumer_machine *self) {
     self->held_epoch = self->taken.epoch;
     self->held_update = self->taken.update;
     self->held_revision = self->taken.revision;
-    self->is_spent = false;
+    self->needs_refill = false;
     if (!self->confirms_later) {
         consumer_machine_confirm(self, NULL);
     }
 }
 
-void consumer_machine_commit_alone(consumer_machine *self) {
+void consumer_machine_commit_local(consumer_machine *self) {
     if (self->phase != CONSUMER_IDLE) {
         commit(self);
     }
@@ -275,8 +276,8 @@ static void receive_abort(consumer_machine *self, const message *received) {
     }
 }
 
-/* An offer that the caller has taken stands. */
-static void give_back(consumer_machine *self, uint64_t update) {
+/* The producer can withdraw only an offer that the caller has not yet taken. */
+static void receive_withdrawal(consumer_machine *self, uint64_t update) {
     if (update == self->pending.update) {
         self->pending.update = 0;
         consumer_machine_send(self, (message){.type = MESSAGE_WITHDRAWN, .update = update});
@@ -300,15 +301,15 @@ void consumer_machine_receive(consumer_machine *self, const message *received, i
     if (received->type == MESSAGE_BYE) {
         lose_producer(self, "closed");
     } else if (received->type == MESSAGE_DETACH) {
-        self->unmap_rings = self->unmap_rings || received->rings;
-        self->unmap_tensors = self->unmap_tensors || received->tensors;
-        self->detach_request = received->request;
+        self->unmap = (unmap_request){self->unmap.rings || received->rings,
+                                      self->unmap.tensors || received->tensors, received->request,
+                                      self->session};
     } else if (received->type == MESSAGE_OFFER) {
         receive_offer(self, received);
     } else if (received->type == MESSAGE_ABORT) {
         receive_abort(self, received);
     } else if (received->type == MESSAGE_WITHDRAW) {
-        give_back(self, received->update);
+        receive_withdrawal(self, received->update);
     } else if (self->phase != CONSUMER_IDLE && received->update == self->taken.update &&
                received->type != MESSAGE_UNKNOWN) {
         if (received->type != MESSAGE_PING || received->working) {
@@ -372,10 +373,6 @@ int64_t consumer_machine_tick(consumer_machine *self, int64_t now) {
     }
     int64_t next = self->epoch == 0 ? say_hello(self, now) : self->pinged_at + interval;
     return SMALLER(next, now + message_ping_interval(timeout, 0));
-}
-
-void consumer_machine_detached(consumer_machine *self, uint64_t request) {
-    consumer_machine_send(self, (message){.type = MESSAGE_DETACHED, .request = request});
 }
 
 void consumer_machine_say_goodbye(consumer_machine *self) {

@@ -39,6 +39,12 @@ wsync_status binding_replace(binding *self, const wsync_view *views, size_t coun
     return status;
 }
 
+bool binding_set_flags(binding *self, uint32_t flags) {
+    bool differ = self->flags != flags;
+    self->flags = flags;
+    return differ;
+}
+
 void binding_start(binding *self) {
     for (size_t i = 0; i < self->list.described.count; i++) {
         self->states[i].writer = NO_TENSOR;
@@ -226,6 +232,26 @@ wsync_status selection_check(const name_filter *selection, const manifest *tenso
         return error_set(
             error, WSYNC_ERR_MISMATCH,
             "the consumer selects %.300s, which matches none of the producer's tensors", unused);
+    }
+    return WSYNC_OK;
+}
+
+wsync_status binding_record_digests(binding *self, const manifest *tensors, const uint64_t *digests,
+                                    wsync_error *error) {
+    for (uint32_t tensor = 0; tensor < tensors->count; tensor++) {
+        for (uint32_t into = NO_TENSOR; (into = binding_next(self, tensor, into)) != NO_TENSOR;) {
+            destination_state *memory = binding_destination_state(self, into);
+            if (!self->assignments[into].stores && digests[into] != memory->digest) {
+                return error_set(
+                    error, WSYNC_ERR_MISMATCH,
+                    "%.300s and %.300s share their memory in the consumer, but the "
+                    "producer sends different values for them; tie them on both sides or "
+                    "on neither, as tie_word_embeddings does in a config.json",
+                    manifest_name(tensors, memory->writer), manifest_name(tensors, tensor));
+            }
+            memory->digest = digests[into];
+            memory->has_digest = true;
+        }
     }
     return WSYNC_OK;
 }

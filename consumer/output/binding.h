@@ -58,6 +58,9 @@ typedef struct binding {
 WSYNC_MUST_USE wsync_status binding_replace(binding *self, const wsync_view *views, size_t count,
                                             wsync_error *error);
 
+/* Gives whether they differ from the last. */
+bool binding_set_flags(binding *self, uint32_t flags);
+
 /* Forgets the match. */
 void binding_start(binding *self);
 /* Matches the tensors that are new since the last call. If they are the `last`, it also checks that
@@ -84,6 +87,10 @@ static inline bool binding_is_shared(const binding *self, uint32_t destination) 
 WSYNC_MUST_USE wsync_status binding_check_overlaps(const binding *self, const manifest *tensors,
                                                    wsync_error *error);
 
+/* Notes what the matched destinations now hold, from `digests`, which has one for each. Fails if
+ * names that are tied here were sent different values. */
+WSYNC_MUST_USE wsync_status binding_record_digests(binding *self, const manifest *tensors,
+                                                   const uint64_t *digests, wsync_error *error);
 /* The destinations may no longer hold what was applied. */
 void binding_forget_digests(binding *self);
 void binding_destroy(binding *self);

@@ -7,28 +7,28 @@
 #ifndef CONSUMER_OUTPUT_HELD_TENSORS_H
 #define CONSUMER_OUTPUT_HELD_TENSORS_H
 
-#include <weightsync/weightsync.h>
-
-#include "common/tensor/manifest.h"
+#include "consumer/input/input.h"
+#include "consumer/output/target.h"
 
 /* Of the destinations that have one name: sums that do not depend on their order. */
-typedef struct tensor_marks {
+typedef struct view_hashes {
     uint64_t form;  /* of their dtypes and regions */
     uint64_t place; /* of their addresses and strides */
-} tensor_marks;
+} view_hashes;
 
 typedef struct held_tensor {
     uint32_t tie;  /* one of the names that the producer has sent as tied to it, or itself */
-    bool is_split; /* of that one: they have since been sent separately, so may be tied no more */
-    bool is_late;  /* of that one: it was a partial update that tied them */
+    bool is_split; /* on the `tie`: its names have since been sent separately, so may be tied no
+                      more */
+    bool is_late;  /* on the `tie`: it was a partial update that tied them */
     bool has_bytes;
     bool is_taken;
     bool is_aliased;    /* another name had the same destination */
     bool is_overlapped; /* or one that may overlap it */
     bool has_digest;
     uint64_t digest;
-    tensor_marks marks;
-    uint64_t bind; /* the consumer's count when its destinations were last known to hold it */
+    view_hashes hashes;
+    uint64_t bind; /* the target's `binds` when its destinations were last known to hold it */
 
     /* In the update at hand; NO_TENSOR for none. */
     uint32_t sent_as;
@@ -36,10 +36,10 @@ typedef struct held_tensor {
     uint32_t destination; /* its first, if the update writes it */
 } held_tensor;
 
-/* What an update's part in it depends on. */
+/* What recording an update depends on. */
 typedef struct held_basis {
-    uint64_t listing; /* 0 for none */
-    uint64_t binding_generation;
+    uint64_t manifest; /* 0 for none */
+    uint64_t target;
     uint64_t binds; /* only for a partial update */
     uint64_t applies;
     uint64_t partial;
@@ -53,16 +53,25 @@ typedef struct held_tensors {
     held_basis recorded; /* an update with the same needs only its digests noted */
 } held_tensors;
 
+/* An update, as these calls need it. */
+typedef struct held_update {
+    held_tensors *held;
+    const input *from;
+    target *into;
+    bool applies;
+    bool fills_spare; /* a spare copy knows for itself what it holds */
+} held_update;
+
 /* Before a partial update is applied: if destinations have been bound since the tensors that it may
  * leave out were written, finds out whether they hold those, by rereading them. */
-WSYNC_MUST_USE wsync_status held_tensors_confirm(wsync_update *update, wsync_stream stream,
+WSYNC_MUST_USE wsync_status held_tensors_confirm(const held_update *update, wsync_stream stream,
                                                  wsync_error *error);
 /* Once all the tensors of a partial update are known, and matched if it is applied. */
-WSYNC_MUST_USE wsync_status held_tensors_check(wsync_update *update, wsync_error *error);
+WSYNC_MUST_USE wsync_status held_tensors_check(const held_update *update, wsync_error *error);
 /* The update has passed that, if it is partial, and has been read to its end. */
-WSYNC_MUST_USE wsync_status held_tensors_record(wsync_update *update, wsync_error *error);
+WSYNC_MUST_USE wsync_status held_tensors_record(const held_update *update, wsync_error *error);
 /* After that, for a tensor of the update that was loaded whole. */
-void held_tensors_note_digest(wsync_update *update, uint32_t tensor, uint64_t digest);
+void held_tensors_note_digest(const held_update *update, uint32_t tensor, uint64_t digest);
 
 void held_tensors_destroy(held_tensors *self);
 

@@ -12,7 +12,7 @@ static uint64_t poll_alone(spare_owner *self, int64_t now) {
     replica_vote vote = {0};
     spare_owner_vote(self, &vote, now);
     poll_verdict verdict = replica_votes_decide_poll(&vote, 1);
-    spare_owner_settle(self, &verdict, now);
+    spare_owner_note_verdict(self, &verdict, now);
     spare_owner_end(self, now);
     return verdict.result == POLL_OFFER ? vote.staged.update : 0;
 }
@@ -27,10 +27,10 @@ static int starve(int64_t short_gap, int64_t long_gap) {
     int misses = 0;
     int most = 0;
     for (int64_t now = MILLISECOND, polls = 0; polls < 60; now += MILLISECOND) {
-        if (spare.holder == TURN_WORKER && now - filled_at >= 7 * MILLISECOND) {
+        if (spare.holder == OWNER_THREAD && now - filled_at >= 7 * MILLISECOND) {
             spare_owner_fill(&spare, FILL_COMPLETE, now);
         }
-        filled_at = spare.holder == TURN_WORKER ? filled_at : now;
+        filled_at = spare.holder == OWNER_THREAD ? filled_at : now;
         if (!update_id_is_set(spare.asked)) {
             spare_owner_ask(&spare, id_of(++update), now);
         }
@@ -58,13 +58,13 @@ START_TEST(an_engine_that_stops_polling_holds_the_trainer_up_once_and_briefly) {
     spare_owner_fill(&spare, FILL_COMPLETE, 2 * SECOND);
     spare_owner_ask(&spare, id_of(2), 2 * SECOND);
     int64_t due = spare_owner_tick(&spare, 2 * SECOND);
-    ck_assert_int_eq(spare.holder, TURN_NOBODY);
+    ck_assert_int_eq(spare.holder, OWNER_NOBODY);
     ck_assert_int_eq(due, 2 * SECOND + 100 * MILLISECOND);
     (void)spare_owner_tick(&spare, due);
-    ck_assert_int_eq(spare.holder, TURN_WORKER);
+    ck_assert_int_eq(spare.holder, OWNER_THREAD);
     spare_owner_fill(&spare, FILL_COMPLETE, due);
     spare_owner_ask(&spare, id_of(3), due);
-    ck_assert_int_eq(spare.holder, TURN_WORKER);
+    ck_assert_int_eq(spare.holder, OWNER_THREAD);
 }
 END_TEST
 
@@ -89,11 +89,11 @@ START_TEST(a_rank_gives_up_its_version_for_the_one_that_the_others_are_filling) 
         replica_vote votes[2] = {{.waits = 1}, {.filling = id_of(others), .waits = 1}};
         spare_owner_vote(&spare, &votes[0], 3);
         spare_owner_ask(&spare, id_of(2), 4);
-        ck_assert_int_eq(spare.holder, TURN_ENGINE);
+        ck_assert_int_eq(spare.holder, OWNER_ENGINE);
         poll_verdict verdict = replica_votes_decide_poll(votes, 2);
         ck_assert_int_eq(verdict.result, POLL_AGAIN);
-        spare_owner_settle(&spare, &verdict, 5);
-        ck_assert_int_eq(spare.holder, others == 1 ? TURN_NOBODY : TURN_WORKER);
+        spare_owner_note_verdict(&spare, &verdict, 5);
+        ck_assert_int_eq(spare.holder, others == 1 ? OWNER_NOBODY : OWNER_THREAD);
     }
 }
 END_TEST

@@ -98,7 +98,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static consumer_machine consumer;
     manifest tensors = {0};
     producer_machine_init(&producer, &values, EPOCH, (outbox){check_sent, NULL});
-    consumer_machine_init(&consumer, &values, 1, (outbox){check_sent, NULL});
+    consumer_machine_init(&consumer, &values, 1, 0, 0, (outbox){check_sent, NULL});
     int64_t now = SECOND;
     for (size_t at = 0; at < size; now += SECOND / 8) {
         span bytes = {(const char *)data + at + 1, SMALLER(data[at], size - at - 1)};

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
-#include "consumer/consumer.h"
+#include "consumer/handle.h"
 #include "tests/producer/isolation.h"
 #include "tests/shards/sharded_job.h"
 

@@ -10,8 +10,7 @@ void engine_start(world *self, engine *started) {
         wire_reset(line, (int64_t)world_pick(self, 10) * STEP);
         line->to_engine.count = 0;
         consumer_machine_destroy(machine);
-        consumer_machine_init(machine, &started->values, id, wire_outbox_of_engine(line));
-        machine->producer_rank = rank;
+        consumer_machine_init(machine, &started->values, id, rank, 0, wire_outbox_of_engine(line));
         started->memory[rank] = (contents){0};
         started->readings[rank] = (reading){0};
     }

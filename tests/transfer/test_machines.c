@@ -76,7 +76,7 @@ static void pass_time(int64_t duration, member *busy) {
         producer.worked_at = now;
         (void)producer_machine_tick(&producer, now);
         for (member *each = members; each < members + CONSUMERS; each++) {
-            each->machine.worked_at = each == busy ? now : each->machine.worked_at;
+            consumer_machine_note_work(&each->machine, each == busy ? now : 0);
             if (!each->is_stopped) {
                 (void)consumer_machine_tick(&each->machine, now);
             }
@@ -109,7 +109,7 @@ static void connect_both(int32_t ranks) {
         member *each = &members[i];
         each->values = (settings){
             .timeout = TIMEOUT, .replica = "gen", .rank = (int32_t)i % ranks, .world_size = ranks};
-        consumer_machine_init(&each->machine, &each->values, i + 1, (outbox){send_up, each});
+        consumer_machine_init(&each->machine, &each->values, i + 1, 0, 0, (outbox){send_up, each});
     }
     pass_time(SECOND, NULL);
 }

@@ -1,0 +1,290 @@
+#include "consumer/transfer/transfer.h"
+
+#include <stdlib.h>
+
+/* ---- Wants and plans ---- */
+
+static wsync_status list_new_tensors(transfer *self, bool are_last, wsync_error *error) {
+    want_list *wants = &self->state.wants;
+    uint32_t first = (uint32_t)wants->tensor_count;
+    TRY(want_list_extend(wants, self->state.input->tensors, error));
+    return self->output->ops->list_uses(self->output, wants, first, are_last, error);
+}
+
+static wsync_status list_wants(transfer *self, wsync_error *error) {
+    input *from = self->state.input;
+    want_mode mode = from->ops->choose_mode(from, &self->output->needs);
+    wants_basis basis = {self->output->ops, self->output->generation, from->manifest_generation,
+                         mode};
+    if (input_has_manifest(from) && memcmp(&basis, &self->listed, sizeof(basis)) == 0) {
+        return WSYNC_OK;
+    }
+    self->listed.manifest = 0;
+    want_list_reset(&self->state.wants, mode);
+    input_set_busy(from, true);
+    wsync_status status = list_new_tensors(self, input_has_manifest(from), error);
+    input_set_busy(from, false);
+    TRY(status);
+    self->listed = basis;
+    return WSYNC_OK;
+}
+
+static wsync_status extend_digests(transfer *self, wsync_error *error) {
+    const read_state *state = &self->state;
+    size_t count = state->has_digests ? digest_of_want(state, (uint32_t)state->wants.count) : 0;
+    return digests_extend(&state->runner->digests, count, error);
+}
+
+typedef struct planning {
+    transfer *transfer;
+    size_t source;
+    plan *into;
+} planning;
+
+static wsync_status plan_piece(void *context, uint32_t piece, byte_range range,
+                               wsync_error *error) {
+    const planning *job = context;
+    const read_state *state = &job->transfer->state;
+    const input_source *from = &state->input->sources[job->source];
+    uint32_t wanted = source_want(from, piece);
+    if (state->wants.links[wanted].first_use == NO_TENSOR) {
+        return WSYNC_OK;
+    }
+    plan_side side = from->ring != NULL
+                         ? plan_side_of_payload(&from->pieces->entries[piece])
+                         : state->input->ops->locate(state->input, job->source, piece);
+    bool is_checked = state->has_digests && from->ring != NULL;
+    plan_copy copy = {.tensors = from->pieces,
+                      .tensor = piece,
+                      .source = side,
+                      .target = side,
+                      .source_digest = COPY_NO_DIGEST,
+                      .target_digest = is_checked ? digest_of_want(state, wanted) : COPY_NO_DIGEST};
+    output *out = job->transfer->output;
+    wsync_status status = out->ops->place(out, copy, wanted, range, job->into, error);
+    if (status != WSYNC_OK && from->pieces != state->input->tensors) {
+        /* A piece has no name for the message. */
+        error_add_context(error, "%.300s",
+                          manifest_name(state->input->tensors, state->wants.wants[wanted].tensor));
+    }
+    return status;
+}
+
+static bool keeps_plan(const transfer *self, size_t source) {
+    const input *from = self->state.input;
+    return self->output->ops->choose_step == NULL && input_has_manifest(from) &&
+           from->sources[source].layout != 0;
+}
+
+static wsync_status keep_plan(transfer *self, size_t source, wsync_error *error) {
+    const read_state *state = &self->state;
+    const input_source *from = &state->input->sources[source];
+    source_plan *own = &self->plans[source];
+    if (own->kept.is_built && own->wants == state->wants.generation &&
+        own->layout == from->layout && own->has_digests == state->has_digests) {
+        return WSYNC_OK;
+    }
+    own->wants = state->wants.generation;
+    own->layout = from->layout;
+    own->has_digests = state->has_digests;
+    input_set_busy(state->input, true);
+    device_trace_begin("weightsync plan");
+    wsync_status status =
+        plan_runner_keep(state->runner, &own->kept, from->ring, from->pieces, plan_piece,
+                         &(planning){self, source, &own->kept.plan}, error);
+    device_trace_end();
+    input_set_busy(state->input, false);
+    return status;
+}
+
+static wsync_status set_plan_count(transfer *self, size_t count, wsync_error *error) {
+    while (self->plan_count > count) {
+        kept_plan_destroy(&self->plans[--self->plan_count].kept);
+    }
+    if (!array_reserve(&self->plans, &self->plan_capacity, count, sizeof(source_plan)) ||
+        !array_reserve(&self->state.positions, &self->position_capacity, count,
+                       sizeof(read_position))) {
+        return error_no_memory(error);
+    }
+    while (self->plan_count < count) {
+        self->plans[self->plan_count++] = (source_plan){0};
+    }
+    return WSYNC_OK;
+}
+
+static void choose_digests(transfer *self) {
+    read_state *state = &self->state;
+    const input *from = state->input;
+    bool has_ring = false;
+    bool are_needed = false;
+    for (const input_source *next = from->sources; next < from->sources + from->source_count;
+         next++) {
+        has_ring |= next->ring != NULL;
+        are_needed |= next->needs_digests;
+    }
+    state->own_digests = self->output->own_digests;
+    state->has_digests =
+        are_needed || (self->output->wants_digests && (has_ring || state->own_digests > 0));
+}
+
+wsync_status transfer_start(transfer *self, output *into, wsync_error *error) {
+    read_state *state = &self->state;
+    input *from = state->input;
+    self->output = into;
+    self->ended = 0;
+    self->has_chunks = false;
+    self->kept_source = ANY_SOURCE;
+    TRY(resources_claim_gpu(from->resources, WSYNC_CPU, into->needs.stream, error));
+    TRY(list_wants(self, error));
+    TRY(from->ops->open(from, &state->wants, &into->needs, error));
+    TRY(plan_runner_use(state->runner, from->resources->gpu, into->needs.stream, error));
+    choose_digests(self);
+    digests_reset(&state->runner->digests);
+    TRY(extend_digests(self, error));
+    TRY(set_plan_count(self, from->source_count, error));
+    for (size_t source = 0; source < from->source_count; source++) {
+        state->positions[source] = (read_position){0};
+        self->plans[source].cursor = 0;
+        self->plans[source].holds_chunk = false;
+        TRY(keeps_plan(self, source) ? keep_plan(self, source, error) : WSYNC_OK);
+    }
+    return WSYNC_OK;
+}
+
+/* ---- The loop ---- */
+
+/* Makes *source one that has a chunk at hand, or has just ended. */
+static wsync_status get_chunk(transfer *self, size_t *source, wsync_error *error) {
+    input *from = self->state.input;
+    for (size_t i = 0; i < from->source_count; i++) {
+        if (self->plans[i].holds_chunk && (*source == ANY_SOURCE || *source == i)) {
+            *source = i;
+            return WSYNC_OK;
+        }
+    }
+    input_chunk chunk;
+    TRY(from->ops->next(from, self->state.runner, source, &chunk, error));
+    self->state.positions[*source].chunk = chunk;
+    self->plans[*source].holds_chunk = !chunk.is_end;
+    self->ended += chunk.is_end;
+    if (input_has_manifest(from)) {
+        return WSYNC_OK;
+    }
+    TRY(list_new_tensors(self, chunk.is_end, error));
+    return extend_digests(self, error);
+}
+
+static wsync_status copy_range(transfer *self, size_t source, byte_range range,
+                               wsync_error *error) {
+    plan_runner *runner = self->state.runner;
+    const input_source *from = &self->state.input->sources[source];
+    const input_chunk *chunk = &self->state.positions[source].chunk;
+    source_plan *own = &self->plans[source];
+    if (chunk->delta.size > 0) {
+        return self->output->ops->apply_delta(self->output, source, error);
+    }
+    if (keeps_plan(self, source)) {
+        return plan_runner_replay(runner, &own->kept, from->ring, chunk->index, error);
+    }
+    planning job = {self, source, plan_runner_start_once(runner, from->ring)};
+    TRY(plan_visit(from->pieces, &own->cursor, range, plan_piece, &job, error));
+    return plan_runner_run_once(runner, from->ring, chunk->index, error);
+}
+
+static bool is_all_read(const transfer *self) {
+    const input *from = self->state.input;
+    bool is_read = input_has_manifest(from);
+    for (size_t i = 0; is_read && i < from->source_count; i++) {
+        is_read = self->state.positions[i].reached == from->sources[i].pieces->payload_bytes;
+    }
+    return is_read;
+}
+
+static wsync_status release_chunk(transfer *self, size_t source, wsync_error *error) {
+    input *from = self->state.input;
+    self->plans[source].holds_chunk = false;
+    self->has_chunks = true;
+    /* Before the last chunk's fence, so that one wait for the GPU covers both. */
+    TRY(is_all_read(self) ? plan_runner_fetch_digests(self->state.runner, error) : WSYNC_OK);
+    return from->ops->release != NULL ? from->ops->release(from, self->state.runner, source, error)
+                                      : WSYNC_OK;
+}
+
+static wsync_status take_step(transfer *self, read_step step, wsync_error *error) {
+    TRY(get_chunk(self, &step.source, error));
+    read_position *at = &self->state.positions[step.source];
+    byte_range range = {at->reached, SMALLER(step.limit, at->chunk.range.end)};
+    if (at->chunk.is_end) {
+        return WSYNC_OK;
+    }
+    if (range.begin < range.end) {
+        device_trace_begin("weightsync unpack");
+        wsync_status status = copy_range(self, step.source, range, error);
+        device_trace_end();
+        TRY(status);
+        at->reached = range.end;
+    }
+    if (at->reached < at->chunk.range.end) {
+        return WSYNC_OK;
+    }
+    self->kept_source = step.keeps_chunk ? step.source : ANY_SOURCE;
+    return step.keeps_chunk ? WSYNC_OK : release_chunk(self, step.source, error);
+}
+
+wsync_status transfer_run(transfer *self, bool *has_paused, wsync_error *error) {
+    output *into = self->output;
+    for (;;) {
+        read_step step = {.source = ANY_SOURCE, .limit = UINT64_MAX};
+        TRY(into->ops->choose_step != NULL ? into->ops->choose_step(into, &step, error) : WSYNC_OK);
+        *has_paused = step.pauses;
+        if (step.pauses) {
+            return WSYNC_OK;
+        }
+        if (self->kept_source != ANY_SOURCE) {
+            /* The caller's reads of what it borrowed are on the stream. */
+            plan_runner_follow_caller(self->state.runner);
+            TRY(release_chunk(self, self->kept_source, error));
+            self->kept_source = ANY_SOURCE;
+        }
+        if (self->ended == self->state.input->source_count) {
+            return WSYNC_OK;
+        }
+        TRY(take_step(self, step, error));
+    }
+}
+
+wsync_status transfer_finish(transfer *self, wsync_error *error) {
+    read_state *state = &self->state;
+    input *from = state->input;
+    bool is_all_fenced = self->has_chunks && state->runner->digests.gpu_count == 0;
+    TRY(plan_runner_fetch_digests(state->runner, error));
+    if (from->ops->ack != NULL) {
+        TRY(from->ops->ack(from, true, error));
+        /* The last ack has shown that the device is idle, so no further fence is needed. */
+        if (is_all_fenced) {
+            plan_runner_assume_drained(state->runner);
+        }
+    }
+    TRY(plan_runner_drain(state->runner, error));
+    state->lacks_digests = false;
+    state->is_all_rings = true;
+    for (const input_source *next = from->sources; next < from->sources + from->source_count;
+         next++) {
+        state->lacks_digests |=
+            next->ring != NULL && next->pieces->count > 0 && next->digests.size == 0;
+        state->is_all_rings &= next->ring != NULL || next->pieces->count == 0;
+    }
+    return digest_check_run(&self->check, state, error);
+}
+
+void transfer_free_memory(transfer *self) {
+    (void)!set_plan_count(self, 0, NULL);
+}
+
+void transfer_destroy(transfer *self) {
+    transfer_free_memory(self);
+    want_list_destroy(&self->state.wants);
+    free(self->state.positions);
+    free(self->plans);
+    digest_check_destroy(&self->check);
+}
