@@ -125,6 +125,8 @@ def test_objects_keep_their_attributes(endpoint):
 
 
 def test_a_trainer_imports_no_engine_and_no_framework():
-    code = f"import sys, {', '.join(integrations.__name__ + suffix for suffix in CALLS)}\n"
+    """TRL's adapter prepares TRL, if that is installed."""
+    modules = [integrations.__name__ + suffix for suffix in CALLS if suffix != ".trl"]
+    code = f"import sys, {', '.join(modules)}\n"
     code += "assert not {'vllm', 'sglang', 'trl', 'verl', 'ray', 'torch'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
