@@ -88,15 +88,15 @@ wsync_status plan_runner_fetch_digests(plan_runner *self, wsync_error *error) {
                                        : WSYNC_OK;
 }
 
-wsync_status plan_runner_record_fence(plan_runner *self, chunk_fences *marks, uint64_t chunk,
+wsync_status plan_runner_record_fence(plan_runner *self, chunk_fences *fences, uint64_t chunk,
                                       wsync_error *error) {
     size_t at = chunk % SETTINGS_MAX_SLOTS;
-    marks->is_set[at] = self->has_queued;
+    fences->is_set[at] = self->has_queued;
     if (!self->has_queued) {
         return WSYNC_OK;
     }
-    marks->gpu = self->gpu;
-    return record(self, &marks->fences[at], error);
+    fences->gpu = self->gpu;
+    return record(self, &fences->fences[at], error);
 }
 
 wsync_status chunk_fences_passed(const chunk_fences *self, uint64_t chunk, bool *passed,
@@ -162,7 +162,7 @@ wsync_status plan_runner_keep(plan_runner *self, kept_plan *kept, const chunk_ri
     return WSYNC_OK;
 }
 
-/* `base` is where the stream's offset 0 would be. */
+/* `base` is where the payload's offset 0 would be. */
 static copy_launch launch_of(const plan_runner *self, const copy_table *table,
                              const plan_step *step, uint64_t base) {
     return (copy_launch){.table = table,

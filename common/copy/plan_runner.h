@@ -72,14 +72,14 @@ WSYNC_MUST_USE wsync_status plan_runner_run_once(plan_runner *self, chunk_ring *
 /* Empties `once`, to be built for a ring or for none. */
 plan *plan_runner_start_once(plan_runner *self, const chunk_ring *over);
 
-/* Marks the present point of the stream as the end of a chunk, and asks whether it has passed. */
-WSYNC_MUST_USE wsync_status plan_runner_record_fence(plan_runner *self, chunk_fences *marks,
+/* Records the present point of the stream as the end of a chunk, and asks whether it has passed. */
+WSYNC_MUST_USE wsync_status plan_runner_record_fence(plan_runner *self, chunk_fences *fences,
                                                      uint64_t chunk, wsync_error *error);
 WSYNC_MUST_USE wsync_status chunk_fences_passed(const chunk_fences *self, uint64_t chunk,
                                                 bool *passed, wsync_error *error);
 void chunk_fences_destroy(chunk_fences *self);
 
-/* Makes marks and drains cover the caller's own work on the stream, though none is the plan
+/* Makes fences and drains cover the caller's own work on the stream, though none is the plan
  * runner's. */
 void plan_runner_follow_caller(plan_runner *self);
 
@@ -92,7 +92,7 @@ WSYNC_MUST_USE wsync_status plan_runner_drain(plan_runner *self, wsync_error *er
 /* The same after a failure, so that no copy outlives its call. It cannot be cancelled. */
 void plan_runner_drain_after_failure(plan_runner *self);
 
-/* In place of a drain, when a mark has shown that nothing of the plan runner's is queued. */
+/* In place of a drain, when a fence has shown that nothing of the plan runner's is queued. */
 void plan_runner_assume_drained(plan_runner *self);
 
 /* Queues the fetch of the GPU's digests; they are merged by the next drain. */

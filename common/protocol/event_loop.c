@@ -12,40 +12,41 @@
 /* The thread leaves the channel alone for this long after the caller last attended to it. */
 #define CALLER_PRESENCE (5 * MILLISECOND)
 /* While the caller sleeps on the channel, the thread is needed only if an observer holds it up. */
-#define LONGEST_PARKING (250 * MILLISECOND)
+#define LONGEST_PARKED_SLEEP (250 * MILLISECOND)
 /* A flood of messages must not keep the timers, or the lock's other users, waiting. */
 #define MESSAGES_PER_TURN 1024
 
-/* Long enough to bridge a peer's turn: a whole update on a GPU, or one chunk on the host. */
-#define GPU_EAGERNESS (50 * MILLISECOND)
-#define HOST_EAGERNESS MILLISECOND
+/* Long enough to cover a peer's work between two messages: a whole update on a GPU, or one chunk on
+ * the host. */
+#define GPU_SPIN_TIME (50 * MILLISECOND)
+#define HOST_SPIN_TIME MILLISECOND
 
 /* Long enough for the producer to check the tensors of the largest models. */
 #define OFFER_SOON_WINDOW (10 * MILLISECOND)
 
-static bool is_nudge(const message *passing) {
+static bool only_keeps_awake(const message *passing) {
     return passing->type == MESSAGE_KEEP_AWAKE || passing->type == MESSAGE_OFFER_SOON;
 }
 
 static void note_message(event_loop *self, const message *passing) {
-    if (passing->type != MESSAGE_PING && !is_nudge(passing)) {
-        self->spoken_at = clock_now();
+    if (passing->type != MESSAGE_PING && !only_keeps_awake(passing)) {
+        self->message_at = clock_now();
     }
 }
 
 static void receive(event_loop *self, channel_peer from, const message *received) {
-    keep_awake_note_message(&self->nudges, from, received->type);
+    keep_awake_note_message(&self->keep_awake, from, received->type);
     if (received->type == MESSAGE_OFFER_SOON) {
         self->offer_soon_at = clock_now();
     }
     self->received += received->type != MESSAGE_KEEP_AWAKE;
-    if (!is_nudge(received)) {
+    if (!only_keeps_awake(received)) {
         note_message(self, received);
         self->hooks.receive(self->hooks.context, from, received, clock_now());
     }
 }
 
-static void ring(int wakeup_fd) {
+static void wake(int wakeup_fd) {
     (void)eventfd_write(wakeup_fd, 1);
 }
 
@@ -89,12 +90,12 @@ void event_loop_deliver(event_loop *self) {
 
 void event_loop_wake(event_loop *self) {
     if (self->caller_is_asleep) {
-        ring(self->caller_wakeup_fd);
+        wake(self->caller_wakeup_fd);
     }
 }
 
 void event_loop_wake_from_any_thread(event_loop *self) {
-    ring(self->caller_wakeup_fd);
+    wake(self->caller_wakeup_fd);
 }
 
 /* A negative `descriptor` is not watched. */
@@ -102,8 +103,8 @@ static void sleep_on(int wakeup_fd, int descriptor, int64_t longest) {
     struct pollfd watched[] = {{wakeup_fd, POLLIN, 0}, {descriptor, POLLIN, 0}};
     struct timespec limit = clock_timespec(LARGER(longest, 0));
     if (ppoll(watched, COUNT_OF(watched), &limit, NULL) > 0 && watched[0].revents != 0) {
-        eventfd_t rings = 0;
-        (void)eventfd_read(wakeup_fd, &rings);
+        eventfd_t wakeups = 0;
+        (void)eventfd_read(wakeup_fd, &wakeups);
     }
 }
 
@@ -118,9 +119,10 @@ static void *run_thread(void *context) {
         event_loop_deliver(self);
         int64_t now = clock_now();
         bool attended = now - self->caller_seen_at < CALLER_PRESENCE;
-        /* Only on a quiet channel, since being called back costs the caller a system call. */
-        self->thread_is_parked = self->caller_is_asleep && now - self->spoken_at > WAITER_INTERVAL;
-        int64_t longest = self->thread_is_parked ? LONGEST_PARKING
+        /* The thread sleeps for long only on a quiet channel, since waking it costs the caller a
+         * system call. */
+        self->thread_is_parked = self->caller_is_asleep && now - self->message_at > WAITER_INTERVAL;
+        int64_t longest = self->thread_is_parked ? LONGEST_PARKED_SLEEP
                           : attended             ? CALLER_PRESENCE
                                                  : WAITER_INTERVAL;
         /* What has just come must be seen by `tidy`. */
@@ -171,7 +173,7 @@ void event_loop_stop(event_loop *self) {
         event_loop_lock(self);
         self->stopping = true;
         pthread_mutex_unlock(&self->lock);
-        ring(self->thread_wakeup_fd);
+        wake(self->thread_wakeup_fd);
         pthread_join(self->thread, NULL);
         self->running = false;
     }
@@ -244,9 +246,10 @@ void event_loop_lock(event_loop *self) {
 void event_loop_unlock(event_loop *self) {
     if (self->thread_is_parked && !self->caller_is_asleep) {
         self->thread_is_parked = false;
-        ring(self->thread_wakeup_fd);
+        wake(self->thread_wakeup_fd);
     }
-    /* A send may have swallowed the edge that the thread is waiting for. */
+    /* ZeroMQ's descriptor is edge-triggered, and a send can clear the edge that the thread waits
+     * for. */
     if (self->has_sent && !self->stopping) {
         event_loop_deliver(self);
     }
@@ -259,13 +262,12 @@ wsync_status event_loop_wait(event_loop *self, int64_t longest, wsync_error *err
     int64_t now = clock_now();
     bool has_news = self->received != received;
     bool expects_offer = now - self->offer_soon_at < OFFER_SOON_WINDOW;
-    bool is_eager = expects_offer || now - self->spoken_at < self->eagerness;
-    if (!has_news && (expects_offer || (is_eager && self->eagerness == GPU_EAGERNESS))) {
-        keep_awake_send(&self->nudges, event_loop_outbox(self), MESSAGE_KEEP_AWAKE, now);
+    bool spins = expects_offer || now - self->message_at < self->spin_time;
+    if (!has_news && (expects_offer || (spins && self->spin_time == GPU_SPIN_TIME))) {
+        keep_awake_send(&self->keep_awake, event_loop_outbox(self), MESSAGE_KEEP_AWAKE, now);
     }
-    longest = has_news || is_eager
-                  ? 0
-                  : SMALLER(SMALLER(longest, WAITER_INTERVAL), self->next_tick - now);
+    longest =
+        has_news || spins ? 0 : SMALLER(SMALLER(longest, WAITER_INTERVAL), self->next_tick - now);
     self->caller_is_asleep = longest > 0;
     self->caller_seen_at = now + LARGER(longest, 0);
     int descriptor = channel_descriptor(self->channel);
@@ -297,27 +299,27 @@ wsync_status event_loop_poll(event_loop *self, wsync_error *error) {
 }
 
 void event_loop_set_eager(event_loop *self, bool eager, bool has_gpu) {
-    self->eagerness = !eager ? 0 : has_gpu ? GPU_EAGERNESS : HOST_EAGERNESS;
+    self->spin_time = !eager ? 0 : has_gpu ? GPU_SPIN_TIME : HOST_SPIN_TIME;
 }
 
 void event_loop_offer_soon(event_loop *self) {
     if (pthread_mutex_trylock(&self->lock) == 0) {
         self->caller_seen_at = clock_now();
-        keep_awake_send(&self->nudges, event_loop_outbox(self), MESSAGE_OFFER_SOON,
+        keep_awake_send(&self->keep_awake, event_loop_outbox(self), MESSAGE_OFFER_SOON,
                         self->caller_seen_at);
-        /* If a send swallowed an edge, the caller's next wait or the thread's next tick makes
-         * up. */
+        /* Nothing is delivered here. The caller's next wait, or the thread's next tick, finds any
+         * message whose edge the send cleared. */
         pthread_mutex_unlock(&self->lock);
     }
 }
 
 int64_t event_loop_gpu_wait(int64_t since) {
-    return clock_now() - since < GPU_EAGERNESS ? 0 : 200 * MICROSECOND;
+    return clock_now() - since < GPU_SPIN_TIME ? 0 : 200 * MICROSECOND;
 }
 
 void event_loop_cancel(event_loop *self) {
     int callers_errno = errno;
     atomic_store(&self->waiter.cancelled, true);
-    ring(self->caller_wakeup_fd);
+    wake(self->caller_wakeup_fd);
     errno = callers_errno;
 }

@@ -41,10 +41,10 @@ typedef struct event_loop {
     uint64_t received;     /* messages so far */
     int64_t next_tick;
     int64_t caller_seen_at;
-    int64_t eagerness;     /* see event_loop_set_eager */
-    int64_t spoken_at;     /* the last message either way, pings and nudges aside */
+    int64_t spin_time;     /* see event_loop_set_eager */
+    int64_t message_at;    /* the last message either way, pings and keep_awake messages aside */
     int64_t offer_soon_at; /* when a peer last said that an offer follows */
-    keep_awake nudges;
+    keep_awake keep_awake;
     blob encoded;
     blob body;
 } event_loop;
@@ -76,7 +76,8 @@ channel_result event_loop_send_loaded(event_loop *self, channel_peer to, const m
                                       channel_load load);
 
 void event_loop_lock(event_loop *self);
-/* May deliver messages first. */
+/* If anything was sent under the lock, it first delivers what has arrived, and so may run the state
+ * machine. */
 void event_loop_unlock(event_loop *self);
 
 /* With the lock held: delivers what has arrived. */
@@ -89,21 +90,21 @@ WSYNC_MUST_USE wsync_status event_loop_wait(event_loop *self, int64_t longest, w
 /* With the lock held: the same for a caller that has more to do, and so does not wait. */
 WSYNC_MUST_USE wsync_status event_loop_poll(event_loop *self, wsync_error *error);
 
-/* Makes pauses only yield the processor until the channel has been quiet for a while, or with
+/* Makes waits only yield the processor until the channel has been quiet for a while, or with
  * `eager` false no longer. Waking an idle core takes as long as a GPU needs to copy 150 MB. */
 void event_loop_set_eager(event_loop *self, bool eager, bool has_gpu);
 
-/* Without the lock, and without waiting for it: tells recent partners that an offer follows, so
+/* Without the lock, and without waiting for it: tells recent peers that an offer follows, so
  * that they are awake for it. */
 void event_loop_offer_soon(event_loop *self);
 
-/* How long to pause when a GPU has been at work since `since`: a GPU sends no message. */
+/* How long to wait when a GPU has been at work since `since`: a GPU sends no message. */
 int64_t event_loop_gpu_wait(int64_t since);
 
-/* With the lock held: ends the caller's pause, as a message would. */
+/* With the lock held: ends the caller's wait, as a message would. */
 void event_loop_wake(event_loop *self);
 
-/* The same from any thread, without the lock; it ends the next pause or rest if there is none
+/* The same from any thread, without the lock; it ends the next wait or sleep if there is none
  * now. */
 void event_loop_wake_from_any_thread(event_loop *self);
 

@@ -4,14 +4,13 @@
 
 void nccl_members_destroy(nccl_members *self) {
     free(self->all);
-    free(self->consumer_list);
+    free(self->ranked);
 }
 
 wsync_status nccl_members_reset(nccl_members *self, size_t count, wsync_error *error) {
     self->count = 0;
-    bool has_room =
-        array_reserve(&self->all, &self->capacity, count, sizeof(*self->all)) &&
-        array_reserve(&self->consumer_list, &self->consumer_list_capacity, count, sizeof(uint64_t));
+    bool has_room = array_reserve(&self->all, &self->capacity, count, sizeof(*self->all)) &&
+                    array_reserve(&self->ranked, &self->ranked_capacity, count, sizeof(uint64_t));
     return has_room ? WSYNC_OK : error_no_memory(error);
 }
 
@@ -60,47 +59,47 @@ static uint64_t choose_first_broadcast(const nccl_members *self) {
     return first;
 }
 
-void nccl_members_assign_slots(nccl_members *self) {
-    self->consumer_list_count = 0;
+void nccl_members_assign_ranks(nccl_members *self) {
+    self->ranked_count = 0;
     for (size_t i = 0; i < self->count; i++) {
         nccl_member *next = &self->all[i];
         next->rank = 0;
         if (next->is_live) {
-            self->consumer_list[self->consumer_list_count++] = next->consumer;
-            next->rank = (int)self->consumer_list_count;
+            self->ranked[self->ranked_count++] = next->consumer;
+            next->rank = (int)self->ranked_count;
         }
     }
     self->first_broadcast = choose_first_broadcast(self);
 }
 
-bool nccl_members_reassign_slots(nccl_members *self, uint64_t generation) {
-    for (size_t i = 0; i < self->consumer_list_count; i++) {
-        nccl_member *has_slot = nccl_members_find(self, self->consumer_list[i]);
-        if (has_slot == NULL || has_slot->peer_info.generation != generation) {
+bool nccl_members_restore_ranks(nccl_members *self, uint64_t generation) {
+    for (size_t i = 0; i < self->ranked_count; i++) {
+        nccl_member *member = nccl_members_find(self, self->ranked[i]);
+        if (member == NULL || member->peer_info.generation != generation) {
             return false;
         }
-        has_slot->rank = (int)i + 1;
+        member->rank = (int)i + 1;
     }
     self->first_broadcast = choose_first_broadcast(self);
     return true;
 }
 
-bool nccl_members_consign(nccl_members *self, const outgoing_chunk *chunk) {
-    bool have_slots = true;
+bool nccl_members_add_chunk(nccl_members *self, const outgoing_chunk *chunk) {
+    bool have_ranks = true;
     for (size_t i = 0; i < self->count; i++) {
         nccl_member *next = &self->all[i];
         if (next->is_live && next->lane == chunk->lane) {
-            next->parcels[chunk->index % SETTINGS_MAX_SLOTS] =
-                (nccl_parcel){chunk->data, chunk->size};
-            next->consigned = chunk->index + 1;
-            have_slots = have_slots && next->rank != 0;
+            next->chunks[chunk->index % SETTINGS_MAX_SLOTS] =
+                (nccl_chunk){chunk->data, chunk->size};
+            next->announced = chunk->index + 1;
+            have_ranks = have_ranks && next->rank != 0;
         }
     }
-    return have_slots;
+    return have_ranks;
 }
 
 static bool lacks_chunks(const nccl_member *self) {
-    return self->is_live && self->sent < self->consigned;
+    return self->is_live && self->sent < self->announced;
 }
 
 bool nccl_members_lack_chunks(const nccl_members *self) {
@@ -117,7 +116,7 @@ size_t nccl_members_plan(nccl_members *self, nccl_call *calls) {
     for (size_t i = 0; i < self->count; i++) {
         nccl_member *next = &self->all[i];
         if (lacks_chunks(next) && next->sent < self->first_broadcast) {
-            nccl_parcel chunk = next->parcels[next->sent++ % SETTINGS_MAX_SLOTS];
+            nccl_chunk chunk = next->chunks[next->sent++ % SETTINGS_MAX_SLOTS];
             calls[count++] = (nccl_call){.verb = NCCL_CALL_SEND,
                                          .input = chunk.data,
                                          .size = chunk.size,
@@ -130,7 +129,7 @@ size_t nccl_members_plan(nccl_members *self, nccl_call *calls) {
     for (size_t i = 0; i < self->count; i++) {
         nccl_member *next = &self->all[i];
         if (lacks_chunks(next)) {
-            nccl_parcel chunk = next->parcels[next->sent++ % SETTINGS_MAX_SLOTS];
+            nccl_chunk chunk = next->chunks[next->sent++ % SETTINGS_MAX_SLOTS];
             *calls =
                 (nccl_call){.verb = NCCL_CALL_BROADCAST, .output = chunk.data, .size = chunk.size};
         }

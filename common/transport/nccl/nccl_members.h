@@ -1,4 +1,5 @@
-/* The consumers that a producer's NCCL communicator serves, and the chunks that each is owed. */
+/* The consumers that a producer's NCCL communicator serves, and the chunks that each still needs.
+ */
 #ifndef COMMON_TRANSPORT_NCCL_NCCL_MEMBERS_H
 #define COMMON_TRANSPORT_NCCL_NCCL_MEMBERS_H
 
@@ -9,10 +10,10 @@
 /* As the `index` of a join: every chunk goes by send and receive. */
 #define NCCL_NO_BROADCAST UINT64_MAX
 
-typedef struct nccl_parcel {
+typedef struct nccl_chunk {
     char *data;
     uint64_t size;
-} nccl_parcel;
+} nccl_chunk;
 
 /* A recipient of this update. */
 typedef struct nccl_member {
@@ -23,8 +24,8 @@ typedef struct nccl_member {
     int rank; /* 0 if it is not in the communicator */
     bool is_live;
     bool has_halted;
-    nccl_parcel parcels[SETTINGS_MAX_SLOTS]; /* those that it has not acked are among them */
-    uint64_t consigned;
+    nccl_chunk chunks[SETTINGS_MAX_SLOTS]; /* by index, for at least those that it has not acked */
+    uint64_t announced;
     uint64_t sent;
 } nccl_member;
 
@@ -36,9 +37,9 @@ typedef struct nccl_members {
     uint64_t first_broadcast; /* earlier chunks go by send and receive */
 
     /* The consumer of each rank from 1 on. It outlasts updates. */
-    uint64_t *consumer_list;
-    size_t consumer_list_count;
-    size_t consumer_list_capacity;
+    uint64_t *ranked;
+    size_t ranked_count;
+    size_t ranked_capacity;
 } nccl_members;
 
 void nccl_members_destroy(nccl_members *self);
@@ -46,19 +47,20 @@ void nccl_members_destroy(nccl_members *self);
 /* Empties it for an update, with room for `count`. */
 WSYNC_MUST_USE wsync_status nccl_members_reset(nccl_members *self, size_t count,
                                                wsync_error *error);
-/* Adds a live member, even if it then fails because NCCL would refuse that one. */
+/* Adds a live member, even if it then fails because NCCL would refuse the member. */
 WSYNC_MUST_USE wsync_status nccl_members_add(nccl_members *self, const recipient *given,
                                              const nccl_peer_info *producer, wsync_error *error);
 /* NULL unless it is live. */
 nccl_member *nccl_members_find(nccl_members *self, uint64_t consumer);
 
 /* Gives every live member a rank in a new communicator. */
-void nccl_members_assign_slots(nccl_members *self);
-/* Gives members the ranks that they had. False unless all of that communicator is here. */
-bool nccl_members_reassign_slots(nccl_members *self, uint64_t generation);
+void nccl_members_assign_ranks(nccl_members *self);
+/* Gives members the ranks that they had. False unless every rank of that communicator is a member
+ * again. */
+bool nccl_members_restore_ranks(nccl_members *self, uint64_t generation);
 
 /* False if the chunk is for a member that has no rank. */
-bool nccl_members_consign(nccl_members *self, const outgoing_chunk *chunk);
+bool nccl_members_add_chunk(nccl_members *self, const outgoing_chunk *chunk);
 bool nccl_members_lack_chunks(const nccl_members *self);
 /* While they lack chunks: fills in the next calls, at most one for each member, and counts those
  * chunks as sent. */

@@ -8,8 +8,8 @@
 #include "common/transport/nccl/nccl_peer_info.h"
 #include "common/transport/nccl/nccl_worker.h"
 
-/* A rank that aborts passes garbage on, and ends others' connecting. So one that leaves by itself
- * first gives the producer time to halt the others. */
+/* A rank that aborts passes garbage on, and ends others' connecting. So a consumer that leaves by
+ * itself first gives the producer time to halt the others. */
 #define GRACE SECOND
 /* A broadcast is finished here while its last bytes are still on their way to the next rank. */
 #define LINGER (250 * MILLISECOND)
@@ -26,8 +26,8 @@ struct receiver {
     uint64_t first_broadcast;
     bool must_open;
 
-    bool is_sound;    /* the communicator is open, and has met no trouble */
-    uint64_t upsets;  /* what NCCL did counts only if this has not changed meanwhile */
+    bool is_usable;   /* the communicator is open, and has met no error */
+    uint64_t resets;  /* what NCCL did counts only if this has not changed meanwhile */
     int64_t close_at; /* 0 to keep the communicator */
 
     uint64_t epoch;
@@ -48,22 +48,22 @@ static int64_t timeout_of(const receiver *self) {
     return self->owner.resources->values.timeout;
 }
 
-static void allow(receiver *self, int64_t duration) {
+static void set_deadline(receiver *self, int64_t duration) {
     self->deadline = clock_now() + duration + NCCL_CONSUMER_MARGIN;
 }
 
 /* From now on `arrived` stays as it is, until a new communicator is open. */
-static void distrust(receiver *self, int64_t interrupt_at) {
-    self->is_sound = false;
+static void mark_unusable(receiver *self, int64_t interrupt_at) {
+    self->is_usable = false;
     self->must_open = false;
-    self->upsets++;
+    self->resets++;
     self->posted = self->arrived;
     nccl_worker_interrupt(&self->worker, interrupt_at);
 }
 
 static void halt(receiver *self, const wsync_error *cause) {
-    distrust(self, clock_now());
-    allow(self, timeout_of(self));
+    mark_unusable(self, clock_now());
+    set_deadline(self, timeout_of(self));
     nccl_message halted = {
         .type = NCCL_HALTED, .generation = self->generation, .index = self->arrived};
     if (cause != NULL) {
@@ -77,14 +77,15 @@ static void halt(receiver *self, const wsync_error *cause) {
 
 static void stop(receiver *self) {
     self->is_in_update = false;
-    if (self->close_at == 0 && (!self->is_sound || self->posted > self->arrived)) {
+    if (self->close_at == 0 && (!self->is_usable || self->posted > self->arrived)) {
         self->close_at = clock_now() + (self->rank_slot.ranks > 2 ? GRACE : 0);
-        distrust(self, self->close_at);
+        mark_unusable(self, self->close_at);
     }
 }
 
-/* What another rank may have caused, a new communicator may cure. */
-static void suffer(receiver *self, const wsync_error *cause) {
+/* An error of NCCL's may be another rank's doing, so it only asks for a new communicator. Any other
+ * error ends the update. */
+static void fail_with(receiver *self, const wsync_error *cause) {
     halt(self, cause);
     if (cause->status != WSYNC_ERR_TRANSPORT) {
         (void)error_copy(&self->failure, cause);
@@ -103,28 +104,30 @@ static void check_deadline(receiver *self, int64_t now) {
         error_write(&cause, WSYNC_ERR_TIMEOUT,
                     "NCCL brought nothing from the producer on endpoint %s for more than %g s",
                     self->endpoint, clock_seconds(timeout_of(self)));
-        suffer(self, &cause);
+        fail_with(self, &cause);
     }
 }
 
-/* Whether work that began at that count of upsets has succeeded, and still matters. */
-static bool conclude(receiver *self, uint64_t upsets, wsync_status status, wsync_error *error) {
-    if (self->upsets == upsets && status != WSYNC_OK) {
-        /* It may need nothing more, and the producer may have gone on without it for that. */
+/* Whether work that began when `resets` had that value has succeeded, and still matters. */
+static bool note_result(receiver *self, uint64_t resets, wsync_status status, wsync_error *error) {
+    if (self->resets == resets && status != WSYNC_OK) {
+        /* A consumer that awaits no chunk may have been left out for that reason, so the error does
+         * not end its update. */
         error->status = is_waiting(self) ? status : WSYNC_ERR_TRANSPORT;
-        suffer(self, error);
+        fail_with(self, error);
     }
-    return self->upsets == upsets;
+    return self->resets == resets;
 }
 
 static void open_communicator(receiver *self) {
-    uint64_t upsets = self->upsets;
+    uint64_t resets = self->resets;
     wsync_error error = WSYNC_ERROR_INIT;
     self->must_open = false;
-    allow(self, nccl_time_to_connect(timeout_of(self)));
-    if (conclude(self, upsets, nccl_worker_open(&self->worker, self->rank_slot, &error), &error)) {
-        self->is_sound = true;
-        allow(self, timeout_of(self));
+    set_deadline(self, nccl_time_to_connect(timeout_of(self)));
+    if (note_result(self, resets, nccl_worker_open(&self->worker, self->rank_slot, &error),
+                    &error)) {
+        self->is_usable = true;
+        set_deadline(self, timeout_of(self));
     }
 }
 
@@ -134,32 +137,32 @@ static void post(receiver *self) {
                           index >= self->first_broadcast ? NCCL_CALL_BROADCAST : NCCL_CALL_RECEIVE,
                       .output = ring_slot(self->owner.ring, index),
                       .size = self->sizes[index % SETTINGS_MAX_SLOTS]};
-    uint64_t upsets = self->upsets;
+    uint64_t resets = self->resets;
     wsync_error error = WSYNC_ERROR_INIT;
-    allow(self, nccl_time_to_connect(timeout_of(self)));
-    if (conclude(self, upsets, nccl_worker_queue(&self->worker, &call, 1, &error), &error)) {
-        allow(self, timeout_of(self));
+    set_deadline(self, nccl_time_to_connect(timeout_of(self)));
+    if (note_result(self, resets, nccl_worker_queue(&self->worker, &call, 1, &error), &error)) {
+        set_deadline(self, timeout_of(self));
     }
 }
 
 static void watch(receiver *self) {
-    uint64_t upsets = self->upsets;
+    uint64_t resets = self->resets;
     uint64_t before = self->worker.finished;
     wsync_error error = WSYNC_ERROR_INIT;
     wsync_status status = nccl_worker_watch(&self->worker, self->deadline, &error);
-    if (conclude(self, upsets, status, &error) && self->worker.finished > before) {
+    if (note_result(self, resets, status, &error) && self->worker.finished > before) {
         self->arrived += self->worker.finished - before;
         self->arrived_at = clock_now();
-        allow(self, timeout_of(self));
+        set_deadline(self, timeout_of(self));
         event_loop_wake(&self->owner.resources->event_loop);
     }
 }
 
-static int64_t take_turn(void *context) {
+static int64_t run_step(void *context) {
     receiver *self = context;
     int64_t now = clock_now();
     check_deadline(self, now);
-    bool is_flowing = is_waiting(self) && self->has_joined && self->is_sound;
+    bool can_receive = is_waiting(self) && self->has_joined && self->is_usable;
     if (self->must_open) {
         open_communicator(self);
     } else if (self->close_at != 0 && (now >= self->close_at || !self->worker.communicator)) {
@@ -169,7 +172,7 @@ static int64_t take_turn(void *context) {
         return self->close_at - now;
     } else if (self->is_closing) {
         return NCCL_WORKER_DONE;
-    } else if (!is_flowing) {
+    } else if (!can_receive) {
         return is_waiting(self) ? self->deadline - now : LONGEST_DURATION;
     } else if (self->posted < self->expected) {
         post(self);
@@ -185,7 +188,7 @@ static wsync_status show_peer_info(receiver *self, resources *own, blob *peer_in
     TRY(nccl_peer_info_own(&shown, own->gpu, error));
     if (self != NULL) {
         event_loop_lock(&own->event_loop);
-        shown.generation = self->is_sound ? self->generation : 0;
+        shown.generation = self->is_usable ? self->generation : 0;
         event_loop_unlock(&own->event_loop);
     }
     return nccl_peer_info_encode(&shown, peer_info, error);
@@ -213,7 +216,7 @@ static wsync_status create(receiver **made, receiver_owner owner, wsync_error *e
     self->failure = self->verdict = (wsync_error)WSYNC_ERROR_INIT;
     (void)snprintf(self->endpoint, sizeof(self->endpoint), "%s", owner.endpoint);
     wsync_status status = nccl_worker_start(&self->worker, owner.resources, NCCL_CONSUMER_MARGIN,
-                                            take_turn, self, error);
+                                            run_step, self, error);
     if (status != WSYNC_OK) {
         destroy(self);
         return status;
@@ -253,9 +256,9 @@ static wsync_status give_verdict(receiver *self, wsync_error *error) {
     return self->verdict.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &self->verdict);
 }
 
-static wsync_status take_rank_slot(receiver *self, const nccl_message *join, wsync_error *error) {
+static wsync_status take_invitation(receiver *self, const nccl_message *join, wsync_error *error) {
     if (join->id.size == 0) {
-        return self->is_sound && !self->has_joined && join->generation == self->generation
+        return self->is_usable && !self->has_joined && join->generation == self->generation
                    ? WSYNC_OK
                    : error_set(error, WSYNC_ERR_TRANSPORT, "it has left that NCCL communicator");
     }
@@ -263,7 +266,7 @@ static wsync_status take_rank_slot(receiver *self, const nccl_message *join, wsy
         join->ranks > NCCL_MAX_RANKS || join->most_blocks > NCCL_MAX_BLOCKS) {
         return error_set(error, WSYNC_ERR_PROTOCOL, "the producer's NCCL invitation is malformed");
     }
-    distrust(self, clock_now());
+    mark_unusable(self, clock_now());
     self->rank_slot = (nccl_rank_slot){
         .rank = (int)join->rank, .ranks = (int)join->ranks, .most_blocks = (int)join->most_blocks};
     memcpy(self->rank_slot.id.bytes, join->id.data, sizeof(nccl_id));
@@ -286,14 +289,14 @@ static void receive(receiver *self, const message *envelope) {
         }
     } else if (received.type == NCCL_JOIN) {
         wsync_error error = WSYNC_ERROR_INIT;
-        wsync_status status = take_rank_slot(self, &received, &error);
+        wsync_status status = take_invitation(self, &received, &error);
         self->generation = received.generation;
         self->first_broadcast = received.index;
         self->has_joined = true;
-        allow(self, timeout_of(self));
+        set_deadline(self, timeout_of(self));
         nccl_worker_wake(&self->worker);
         if (status != WSYNC_OK) {
-            suffer(self, &error);
+            fail_with(self, &error);
         }
     }
 }

@@ -40,8 +40,8 @@ struct sender {
 
     int64_t halted_at;
     bool has_shrunk;         /* since the communicator was made */
-    wsync_error trouble;     /* NCCL's first error since then */
-    nccl_member *complainer; /* who met it; NULL for this end */
+    wsync_error first_error; /* NCCL's first error since then */
+    nccl_member *reporter;   /* the member that met it; NULL for this end */
     int retries;
 
     /* The thread's alone. */
@@ -55,7 +55,7 @@ static int64_t timeout_of(const sender *self) {
     return self->owner.resources->values.timeout;
 }
 
-static void tell(sender *self, const nccl_member *to, nccl_message sent) {
+static void send_to(sender *self, const nccl_member *to, nccl_message sent) {
     sent.generation = self->generation;
     nccl_message_send(&sent, (message){.epoch = self->epoch, .update = self->update},
                       &self->owner.resources->event_loop, to->address);
@@ -71,13 +71,14 @@ static void halt(sender *self) {
     for (size_t i = 0; i < self->members.count; i++) {
         self->members.all[i].has_halted = false;
         if (self->members.all[i].is_live) {
-            tell(self, &self->members.all[i], (nccl_message){.type = NCCL_HALT});
+            send_to(self, &self->members.all[i], (nccl_message){.type = NCCL_HALT});
         }
     }
 }
 
-/* One that finishes with the communicator half made, having needed nothing, never completes it. */
-static void dismiss(sender *self, nccl_member *gone, bool finished) {
+/* A member that needed no chunk can finish while the communicator is still being made, and will
+ * then never complete it. So that also calls for a new communicator. */
+static void remove_member(sender *self, nccl_member *gone, bool finished) {
     gone->is_live = false;
     if (gone->rank != 0 && (!finished || self->phase != SENDER_UP)) {
         self->has_shrunk = true;
@@ -88,19 +89,20 @@ static void dismiss(sender *self, nccl_member *gone, bool finished) {
 
 static void lose(sender *self, nccl_member *lost, const wsync_error *cause) {
     if (lost->is_live) {
-        dismiss(self, lost, false);
+        remove_member(self, lost, false);
         self->owner.lose(self->owner.context, lost->consumer, cause);
         event_loop_wake(&self->owner.resources->event_loop);
     }
 }
 
-/* Tells it that NCCL itself has failed, so that `auto` may take another transport next time. */
+/* Tells the member that NCCL itself has failed, so that `auto` may take another transport next
+ * time. */
 static void give_up_on(sender *self, nccl_member *lost, const wsync_error *cause) {
     if (lost->is_live) {
-        tell(self, lost,
-             (nccl_message){.type = NCCL_HALT,
-                            .status = WSYNC_ERR_DEVICE,
-                            .reason = span_of_text(cause->message)});
+        send_to(self, lost,
+                (nccl_message){.type = NCCL_HALT,
+                               .status = WSYNC_ERR_DEVICE,
+                               .reason = span_of_text(cause->message)});
         lose(self, lost, cause);
     }
 }
@@ -112,20 +114,20 @@ static void give_up(sender *self, const wsync_error *cause) {
     halt(self);
 }
 
-/* NCCL often sees a death before the state machine does, so this blames nobody yet. */
-static void complain(sender *self, nccl_member *complainer, const wsync_error *cause) {
-    if (self->trouble.status == WSYNC_OK) {
-        (void)error_copy(&self->trouble, cause);
-        self->complainer = complainer;
+/* NCCL often sees a death before the state machine does, so no member is dropped for this yet. */
+static void note_error(sender *self, nccl_member *reporter, const wsync_error *cause) {
+    if (self->first_error.status == WSYNC_OK) {
+        (void)error_copy(&self->first_error, cause);
+        self->reporter = reporter;
     }
     halt(self);
 }
 
 /* Whether work that began in that phase has succeeded, and still matters. */
-static bool conclude(sender *self, sender_phase phase, wsync_status status, wsync_error *error) {
+static bool note_result(sender *self, sender_phase phase, wsync_status status, wsync_error *error) {
     error->status = status;
     if (self->phase == phase && status == WSYNC_ERR_TRANSPORT) {
-        complain(self, NULL, error);
+        note_error(self, NULL, error);
     } else if (self->phase == phase && status != WSYNC_OK) {
         give_up(self, error);
     }
@@ -138,20 +140,20 @@ static int most_blocks(const sender *self) {
     return producers > 2 ? LARGER(NCCL_MAX_BLOCKS / producers, 1) : 0;
 }
 
-/* With no id, to the communicator that they are in. */
+/* Tells each member with a rank to join. An empty id stands for the communicator that it is in. */
 static void invite(sender *self, span id) {
     self->has_shrunk = false;
-    self->trouble.status = WSYNC_OK;
+    self->first_error.status = WSYNC_OK;
     for (size_t i = 0; i < self->members.count; i++) {
         const nccl_member *invited = &self->members.all[i];
         if (invited->rank != 0) {
-            tell(self, invited,
-                 (nccl_message){.type = NCCL_JOIN,
-                                .id = id,
-                                .rank = (uint64_t)invited->rank,
-                                .ranks = self->members.consumer_list_count + 1,
-                                .most_blocks = (uint64_t)most_blocks(self),
-                                .index = self->members.first_broadcast});
+            send_to(self, invited,
+                    (nccl_message){.type = NCCL_JOIN,
+                                   .id = id,
+                                   .rank = (uint64_t)invited->rank,
+                                   .ranks = self->members.ranked_count + 1,
+                                   .most_blocks = (uint64_t)most_blocks(self),
+                                   .index = self->members.first_broadcast});
         }
     }
 }
@@ -170,16 +172,16 @@ static void open_communicator(sender *self) {
     self->phase = SENDER_OPENING;
     self->generation = identity_random();
     self->has_id = false;
-    nccl_members_assign_slots(&self->members);
+    nccl_members_assign_ranks(&self->members);
     log_write(WSYNC_LOG_DEBUG, "making an NCCL communicator of %zu ranks",
-              self->members.consumer_list_count + 1);
+              self->members.ranked_count + 1);
     invite(self, (span){self->id.bytes, sizeof(self->id)});
-    nccl_rank_slot rank_slot = {self->id, 0, (int)self->members.consumer_list_count + 1,
+    nccl_rank_slot rank_slot = {self->id, 0, (int)self->members.ranked_count + 1,
                                 most_blocks(self)};
     wsync_error error = WSYNC_ERROR_INIT;
     wsync_status status = nccl_worker_open(&self->worker, rank_slot, &error);
     self->is_busy = false;
-    if (conclude(self, SENDER_OPENING, status, &error)) {
+    if (note_result(self, SENDER_OPENING, status, &error)) {
         self->phase = SENDER_UP;
     }
 }
@@ -194,7 +196,7 @@ static void post(sender *self) {
     } else {
         status = error_no_memory(&error);
     }
-    (void)conclude(self, SENDER_UP, status, &error);
+    (void)note_result(self, SENDER_UP, status, &error);
 }
 
 static void watch(sender *self) {
@@ -206,23 +208,23 @@ static void watch(sender *self) {
         status = error_set(&error, WSYNC_ERR_TIMEOUT, "NCCL moved nothing for more than %g s",
                            clock_seconds(timeout_of(self)));
     }
-    if (conclude(self, SENDER_UP, status, &error)) {
+    if (note_result(self, SENDER_UP, status, &error)) {
         self->is_busy = worker->finished < worker->queued;
     }
 }
 
 /* With everyone halted: an error that no departure explains is retried, but not for ever. */
-static void judge(sender *self) {
+static void retry_or_give_up(sender *self) {
     self->phase = SENDER_DOWN;
-    if (self->has_shrunk || self->trouble.status == WSYNC_OK) {
+    if (self->has_shrunk || self->first_error.status == WSYNC_OK) {
         self->retries = 0;
     } else if (self->retries++ < MOST_RETRIES) {
-        log_write(WSYNC_LOG_WARNING, "trying a new communicator: %s", self->trouble.message);
-    } else if (self->complainer != NULL) {
+        log_write(WSYNC_LOG_WARNING, "trying a new communicator: %s", self->first_error.message);
+    } else if (self->reporter != NULL) {
         self->retries = 0;
-        give_up_on(self, self->complainer, &self->trouble);
+        give_up_on(self, self->reporter, &self->first_error);
     } else {
-        give_up(self, &self->trouble);
+        give_up(self, &self->first_error);
     }
 }
 
@@ -240,11 +242,11 @@ static int64_t await_halts(sender *self) {
             lose(self, asked, &cause);
         }
     }
-    judge(self);
+    retry_or_give_up(self);
     return 0;
 }
 
-static int64_t take_turn(void *context) {
+static int64_t run_step(void *context) {
     sender *self = context;
     nccl_worker *worker = &self->worker;
     bool has_chunks = nccl_members_lack_chunks(&self->members);
@@ -292,9 +294,9 @@ static wsync_status create(sender **made, sender_owner owner, wsync_error *error
     }
     self->owner = owner;
     self->peer_info = peer_info;
-    self->trouble = (wsync_error)WSYNC_ERROR_INIT;
+    self->first_error = (wsync_error)WSYNC_ERROR_INIT;
     wsync_status status = nccl_worker_start(&self->worker, owner.resources, NCCL_PRODUCER_MARGIN,
-                                            take_turn, self, error);
+                                            run_step, self, error);
     if (status != WSYNC_OK) {
         destroy(self);
         return status;
@@ -340,7 +342,7 @@ static wsync_status start(sender *self, uint64_t epoch, uint64_t update,
         }
     }
     if (self->phase == SENDER_UP && !self->is_busy &&
-        nccl_members_reassign_slots(&self->members, self->generation)) {
+        nccl_members_restore_ranks(&self->members, self->generation)) {
         invite(self, (span){0});
     } else {
         forget_communicator(self);
@@ -349,8 +351,9 @@ static wsync_status start(sender *self, uint64_t epoch, uint64_t update,
 }
 
 static void send_chunk(sender *self, const outgoing_chunk *chunk) {
-    /* A newcomer costs a new communicator only now, so one that wants nothing never does. */
-    if (!nccl_members_consign(&self->members, chunk)) {
+    /* A new member forces a new communicator only at its first chunk, so a member that wants
+     * nothing never does. */
+    if (!nccl_members_add_chunk(&self->members, chunk)) {
         halt(self);
     }
     nccl_worker_wake(&self->worker);
@@ -359,7 +362,7 @@ static void send_chunk(sender *self, const outgoing_chunk *chunk) {
 static void drop(sender *self, uint64_t consumer, bool finished) {
     nccl_member *gone = nccl_members_find(&self->members, consumer);
     if (gone != NULL) {
-        dismiss(self, gone, finished);
+        remove_member(self, gone, finished);
     }
 }
 
@@ -388,14 +391,14 @@ static void receive_halted(sender *self, nccl_member *from, const nccl_message *
         (self->phase == SENDER_HALTING && from->has_halted)) {
         return;
     }
-    if (halted->index > from->sent || from->consigned - halted->index > SETTINGS_MAX_SLOTS) {
+    if (halted->index > from->sent || from->announced - halted->index > SETTINGS_MAX_SLOTS) {
         error_write(&cause, WSYNC_ERR_PROTOCOL, "it miscounted its chunks");
         lose(self, from, &cause);
         return;
     }
     if (self->phase != SENDER_HALTING) {
         (void)nccl_message_failure(halted, &cause);
-        complain(self, from, &cause);
+        note_error(self, from, &cause);
     }
     from->has_halted = true;
     from->sent = halted->index;

@@ -23,7 +23,7 @@ static bool doze(nccl_worker *self, int64_t longest) {
 static void *run(void *context) {
     nccl_worker *self = context;
     event_loop_lock(&self->resources->event_loop);
-    for (int64_t pause = 0; pause != NCCL_WORKER_DONE; pause = self->turn(self->context)) {
+    for (int64_t pause = 0; pause != NCCL_WORKER_DONE; pause = self->step(self->context)) {
         if (pause > 0) {
             event_loop_unlock(&self->resources->event_loop);
             (void)doze(self, pause);
@@ -34,11 +34,11 @@ static void *run(void *context) {
     return NULL;
 }
 
-wsync_status nccl_worker_start(nccl_worker *self, resources *owner, int64_t margin, nccl_turn *turn,
+wsync_status nccl_worker_start(nccl_worker *self, resources *owner, int64_t margin, nccl_step *step,
                                void *context, wsync_error *error) {
     self->resources = owner;
     self->margin = margin;
-    self->turn = turn;
+    self->step = step;
     self->context = context;
     self->wakeup_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (self->wakeup_fd < 0) {

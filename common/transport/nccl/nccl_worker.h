@@ -11,7 +11,8 @@
 #include "common/transport/resources.h"
 
 /* A stopped consumer stalls everyone until it is dropped, after `timeout`. The producer waits this
- * much longer before it gives up on the rest, and they longer still, so that they learn why. */
+ * much longer before it gives up on the other consumers, and those wait longer still, so that they
+ * learn why. */
 #define NCCL_PRODUCER_MARGIN (2 * SECOND)
 #define NCCL_CONSUMER_MARGIN (3 * SECOND)
 
@@ -24,12 +25,12 @@ enum {
 
 /* On the thread, with the event loop's lock held: does the next piece of work. Gives how long the
  * thread may then sleep, or NCCL_WORKER_DONE. */
-typedef int64_t nccl_turn(void *context);
+typedef int64_t nccl_step(void *context);
 
 /* Starts zeroed. */
 typedef struct nccl_worker {
     resources *resources;
-    nccl_turn *turn;
+    nccl_step *step;
     void *context;
     int64_t margin;
     pthread_t thread;
@@ -48,7 +49,7 @@ typedef struct nccl_worker {
 
 /* Both without the lock. Join it after a failed start too; it waits for NCCL_WORKER_DONE. */
 WSYNC_MUST_USE wsync_status nccl_worker_start(nccl_worker *self, resources *owner, int64_t margin,
-                                              nccl_turn *turn, void *context, wsync_error *error);
+                                              nccl_step *step, void *context, wsync_error *error);
 void nccl_worker_join(nccl_worker *self);
 
 /* With the lock held. */
@@ -56,7 +57,7 @@ void nccl_worker_wake(nccl_worker *self);
 /* From that time on, waits for other ranks to connect fail, until the next open. */
 void nccl_worker_interrupt(nccl_worker *self, int64_t at);
 
-/* The rest are for turns, and let go of the lock meanwhile. */
+/* The rest are called from a step, and release the lock while they work. */
 
 /* Closes the present communicator first. After a failure, here or below, close or open again. */
 WSYNC_MUST_USE wsync_status nccl_worker_open(nccl_worker *self, nccl_rank_slot rank_slot,
