@@ -3,9 +3,9 @@
  *
  *     delta_gpu [LAYERS [CHUNK_SIZE...]]        delta_gpu 36 auto 16MiB
  *
- * Finding is all of a tcp lane's work on the GPU: it packs each chunk with its digest, compares it
- * with the base, updates the base, and writes the changes to host memory. Before each round 2% of
- * the words move by a step or two. It needs room for the model three times. */
+ * Finding is all of a tcp packer's work on the GPU: it packs each chunk with its digest, compares
+ * it with the base, updates the base, and writes the changes to host memory. Before each round 2%
+ * of the words move by a step or two. It needs room for the model three times. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,7 +13,7 @@
 #include "bench/support/harness.h"
 #include "cli/trial/median.h"
 #include "common/base/clock.h"
-#include "producer/send/lane.h"
+#include "producer/send/packer.h"
 
 enum {
     MOST_LAYERS = 36,
@@ -113,26 +113,27 @@ static wsync_settings *configure(wsync_role role, const char *endpoint, const ch
 }
 
 /* As in a publish, but that nothing is sent, and only with `encodes` are the changes read. */
-static double run_lane(lane *self, const source *listed, bool has_base, bool encodes) {
-    uint64_t chunks = ring_chunk_count(self->route.ring, listed->sent.payload_bytes);
+static double run_packer(packer *self, const tensor_list *list, bool has_base, bool encodes) {
+    uint64_t chunks = ring_chunk_count(self->route.ring, list->sent.payload_bytes);
+    pack_source source = {.list = list, .scales = &(scale_tables){{0}}, .is_complete = true};
     int64_t start = clock_now();
-    lane_start(self, true);
-    delta_base_start(self->delta_base, (delta_base_terms){1, 1, &listed->sent, has_base, false});
-    must(plan_runner_use(&self->plan_runner, GPU, stream, &failure));
-    must(lane_plan(self, listed, &failure));
+    packer_start(self, list, true);
+    delta_base_start(self->delta_base, (delta_base_terms){{1, 1}, &list->sent, has_base, false});
+    must(packer_prepare(self, &source, GPU, stream, &failure));
     for (self->acked = 0; self->acked < chunks;) {
-        bool passed = false;
-        if (self->sealed < chunks && lane_has_free_slot(self)) {
-            must(lane_replay(self, &failure));
+        if (packer_can_advance(self, &source)) {
+            must(packer_advance(self, &source, &failure));
             continue;
         }
-        must(chunk_fences_passed(&self->marks, self->acked, &passed, &failure));
-        must(passed && encodes ? delta_base_take(self->delta_base, self->acked, &failure)
-                               : WSYNC_OK);
-        self->acked += passed;
+        bool is_ready = false;
+        outgoing_chunk delta;
+        must(packer_is_ready(self, &source, self->acked, &is_ready, &failure));
+        must(is_ready && encodes
+                 ? delta_base_encode(self->delta_base, self->acked, &delta, &failure)
+                 : WSYNC_OK);
+        self->acked += is_ready;
     }
-    must(lane_close(self, &listed->sent, &failure));
-    must(plan_runner_drain(&self->plan_runner, &failure));
+    must(plan_runner_drain(&self->runner, &failure));
     must(delta_base_finish(self->delta_base, &failure));
     return clock_seconds(clock_now() - start);
 }
@@ -142,33 +143,32 @@ static void time_finding(const char *chunk_size, double floor) {
     const settings *values = settings_values(chosen);
     copy_pool *pool = copy_pool_create(0);
     copy_pool_set_alone(pool, true);
-    source listed = {0};
-    must(source_create(&listed, trained.views, trained.count, true,
-                       &(narrowing){.tables = &(scale_tables){{NULL}}}, &failure));
-    listed.id = 1;
-    lane used = {.kind = TRANSPORT_TCP};
-    plan_runner_init(&used.plan_runner, true, values, NULL, pool);
+    tensor_list listed = {0};
+    must(tensor_list_create(&listed, trained.views, trained.count, true, &(dtype_rules){0},
+                            &failure));
+    packer used = {.kind = TRANSPORT_TCP};
+    plan_runner_init(&used.runner, true, values, NULL, pool);
     must(route_serve(&used.route, TRANSPORT_TCP, 1, &(route_request){.values = values, .gpu = GPU},
                      &used.ticket, &failure));
-    must(delta_base_create(&used.delta_base, used.route.ring, &used.plan_runner, GPU, &failure));
-    (void)run_lane(&used, &listed, false, false);
+    must(delta_base_create(&used.delta_base, used.route.ring, &used.runner, GPU, &failure));
+    (void)run_packer(&used, &listed, false, false);
     double seconds[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
         train();
-        seconds[round] = run_lane(&used, &listed, true, false);
+        seconds[round] = run_packer(&used, &listed, true, false);
     }
     double finding = median_of(seconds, ROUNDS);
-    double unchanged = run_lane(&used, &listed, true, false);
+    double unchanged = run_packer(&used, &listed, true, false);
     train();
-    double encoding = run_lane(&used, &listed, true, true);
+    double encoding = run_packer(&used, &listed, true, true);
     double share = (double)delta_base_bytes_in(used.delta_base, UINT64_MAX) / (double)trained.bytes;
-    require(share > 0.01 && share < 0.015, "the patches are not those of the changes made");
+    require(share > 0.01 && share < 0.015, "the deltas are not those of the changes made");
     printf("chunk_size %-7s finding %6.1f ms, %.2f x the floor; with no changes %6.1f ms; with "
            "encoding %6.1f ms, to %.3f%%\n",
            chunk_size, finding * 1e3, finding / floor, unchanged * 1e3, encoding * 1e3,
            share * 100);
-    lane_release(&used);
-    source_destroy(&listed);
+    packer_release(&used);
+    tensor_list_destroy(&listed);
     copy_pool_destroy(pool);
     wsync_settings_destroy(chosen);
 }

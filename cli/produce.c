@@ -95,12 +95,9 @@ static wsync_status publish(server *self, checkpoint *model, int64_t version, ws
     tensor_reader reader = checkpoint_reader(model);
     wsync_report *report = NULL;
     self->bar.moving_since = 0;
-    wsync_status status =
-        self->catches_up
-            ? producer_catch_up_reader(self->producer, model->views, model->count, &reader,
-                                       &publishing, has_next, self, &report, error)
-            : producer_publish_reader(self->producer, model->views, model->count, &reader,
-                                      &publishing, &report, error);
+    offer_policy policy = {self->catches_up, self->catches_up ? has_next : NULL, self};
+    wsync_status status = producer_publish_reader(self->producer, model->views, model->count,
+                                                  &reader, &publishing, policy, &report, error);
     bool is_worth_printing =
         report && (!self->catches_up || report->committed + report->staged > 0);
     if (is_worth_printing && self->json && status != WSYNC_ERR_CANCELLED) {

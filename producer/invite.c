@@ -1,7 +1,7 @@
 /* The calls by which any thread watches the consumers, and chooses who takes part in an update. */
 #include <stdlib.h>
 
-#include "producer/send/dispatch.h"
+#include "producer/producer.h"
 
 /* A survey is one allocation: itself, the pointers to its rows, and the rows. */
 typedef struct row {
@@ -12,9 +12,7 @@ typedef struct row {
 
 static wsync_status check_call(const wsync_producer *self, const uint64_t *ids, size_t count,
                                wsync_error *error) {
-    if (resources_is_inherited(&self->resources)) {
-        return error_set(error, WSYNC_ERR_INVALID, "a producer cannot be used after a fork");
-    }
+    TRY(producer_check_process(self, error));
     return count > 0 && ids == NULL ? error_set(error, WSYNC_ERR_INVALID, "the ids are NULL")
                                     : WSYNC_OK;
 }
@@ -29,7 +27,7 @@ static wsync_survey *make_survey(const producer_machine *machine) {
     const wsync_consumer_status **shown = (const wsync_consumer_status **)(made + 1);
     row *added = (row *)(shown + most);
     *made = (wsync_survey){.struct_size = sizeof(*made), .consumers = shown};
-    for (const peer *next = machine->peers; next < machine->peers + most; next++) {
+    FOR_PEERS(next, machine) {
         if (!next->left) {
             added->shown = peer_status(next);
             added->shown.name = memcpy(added->name, next->name, sizeof(added->name));
@@ -47,7 +45,7 @@ wsync_status wsync_producer_survey(wsync_producer *producer, wsync_survey **surv
     TRY(check_call(producer, NULL, 0, error));
     event_loop_lock(&producer->resources.event_loop);
     event_loop_deliver(&producer->resources.event_loop);
-    *survey = make_survey(&producer->machine);
+    *survey = make_survey(send_machine(producer->send));
     event_loop_unlock(&producer->resources.event_loop);
     return *survey != NULL ? WSYNC_OK : error_no_memory(error);
 }
@@ -59,12 +57,12 @@ void wsync_survey_destroy(wsync_survey *survey) {
 wsync_status wsync_producer_invite(wsync_producer *producer, const uint64_t *ids, size_t count,
                                    bool awaited, wsync_error *error) {
     TRY(check_call(producer, ids, count, error));
-    event_loop *post = &producer->resources.event_loop;
-    event_loop_lock(post);
-    bool is_open = producer->machine.by_invitation;
-    producer_machine_invite(&producer->machine, ids, count, awaited, clock_now());
-    event_loop_unlock(post);
-    event_loop_wake_from_any_thread(post);
+    event_loop *loop = &producer->resources.event_loop;
+    event_loop_lock(loop);
+    bool is_open = send_machine(producer->send)->rules.by_invitation;
+    producer_machine_invite(send_machine(producer->send), ids, count, awaited, clock_now());
+    event_loop_unlock(loop);
+    event_loop_wake_from_any_thread(loop);
     return is_open ? WSYNC_OK
                    : error_set(error, WSYNC_ERR_INVALID,
                                "there is no update to invite to: invite on rank 0, during a "
@@ -74,12 +72,12 @@ wsync_status wsync_producer_invite(wsync_producer *producer, const uint64_t *ids
 wsync_status wsync_producer_drop(wsync_producer *producer, const uint64_t *ids, size_t count,
                                  const char *reason, wsync_error *error) {
     TRY(check_call(producer, ids, count, error));
-    event_loop *post = &producer->resources.event_loop;
-    event_loop_lock(post);
-    producer_machine_drop(&producer->machine, ids, count,
+    event_loop *loop = &producer->resources.event_loop;
+    event_loop_lock(loop);
+    producer_machine_drop(send_machine(producer->send), ids, count,
                           reason != NULL ? reason : "no reason given", clock_now());
-    dispatch_review(producer);
-    event_loop_unlock(post);
-    event_loop_wake_from_any_thread(post);
+    senders_review(&send_routes(producer->send)->senders);
+    event_loop_unlock(loop);
+    event_loop_wake_from_any_thread(loop);
     return WSYNC_OK;
 }

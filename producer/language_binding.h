@@ -3,7 +3,7 @@
 #ifndef PRODUCER_LANGUAGE_BINDING_H
 #define PRODUCER_LANGUAGE_BINDING_H
 
-#include <weightsync/weightsync.h>
+#include "producer/send/terms.h"
 
 /* How many publishes there have been. Any thread. */
 uint64_t producer_revision(wsync_producer *producer);
@@ -13,11 +13,6 @@ uint64_t producer_revision(wsync_producer *producer);
  * known. Any thread. */
 void producer_note_failure(wsync_producer *producer, uint64_t revision, const char *const *names,
                            size_t count);
-
-typedef struct read_check {
-    wsync_status (*run)(void *context, wsync_error *error); /* NULL for no check */
-    void *context;
-} read_check;
 
 /* From now on a list of tensors counts only if `check` passes after they have been read: before
  * each commit is granted, and before a snapshot is kept. It runs on the publishing thread. */

@@ -1,84 +1,28 @@
-/* A producer between updates: its life, its lists of tensors and the memory that it shares. */
+/* The public calls between updates: a producer's life, its registered tensors and its memory. */
 #include "producer/producer.h"
 
 #include <stdlib.h>
 
-#include "common/base/identity.h"
-#include "common/base/log.h"
-#include "producer/ranks/rank_update.h"
-#include "producer/reader.h"
-#include "producer/send/dispatch.h"
-#include "producer/send/lanes.h"
-#include "producer/send/sending.h"
-#include "producer/snapshot/background.h"
-
-#define DIRECT_LANE transports_where(transport_maps_tensors)
-#define ALL_LANES ((1U << TRANSPORT_COUNT) - 1)
-#define CLOSING_PATIENCE (2 * SECOND)
-
-static void on_message(void *context, channel_peer from, const message *received, int64_t now) {
-    wsync_producer *self = context;
-    if (received->type == MESSAGE_TRANSPORT) {
-        dispatch_receive(self, transport_from_name(received->transport), from, received);
-    } else if (received->type == MESSAGE_LOCATE) {
-        rank_group_receive(self->rank_group, from, received);
-    } else {
-        producer_machine_receive(&self->machine, from, received, now);
-    }
-}
-
-static int64_t on_tick(void *context, int64_t now) {
-    wsync_producer *self = context;
-    int64_t next = producer_machine_tick(&self->machine, now);
-    dispatch_review(self);
-    /* The publishing thread is in the caller's `before_offer`. */
-    if (self->machine.is_inviting) {
-        rank_group_keep_waiting(self->rank_group);
-    }
-    return next;
-}
-
 static wsync_status start(wsync_producer *self, const wsync_settings *chosen, wsync_error *error) {
-    resources *own = &self->resources;
-    TRY(resources_init(own, chosen, error));
-    self->mappable = &self->registered;
-    self->narrowing.dtype = own->values.dtype;
-    TRY(name_filter_add_list(&self->narrowing.spared, own->values.keep_dtype, error));
-    TRY(name_filter_add_list(&self->narrowing.quantized, own->values.fp8, error));
-    self->narrowing.tables = &self->quantizer.tables;
-    plan_runner_init(&self->quantizer.plan_runner, true, &own->values, &own->event_loop.waiter,
-                     own->pool);
-    plan_runner_init(&self->copies.plan_runner, true, &own->values, &own->event_loop.waiter,
-                     own->pool);
-    TRY(lanes_create(self, error));
-    TRY(rank_group_create(&self->rank_group, own, error));
-    producer_machine_init(&self->machine, &own->values, identity_random(),
-                          event_loop_outbox(&own->event_loop));
-    channel *listener = NULL;
-    settings listening = own->values;
-    TRY(rank_group_own_endpoint(&own->values, listening.endpoint, error));
-    TRY(channel_listen(&listening, "sync", &listener, error));
-    event_loop_hooks hooks = {.receive = on_message, .tick = on_tick, .context = self};
-    return event_loop_start(&own->event_loop, listener, &own->values, hooks, error);
+    TRY(resources_init(&self->resources, chosen, error));
+    TRY(dtype_rules_init(&self->rules, &self->resources.values, error));
+    TRY(send_create(&self->send, &self->resources, &self->rules, &self->changes, error));
+    self->snapshots.own = &self->resources;
+    self->snapshots.rules = &self->rules;
+    self->snapshots.send = self->send;
+    return WSYNC_OK;
 }
 
 static void destroy(wsync_producer *self) {
-    dispatch_dismiss(self, ALL_LANES);
-    rank_group_destroy(self->rank_group);
+    if (self->send != NULL) {
+        send_destroy(self->send);
+    }
+    snapshots_destroy(&self->snapshots);
     resources_destroy(&self->resources);
-    lanes_destroy(self);
-    quantizer_release(&self->quantizer);
-    copies_release(&self->copies);
-    rank_update_destroy(&self->rank_update);
     changes_destroy(&self->changes);
-    producer_machine_destroy(&self->machine);
-    name_filter_destroy(&self->narrowing.spared);
-    name_filter_destroy(&self->narrowing.quantized);
-    source_destroy(&self->registered);
-    source_destroy(&self->transient);
-    background_destroy(self);
-    manifest_destroy(&self->added);
-    blob_destroy(&self->added_entries);
+    dtype_rules_destroy(&self->rules);
+    tensor_list_destroy(&self->registered);
+    tensor_list_destroy(&self->passed);
     free(self);
 }
 
@@ -99,24 +43,12 @@ wsync_status wsync_producer_open(const wsync_settings *chosen, wsync_producer **
 }
 
 void wsync_producer_close(wsync_producer *producer) {
-    if (producer == NULL || resources_is_inherited(&producer->resources)) {
-        return;
+    if (producer != NULL && !resources_is_inherited(&producer->resources)) {
+        wsync_producer_abort(producer, "the producer was closed");
+        snapshots_end(&producer->snapshots);
+        send_shut_down(producer->send);
+        destroy(producer);
     }
-    event_loop *loop = &producer->resources.event_loop;
-    wsync_producer_abort(producer, "the producer was closed");
-    background_end(producer);
-    /* The caller may be closing because of a cancel, and is about to free what consumers map. */
-    waiter_init(&loop->waiter, NULL, NULL);
-    wsync_error error = WSYNC_ERROR_INIT;
-    int64_t patience = SMALLER(producer->resources.values.timeout, CLOSING_PATIENCE);
-    if (producer_detach(producer, ALL_LANES, patience, &error) != WSYNC_OK) {
-        log_write(WSYNC_LOG_WARNING, "closing although %s", error.message);
-    }
-    event_loop_stop(loop);
-    event_loop_lock(loop);
-    producer_machine_say_goodbye(&producer->machine);
-    event_loop_unlock(loop);
-    destroy(producer);
 }
 
 const char *wsync_producer_endpoint(const wsync_producer *producer) {
@@ -127,121 +59,62 @@ void wsync_producer_cancel(wsync_producer *producer) {
     event_loop_cancel(&producer->resources.event_loop);
 }
 
-/* With the lock held. */
-static wsync_status await_unmapping(wsync_producer *self, int64_t patience, wsync_error *error) {
-    int64_t deadline = clock_now() + patience;
-    for (const peer *still_mapped;
-         (still_mapped = producer_machine_still_mapped(&self->machine)) != NULL;) {
-        int64_t left = deadline - clock_now();
-        if (left <= 0) {
-            return error_set(error, WSYNC_ERR_TIMEOUT,
-                             "consumer %s has not unmapped the producer's memory within %g s",
-                             still_mapped->name, clock_seconds(patience));
-        }
-        TRY(event_loop_wait(&self->resources.event_loop, left, error));
-    }
-    return WSYNC_OK;
-}
-
-wsync_status producer_detach(wsync_producer *self, unsigned transports, int64_t patience,
-                             wsync_error *error) {
-    event_loop_lock(&self->resources.event_loop);
-    /* A consumer whose goodbye is still unread would otherwise be taken for dead. */
-    event_loop_deliver(&self->resources.event_loop);
-    producer_machine_detach(&self->machine, transports);
-    wsync_status status = await_unmapping(self, patience, error);
-    producer_machine_detach(&self->machine, 0);
-    event_loop_unlock(&self->resources.event_loop);
-    self->routes++;
-    if (status == WSYNC_OK) {
-        lanes_release(self, transports);
-    }
-    return status;
-}
-
-wsync_status producer_make_mappable(wsync_producer *self, const source *wanted,
-                                    wsync_error *error) {
-    if (self->mappable != wanted) {
-        TRY(producer_detach(self, DIRECT_LANE, self->resources.values.timeout, error));
-        self->mappable = wanted;
-    }
-    return WSYNC_OK;
-}
-
-static wsync_status unmap_registered(wsync_producer *self, wsync_error *error) {
-    return self->mappable == &self->registered
-               ? producer_detach(self, DIRECT_LANE, self->resources.values.timeout, error)
+wsync_status producer_check_process(const wsync_producer *self, wsync_error *error) {
+    return resources_is_inherited(&self->resources)
+               ? error_set(error, WSYNC_ERR_INVALID, "a producer cannot be used after a fork")
                : WSYNC_OK;
 }
 
-bool producer_has_consumer_behind(wsync_producer *self) {
-    event_loop_lock(&self->resources.event_loop);
-    bool found = producer_machine_has_consumer_behind(&self->machine, clock_now());
-    event_loop_unlock(&self->resources.event_loop);
-    return found;
+wsync_status producer_check_idle(const wsync_producer *self, wsync_error *error) {
+    TRY(producer_check_process(self, error));
+    bool is_open =
+        self->snapshots.are_active ? self->snapshots.is_adding : send_is_open(self->send);
+    return is_open
+               ? error_set(error, WSYNC_ERR_INVALID, "an update is open; finish or abort it first")
+               : WSYNC_OK;
 }
 
-/* `made` is zeroed, and must be destroyed whatever the result. */
-static wsync_status make_source(wsync_producer *self, source *made, const wsync_view *views,
-                                size_t count, bool needs_data, wsync_error *error) {
-    TRY(source_create(made, views, count, needs_data, &self->narrowing, error));
-    made->id = made->manifest_id = ++self->last_id;
-    const source *earlier[] = {&self->registered, &self->transient};
-    for (size_t i = 0; i < COUNT_OF(earlier); i++) {
-        if (earlier[i]->id != 0 && manifests_equal(&earlier[i]->sent, &made->sent)) {
-            made->manifest_id = earlier[i]->manifest_id;
-        }
-    }
-    return resources_claim_gpu(background_callers_resources(self), made->list.gpu, NULL, error);
-}
-
-/* Keeps `made` if all went well. */
-static wsync_status replace_source(source *kept, source *made, wsync_status status) {
-    source_destroy(status == WSYNC_OK ? kept : made);
-    if (status == WSYNC_OK) {
-        *kept = *made;
-    }
-    return status;
-}
-
-wsync_status producer_list_transient(wsync_producer *self, const wsync_view *views, size_t count,
-                                     bool needs_data, wsync_error *error) {
-    if (needs_data == self->transient.has_data &&
-        view_list_equals(&self->transient.list, views, count)) {
+wsync_status producer_set_list(wsync_producer *self, tensor_list *list, const wsync_view *views,
+                               size_t count, bool needs_data, wsync_error *error) {
+    if (needs_data == list->has_data && view_list_equals(&list->given, views, count)) {
         return WSYNC_OK;
     }
-    source made = {0};
-    return replace_source(&self->transient, &made,
-                          make_source(self, &made, views, count, needs_data, error));
+    tensor_list made = {0};
+    TRY(tensor_list_create(&made, views, count, needs_data, &self->rules, error));
+    /* Consumers keep their plans for as long as the manifest has the same id. */
+    const tensor_list *earlier[] = {&self->registered, &self->passed};
+    for (size_t i = 0; i < COUNT_OF(earlier); i++) {
+        if (earlier[i]->id != 0 && manifests_equal(&earlier[i]->sent, &made.sent)) {
+            made.manifest_id = earlier[i]->manifest_id;
+        }
+    }
+    wsync_status status = resources_claim_gpu(snapshots_callers_resources(&self->snapshots),
+                                              made.given.gpu, NULL, error);
+    /* While snapshots are active consumers map those, so this leaves their thread's routes alone.
+     */
+    status = status == WSYNC_OK ? route_table_unmap(send_routes(self->send), list, error) : status;
+    tensor_list_destroy(status == WSYNC_OK ? list : &made);
+    if (status == WSYNC_OK) {
+        *list = made;
+    }
+    return status;
 }
 
 wsync_status wsync_producer_register(wsync_producer *producer, const wsync_view *views,
                                      size_t count, wsync_error *error) {
-    TRY(sending_check_idle(producer, error));
-    if (view_list_equals(&producer->registered.list, views, count)) {
-        return WSYNC_OK;
-    }
-    source made = {0};
-    wsync_status status = make_source(producer, &made, views, count, true, error);
-    if (status == WSYNC_OK) {
-        status = unmap_registered(producer, error);
-    }
-    return replace_source(&producer->registered, &made, status);
+    TRY(producer_check_idle(producer, error));
+    return producer_set_list(producer, &producer->registered, views, count, true, error);
 }
 
 wsync_status wsync_producer_unregister(wsync_producer *producer, wsync_error *error) {
-    TRY(sending_check_idle(producer, error));
-    TRY(unmap_registered(producer, error));
-    source_destroy(&producer->registered);
+    TRY(producer_check_idle(producer, error));
+    TRY(route_table_unmap(send_routes(producer->send), &producer->registered, error));
+    tensor_list_destroy(&producer->registered);
     return WSYNC_OK;
 }
 
 wsync_status wsync_producer_release(wsync_producer *producer, wsync_error *error) {
-    TRY(sending_check_idle(producer, error));
-    TRY(background_release(producer, error));
-    TRY(producer_detach(producer, ALL_LANES & ~DIRECT_LANE, producer->resources.values.timeout,
-                        error));
-    quantizer_release(&producer->quantizer);
-    copies_release(&producer->copies);
-    return WSYNC_OK;
+    TRY(producer_check_idle(producer, error));
+    TRY(snapshots_release(&producer->snapshots, error));
+    return send_release(producer->send, error);
 }

@@ -153,7 +153,8 @@ WSYNC_API void wsync_producer_abort(wsync_producer *producer, const char *reason
 
 /* In place of begin, for a caller that knows what it will add: consumers then have the list with
  * the offer. The views need no data. A tensor that is not the next of the list fails the update,
- * and so does a finish before its end. */
+ * and so does a finish before its end. Shards and several ranks need this call. With several ranks
+ * it waits for the consumers, in place of the first add, and uses the GPU that the views name. */
 WSYNC_API WSYNC_MUST_USE wsync_status
 wsync_producer_begin_listed(wsync_producer *producer, const wsync_view *views, size_t count,
                             const wsync_publish_options *options, wsync_error *error);

@@ -1,18 +1,15 @@
 /* Offering the latest update again to those that lack it, and taking offers back.
  *
- * An offer that a consumer's caller has seen cannot be withdrawn without failing that caller's
- * apply. So offers are recalled: a consumer that has not taken its offer gives it back, and one
+ * An offer that a consumer's caller has seen cannot be cancelled without failing that caller's
+ * apply. So withdrawing only asks: a consumer that has not taken its offer gives it back, and one
  * that has is sent the update. */
-#include "producer/machine/machine.h"
+#include "producer/machine/machine_parts.h"
 
 #define FIRST_RETRY (500 * MILLISECOND)
 #define LONGEST_RETRY (30 * SECOND)
 
-#define FOR_PEERS(next, self)                                                                      \
-    for (peer * (next) = (self)->peers; (next) < (self)->peers + (self)->peer_count; (next)++)
-
 /* A consumer that does not say what it holds is taken to keep what it has committed. */
-void catch_up_hear(const producer_machine *self, peer *from, const message *received) {
+void catch_up_note_held(const producer_machine *self, peer *from, const message *received) {
     if (received->held_update != 0 || received->state == WSYNC_DIRTY) {
         from->lag.holds = received->held_epoch == self->epoch ? received->held_update : 0;
     }
@@ -30,7 +27,7 @@ static void note_outcome(peer *member, int64_t now) {
 }
 
 void catch_up_close(producer_machine *self) {
-    FOR_PEERS(member, self) {
+    FOR_OWN_PEERS(member, self) {
         note_outcome(member, self->ticked_at);
         member->lag.is_postponed = member->lag.is_invited = member->lag.gave_back = false;
     }
@@ -42,7 +39,8 @@ static bool is_available(const peer *known, int64_t now) {
            now >= known->lag.retry_at;
 }
 
-/* A replica takes an update whole, so one rank's lack is that of all, once they are all there. */
+/* The ranks of a replica take an update together, so one that is behind must wait until all of
+ * them are available. */
 static bool can_catch_up(const producer_machine *self, const peer *known, int64_t now) {
     if (known->lag.holds >= self->latest || !is_available(known, now)) {
         return false;
@@ -51,14 +49,14 @@ static bool can_catch_up(const producer_machine *self, const peer *known, int64_
         return true;
     }
     uint64_t available = 0;
-    FOR_PEERS(sibling, self) {
+    FOR_OWN_PEERS(sibling, self) {
         available += peer_is_sibling(known, sibling) && is_available(sibling, now);
     }
     return available >= known->ranks;
 }
 
 bool producer_machine_has_consumer_behind(const producer_machine *self, int64_t now) {
-    FOR_PEERS(known, self) {
+    FOR_OWN_PEERS(known, self) {
         if (can_catch_up(self, known, now)) {
             return true;
         }
@@ -67,7 +65,7 @@ bool producer_machine_has_consumer_behind(const producer_machine *self, int64_t 
 }
 
 static void invite_replica(producer_machine *self, const peer *member) {
-    FOR_PEERS(sibling, self) {
+    FOR_OWN_PEERS(sibling, self) {
         if (peer_is_sibling(member, sibling) && sibling->phase == PEER_IDLE) {
             sibling->lag.is_invited = true;
             peer_offer(self, sibling);
@@ -78,7 +76,7 @@ static void invite_replica(producer_machine *self, const peer *member) {
 void catch_up_withdraw(producer_machine *self, int64_t now) {
     self->is_withdrawing = true;
     self->withdrawn_at = now;
-    FOR_PEERS(asked, self) {
+    FOR_OWN_PEERS(asked, self) {
         if (asked->phase == PEER_OFFERED) {
             peer_send_in_update(self, asked, (message){.type = MESSAGE_WITHDRAW});
         }
@@ -86,21 +84,16 @@ void catch_up_withdraw(producer_machine *self, int64_t now) {
 }
 
 void producer_machine_withdraw(producer_machine *self, int64_t now) {
-    if (self->phase == PRODUCER_GATHERING && !self->is_withdrawing) {
+    if (self->phase == PRODUCER_OFFERING && !self->is_withdrawing) {
         catch_up_withdraw(self, now);
         (void)producer_machine_tick_update(self, now);
     }
 }
 
-void catch_up_take_back(peer *from) {
-    from->phase = PEER_IDLE;
-    from->lag.gave_back = true;
-    from->lag.is_invited = false;
-}
-
 static int64_t await_withdrawn(producer_machine *self, int64_t now) {
-    FOR_PEERS(member, self) {
-        /* It would otherwise wait in vain for ranks that gave their offers back. */
+    FOR_OWN_PEERS(member, self) {
+        /* A rank that has accepted needs the rest of its replica, so those that gave their
+         * offers back get them again. */
         if (member->phase == PEER_READING && !member->answered) {
             invite_replica(self, member);
         }
@@ -112,7 +105,7 @@ static int64_t await_withdrawn(producer_machine *self, int64_t now) {
     int64_t last = self->withdrawn_at + LARGER(grace, SHORTEST_ANSWER);
     int64_t last_progress = is_wanted ? LARGER(last, self->wait.deadline) : last;
     int64_t end = now;
-    FOR_PEERS(asked, self) {
+    FOR_OWN_PEERS(asked, self) {
         if (asked->phase == PEER_OFFERED && !asked->silent) {
             int64_t engaged_until = SMALLER(asked->progress_at, last_progress) + timeout;
             end = LARGER(end, LARGER(last, asked->engaged ? engaged_until : 0));
@@ -121,11 +114,12 @@ static int64_t await_withdrawn(producer_machine *self, int64_t now) {
     return end;
 }
 
-/* A catch-up waits for as long as its consumers are busy, unless that holds up another. */
+/* A catch-up stays on offer for as long as its consumers are busy, unless another consumer has
+ * accepted it or is due for a retry. */
 static bool should_stay_open(producer_machine *self, int64_t now) {
     bool is_awaited = false;
     bool has_waiting_rank = false;
-    FOR_PEERS(member, self) {
+    FOR_OWN_PEERS(member, self) {
         if ((member->phase == PEER_READING && member->answered) ||
             (member->phase == PEER_FAILED && now >= member->lag.retry_at)) {
             return false;
@@ -138,9 +132,9 @@ static bool should_stay_open(producer_machine *self, int64_t now) {
            (!has_waiting_rank || now - self->quorum_at < self->values->accept_timeout);
 }
 
-int64_t catch_up_gather(producer_machine *self, int64_t now) {
+int64_t catch_up_deadline(producer_machine *self, int64_t now) {
     if (!self->is_withdrawing) {
-        FOR_PEERS(known, self) {
+        FOR_OWN_PEERS(known, self) {
             note_outcome(known, now);
             if (can_catch_up(self, known, now)) {
                 invite_replica(self, known);

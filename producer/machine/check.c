@@ -2,7 +2,7 @@
  * and all are answered together once the last has asked. */
 #include <inttypes.h>
 
-#include "producer/machine/machine.h"
+#include "producer/machine/machine_parts.h"
 
 /* Leaves in `common` the bits that `other` has too. */
 static void intersect(blob *common, span other) {
@@ -29,7 +29,7 @@ static void answer(producer_machine *self, peer *last, int64_t now) {
         sibling->check.is_waiting = false;
         sibling->check.has_passed = common->size == 0;
         sibling->progress_at = now;
-        /* One that is in no replica knows the answer. */
+        /* A consumer that is in no replica does not wait: the answer is its own question. */
         if (sibling->ranks > 1) {
             peer_send_in_update(self, sibling,
                                 (message){.type = MESSAGE_CHECKED, .unused = blob_span(common)});
@@ -62,16 +62,8 @@ void check_receive(producer_machine *self, peer *from, const message *received, 
     }
 }
 
-static uint64_t first_not_waiting(producer_machine *self, peer *member) {
-    for (uint64_t rank = 0;; rank++) {
-        bool is_waiting = false;
-        FOR_SIBLINGS(sibling, self, member) {
-            is_waiting = is_waiting || (sibling->rank == rank && sibling->check.is_waiting);
-        }
-        if (!is_waiting) {
-            return rank;
-        }
-    }
+static bool has_asked(const peer *sibling) {
+    return sibling->check.is_waiting;
 }
 
 void check_review(producer_machine *self, peer *member, int64_t now) {
@@ -96,7 +88,7 @@ void check_review(producer_machine *self, peer *member, int64_t now) {
     if (is_overdue) {
         peer_drop(self, member, WSYNC_ERR_TIMEOUT,
                   "it waited %.1f s for rank %" PRIu64 " of replica %s to name its unused tensors",
-                  clock_seconds(now - member->check.asked_at), first_not_waiting(self, member),
-                  member->replica);
+                  clock_seconds(now - member->check.asked_at),
+                  replica_missing_rank(self, member, has_asked), member->replica);
     }
 }

@@ -1,5 +1,5 @@
 /* The caller's choice of who takes part in an update: inviting consumers, and dropping them. */
-#include "producer/machine/machine.h"
+#include "producer/machine/machine_parts.h"
 
 static bool is_among(const peer *known, const uint64_t *ids, size_t count) {
     for (size_t i = 0; !known->left && i < count; i++) {
@@ -26,7 +26,7 @@ static void invite(producer_machine *self, peer *invited, bool awaited, int64_t 
 
 void producer_machine_invite(producer_machine *self, const uint64_t *ids, size_t count,
                              bool awaited, int64_t now) {
-    if (!self->by_invitation || self->phase != PRODUCER_GATHERING) {
+    if (!self->rules.by_invitation || self->phase != PRODUCER_OFFERING) {
         return;
     }
     for (size_t i = 0; i < self->peer_count; i++) {
@@ -43,7 +43,7 @@ void producer_machine_end_inviting(producer_machine *self, int64_t now) {
     (void)producer_machine_tick_update(self, now);
 }
 
-int64_t invitation_gather(producer_machine *self, int64_t now) {
+int64_t invitation_deadline(producer_machine *self, int64_t now) {
     const settings *values = self->values;
     if (self->is_inviting) {
         return now + values->timeout;
@@ -51,7 +51,7 @@ int64_t invitation_gather(producer_machine *self, int64_t now) {
     bool is_any_undecided = false;
     bool is_any_awaited = false;
     int64_t engaged_until = 0;
-    for (const peer *asked = self->peers; asked < self->peers + self->peer_count; asked++) {
+    FOR_PEERS(asked, self) {
         if (peer_is_in_update(asked) && !asked->answered) {
             is_any_undecided = true;
             is_any_awaited = is_any_awaited || asked->invitation == INVITATION_AWAITED;
@@ -74,17 +74,11 @@ static bool can_be_dropped(const peer *member) {
     return peer_is_in_update(member) && member->phase != PEER_GRANTED;
 }
 
-static void dismiss(producer_machine *self, peer *dropped) {
-    dropped->is_dropped = true;
-    peer_dismiss(self, dropped, PEER_FAILED, self->phase == PRODUCER_GATHERING);
-    dropped->answered = true;
-}
-
-static void dismiss_siblings(producer_machine *self, peer *dropped) {
+static void drop_siblings(producer_machine *self, peer *dropped) {
     FOR_SIBLINGS(sibling, self, dropped) {
         if (can_be_dropped(sibling)) {
-            replica_explain_loss(&sibling->failure, dropped);
-            dismiss(self, sibling);
+            sibling->is_dropped = true;
+            replica_fail_with(self, sibling, dropped);
         }
     }
 }
@@ -93,13 +87,15 @@ void producer_machine_drop(producer_machine *self, const uint64_t *ids, size_t c
                            const char *reason, int64_t now) {
     wsync_error cause = WSYNC_ERROR_INIT;
     error_write(&cause, WSYNC_ERR_ABORTED, "%s", reason);
-    for (peer *named = self->peers; named < self->peers + self->peer_count; named++) {
+    FOR_OWN_PEERS(named, self) {
         if (!is_among(named, ids, count)) {
             continue;
         }
         if (can_be_dropped(named)) {
             named->failure = cause;
-            dismiss(self, named);
+            named->is_dropped = true;
+            peer_dismiss(self, named, PEER_FAILED, self->phase == PRODUCER_OFFERING);
+            named->answered = true;
         } else if (!peer_is_in_update(named)) {
             peer_send(self, named,
                       (message){.type = MESSAGE_ABORT,
@@ -108,10 +104,11 @@ void producer_machine_drop(producer_machine *self, const uint64_t *ids, size_t c
                                 .dropped = true});
         }
     }
-    /* Only now, so that each that was named has the caller's own reason. */
-    for (peer *named = self->peers; named < self->peers + self->peer_count; named++) {
+    /* In a second pass, so that a consumer that was named has the caller's reason, and not that of
+     * another rank's failure. */
+    FOR_OWN_PEERS(named, self) {
         if (named->is_dropped && is_among(named, ids, count)) {
-            dismiss_siblings(self, named);
+            drop_siblings(self, named);
         }
     }
     (void)producer_machine_tick_update(self, now);

@@ -1,4 +1,4 @@
-#include "producer/machine/machine.h"
+#include "producer/machine/machine_parts.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 
 /* Beyond this many, consumers that die between updates are not kept for the next report. */
 #define MOST_REMEMBERED 64
-/* Of one connection. Each is kept until the update ends, for its report. */
+/* The most sessions of one connection. Each is kept until the update ends, for its report. */
 #define MOST_SESSIONS 64
 #define MOST_RANKS 65536
 /* A stopped consumer's queue must not fill with pings. */
@@ -17,8 +17,7 @@
 
 void producer_machine_init(producer_machine *self, const settings *values, uint64_t epoch,
                            outbox out) {
-    *self = (producer_machine){
-        .values = values, .out = out, .epoch = epoch, .quorum = values->consumers};
+    *self = (producer_machine){.values = values, .out = out, .epoch = epoch};
 }
 
 static void destroy_peer(peer *self) {
@@ -39,7 +38,8 @@ void producer_machine_destroy(producer_machine *self) {
 static void lose(producer_machine *self, peer *lost, const char *how) {
     lost->gone = true;
     lost->mapped = 0;
-    /* A refusal stands. One that accepted and then went leaves its place to a replacement. */
+    /* A consumer that refused still counts as having answered. One that had accepted does not, so
+     * that the offer waits for a replacement. */
     lost->answered = lost->answered && lost->transport == TRANSPORT_AUTO;
     log_write(lost->left ? WSYNC_LOG_DEBUG : WSYNC_LOG_WARNING, "consumer %s %s", lost->name, how);
     if (lost->phase == PEER_IDLE) {
@@ -71,10 +71,9 @@ static peer *find_peer(producer_machine *self, channel_peer address) {
     return NULL;
 }
 
-/* It inherits what its earlier sessions may still map. */
+/* Ends the consumer's earlier sessions. The new one inherits what they may still map. */
 static void supersede(producer_machine *self, peer *joined) {
-    for (size_t i = 0; i < self->peer_count; i++) {
-        peer *earlier = &self->peers[i];
+    FOR_OWN_PEERS(earlier, self) {
         if (!earlier->gone && (earlier->id == joined->id || earlier->address == joined->address)) {
             joined->mapped |= earlier->mapped;
             joined->publications = earlier->publications;
@@ -124,7 +123,7 @@ static void refuse_protocol(producer_machine *self, channel_peer from, const mes
                             const wsync_error *cause) {
     char name[SETTINGS_NAME_BYTES] = "";
     copy_name(name, hello->name);
-    /* It repeats its hello several times a second. */
+    /* The consumer repeats its hello several times a second, so log only the first. */
     bool is_first = self->refusal.status == WSYNC_OK;
     error_write(&self->refusal, cause->status, "consumer %s was refused: %s", name, cause->message);
     if (is_first) {
@@ -152,7 +151,8 @@ static void greet(producer_machine *self, channel_peer from, const message *hell
         return;
     }
     peer *joined = &self->peers[self->peer_count];
-    *joined = (peer){.address = from,
+    *joined = (peer){.number = ++self->sessions,
+                     .address = from,
                      .id = hello->consumer,
                      .session = hello->session,
                      .timeout = hello->timeout > 0 ? SMALLER(hello->timeout, self->values->timeout)
@@ -171,7 +171,7 @@ static void greet(producer_machine *self, channel_peer from, const message *hell
                      .passed_over = WSYNC_ERROR_INIT};
     copy_name(joined->name, hello->name);
     copy_name(joined->replica, hello->replica);
-    catch_up_hear(self, joined, hello);
+    catch_up_note_held(self, joined, hello);
     supersede(self, joined);
     self->peer_count++;
     log_write(WSYNC_LOG_DEBUG, "consumer %s connected", joined->name);
@@ -195,19 +195,21 @@ void producer_machine_receive(producer_machine *self, channel_peer from, const m
     }
     peer *known = find_peer(self, from);
     if (known == NULL || received->epoch != self->epoch) {
-        /* One that is known may have taken a predecessor's welcome for the answer to its hello. */
+        /* Make it say hello again. Even a known consumer can have the wrong epoch, if the welcome
+         * that it got was from an earlier producer on this endpoint. */
         if (received->type == MESSAGE_PING) {
             reset(self, from, "");
         }
         return;
     }
-    /* One that was dropped for its silence cannot rejoin this update, and has no replacement. */
+    /* A consumer that wakes after it was dropped for its silence cannot rejoin this update, and
+     * nobody will replace it, so the offer must stop waiting for its answer. */
     known->answered = known->answered || (known->silent && known->phase == PEER_FAILED);
     known->heard_at = now;
     known->state = received->state;
     known->version = received->version;
     known->silent = false;
-    catch_up_hear(self, known, received);
+    catch_up_note_held(self, known, received);
     if (received->type == MESSAGE_BYE) {
         known->left = true;
         lose(self, known, "closed");
@@ -240,27 +242,27 @@ static void forget_gone(producer_machine *self) {
     self->peer_count = kept;
 }
 
-/* Gives the time of its next ping. */
-static int64_t tend(producer_machine *self, peer *tended, int64_t now) {
-    if (!tended->silent && now - tended->heard_at > self->values->timeout) {
-        tended->silent = true;
-        log_write(WSYNC_LOG_WARNING, "consumer %s has been silent for %g s", tended->name,
+/* Notices its silence, and pings it if that is due. Gives the time of the next ping. */
+static int64_t ping(producer_machine *self, peer *known, int64_t now) {
+    if (!known->silent && now - known->heard_at > self->values->timeout) {
+        known->silent = true;
+        log_write(WSYNC_LOG_WARNING, "consumer %s has been silent for %g s", known->name,
                   clock_seconds(self->values->timeout));
-        if (tended->phase != PEER_OFFERED || self->by_invitation) {
-            peer_drop(self, tended, WSYNC_ERR_TIMEOUT, "it was silent for %g s",
+        if (known->phase != PEER_OFFERED || self->rules.by_invitation) {
+            peer_drop(self, known, WSYNC_ERR_TIMEOUT, "it was silent for %g s",
                       clock_seconds(self->values->timeout));
         }
     }
-    int64_t interval = tended->silent ? SILENT_PING_INTERVAL : tended->ping_interval;
-    if (now - tended->pinged_at >= interval) {
-        bool working = peer_is_in_update(tended) &&
-                       (self->is_inviting || self->worked_at >= tended->pinged_at);
-        tended->pinged_at = now;
+    int64_t interval = known->silent ? SILENT_PING_INTERVAL : known->ping_interval;
+    if (now - known->pinged_at >= interval) {
+        bool working =
+            peer_is_in_update(known) && (self->is_inviting || self->worked_at >= known->pinged_at);
+        known->pinged_at = now;
         peer_send(
-            self, tended,
+            self, known,
             (message){.type = MESSAGE_PING, .update = self->offer.update, .working = working});
     }
-    return tended->pinged_at + interval;
+    return known->pinged_at + interval;
 }
 
 int64_t producer_machine_tick(producer_machine *self, int64_t now) {
@@ -268,21 +270,24 @@ int64_t producer_machine_tick(producer_machine *self, int64_t now) {
     bool was_stopped = now - self->ticked_at > self->values->timeout / 2;
     self->ticked_at = now;
     int64_t next = now + message_ping_interval(self->values->timeout, 0);
-    for (size_t i = 0; i < self->peer_count; i++) {
-        peer *tended = &self->peers[i];
+    FOR_OWN_PEERS(known, self) {
         if (was_stopped) {
-            tended->heard_at = now;
-            tended->progress_at = now;
-            tended->check.asked_at = now;
+            known->heard_at = now;
+            known->progress_at = now;
+            known->check.asked_at = now;
         }
-        if (!tended->gone) {
-            int64_t due = tend(self, tended, now);
+        if (!known->gone) {
+            int64_t due = ping(self, known, now);
             next = SMALLER(next, due);
         }
     }
     forget_gone(self);
     int64_t due = producer_machine_tick_update(self, now);
     return SMALLER(next, due);
+}
+
+void producer_machine_note_work(producer_machine *self, int64_t now) {
+    self->worked_at = now;
 }
 
 void producer_machine_detach(producer_machine *self, unsigned transports) {
@@ -307,7 +312,7 @@ const peer *producer_machine_still_mapped(const producer_machine *self) {
 
 bool producer_machine_holds(const producer_machine *self, transport_kind kind,
                             uint64_t generation) {
-    for (const peer *next = self->peers; next < self->peers + self->peer_count; next++) {
+    FOR_PEERS(next, self) {
         if (!next->gone && (next->held[kind] == generation || next->granted[kind] == generation)) {
             return true;
         }

@@ -6,24 +6,24 @@
 
 #include "common/base/log.h"
 #include "common/transport/transport.h"
-#include "producer/machine/machine.h"
+#include "producer/machine/machine_parts.h"
 
 static bool is_awaited(const producer_machine *self, const peer *known) {
-    if (self->by_invitation) {
+    if (self->rules.by_invitation) {
         return known->invitation != INVITATION_NONE;
     }
-    if (self->catches_up || self->is_withdrawing) {
+    if (self->rules.catches_up || self->is_withdrawing) {
         return known->lag.is_invited;
     }
     bool is_listed = self->values->rank <= 0;
-    for (size_t i = 0; !is_listed && i < self->consumer_list_count; i++) {
-        is_listed = self->consumer_list[i] == known->id;
+    for (size_t i = 0; !is_listed && i < self->rules.consumer_list_count; i++) {
+        is_listed = self->rules.consumer_list[i] == known->id;
     }
     return is_listed;
 }
 
 void peer_offer(producer_machine *self, peer *to) {
-    if (self->phase != PRODUCER_GATHERING || to->phase != PEER_IDLE || to->silent || to->gone ||
+    if (self->phase != PRODUCER_OFFERING || to->phase != PEER_IDLE || to->silent || to->gone ||
         !is_awaited(self, to) || quorum_withholds(self, to)) {
         return;
     }
@@ -37,7 +37,8 @@ void peer_offer(producer_machine *self, peer *to) {
     peer_send(self, to, offer);
 }
 
-/* While it tries faster transports again, the peer info that it has shown still hold its place. */
+/* An attach with no peer info keeps the earlier one. The consumer is only trying a faster transport
+ * again, and the sender that it has used must still count it when it admits others. */
 static bool keep_peer_info(peer *from, const message *received) {
     if (received->type == MESSAGE_ATTACH && received->peer_info.size == 0) {
         return true;
@@ -46,20 +47,20 @@ static bool keep_peer_info(peer *from, const message *received) {
            blob_assign(&from->peer_info, received->peer_info);
 }
 
-/* `lane_count` if there is none. */
-static size_t find_lane(const producer_machine *self, transport_kind kind, uint64_t generation) {
-    size_t lane = generation != 0 ? 0 : self->lane_count;
-    while (lane < self->lane_count &&
-           (self->lanes[lane].kind != kind || self->lanes[lane].generation != generation)) {
-        lane++;
+/* `packer_count` if there is none. */
+static size_t find_packer(const producer_machine *self, transport_kind kind, uint64_t generation) {
+    size_t packer = generation != 0 ? 0 : self->packer_count;
+    while (packer < self->packer_count &&
+           (self->packers[packer].kind != kind || self->packers[packer].generation != generation)) {
+        packer++;
     }
-    return lane;
+    return packer;
 }
 
 static void receive_accept(producer_machine *self, peer *from, const message *accept) {
     transport_kind kind = transport_from_name(accept->transport);
-    size_t lane = find_lane(self, kind, accept->generation);
-    if (lane == self->lane_count) {
+    size_t packer = find_packer(self, kind, accept->generation);
+    if (packer == self->packer_count) {
         peer_drop(self, from, WSYNC_ERR_PROTOCOL, "it chose a route that is not on offer");
         return;
     }
@@ -72,12 +73,12 @@ static void receive_accept(producer_machine *self, peer *from, const message *ac
     from->accepted_at = from->progress_at;
     from->wanted = TRANSPORT_AUTO;
     from->transport = kind;
-    from->lane = lane;
+    from->packer = packer;
     from->mapped |= 1U << kind;
     from->held[kind] = accept->generation;
     memset(from->granted, 0, sizeof(from->granted));
     from->acked = 0;
-    from->bytes = accept->size;
+    from->wanted_bytes = accept->size;
     from->base = accept->base;
     if (self->offer.delta && accept->why_full.size > 0) {
         (void)snprintf(from->why_full, sizeof(from->why_full), "%.*s",
@@ -116,16 +117,18 @@ void peer_receive_while_offered(producer_machine *self, peer *from, const messag
                           .reason = span_of_text("the producer's release lacks it")});
         }
     } else if (received->type == MESSAGE_WITHDRAWN && self->is_withdrawing) {
-        catch_up_take_back(from);
+        from->phase = PEER_IDLE;
+        from->lag.gave_back = true;
+        from->lag.is_invited = false;
     } else if (received->type == MESSAGE_PING) {
         /* An invitee that only holds its offer must not outstay the grace that it was given. */
-        from->engaged = from->engaged || !self->by_invitation;
+        from->engaged = from->engaged || !self->rules.by_invitation;
     } else {
         peer_drop(self, from, WSYNC_ERR_PROTOCOL, "it spoke out of turn");
     }
 }
 
-peer *producer_machine_asker(producer_machine *self) {
+const peer *producer_machine_asker(const producer_machine *self) {
     for (size_t i = 0; i < self->peer_count; i++) {
         if (self->peers[i].wanted != TRANSPORT_AUTO) {
             return &self->peers[i];
@@ -136,8 +139,7 @@ peer *producer_machine_asker(producer_machine *self) {
 
 void producer_machine_route(producer_machine *self, uint64_t consumer, uint64_t generation,
                             span ticket, const wsync_error *refusal, int64_t now) {
-    for (size_t i = 0; i < self->peer_count; i++) {
-        peer *asker = &self->peers[i];
+    FOR_OWN_PEERS(asker, self) {
         transport_kind kind = asker->wanted;
         if (asker->id != consumer || kind == TRANSPORT_AUTO) {
             continue;
@@ -152,15 +154,20 @@ void producer_machine_route(producer_machine *self, uint64_t consumer, uint64_t 
             asker->mapped |= 1U << kind;
         }
         asker->wanted = TRANSPORT_AUTO;
+        blob_destroy(&asker->wants);
         asker->progress_at = now;
         peer_send_in_update(self, asker, answer);
     }
 }
 
+static bool has_ever_accepted(const peer *sibling) {
+    return sibling->transport != TRANSPORT_AUTO && !sibling->gone;
+}
+
+/* Gives an outcome to each consumer that has not accepted. */
 static void start_sending(producer_machine *self, int64_t now) {
-    for (size_t i = 0; i < self->peer_count; i++) {
-        peer *late = &self->peers[i];
-        if ((self->catches_up || self->by_invitation) && late->phase == PEER_IDLE) {
+    FOR_OWN_PEERS(late, self) {
+        if ((self->rules.catches_up || self->rules.by_invitation) && late->phase == PEER_IDLE) {
             continue;
         }
         if (late->silent && !late->gone &&
@@ -179,7 +186,7 @@ static void start_sending(producer_machine *self, int64_t now) {
         } else if (late->phase == PEER_READING && !late->answered) {
             error_write(&late->failure, WSYNC_ERR_TIMEOUT,
                         "rank %" PRIu64 " of replica %s did not accept within %.1f s",
-                        replica_absentee(self, late), late->replica,
+                        replica_missing_rank(self, late, has_ever_accepted), late->replica,
                         clock_seconds(now - self->offered_at));
             peer_dismiss(self, late, PEER_BUSY, true);
         } else if (late->phase == PEER_IDLE && late->gone && !late->left) {
@@ -194,15 +201,13 @@ static void start_sending(producer_machine *self, int64_t now) {
     self->phase = PRODUCER_SENDING;
 }
 
-/* A rank above 0 waits for those on its consumer list, which have already accepted from rank 0. One
- * that has connected again is among the peers twice, so the count alone does not show that all are
- * in.
- */
-static int64_t gather_consumer_list(const producer_machine *self, int64_t now) {
+/* A rank above 0 waits for the consumers that have accepted from rank 0. One that has connected
+ * again is among the peers twice, so their count alone does not show that all have answered. */
+static int64_t consumer_list_deadline(const producer_machine *self, int64_t now) {
     size_t decided = 0;
     bool is_any_undecided = false;
     int64_t since = self->offered_at;
-    for (const peer *asked = self->peers; asked < self->peers + self->peer_count; asked++) {
+    FOR_PEERS(asked, self) {
         if (asked->phase == PEER_OFFERED) {
             is_any_undecided = true;
             since = LARGER(since, asked->engaged ? asked->progress_at : 0);
@@ -211,20 +216,19 @@ static int64_t gather_consumer_list(const producer_machine *self, int64_t now) {
                        (asked->gone && !asked->left && is_awaited(self, asked));
         }
     }
-    return decided >= self->consumer_list_count && !is_any_undecided
+    return decided >= self->rules.consumer_list_count && !is_any_undecided
                ? now
                : since + self->values->timeout;
 }
 
-/* Gives the time at which gathering ends unless something happens first. */
-static int64_t gather(producer_machine *self, int64_t now) {
+/* When an offer to all ends, unless something happens first. */
+static int64_t quorum_deadline(producer_machine *self, int64_t now) {
     const settings *values = self->values;
     size_t accepted = 0;
     size_t answered = 0;
     size_t undecided = 0;
     int64_t engaged_until = 0;
-    for (size_t i = 0; i < self->peer_count; i++) {
-        const peer *asked = &self->peers[i];
+    FOR_PEERS(asked, self) {
         bool has_committed = asked->phase == PEER_COMMITTED; /* in an earlier round */
         accepted += has_committed || (asked->phase == PEER_READING && asked->answered);
         answered += has_committed || asked->answered;
@@ -234,12 +238,12 @@ static int64_t gather(producer_machine *self, int64_t now) {
                 LARGER(engaged_until, asked->engaged ? asked->progress_at + values->timeout : 0);
         }
     }
-    if (accepted < self->quorum) {
+    if (accepted < self->rules.quorum) {
         self->quorum_at = 0;
     } else if (self->quorum_at == 0) {
         self->quorum_at = now;
     }
-    if (answered >= self->quorum && undecided == 0) {
+    if (answered >= self->rules.quorum && undecided == 0) {
         return now;
     }
     int64_t last = self->wait.deadline;
@@ -248,12 +252,12 @@ static int64_t gather(producer_machine *self, int64_t now) {
     return LARGER(SMALLER(end, last), SMALLER(engaged_until, last + values->timeout));
 }
 
-int64_t producer_machine_tick_gathering(producer_machine *self, int64_t now) {
+int64_t producer_machine_tick_offer(producer_machine *self, int64_t now) {
     int64_t review_at = quorum_review(self, now);
-    int64_t next = self->values->rank > 0                     ? gather_consumer_list(self, now)
-                   : self->by_invitation                      ? invitation_gather(self, now)
-                   : self->catches_up || self->is_withdrawing ? catch_up_gather(self, now)
-                                                              : gather(self, now);
+    int64_t next = self->values->rank > 0      ? consumer_list_deadline(self, now)
+                   : self->rules.by_invitation ? invitation_deadline(self, now)
+                   : self->rules.catches_up || self->is_withdrawing ? catch_up_deadline(self, now)
+                                                                    : quorum_deadline(self, now);
     if (next <= now) {
         start_sending(self, now);
     }

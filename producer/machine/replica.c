@@ -2,7 +2,7 @@
  * all. A consumer that is in no replica is treated as a replica of one. */
 #include <inttypes.h>
 
-#include "producer/machine/machine.h"
+#include "producer/machine/machine_parts.h"
 
 bool peer_is_sibling(const peer *a, const peer *b) {
     return a == b || (a->ranks > 1 && b->ranks > 1 && strcmp(a->replica, b->replica) == 0);
@@ -25,16 +25,23 @@ peer *replica_next(producer_machine *self, peer *of, peer *after) {
     return NULL;
 }
 
-void replica_explain_loss(wsync_error *failure, const peer *lost) {
+static void explain_loss(wsync_error *failure, const peer *lost) {
     error_write(failure, WSYNC_ERR_PEER, "rank %" PRIu64 " of replica %s (%s) failed: %s",
                 lost->rank, lost->replica, lost->name, lost->failure.message);
 }
 
+void replica_fail_with(producer_machine *self, peer *member, const peer *lost) {
+    explain_loss(&member->failure, lost);
+    peer_dismiss(self, member, PEER_FAILED, self->phase == PRODUCER_OFFERING);
+    member->answered = true;
+}
+
 static bool clashes(peer *joining, const peer *sibling, wsync_error *failure) {
-    /* A refusal holds for the replica, unless it was ours, or the rank has been replaced. */
+    /* One rank's refusal fails its replica, unless that consumer has gone since, or was itself
+     * refused for having another's rank. */
     if (sibling->phase == PEER_FAILED && sibling->answered && !sibling->gone &&
         !sibling->is_duplicate_rank) {
-        replica_explain_loss(failure, sibling);
+        explain_loss(failure, sibling);
         return true;
     }
     if ((has_accepted(sibling) || sibling->check.is_waiting) &&
@@ -81,7 +88,8 @@ void replica_prepare(producer_machine *self, peer *prepared) {
             return;
         }
     }
-    /* A send that finds a rank dead must not take back the others' grants: it had the version. */
+    /* Grant all before sending to any. A send that finds a rank dead would otherwise fail the rest,
+     * although earlier ranks have already been told to commit. */
     FOR_SIBLINGS(sibling, self, prepared) {
         sibling->phase = sibling->phase == PEER_PREPARED ? PEER_GRANTED : sibling->phase;
     }
@@ -94,17 +102,15 @@ void replica_prepare(producer_machine *self, peer *prepared) {
 }
 
 void replica_lose(producer_machine *self, peer *lost) {
-    bool is_gathering = self->phase == PRODUCER_GATHERING;
+    bool is_offering = self->phase == PRODUCER_OFFERING;
     FOR_SIBLINGS(sibling, self, lost) {
         if (!has_accepted(sibling)) {
             continue;
         }
-        if (is_gathering && !lost->answered) {
+        if (is_offering && !lost->answered) {
             sibling->answered = false; /* a replacement may still come */
         } else {
-            replica_explain_loss(&sibling->failure, lost);
-            peer_dismiss(self, sibling, PEER_FAILED, is_gathering);
-            sibling->answered = true;
+            replica_fail_with(self, sibling, lost);
         }
     }
 }
@@ -118,36 +124,35 @@ static bool is_replaced(producer_machine *self, peer *lost) {
     return false;
 }
 
-/* No replacement comes to an update by invitation. A rank that has yet to answer keeps its offer
- * after another's refusal, since its caller is about to poll too, and would wait in vain. */
+/* Whether `member` must fail because `lost` has. In an update by invitation no replacement can
+ * come. But after a mere refusal, a rank that has not answered keeps its offer: its caller is about
+ * to poll, and would otherwise wait for an offer that never comes. */
 static bool fails_with(const producer_machine *self, const peer *member, const peer *lost) {
     return member->check.is_waiting ||
-           (self->by_invitation && (has_accepted(member) || lost->gone || lost->silent));
+           (self->rules.by_invitation && (has_accepted(member) || lost->gone || lost->silent));
 }
 
 void replica_review(producer_machine *self, peer *member) {
-    bool is_gathering = self->phase == PRODUCER_GATHERING;
+    bool is_offering = self->phase == PRODUCER_OFFERING;
     if (!member->check.is_waiting &&
-        !(self->by_invitation && is_gathering && peer_is_in_update(member))) {
+        !(self->rules.by_invitation && is_offering && peer_is_in_update(member))) {
         return;
     }
     FOR_SIBLINGS(lost, self, member) {
         if (lost->phase == PEER_FAILED && !lost->is_duplicate_rank &&
             fails_with(self, member, lost) && !is_replaced(self, lost)) {
-            replica_explain_loss(&member->failure, lost);
-            peer_dismiss(self, member, PEER_FAILED, is_gathering);
-            member->answered = true;
+            replica_fail_with(self, member, lost);
             return;
         }
     }
 }
 
-uint64_t replica_absentee(producer_machine *self, peer *member) {
+uint64_t replica_missing_rank(producer_machine *self, peer *member,
+                              bool (*is_there)(const peer *sibling)) {
     for (uint64_t rank = 0;; rank++) {
         bool is_here = false;
         FOR_SIBLINGS(sibling, self, member) {
-            is_here = is_here || (sibling->rank == rank && sibling->transport != TRANSPORT_AUTO &&
-                                  !sibling->gone);
+            is_here = is_here || (sibling->rank == rank && is_there(sibling));
         }
         if (!is_here) {
             return rank;

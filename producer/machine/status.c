@@ -1,14 +1,14 @@
 /* Answering whoever asks how the consumers stand. */
 #include "common/protocol/status.h"
-#include "producer/machine/machine.h"
+#include "producer/machine/machine_parts.h"
 
 static const publication *publication_at(const producer_machine *self, uint64_t index) {
     return &self->history[index % COUNT_OF(self->history)];
 }
 
-/* How many versions had been published when the one that it holds was. Its own word comes first,
- * since a version that it has staged is not one that it serves. */
-static uint64_t find_standing(const producer_machine *self, const peer *asked) {
+/* The number of the publication that the consumer serves. This goes by the version that it reports,
+ * and not by its last commit, which may only have been staged. */
+static uint64_t find_served(const producer_machine *self, const peer *asked) {
     uint64_t oldest = self->publications - SMALLER(self->publications, COUNT_OF(self->history));
     for (uint64_t count = asked->publications; asked->state == WSYNC_READY && count > oldest;
          count--) {
@@ -55,8 +55,8 @@ static status_row describe(const producer_machine *self, const peer *asked, int6
     static const char *const connections[] = {
         [WSYNC_CONNECTED] = "connected", [WSYNC_SILENT] = "silent", [WSYNC_LOST] = "lost"};
     wsync_consumer_status status = peer_status(asked);
-    uint64_t standing = find_standing(self, asked);
-    uint64_t lag = self->publications - standing;
+    uint64_t served = find_served(self, asked);
+    uint64_t lag = self->publications - served;
     uint64_t lacked = self->publications - SMALLER(lag, COUNT_OF(self->history));
     return (status_row){
         .name = span_of_text(status.name),
@@ -64,7 +64,7 @@ static status_row describe(const producer_machine *self, const peer *asked, int6
         .replica = span_of_text(asked->replica),
         .rank = asked->rank,
         .connection = span_of_text(connections[status.connection]),
-        /* Its last word even after an abort, so that a silent one's version goes with its lag. */
+        /* What it last said, even if an abort is unanswered, since the lag is counted from that. */
         .state = span_of_text(message_state_name(asked->state)),
         .version = asked->state == WSYNC_READY ? asked->version : 0,
         .transport = span_of_text(asked->last != TRANSPORT_AUTO ? transport_name(asked->last) : ""),
@@ -76,7 +76,7 @@ static status_row describe(const producer_machine *self, const peer *asked, int6
 
 void producer_machine_status(producer_machine *self, channel_peer asker, int64_t now) {
     static const char *const activities[] = {[PRODUCER_IDLE] = "idle",
-                                             [PRODUCER_GATHERING] = "gathering",
+                                             [PRODUCER_OFFERING] = "gathering",
                                              [PRODUCER_SENDING] = "sending"};
     status_head head = {.activity = span_of_text(activities[self->phase]),
                         .versions = self->publications,
@@ -86,7 +86,7 @@ void producer_machine_status(producer_machine *self, channel_peer asker, int64_t
                         .consumers = self->values->consumers};
     blob encoded = {0};
     wsync_status status = codec_encode(&status_head_schema, &head, &encoded, NULL);
-    for (const peer *next = self->peers; next < self->peers + self->peer_count; next++) {
+    FOR_PEERS(next, self) {
         if (status == WSYNC_OK && !next->left) {
             status_row row = describe(self, next, now);
             status = codec_encode(&status_row_schema, &row, &encoded, NULL);

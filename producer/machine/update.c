@@ -2,12 +2,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "producer/machine/machine.h"
-
-bool peer_is_in_update(const peer *member) {
-    return member->phase == PEER_OFFERED || member->phase == PEER_READING ||
-           member->phase == PEER_PREPARED || member->phase == PEER_GRANTED;
-}
+#include "producer/machine/machine_parts.h"
 
 void peer_send_in_update(producer_machine *self, peer *to, message sent) {
     sent.update = self->offer.update;
@@ -44,7 +39,7 @@ void peer_drop(producer_machine *self, peer *dropped, wsync_status status, const
                        : was == PEER_GRANTED ? "before confirming its commit"
                                              : "during the transfer";
     error_write(&dropped->failure, status, "%s %s", reason, when);
-    peer_dismiss(self, dropped, PEER_FAILED, self->phase == PRODUCER_GATHERING);
+    peer_dismiss(self, dropped, PEER_FAILED, self->phase == PRODUCER_OFFERING);
     if (was == PEER_READING || was == PEER_PREPARED) {
         replica_lose(self, dropped);
     }
@@ -59,56 +54,59 @@ static void note_publication(producer_machine *self, const message *offer, int64
     }
 }
 
-void producer_machine_set_lane(producer_machine *self, size_t lane, transport_kind kind,
-                               uint64_t generation) {
-    self->lanes[lane] = (lane_state){.kind = kind, .generation = generation};
-    self->lane_count = LARGER(self->lane_count, lane + 1);
+void producer_machine_set_packer(producer_machine *self, size_t packer, transport_kind kind,
+                                 uint64_t generation) {
+    self->packers[packer] = (packer_state){.kind = kind, .generation = generation};
+    self->packer_count = LARGER(self->packer_count, packer + 1);
 }
 
-wsync_status producer_machine_offer(producer_machine *self, const message *offer, int64_t now,
-                                    wsync_error *error) {
+wsync_status producer_machine_offer(producer_machine *self, const message *offer, offer_rules rules,
+                                    int64_t now, wsync_error *error) {
     uint64_t update = self->offer.update + 1;
     if (offer->partial && self->latest == 0) {
         return error_set(error, WSYNC_ERR_INVALID,
                          "a partial update builds on this producer's previous version, and there "
                          "is none; publish a full update first");
     }
-    if (!self->catches_up && !self->wait.is_resumed) {
+    self->rules = rules;
+    self->rules.quorum = rules.quorum != 0 ? rules.quorum : self->values->consumers;
+    if (!rules.catches_up && !self->wait.is_resumed) {
         note_publication(self, offer, now);
         self->latest = update;
     }
     self->offer = *offer;
     self->offer.type = MESSAGE_OFFER;
     self->offer.update = update;
-    self->phase = PRODUCER_GATHERING;
-    self->is_inviting = self->by_invitation;
+    self->phase = PRODUCER_OFFERING;
+    self->is_inviting = self->rules.by_invitation;
     self->offered_at = now;
     self->quorum_at = 0;
     quorum_start(self, now);
-    for (size_t i = 0; i < self->lane_count; i++) {
-        self->lanes[i].announced = 0;
-        self->lanes[i].done = false;
+    for (size_t i = 0; i < self->packer_count; i++) {
+        self->packers[i].announced = 0;
+        self->packers[i].done = false;
     }
     for (size_t i = 0; i < self->peer_count; i++) {
         peer_offer(self, &self->peers[i]);
     }
-    if (self->values->rank > 0 || self->catches_up) {
+    if (self->values->rank > 0 || self->rules.catches_up) {
         (void)producer_machine_tick_update(self, now); /* its consumer list may be empty */
     }
     return WSYNC_OK;
 }
 
 static void receive_while_reading(producer_machine *self, peer *from, const message *received) {
-    const lane_state *lane = &self->lanes[from->lane];
+    const packer_state *packer = &self->packers[from->packer];
     if (received->type == MESSAGE_ACK && received->index == from->acked &&
-        from->acked < lane->announced) {
+        from->acked < packer->announced) {
         from->acked++;
-    } else if (received->type == MESSAGE_PREPARED && lane->done && from->acked == lane->announced) {
+    } else if (received->type == MESSAGE_PREPARED && packer->done &&
+               from->acked == packer->announced) {
         from->loader_tensors = received->loader_tensors;
         if (received->why_loader.size > 0) {
             (void)message_failure(&(message){.reason = received->why_loader}, &from->why_loader);
         }
-        if (self->checks_reads) {
+        if (self->rules.checks_reads) {
             from->read_check = READ_CHECK_DUE;
         } else {
             replica_prepare(self, from);
@@ -155,9 +153,9 @@ static bool owes_answer(const producer_machine *self, const peer *member) {
     if (member->phase != PEER_READING) {
         return member->phase == PEER_GRANTED;
     }
-    const lane_state *lane = &self->lanes[member->lane];
+    const packer_state *packer = &self->packers[member->packer];
     return !member->check.is_waiting && member->read_check == READ_CHECK_NONE &&
-           (lane->done || member->acked < lane->announced);
+           (packer->done || member->acked < packer->announced);
 }
 
 int64_t producer_machine_tick_update(producer_machine *self, int64_t now) {
@@ -167,11 +165,10 @@ int64_t producer_machine_tick_update(producer_machine *self, int64_t now) {
         replica_review(self, &self->peers[i]);
         check_review(self, &self->peers[i], now);
     }
-    if (self->phase == PRODUCER_GATHERING) {
-        next = producer_machine_tick_gathering(self, now);
+    if (self->phase == PRODUCER_OFFERING) {
+        next = producer_machine_tick_offer(self, now);
     }
-    for (size_t i = 0; i < self->peer_count; i++) {
-        peer *member = &self->peers[i];
+    FOR_OWN_PEERS(member, self) {
         if (owes_answer(self, member) && now - member->progress_at > timeout) {
             peer_drop(self, member, WSYNC_ERR_TIMEOUT, "it made no progress for %g s",
                       clock_seconds(timeout));
@@ -180,26 +177,55 @@ int64_t producer_machine_tick_update(producer_machine *self, int64_t now) {
     return next;
 }
 
-bool producer_machine_readers(const producer_machine *self, size_t lane, uint64_t *acked) {
+bool producer_machine_readers(const producer_machine *self, size_t packer, uint64_t *acked) {
     *acked = UINT64_MAX;
-    for (size_t i = 0; i < self->peer_count; i++) {
-        const peer *reader = &self->peers[i];
-        if (reader->phase == PEER_READING && reader->lane == lane) {
+    FOR_PEERS(reader, self) {
+        if (reader->phase == PEER_READING && reader->packer == packer) {
             *acked = SMALLER(*acked, reader->acked);
         }
     }
     return *acked != UINT64_MAX;
 }
 
-static void send_to_readers(producer_machine *self, size_t lane, message sent, int64_t now) {
-    for (size_t i = 0; i < self->peer_count; i++) {
-        peer *reader = &self->peers[i];
-        if (reader->phase == PEER_READING && reader->lane == lane) {
+/* NULL if the reader can take deltas. */
+static const char *why_no_deltas(const peer *reader, const update_range *base) {
+    if (base == NULL) {
+        return "deltas travel only over tcp";
+    }
+    if (reader->base == 0) {
+        return reader->why_full[0] != '\0' ? reader->why_full : "it did not ask for a delta";
+    }
+    if (base->last == 0) {
+        return "the producer has no base, since its last update ended early";
+    }
+    return reader->base < base->first || reader->base > base->last
+               ? "it missed the update that is the producer's base"
+               : NULL;
+}
+
+void producer_machine_choose_deltas(producer_machine *self, size_t packer,
+                                    const update_range *base) {
+    FOR_OWN_PEERS(reader, self) {
+        if (reader->phase != PEER_READING || reader->packer != packer) {
+            continue;
+        }
+        const char *reason = why_no_deltas(reader, base);
+        reader->gets_deltas = reason == NULL;
+        if (reason != reader->why_full) {
+            (void)snprintf(reader->why_full, sizeof(reader->why_full), "%s", reason ? reason : "");
+        }
+    }
+}
+
+static void send_to_readers(producer_machine *self, size_t packer, message sent, int64_t now) {
+    uint64_t delta_size = sent.delta_size;
+    FOR_OWN_PEERS(reader, self) {
+        if (reader->phase == PEER_READING && reader->packer == packer) {
             if (!owes_answer(self, reader)) {
                 reader->progress_at = now;
             }
             if (sent.type == MESSAGE_CHUNK) {
-                sent.delta_size = reader->is_patched ? self->lanes[lane].delta_bytes : 0;
+                sent.delta_size = reader->gets_deltas ? delta_size : 0;
                 sent.base = sent.delta_size > 0 ? reader->base : 0;
             }
             peer_send_in_update(self, reader, sent);
@@ -207,30 +233,37 @@ static void send_to_readers(producer_machine *self, size_t lane, message sent, i
     }
 }
 
-void producer_machine_announce(producer_machine *self, size_t lane, uint64_t size, span entries,
-                               int64_t now) {
-    lane_state *state = &self->lanes[lane];
-    message chunk = {
-        .type = MESSAGE_CHUNK, .index = state->announced, .size = size, .entries = entries};
-    send_to_readers(self, lane, chunk, now);
+void producer_machine_announce(producer_machine *self, size_t packer, uint64_t size,
+                               uint64_t delta_size, span entries, int64_t now) {
+    packer_state *state = &self->packers[packer];
+    message chunk = {.type = MESSAGE_CHUNK,
+                     .index = state->announced,
+                     .size = size,
+                     .delta_size = delta_size,
+                     .entries = entries};
+    send_to_readers(self, packer, chunk, now);
     state->announced++;
 }
 
-void producer_machine_done(producer_machine *self, size_t lane, span entries, span digests,
+void producer_machine_set_base(producer_machine *self, uint64_t base) {
+    self->offer.base = base;
+}
+
+void producer_machine_done(producer_machine *self, size_t packer, span entries, span digests,
                            int64_t now) {
-    lane_state *state = &self->lanes[lane];
+    packer_state *state = &self->packers[packer];
     message done = {.type = MESSAGE_DONE,
                     .index = state->announced,
                     .entries = entries,
                     .digests = digests,
                     .base = self->offer.base};
-    send_to_readers(self, lane, done, now);
+    send_to_readers(self, packer, done, now);
     state->done = true;
 }
 
 bool producer_machine_begin_read_check(producer_machine *self) {
     bool is_due = false;
-    for (peer *member = self->peers; member < self->peers + self->peer_count; member++) {
+    FOR_OWN_PEERS(member, self) {
         if (member->phase == PEER_READING && member->read_check == READ_CHECK_DUE) {
             member->read_check = READ_CHECK_RUNNING;
             is_due = true;
@@ -240,7 +273,7 @@ bool producer_machine_begin_read_check(producer_machine *self) {
 }
 
 void producer_machine_pass_read_check(producer_machine *self, int64_t now) {
-    for (peer *member = self->peers; member < self->peers + self->peer_count; member++) {
+    FOR_OWN_PEERS(member, self) {
         if (member->phase == PEER_READING && member->read_check == READ_CHECK_RUNNING) {
             member->progress_at = now;
             replica_prepare(self, member);
@@ -254,15 +287,31 @@ bool producer_machine_settled(const producer_machine *self) {
             return false;
         }
     }
-    return self->phase != PRODUCER_GATHERING;
+    return self->phase != PRODUCER_OFFERING;
+}
+
+const peer *producer_machine_member(const producer_machine *self, uint64_t consumer) {
+    FOR_PEERS(known, self) {
+        if (known->id == consumer && peer_is_in_update(known)) {
+            return known;
+        }
+    }
+    return NULL;
+}
+
+void producer_machine_lose(producer_machine *self, uint64_t consumer, const wsync_error *cause) {
+    FOR_OWN_PEERS(known, self) {
+        if (known->id == consumer) {
+            peer_drop(self, known, cause->status, "%s", cause->message);
+        }
+    }
 }
 
 void producer_machine_abort(producer_machine *self, const wsync_error *cause) {
-    bool unsent = self->phase == PRODUCER_GATHERING;
+    bool unsent = self->phase == PRODUCER_OFFERING;
     self->is_inviting = false;
     self->phase = PRODUCER_SENDING;
-    for (size_t i = 0; i < self->peer_count; i++) {
-        peer *member = &self->peers[i];
+    FOR_OWN_PEERS(member, self) {
         if (peer_is_in_update(member)) {
             error_write(&member->failure, WSYNC_ERR_ABORTED, "%s%s",
                         member->phase == PEER_GRANTED ? "its commit was not confirmed: " : "",
@@ -281,8 +330,7 @@ void peer_clear_outcome(peer *member) {
     member->why_loader.message[0] = '\0';
     member->answered = member->is_settled = false;
     member->engaged = member->is_duplicate_rank = false;
-    member->bytes = 0;
-    member->is_patched = false;
+    member->gets_deltas = false;
     member->why_full[0] = '\0';
     member->transport = TRANSPORT_AUTO;
     member->passed_over.message[0] = '\0';
@@ -291,14 +339,13 @@ void peer_clear_outcome(peer *member) {
 void producer_machine_close_update(producer_machine *self) {
     self->phase = PRODUCER_IDLE;
     catch_up_close(self);
-    for (size_t i = 0; i < self->peer_count; i++) {
-        peer *member = &self->peers[i];
-        /* One that is gone needs naming only once. */
-        member->left =
-            member->left || (member->gone && (member->phase != PEER_IDLE || self->by_invitation));
+    FOR_OWN_PEERS(member, self) {
+        /* A consumer that is gone has now been in a report, and can be forgotten. */
+        member->left = member->left ||
+                       (member->gone && (member->phase != PEER_IDLE || self->rules.by_invitation));
         peer_clear_outcome(member);
     }
     self->wait = (quorum_wait){0};
-    self->by_invitation = false;
+    self->rules.by_invitation = false;
     self->refusal.status = WSYNC_OK;
 }

@@ -48,7 +48,7 @@ static port_label further_port(const settings *values) {
     return label;
 }
 
-/* On every rank alike, so that none waits for one that could not open. */
+/* Every rank checks the ports of all, so that none waits for a rank that could not open. */
 static wsync_status check_ports(const settings *values, wsync_error *error) {
     if (values->base_port == 0 || values->world_size <= 1) {
         return WSYNC_OK;

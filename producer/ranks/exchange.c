@@ -1,4 +1,4 @@
-/* The start of an update: two rounds in which the ranks compare what they intend, and more only if
+/* The start of an update: two rounds in which the ranks compare what they publish, and more only if
  * they differ or their holdings have changed. */
 #include <inttypes.h>
 #include <stdlib.h>
@@ -14,6 +14,8 @@ enum {
     VOTE_NOT_VERSION,
     VOTE_PARTIAL,
     VOTE_WHOLE,
+    VOTE_ADDS,
+    VOTE_NOT_ADDS,
     VOTE_FP8,
     VOTE_NOT_FP8,
     VOTE_DIGEST,
@@ -24,28 +26,28 @@ enum {
 
 /* ---- This rank's part ---- */
 
-static bool is_as_described(const rank_group *self, const rank_header *intent) {
-    return self->is_described && self->manifest_id == intent->manifest_id &&
-           self->card.has_gpu == intent->has_gpu &&
-           (!intent->has_gpu || memcmp(self->card.gpu, intent->gpu, sizeof(intent->gpu)) == 0);
+static bool is_as_described(const rank_group *self, const rank_header *header) {
+    return self->is_described && self->manifest_id == header->manifest_id &&
+           self->info.has_gpu == header->has_gpu &&
+           (!header->has_gpu || memcmp(self->info.gpu, header->gpu, sizeof(header->gpu)) == 0);
 }
 
-static wsync_status describe(rank_group *self, const rank_header *intent, wsync_error *error) {
-    if (intent->failure != NULL) {
-        return error_copy(error, intent->failure);
+static wsync_status describe(rank_group *self, const rank_header *header, wsync_error *error) {
+    if (header->failure != NULL) {
+        return error_copy(error, header->failure);
     }
-    if (is_as_described(self, intent)) {
+    if (is_as_described(self, header)) {
         return WSYNC_OK;
     }
     self->is_described = false;
     self->has_shard_map = false;
     const manifest nothing = {0};
-    TRY(shard_map_encode_holdings(intent->held != NULL ? intent->held : &nothing, &self->catalog,
+    TRY(shard_map_encode_holdings(header->held != NULL ? header->held : &nothing, &self->catalog,
                                   &self->regions, error));
     TRY(rank_group_advertised_endpoint(self, self->endpoint, error));
-    self->card = (shard_map_rank_info){self->endpoint, identity_of_host(), intent->has_gpu, {0}};
-    memcpy(self->card.gpu, intent->gpu, sizeof(intent->gpu));
-    self->manifest_id = intent->manifest_id;
+    self->info = (shard_map_rank_info){self->endpoint, identity_of_host(), header->has_gpu, {0}};
+    memcpy(self->info.gpu, header->gpu, sizeof(header->gpu));
+    self->manifest_id = header->manifest_id;
     self->is_described = true;
     return WSYNC_OK;
 }
@@ -57,30 +59,30 @@ static wsync_status check_shard_map(const rank_group *self, wsync_error *error) 
     return status;
 }
 
-static wsync_status meet_alone(rank_group *self, const rank_header *intent, bool *changed,
-                               wsync_error *error) {
-    TRY(describe(self, intent, error));
+static wsync_status exchange_alone(rank_group *self, const rank_header *header, bool *changed,
+                                   wsync_error *error) {
+    TRY(describe(self, header, error));
     *changed = !self->has_shard_map;
     if (!*changed) {
         return WSYNC_OK;
     }
     self->shard_map.size = 0;
     TRY(shard_map_encode_header(1, &self->shard_map, error));
-    TRY(shard_map_encode_rank(&self->card, NO_RANK, blob_span(&self->regions), &self->shard_map,
+    TRY(shard_map_encode_rank(&self->info, NO_RANK, blob_span(&self->regions), &self->shard_map,
                               error));
     if (!blob_append(&self->shard_map, self->catalog.data, self->catalog.size)) {
         return error_no_memory(error);
     }
-    return intent->held != NULL && intent->held->has_shards ? check_shard_map(self, error)
+    return header->held != NULL && header->held->has_shards ? check_shard_map(self, error)
                                                             : WSYNC_OK;
 }
 
 /* ---- Exchanging holdings ---- */
 
-typedef struct catalog_mark {
+typedef struct catalog_hash {
     uint64_t hash;
     uint64_t size;
-} catalog_mark;
+} catalog_hash;
 
 typedef struct part_sizes {
     uint64_t record;
@@ -96,13 +98,13 @@ typedef struct exchange {
 } exchange;
 
 static wsync_status find_like(rank_group *self, exchange *work, wsync_error *error) {
-    catalog_mark own = {span_hash(blob_span(&self->catalog)), self->catalog.size};
+    catalog_hash own = {span_hash(blob_span(&self->catalog)), self->catalog.size};
     TRY(rank_group_resize(self, &self->scratch, (size_t)self->ranks * sizeof(own), error));
     TRY(rank_group_gather(self, &own, sizeof(own), self->scratch.data, error));
-    const catalog_mark *marks = (void *)self->scratch.data;
+    const catalog_hash *hashes = (void *)self->scratch.data;
     work->like = NO_RANK;
     for (int32_t rank = 0; rank < self->rank && work->like == NO_RANK; rank++) {
-        if (marks[rank].hash == own.hash && marks[rank].size == own.size) {
+        if (hashes[rank].hash == own.hash && hashes[rank].size == own.size) {
             work->like = (uint32_t)rank;
         }
     }
@@ -113,7 +115,7 @@ static wsync_status encode_own(rank_group *self, exchange *work, wsync_error *er
     wsync_error failure = WSYNC_ERROR_INIT;
     self->shard_map.size = 0;
     if (shard_map_encode_header((size_t)self->ranks, &self->shard_map, &failure) != WSYNC_OK ||
-        shard_map_encode_rank(&self->card, work->like, blob_span(&self->regions), &work->record,
+        shard_map_encode_rank(&self->info, work->like, blob_span(&self->regions), &work->record,
                               &failure) != WSYNC_OK) {
         rank_group_fail(self, &failure);
         return error_copy(error, &failure);
@@ -201,7 +203,7 @@ static wsync_status renew_shard_map(rank_group *self, wsync_error *error) {
     return status;
 }
 
-/* ---- Comparing intentions ---- */
+/* ---- Comparing headers ---- */
 
 static wsync_status explain_failure(rank_group *self, wsync_error *outcome, wsync_error *error) {
     if (self->rank == 0 && outcome->status != WSYNC_OK) {
@@ -211,15 +213,15 @@ static wsync_status explain_failure(rank_group *self, wsync_error *outcome, wsyn
     return error_copy(error, outcome);
 }
 
-static wsync_status explain_difference(rank_group *self, const rank_header *intent,
+static wsync_status explain_difference(rank_group *self, const rank_header *header,
                                        wsync_error *error) {
-    struct intention {
+    struct summary {
         int64_t version;
         int64_t partial;
-    } own = {intent->version, intent->partial};
+    } own = {header->version, header->partial};
     TRY(rank_group_resize(self, &self->scratch, (size_t)self->ranks * sizeof(own), error));
     TRY(rank_group_gather(self, &own, sizeof(own), self->scratch.data, error));
-    const struct intention *all = (void *)self->scratch.data;
+    const struct summary *all = (void *)self->scratch.data;
     int other = 1;
     while (other < self->ranks - 1 && memcmp(&all[other], all, sizeof(own)) == 0) {
         other++;
@@ -233,13 +235,15 @@ static wsync_status explain_difference(rank_group *self, const rank_header *inte
                      extents[all[other].partial != 0]);
 }
 
-static wsync_status vote(rank_group *self, const rank_header *intent, wsync_error *outcome,
+static wsync_status vote(rank_group *self, const rank_header *header, wsync_error *outcome,
                          int64_t *votes, wsync_error *error) {
-    outcome->status = describe(self, intent, outcome);
-    votes[VOTE_VERSION] = intent->version;
-    votes[VOTE_NOT_VERSION] = ~intent->version;
-    votes[VOTE_PARTIAL] = intent->partial;
-    votes[VOTE_WHOLE] = !intent->partial;
+    outcome->status = describe(self, header, outcome);
+    votes[VOTE_VERSION] = header->version;
+    votes[VOTE_NOT_VERSION] = ~header->version;
+    votes[VOTE_PARTIAL] = header->partial;
+    votes[VOTE_WHOLE] = !header->partial;
+    votes[VOTE_ADDS] = header->adds;
+    votes[VOTE_NOT_ADDS] = !header->adds;
     votes[VOTE_FP8] = (int64_t)span_hash(span_of_text(self->own->values.fp8));
     votes[VOTE_NOT_FP8] = ~votes[VOTE_FP8];
     votes[VOTE_DIGEST] = self->own->values.digest;
@@ -249,37 +253,43 @@ static wsync_status vote(rank_group *self, const rank_header *intent, wsync_erro
     wsync_status status = rank_group_reduce(self, votes, VOTE_COUNT, WSYNC_MAX, error);
     link_begin_wait(&self->group->link, false);
     TRY(status);
-    /* A rank that gave up waiting has left its votes behind, but does not come to this round. */
+    /* A rank that gave up waiting may have left its votes in the allreduce. A second, empty round
+     * proves that every rank is still here. */
     return rank_group_spread(self, NULL, 0, 0, error);
 }
 
-static wsync_status gather_votes(rank_group *self, const rank_header *intent, wsync_error *outcome,
+static wsync_status gather_votes(rank_group *self, const rank_header *header, wsync_error *outcome,
                                  int64_t *votes, wsync_error *error) {
     if (self->group != NULL && link_check(&self->group->link, true, NULL) == WSYNC_OK) {
-        /* A rank that went just before the meeting, perhaps in the middle of another call, is not
-         * yet known to have gone. */
+        /* If the vote fails within two pings, a rank had probably left before it began, and the
+         * news had not arrived. That rank may be back, so form a new group and vote again. */
         int64_t news_due = clock_now() + 2 * link_ping_interval(&self->group->link);
-        wsync_status status = vote(self, intent, outcome, votes, error);
+        wsync_status status = vote(self, header, outcome, votes, error);
         if ((status != WSYNC_ERR_PEER && status != WSYNC_ERR_MISMATCH) || clock_now() > news_due) {
             return status;
         }
     }
     self->has_shard_map = false;
     TRY(rank_group_form(self, error));
-    return vote(self, intent, outcome, votes, error);
+    return vote(self, header, outcome, votes, error);
 }
 
-static wsync_status meet_together(rank_group *self, const rank_header *intent, bool *changed,
-                                  wsync_error *error) {
+static wsync_status exchange_together(rank_group *self, const rank_header *header, bool *changed,
+                                      wsync_error *error) {
     wsync_error outcome = WSYNC_ERROR_INIT;
     int64_t votes[VOTE_COUNT] = {0};
-    TRY(gather_votes(self, intent, &outcome, votes, error));
+    TRY(gather_votes(self, header, &outcome, votes, error));
     if (votes[VOTE_FAILED] != 0) {
         return explain_failure(self, &outcome, error);
     }
     if (votes[VOTE_VERSION] != ~votes[VOTE_NOT_VERSION] ||
         votes[VOTE_PARTIAL] == votes[VOTE_WHOLE]) {
-        return explain_difference(self, intent, error);
+        return explain_difference(self, header, error);
+    }
+    if (votes[VOTE_ADDS] == votes[VOTE_NOT_ADDS]) {
+        return error_set(error, WSYNC_ERR_MISMATCH,
+                         "some producer ranks give their tensors one at a time, and others all at "
+                         "once; if one rank has an iterator or a transform, give every rank one");
     }
     if (votes[VOTE_FP8] != ~votes[VOTE_NOT_FP8]) {
         return error_set(
@@ -292,9 +302,9 @@ static wsync_status meet_together(rank_group *self, const rank_header *intent, b
     return *changed ? renew_shard_map(self, error) : WSYNC_OK;
 }
 
-wsync_status rank_group_exchange(rank_group *self, const rank_header *intent, span *encoded,
+wsync_status rank_group_exchange(rank_group *self, const rank_header *header, span *encoded,
                                  bool *changed, wsync_error *error) {
-    TRY((self->ranks == 1 ? meet_alone : meet_together)(self, intent, changed, error));
+    TRY((self->ranks == 1 ? exchange_alone : exchange_together)(self, header, changed, error));
     self->has_shard_map = true;
     *encoded = blob_span(&self->shard_map);
     return WSYNC_OK;

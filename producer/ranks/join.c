@@ -29,7 +29,7 @@ void rank_group_receive(rank_group *self, channel_peer from, const message *rece
 
 static wsync_status take_answer(rank_group *self, const message *answer, wsync_error *error) {
     locator *search = self->locator;
-    /* Of any other difference in size, the group tells both ends. */
+    /* Other differences in world_size are found when the group forms, which tells both ends. */
     if (answer->rank != 0 || answer->ranks == 1) {
         return error_set(error, WSYNC_ERR_MISMATCH,
                          "rank %d has world_size %d, but what listens there is rank %d of %d",
@@ -130,7 +130,7 @@ static wsync_status join_group(rank_group *self, settings *values, group_tuning 
     do {
         search->has_moved = false;
         memcpy(values->endpoint, search->endpoint, sizeof(values->endpoint));
-        /* Rounded, since an error gives it. */
+        /* Rounded, since it appears in the message of a timeout. */
         uint64_t left = (uint64_t)LARGER(deadline - clock_now(), 1);
         values->accept_timeout = (int64_t)round_up(left, 100 * MILLISECOND);
         status = group_open(values, tuning, &self->group, error);

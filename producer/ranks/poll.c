@@ -13,7 +13,8 @@ static wsync_status exchange(rank_group *self, const void *own, size_t size, voi
 wsync_status rank_group_poll(rank_group *self, bool insists, const void *own, size_t size,
                              void *all, wsync_error *error) {
     if (self->group != NULL && link_check(&self->group->link, true, NULL) == WSYNC_OK) {
-        /* A rank that went just now is not yet known to have gone, and may be back. */
+        /* A failure within two pings may be the late news of a rank that left earlier. That rank
+         * may be back, so form a new group and try again. */
         int64_t news_due = clock_now() + 2 * link_ping_interval(&self->group->link);
         wsync_status status = exchange(self, own, size, all, error);
         if (status != WSYNC_ERR_PEER || !insists || clock_now() > news_due) {

@@ -30,10 +30,12 @@ void rank_group_destroy(rank_group *self);
 /* With the event loop's lock held: answers a MESSAGE_LOCATE. */
 void rank_group_receive(rank_group *self, channel_peer from, const message *received);
 
+/* What one rank is about to publish. */
 typedef struct rank_header {
     const wsync_error *failure; /* NULL unless this rank cannot publish; all then fail, naming it */
     int64_t version;
     bool partial;
+    bool adds;            /* its tensors come one at a time */
     const manifest *held; /* NULL for nothing */
     uint64_t manifest_id; /* changes when `held` does */
     bool has_gpu;
@@ -41,17 +43,17 @@ typedef struct rank_header {
 } rank_header;
 
 /* Begins an update: waits up to accept_timeout for all ranks, and fails on all alike unless they
- * intend the same and their holdings fit together. *encoded is for shard_map_decode, and is valid
- * until the next meeting. *changed is the same on all ranks, and false only if the shard map is
- * that of the last meeting that succeeded. */
-WSYNC_MUST_USE wsync_status rank_group_exchange(rank_group *self, const rank_header *intent,
+ * publish the same and their holdings fit together. *encoded is for shard_map_decode, and is valid
+ * until the next exchange. *changed is the same on all ranks, and false only if the shard map is
+ * that of the last exchange that succeeded. */
+WSYNC_MUST_USE wsync_status rank_group_exchange(rank_group *self, const rank_header *header,
                                                 span *encoded, bool *changed, wsync_error *error);
 
-/* After a meeting of several ranks: whether any of them has the `digest` setting. */
+/* After an exchange of several ranks: whether any of them has the `digest` setting. */
 bool rank_group_wants_digests(const rank_group *self);
 
 /* Between updates, and with more than one rank: gives every rank each one's `size` bytes, waiting
- * for them as a meeting does. Unless it `insists`, it does not form a group that is missing. */
+ * for them as an exchange does. Unless it `insists`, it does not form a group that is missing. */
 WSYNC_MUST_USE wsync_status rank_group_poll(rank_group *self, bool insists, const void *own,
                                             size_t size, void *all, wsync_error *error);
 
@@ -70,7 +72,7 @@ WSYNC_MUST_USE wsync_status rank_group_take_largest(rank_group *self, int32_t *v
 
 /* The next three are cheap, and the event loop's lock may be held. */
 
-/* Says that this rank is at work. After a meeting, the others give up on a rank that for twice
+/* Says that this rank is at work. After an exchange, the others give up on a rank that for twice
  * `timeout` has neither called this nor waited in the group. */
 void rank_group_keep_waiting(rank_group *self);
 /* Fails if another rank has died, left or failed. */
@@ -78,7 +80,7 @@ WSYNC_MUST_USE wsync_status rank_group_check(rank_group *self, wsync_error *erro
 /* For a rank that will not make the calls that the others expect: fails theirs at once. */
 void rank_group_fail(rank_group *self, const wsync_error *failure);
 
-/* NULL for one rank. Valid from a meeting that succeeded until the next meeting. */
+/* NULL for one rank. Valid from an exchange that succeeded until the next exchange. */
 wsync_group *rank_group_collective(rank_group *self);
 
 #endif

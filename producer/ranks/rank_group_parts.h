@@ -10,7 +10,7 @@ struct rank_group {
     resources *own;
     int32_t rank;
     int32_t ranks;
-    wsync_group *group; /* NULL until it has formed; one that has failed stays until a meeting */
+    wsync_group *group; /* NULL until it has formed; one that has failed stays until an exchange */
     /* Where the group listens, while rank 0 waits for it to form. Under the event loop's lock. */
     char location[SETTINGS_TEXT_BYTES];
     struct locator *locator; /* while another rank joins it */
@@ -18,13 +18,13 @@ struct rank_group {
     /* This rank's part of the shard map. */
     bool is_described;
     uint64_t manifest_id;
-    shard_map_rank_info card;
+    shard_map_rank_info info;
     char endpoint[SETTINGS_TEXT_BYTES];
     blob catalog;
     blob regions;
 
     bool wants_digests;
-    bool has_shard_map; /* of the holdings as described, from this group */
+    bool has_shard_map; /* `shard_map` has this rank's present holdings, and is from this group */
     blob shard_map;
     blob scratch;
 };

@@ -1,10 +1,8 @@
 #include "producer/ranks/rank_update.h"
 
-#include <stdlib.h>
-
 #include "common/control/codec.h"
 #include "common/protocol/shard_map_codec.h"
-#include "producer/report.h"
+#include "producer/ranks/report_codec.h"
 
 /* A consumer list is one of these with `epoch` and `update`, and then one for each consumer. */
 typedef struct consumer_list_item {
@@ -22,60 +20,46 @@ static const codec_field item_fields[] = {
 };
 static const codec_schema item_schema = {item_fields, COUNT_OF(item_fields)};
 
-static bool is_alone(const wsync_producer *self) {
-    return self->resources.values.world_size == 1;
+wsync_status rank_update_init(rank_update *self, resources *own, wsync_error *error) {
+    self->own = own;
+    return rank_group_create(&self->group, own, error);
 }
 
-wsync_status rank_update_check_alone(const wsync_producer *self, const char *way,
-                                     wsync_error *error) {
-    return is_alone(self)
-               ? WSYNC_OK
-               : error_set(
-                     error, WSYNC_ERR_UNSUPPORTED,
-                     "a producer of several ranks plans from a list of all its tensors, so it "
-                     "cannot publish %s",
-                     way);
+void rank_update_destroy(rank_update *self) {
+    rank_group_destroy(self->group);
+    shard_map_destroy(&self->map);
+    blob_destroy(&self->consumers);
+    blob_destroy(&self->readers);
+    blob_destroy(&self->scratch);
 }
 
-static wsync_status note_shard_map(wsync_producer *self, wsync_error *error) {
-    wsync_status status =
-        shard_map_decode(&self->rank_update.holders, self->update.shard_map, error);
-    self->rank_update.shard_map_id = status == WSYNC_OK ? ++self->last_id : 0;
-    return status;
-}
-
-wsync_status rank_update_exchange(wsync_producer *self, const source *listed, wsync_status status) {
-    sending *update = &self->update;
-    if (is_alone(self) && (status != WSYNC_OK || !listed->sent.has_shards)) {
-        return status;
+wsync_status rank_update_exchange(rank_update *self, rank_header header, uint64_t fresh_id,
+                                  wsync_error *failure) {
+    bool is_alone = self->own->values.world_size == 1;
+    if (is_alone && (failure->status != WSYNC_OK || !header.held->has_shards)) {
+        self->encoded_map = (span){0};
+        return failure->status;
     }
-    wsync_error own = update->failure;
+    wsync_error own = *failure;
     gpu_uuid uuid = {0};
-    rank_header intent = {.version = update->options.version,
-                          .partial = update->options.partial,
-                          .held = status == WSYNC_OK ? &listed->sent : NULL,
-                          .manifest_id = status == WSYNC_OK ? listed->manifest_id : 0,
-                          .has_gpu = self->resources.gpu != WSYNC_CPU};
-    if (status == WSYNC_OK && intent.has_gpu) {
-        status = device_gpus()->describe(self->resources.gpu, &uuid, NULL, 0, &own);
+    header.has_gpu = self->own->gpu != WSYNC_CPU;
+    if (own.status == WSYNC_OK && header.has_gpu) {
+        own.status = device_gpus()->describe(self->own->gpu, &uuid, NULL, 0, &own);
     }
-    memcpy(intent.gpu, uuid.bytes, sizeof(intent.gpu));
-    own.status = status;
-    intent.failure = status != WSYNC_OK ? &own : NULL;
+    memcpy(header.gpu, uuid.bytes, sizeof(header.gpu));
+    header.failure = own.status != WSYNC_OK ? &own : NULL;
     bool changed = false;
-    int64_t started_at = clock_now();
-    wsync_status met = rank_group_exchange(self->rank_group, &intent, &update->shard_map, &changed,
-                                           &update->failure);
-    update->waiting += clock_now() - started_at;
-    TRY(status != WSYNC_OK ? error_copy(&update->failure, &own) : met);
-    self->rank_update.count = 0;
-    update->next_step = is_alone(self) ? NEXT_STEP_NONE : NEXT_STEP_CONSUMER_LIST;
-    bool is_new = changed || self->rank_update.shard_map_id == 0;
-    return is_new ? note_shard_map(self, &update->failure) : WSYNC_OK;
-}
-
-void rank_update_end_together(wsync_producer *self) {
-    self->update.next_step = NEXT_STEP_NONE;
+    wsync_status status =
+        rank_group_exchange(self->group, &header, &self->encoded_map, &changed, failure);
+    TRY(own.status != WSYNC_OK ? error_copy(failure, &own) : status);
+    self->expected = is_alone ? RANKS_EXPECT_NOTHING : RANKS_EXPECT_PROGRESS;
+    self->adds = header.adds;
+    if (changed || self->map_id == 0) {
+        self->map_id = 0;
+        TRY(shard_map_decode(&self->map, self->encoded_map, failure));
+        self->map_id = fresh_id;
+    }
+    return WSYNC_OK;
 }
 
 /* With the lock held. */
@@ -83,7 +67,7 @@ static wsync_status write_consumer_list(const producer_machine *machine, blob *o
                                         wsync_error *error) {
     consumer_list_item head = {.epoch = machine->epoch, .update = machine->offer.update};
     TRY(codec_encode(&item_schema, &head, out, error));
-    for (const peer *next = machine->peers; next < machine->peers + machine->peer_count; next++) {
+    FOR_PEERS(next, machine) {
         if (next->phase == PEER_READING) {
             consumer_list_item item = {.consumer = next->id, .sources = blob_span(&next->sources)};
             TRY(codec_encode(&item_schema, &item, out, error));
@@ -92,139 +76,133 @@ static wsync_status write_consumer_list(const producer_machine *machine, blob *o
     return WSYNC_OK;
 }
 
-static wsync_status read_consumer_list(wsync_producer *self, message *offer, size_t *expected,
-                                       wsync_error *error) {
-    rank_update *shared = &self->rank_update;
-    size_t rank = (size_t)self->resources.values.rank;
-    span rest = blob_span(&shared->encoded);
+static wsync_status read_consumer_list(rank_update *self, span rest, wsync_error *error) {
+    size_t rank = (size_t)self->own->values.rank;
     consumer_list_item item;
     TRY(codec_decode_next(&item_schema, &rest, &item, error));
-    if (rank > 0) {
-        offer->lead_epoch = item.epoch;
-        offer->lead_update = item.update;
-    }
+    self->lead_epoch = item.epoch;
+    self->lead_update = item.update;
     while (rest.size > 0) {
         TRY(codec_decode_next(&item_schema, &rest, &item, error));
-        if (!array_reserve(&shared->consumers, &shared->capacity, shared->count + 1,
-                           sizeof(uint64_t)) ||
-            !array_reserve(&shared->expected, &shared->expected_capacity, *expected + 1,
-                           sizeof(uint64_t))) {
+        bool reads = rank / 8 < item.sources.size && (item.sources.data[rank / 8] >> rank % 8 & 1);
+        if (!blob_append(&self->consumers, &item.consumer, sizeof(item.consumer)) ||
+            (reads && !blob_append(&self->readers, &item.consumer, sizeof(item.consumer)))) {
             return error_no_memory(error);
         }
-        shared->consumers[shared->count++] = item.consumer;
-        if (rank / 8 < item.sources.size && (item.sources.data[rank / 8] >> rank % 8 & 1) != 0) {
-            shared->expected[(*expected)++] = item.consumer;
-        }
     }
     return WSYNC_OK;
 }
 
-wsync_status rank_update_share_consumer_list(wsync_producer *self, message *offer,
+wsync_status rank_update_share_consumer_list(rank_update *self, const producer_machine *machine,
                                              wsync_error *error) {
-    rank_update *shared = &self->rank_update;
-    if (self->update.next_step != NEXT_STEP_CONSUMER_LIST) {
+    if (self->expected == RANKS_EXPECT_NOTHING) {
         return WSYNC_OK;
     }
-    shared->encoded.size = 0;
-    if (self->resources.values.rank == 0) {
-        event_loop_lock(&self->resources.event_loop);
-        wsync_status status = write_consumer_list(&self->machine, &shared->encoded, error);
-        event_loop_unlock(&self->resources.event_loop);
+    self->scratch.size = self->consumers.size = self->readers.size = 0;
+    if (self->own->values.rank == 0) {
+        event_loop_lock(&self->own->event_loop);
+        wsync_status status = write_consumer_list(machine, &self->scratch, error);
+        event_loop_unlock(&self->own->event_loop);
         TRY(status);
     }
-    size_t expected = 0;
-    TRY(rank_group_broadcast(self->rank_group, &shared->encoded, error));
-    TRY(read_consumer_list(self, offer, &expected, error));
-    self->update.next_step = NEXT_STEP_OUTCOME;
-    event_loop_lock(&self->resources.event_loop);
-    self->machine.consumer_list = shared->expected;
-    self->machine.consumer_list_count = expected;
-    event_loop_unlock(&self->resources.event_loop);
+    TRY(rank_group_broadcast(self->group, &self->scratch, error));
+    TRY(read_consumer_list(self, blob_span(&self->scratch), error));
+    /* If nobody has accepted, the update ends at once, and nothing is added. */
+    self->expected =
+        self->adds && self->consumers.size > 0 ? RANKS_EXPECT_PROGRESS : RANKS_EXPECT_OUTCOME;
     return WSYNC_OK;
 }
 
-/* With the lock held. `sums` has one place for each consumer of the consumer list. */
-static void exchange_bytes(wsync_producer *self, int64_t *sums, bool takes) {
-    producer_machine *machine = &self->machine;
-    for (peer *next = machine->peers; next < machine->peers + machine->peer_count; next++) {
-        for (size_t i = 0; next->transport != TRANSPORT_AUTO && i < self->rank_update.count; i++) {
-            if (self->rank_update.consumers[i] == next->id && takes) {
-                next->bytes = (uint64_t)sums[i];
-            } else if (self->rank_update.consumers[i] == next->id) {
-                sums[i] += (int64_t)next->bytes;
-            }
-        }
+wsync_status rank_update_note_work(rank_update *self, wsync_error *error) {
+    if (self->expected == RANKS_EXPECT_NOTHING) {
+        return WSYNC_OK;
     }
+    rank_group_keep_waiting(self->group);
+    return rank_group_check(self->group, error);
 }
 
-static wsync_status add_up(wsync_producer *self, wsync_error *error) {
-    sending *update = &self->update;
-    size_t count = self->rank_update.count;
-    int64_t *sums = calloc(count + 1, sizeof(*sums));
-    if (sums == NULL) {
+wsync_status rank_update_end_adding(rank_update *self, wsync_error *error) {
+    wsync_error outcome = WSYNC_ERROR_INIT;
+    TRY(rank_group_agree(self->group, &outcome, NULL, 0, error));
+    self->expected = RANKS_EXPECT_OUTCOME;
+    return WSYNC_OK;
+}
+
+void rank_update_fail_together(rank_update *self) {
+    self->expected = RANKS_EXPECT_NOTHING;
+}
+
+/* The consumer's place in rank 0's list; the list's length if it is not there. */
+static size_t find_consumer(const rank_update *self, uint64_t consumer) {
+    const uint64_t *ids = (const void *)self->consumers.data;
+    size_t index = 0;
+    while (index < self->consumers.size / sizeof(*ids) && ids[index] != consumer) {
+        index++;
+    }
+    return index;
+}
+
+static wsync_status add_up(rank_update *self, consumer_bytes *sent, size_t count,
+                           uint64_t *wire_bytes, wsync_error *outcome, wsync_error *error) {
+    /* One sum for each consumer of the list, one for all others, and one for the wire. */
+    size_t listed = self->consumers.size / sizeof(uint64_t);
+    size_t size = (listed + 2) * sizeof(int64_t);
+    if (!array_reserve(&self->scratch.data, &self->scratch.capacity, size, 1)) {
         return error_no_memory(error);
     }
-    event_loop_lock(&self->resources.event_loop);
-    exchange_bytes(self, sums, false);
-    event_loop_unlock(&self->resources.event_loop);
-    sums[count] = (int64_t)update->wire_bytes;
-    wsync_status status =
-        rank_group_agree(self->rank_group, &update->failure, sums, count + 1, error);
-    if (status == WSYNC_OK) {
-        update->wire_bytes = (uint64_t)sums[count];
-        event_loop_lock(&self->resources.event_loop);
-        exchange_bytes(self, sums, true);
-        event_loop_unlock(&self->resources.event_loop);
+    int64_t *sums = memset(self->scratch.data, 0, size);
+    for (size_t i = 0; i < count; i++) {
+        sums[find_consumer(self, sent[i].consumer)] += (int64_t)sent[i].bytes;
     }
-    free(sums);
-    return status;
+    sums[listed + 1] = (int64_t)*wire_bytes;
+    TRY(rank_group_agree(self->group, outcome, sums, listed + 2, error));
+    for (size_t i = 0; i < count; i++) {
+        size_t index = find_consumer(self, sent[i].consumer);
+        sent[i].bytes = index < listed ? (uint64_t)sums[index] : sent[i].bytes;
+    }
+    *wire_bytes = (uint64_t)sums[listed + 1];
+    return WSYNC_OK;
 }
 
-/* This rank makes no more of the update's collective calls. */
-static void break_off(wsync_producer *self, const wsync_error *cause) {
-    sending *update = &self->update;
-    if (update->failure.status == WSYNC_OK) {
-        (void)error_copy(&update->failure, cause);
+/* This rank makes no more of the update's collective calls, so it fails those of the others. */
+static void break_off(rank_update *self, const wsync_error *cause, wsync_error *failure) {
+    if (failure->status == WSYNC_OK) {
+        (void)error_copy(failure, cause);
     }
-    rank_group_fail(self->rank_group, &update->failure);
-    update->next_step = NEXT_STEP_NONE;
+    rank_group_fail(self->group, failure);
+    self->expected = RANKS_EXPECT_NOTHING;
 }
 
-void rank_update_agree(wsync_producer *self) {
+void rank_update_add_up(rank_update *self, consumer_bytes *sent, size_t count, uint64_t *wire_bytes,
+                        wsync_error *failure) {
     wsync_error cause = WSYNC_ERROR_INIT;
-    if (self->update.next_step == NEXT_STEP_CONSUMER_LIST ||
-        (self->update.next_step == NEXT_STEP_OUTCOME && add_up(self, &cause) != WSYNC_OK)) {
-        break_off(self, &cause);
+    if (self->expected == RANKS_EXPECT_PROGRESS ||
+        (self->expected == RANKS_EXPECT_OUTCOME &&
+         add_up(self, sent, count, wire_bytes, failure, &cause) != WSYNC_OK)) {
+        break_off(self, &cause, failure);
     }
 }
 
-/* An empty one says that another round follows. */
-static wsync_status share_report(wsync_producer *self, wsync_error *error) {
-    sending *update = &self->update;
-    blob *encoded = &self->rank_update.encoded;
+/* An empty broadcast says that another round follows. */
+static wsync_status share_report(rank_update *self, bool *resumes, wsync_report **report,
+                                 wsync_error *outcome, wsync_error *error) {
+    blob *encoded = &self->scratch;
     encoded->size = 0;
-    if (self->resources.values.rank == 0) {
-        TRY(update->resumes ? WSYNC_OK
-                            : report_encode(update->report, &update->failure, encoded, error));
-        return rank_group_broadcast(self->rank_group, encoded, error);
+    if (self->own->values.rank == 0) {
+        TRY(*resumes ? WSYNC_OK : report_encode(*report, outcome, encoded, error));
+        return rank_group_broadcast(self->group, encoded, error);
     }
-    TRY(rank_group_broadcast(self->rank_group, encoded, error));
-    update->resumes = encoded->size == 0;
-    return update->resumes
-               ? WSYNC_OK
-               : report_decode(blob_span(encoded), &update->report, &update->failure, error);
+    TRY(rank_group_broadcast(self->group, encoded, error));
+    *resumes = encoded->size == 0;
+    return *resumes ? WSYNC_OK : report_decode(blob_span(encoded), report, outcome, error);
 }
 
-void rank_update_share_report(wsync_producer *self) {
+void rank_update_share_report(rank_update *self, bool *resumes, wsync_report **report,
+                              wsync_error *failure) {
     wsync_error cause = WSYNC_ERROR_INIT;
-    if (self->update.next_step == NEXT_STEP_OUTCOME && share_report(self, &cause) != WSYNC_OK) {
-        break_off(self, &cause);
+    if (self->expected == RANKS_EXPECT_OUTCOME &&
+        share_report(self, resumes, report, failure, &cause) != WSYNC_OK) {
+        break_off(self, &cause, failure);
     }
-}
-
-void rank_update_destroy(rank_update *self) {
-    shard_map_destroy(&self->holders);
-    free(self->consumers);
-    free(self->expected);
-    blob_destroy(&self->encoded);
+    self->expected = RANKS_EXPECT_NOTHING;
 }

@@ -1,53 +1,53 @@
-/* The first pass over tensors that are sent through a ring as FP8. It finds their scales, by which
- * lanes then quantise as they pack. None of these is called with the event loop's lock held. */
+/* The first pass over tensors that go through a ring as FP8. It finds their scales, by which the
+ * packers then quantise. A block that shards cut gets the largest of the scales that its parts
+ * would have alone. Work goes on the stream that the owner has given the runner. */
 #ifndef PRODUCER_SEND_QUANTIZER_H
 #define PRODUCER_SEND_QUANTIZER_H
 
-#include <weightsync/weightsync.h>
-
 #include "common/copy/plan_runner.h"
-#include "producer/source.h"
+#include "producer/ranks/rank_update.h"
+#include "producer/send/tensor_list.h"
 
-/* Starts zeroed, but for its plan runner. */
+/* Starts zeroed, but for its runner. */
 typedef struct quantizer {
-    plan_runner plan_runner;
+    plan_runner runner;
+    memory_block memory[2]; /* of the tables */
     scale_tables tables;
-    uint64_t room[2];
     kept_plan plan;
-    uint64_t planned_source;
-    bool is_measured; /* the tables are of this update's list */
+    uint64_t planned_list;
+    bool is_measured; /* the tables have the scales of this round's list */
 
-    /* What the last survey found. */
-    uint64_t surveyed_shard_map;
-    manifest cut; /* the whole scales of each tensor of which some rank holds part of a block */
-
-    char *mirror; /* pinned room for the GPU's table */
-    blob merged;  /* the stream of `cut` */
+    manifest cut;    /* the whole scales of each tensor of which some rank holds part of a block */
+    uint64_t map_id; /* of the shard map that `cut` was found in */
+    blob merged;     /* the payload of `cut` */
+    memory_block mirror; /* pinned room for the GPU's table */
 } quantizer;
 
-/* ---- quantizer.c ---- */
-
-/* Frees its memory; it can be used again. No lane may have a plan. */
+/* Frees its memory; it can be used again. */
 void quantizer_release(quantizer *self);
 
-/* Queues the pass over the update's list, unless that has been done. */
-WSYNC_MUST_USE wsync_status quantizer_measure_listed(wsync_producer *self, wsync_error *error);
+/* After the exchange of each round. If the list has its data, all ranks agree here on the scales of
+ * cut blocks. Otherwise this checks that they will be able to as the tensors come. */
+WSYNC_MUST_USE wsync_status quantizer_prepare(quantizer *self, const tensor_list *list,
+                                              const rank_update *ranks, const dtype_rules *rules,
+                                              wsync_error *error);
 
-/* For a tensor that is at hand alone: starts its scales afresh, and raises them to fit each part.
- * `tensor` is its entry in the update. The scales are valid for work that is queued before the next
- * start. */
-WSYNC_MUST_USE wsync_status quantizer_start_one(wsync_producer *self, const wsync_view *view,
-                                                wsync_stream stream, wsync_error *error);
-WSYNC_MUST_USE wsync_status quantizer_measure_part(wsync_producer *self, uint32_t tensor,
-                                                   const wsync_view *view, byte_range part,
+/* Queues the pass over a list with data, unless that has been done in this round. */
+WSYNC_MUST_USE wsync_status quantizer_measure_list(quantizer *self, const tensor_list *list,
                                                    wsync_error *error);
+/* Raises the scales of one entry to fit a range of it. The range at its start clears them first. */
+WSYNC_MUST_USE wsync_status quantizer_measure_range(quantizer *self, const tensor_list *list,
+                                                    uint32_t entry, byte_range range,
+                                                    wsync_error *error);
 
-/* ---- quantizer_check.c ---- */
+/* The entry's index in `cut`, or NO_TENSOR. */
+uint32_t quantizer_find_cut(const quantizer *self, const tensor_list *list, uint32_t entry);
+/* Collective, for entries `first` to `end`, which are all this rank's of one cut tensor. */
+WSYNC_MUST_USE wsync_status quantizer_agree(quantizer *self, const tensor_list *list,
+                                            uint32_t first, uint32_t end, rank_group *group,
+                                            wsync_error *error);
 
-/* After the ranks have met, and on all of them: agrees on the scales of blocks that shards cut. */
-WSYNC_MUST_USE wsync_status quantizer_prepare(wsync_producer *self, wsync_error *error);
-
-/* Fails, with the reason, if a consumer of these tensors could not find the scales by itself. */
-WSYNC_MUST_USE wsync_status quantizer_check_direct(const source *listed, wsync_error *error);
+/* Fails, with the reason, if a consumer that maps these tensors could not find the scales alone. */
+WSYNC_MUST_USE wsync_status quantizer_check_mappable(const tensor_list *list, wsync_error *error);
 
 #endif

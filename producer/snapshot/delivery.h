@@ -1,4 +1,4 @@
-/* The outcome of one snapshot, which the caller and the worker share. */
+/* The outcome of one snapshot, which the caller and the snapshot thread share. */
 #ifndef PRODUCER_SNAPSHOT_DELIVERY_H
 #define PRODUCER_SNAPSHOT_DELIVERY_H
 

@@ -282,23 +282,52 @@ static PyObject *producer_begin_snapshot(PyObject *object, PyObject *arguments) 
     return handle_end_call(self, status, &error);
 }
 
-/* The table lists what will be added, and is None if that is not known. */
+/* The table has whole tensors. If this rank has only parts of them, `parts` has the shape and then
+ * the offset of each, as 64-bit integers. Gives NULL if memory runs out. */
+static wsync_view *place_views(const table *whole, const char *parts, wsync_device device) {
+    wsync_view *views = calloc(whole->count + 1, sizeof *views);
+    const int64_t *next = (const void *)parts;
+    for (size_t i = 0; views && i < whole->count; i++) {
+        views[i] = whole->views[i];
+        views[i].device = device;
+        if (next) {
+            views[i].global_shape = views[i].shape;
+            views[i].shape = next;
+            views[i].offset = next + views[i].ndim;
+            next = views[i].offset + views[i].ndim;
+        }
+    }
+    return views;
+}
+
+/* Takes the options, the hook, and then what will be added, unless that is not known: a table,
+ * its parts or None, and the number of its GPU or -1. */
 static PyObject *producer_begin(PyObject *object, PyObject *arguments) {
     handle *self = (handle *)object;
     wsync_publish_options options = WSYNC_PUBLISH_OPTIONS_INIT;
-    PyObject *given = NULL;
     PyObject *hook = NULL;
-    if (!PyArg_ParseTuple(arguments, "O&OO", read_options, &options, &given, &hook) ||
+    const table *tensors = NULL;
+    const char *parts = NULL;
+    Py_ssize_t size = 0;
+    int gpu = -1;
+    if (!PyArg_ParseTuple(arguments, "O&O|O!z#i", read_options, &options, &hook, table_type(),
+                          &tensors, &parts, &size, &gpu) ||
         !handle_check(self)) {
         return NULL;
     }
+    wsync_view *placed = NULL;
+    if ((parts || gpu >= 0) &&
+        !(placed = place_views(tensors, parts, gpu >= 0 ? WSYNC_CUDA(gpu) : WSYNC_CPU))) {
+        return PyErr_NoMemory();
+    }
     set_before_offer(object, hook, &options);
-    const table *tensors = PyObject_TypeCheck(given, table_type()) ? (table *)given : NULL;
     wsync_error error = WSYNC_ERROR_INIT;
     handle_begin_call(self);
-    wsync_status status = tensors ? wsync_producer_begin_listed(self->pointer, tensors->views,
-                                                                tensors->count, &options, &error)
-                                  : wsync_producer_begin(self->pointer, &options, &error);
+    wsync_status status =
+        tensors ? wsync_producer_begin_listed(self->pointer, placed ? placed : tensors->views,
+                                              tensors->count, &options, &error)
+                : wsync_producer_begin(self->pointer, &options, &error);
+    free(placed);
     return handle_end_call(self, status, &error);
 }
 
@@ -325,15 +354,36 @@ static PyObject *add(handle *self, PyObject *tensor, const wsync_view *view, wsy
     return result ? PyBool_FromLong(status == WSYNC_OK) : NULL;
 }
 
+/* For a shard, the whole shape and the offset follow the stream. */
 static PyObject *producer_add(PyObject *object, PyObject *arguments) {
     PyObject *name = NULL;
     PyObject *tensor = NULL;
     unsigned long long stream = 0;
+    PyObject *whole = NULL;
+    PyObject *start = NULL;
     tensor_layout layout;
     wsync_view view;
-    if (!PyArg_ParseTuple(arguments, "OOK", &name, &tensor, &stream) ||
+    if (!PyArg_ParseTuple(arguments, "OOK|O!O!", &name, &tensor, &stream, &PyTuple_Type, &whole,
+                          &PyTuple_Type, &start) ||
         !tensor_view(name, tensor, false, &layout, &view)) {
         return NULL;
+    }
+    int64_t global_shape[WSYNC_MAX_DIMS] = {0};
+    int64_t offset[WSYNC_MAX_DIMS] = {0};
+    if (start) {
+        int32_t ndim = 0;
+        if (!tensor_read_sizes(start, offset, &ndim) ||
+            !tensor_read_sizes(whole, global_shape, &ndim)) {
+            return NULL;
+        }
+        if (ndim != view.ndim) {
+            return module_raise(
+                WSYNC_ERR_INVALID,
+                "a shard of tensor %R has %d dimensions, but its global_shape is %R", name,
+                (int)view.ndim, whole);
+        }
+        view.global_shape = global_shape;
+        view.offset = offset;
     }
     return add((handle *)object, tensor, &view, as_pointer(stream), true);
 }

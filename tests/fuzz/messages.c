@@ -66,14 +66,15 @@ static void drive_producer(producer_machine *self, int64_t now) {
         producer_machine_close_update(self);
     }
     if (self->phase == PRODUCER_IDLE) {
-        producer_machine_set_lane(self, TRANSPORT_TCP, TRANSPORT_TCP, GENERATION);
-        REQUIRE(producer_machine_offer(self, &(message){.manifest = 1}, now, NULL) == WSYNC_OK);
+        producer_machine_set_packer(self, TRANSPORT_TCP, TRANSPORT_TCP, GENERATION);
+        REQUIRE(producer_machine_offer(self, &(message){.manifest = 1}, (offer_rules){0}, now,
+                                       NULL) == WSYNC_OK);
     }
     for (const peer *asker; (asker = producer_machine_asker(self)) != NULL;) {
         producer_machine_route(self, asker->id, GENERATION, (span){0}, NULL, now);
     }
-    if (self->phase == PRODUCER_SENDING && !self->lanes[TRANSPORT_TCP].done) {
-        producer_machine_announce(self, TRANSPORT_TCP, 64, (span){0}, now);
+    if (self->phase == PRODUCER_SENDING && !self->packers[TRANSPORT_TCP].done) {
+        producer_machine_announce(self, TRANSPORT_TCP, 64, 0, (span){0}, now);
         producer_machine_done(self, TRANSPORT_TCP, (span){0}, (span){0}, now);
     }
 }

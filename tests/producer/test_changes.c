@@ -1,5 +1,5 @@
 /* The base of a partial update, from the publishes before it. */
-#include "producer/changes.h"
+#include "producer/machine/changes.h"
 #include "tests/support/suite.h"
 
 static changes known;
@@ -10,13 +10,13 @@ static void forget(void) {
 }
 
 /* Each letter is a tensor. Gives the base. */
-static uint64_t publish_partial(const char *letters, uint64_t listing) {
+static uint64_t publish_partial(const char *letters, uint64_t manifest_id) {
     manifest tensors = {0};
     for (const char *name = letters; *name != '\0'; name++) {
         assert_ok(manifest_add(&tensors, (span){name, 1}, WSYNC_UINT8, 0, NULL, NO_TENSOR, &error));
     }
     (void)changes_begin(&known, true);
-    assert_ok(changes_list(&known, &tensors, listing, &error));
+    assert_ok(changes_list(&known, &tensors, manifest_id, &error));
     manifest_destroy(&tensors);
     return changes_base(&known);
 }

@@ -46,10 +46,10 @@ static void cut(channel_peer address) {
 }
 
 static void make_offer(void) {
-    machine.consumer_list = consumer_list;
-    machine.consumer_list_count = COUNT_OF(consumer_list);
-    producer_machine_set_lane(&machine, TRANSPORT_SHM, TRANSPORT_SHM, GENERATION);
-    ck_assert_int_eq(producer_machine_offer(&machine, &(message){.manifest = 1}, now, NULL),
+    offer_rules rules = {.consumer_list = consumer_list,
+                         .consumer_list_count = COUNT_OF(consumer_list)};
+    producer_machine_set_packer(&machine, TRANSPORT_SHM, TRANSPORT_SHM, GENERATION);
+    ck_assert_int_eq(producer_machine_offer(&machine, &(message){.manifest = 1}, rules, now, NULL),
                      WSYNC_OK);
 }
 
@@ -84,7 +84,7 @@ START_TEST(a_consumer_that_connects_again_does_not_take_the_place_of_another) {
         make_offer();
     }
     accept_from(NEW_ADDRESS);
-    ck_assert_int_eq(machine.phase, PRODUCER_GATHERING);
+    ck_assert_int_eq(machine.phase, PRODUCER_OFFERING);
     accept_from(SECOND_CONSUMER);
     ck_assert_int_eq(machine.phase, PRODUCER_SENDING);
     size_t readers = 0;

@@ -31,7 +31,7 @@ static struct {
 static resources own;
 static rank_group *ranks;
 static manifest held;
-static rank_header intent;
+static rank_header header;
 static span encoded;
 static bool changed;
 static int64_t accept_timeout = 60 * SECOND;
@@ -66,7 +66,7 @@ static void open_rank(member *self, const char *endpoint) {
     snprintf(shared->listening[self->rank], SETTINGS_TEXT_BYTES, "%s", channel_endpoint(listener));
     shared->processes[self->rank] = getpid();
     hold(&held, "w", SHAPE(RANKS, 4), BLOCK(self->rank, self->rank + 1, 0, 4));
-    intent = (rank_header){.version = 1, .held = &held, .manifest_id = 1};
+    header = (rank_header){.version = 1, .held = &held, .manifest_id = 1};
 }
 
 static void close_rank(void) {
@@ -76,8 +76,8 @@ static void close_rank(void) {
     manifest_destroy(&held);
 }
 
-static wsync_status meet(member *self) {
-    return rank_group_exchange(ranks, &intent, &encoded, &changed, &self->error);
+static wsync_status exchange(member *self) {
+    return rank_group_exchange(ranks, &header, &encoded, &changed, &self->error);
 }
 
 static wsync_status agree(member *self) {
@@ -86,7 +86,7 @@ static wsync_status agree(member *self) {
 }
 
 /* Rank 0 opens first, since its port may be chosen for it. */
-static void open_and_meet(member *self) {
+static void open_and_exchange(member *self) {
     if (self->rank == 0) {
         open_rank(self, self->team->endpoint);
         memcpy(shared->endpoint, shared->listening[0], SETTINGS_TEXT_BYTES);
@@ -95,14 +95,14 @@ static void open_and_meet(member *self) {
     if (self->rank != 0) {
         open_rank(self, shared->endpoint);
     }
-    expect_ok(meet(self));
+    expect_ok(exchange(self));
     expect(changed, "the first shard map is not new");
     expect(self->ranks == 1 || rounds_share_memory(&rank_group_collective(ranks)->rounds) == !apart,
            "the rounds take the wrong path");
 }
 
 static void run(team plan) {
-    char folder[] = "/tmp/weightsync-crew-XXXXXX";
+    char folder[] = "/tmp/weightsync-ranks-XXXXXX";
     ck_assert(mkdtemp(folder) != NULL && chdir(folder) == 0);
     shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     wsync_error error = WSYNC_ERROR_INIT;
@@ -132,8 +132,8 @@ static void expect_shard_map(member *self) {
              is_anywhere ? strrchr(listening, ':') : listening);
     expect(strcmp(card->endpoint, expected) == 0, "its card says %s, not %s", card->endpoint,
            expected);
-    expect(card->host == identity_of_host() && card->has_gpu == intent.has_gpu &&
-               (!card->has_gpu || memcmp(card->gpu, intent.gpu, sizeof(card->gpu)) == 0),
+    expect(card->host == identity_of_host() && card->has_gpu == header.has_gpu &&
+               (!card->has_gpu || memcmp(card->gpu, header.gpu, sizeof(card->gpu)) == 0),
            "its card has another host or GPU");
     manifest_destroy(&same);
     shard_map_destroy(&found);
@@ -158,13 +158,13 @@ static void publish_and_change(member *self) {
     setenv("WORLD_SIZE", "3", 1);
     setenv("MASTER_ADDR", self->rank == 0 ? "127.0.0.1" : "127.0.0.2", 1);
     setenv("MASTER_PORT", "none", 1);
-    open_and_meet(self);
+    open_and_exchange(self);
     expect_shard_map(self);
     expect((rank_group_collective(ranks) == NULL) == (self->ranks == 1), "the group is wrong");
     const size_t sizes[] = {0, 1, 1016, 1017, 600000};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
-        intent.version++;
-        expect_ok(meet(self));
+        header.version++;
+        expect_ok(exchange(self));
         expect(!changed, "nothing has changed");
         expect_broadcast(self, sizes[i]);
     }
@@ -177,14 +177,14 @@ static void publish_and_change(member *self) {
 
     if (self->rank == self->ranks - 1) {
         hold(&held, "extra", NULL, BLOCK(0, 2, 0, 2));
-        intent.manifest_id++;
+        header.manifest_id++;
     }
-    expect_ok(meet(self));
+    expect_ok(exchange(self));
     expect(changed, "one rank's new tensor went unnoticed");
     expect_shard_map(self);
-    intent.has_gpu = self->rank == 0;
-    intent.gpu[3] = 9;
-    expect_ok(meet(self));
+    header.has_gpu = self->rank == 0;
+    header.gpu[3] = 9;
+    expect_ok(exchange(self));
     expect(changed, "one rank's GPU went unnoticed");
     expect_shard_map(self);
     close_rank();
@@ -223,39 +223,39 @@ END_TEST
 /* ---- Disagreements ---- */
 
 static void disagree(member *self) {
-    open_and_meet(self);
-    intent.version = self->rank == 2 ? INT64_MIN : 5;
-    expect_failure(meet(self), WSYNC_ERR_MISMATCH,
+    open_and_exchange(self);
+    header.version = self->rank == 2 ? INT64_MIN : 5;
+    expect_failure(exchange(self), WSYNC_ERR_MISMATCH,
                    "rank 0 publishes version 5, but rank 2 publishes version -9223372036854775808");
-    intent.version = 5;
-    intent.partial = self->rank == 1;
-    expect_failure(meet(self), WSYNC_ERR_MISMATCH,
+    header.version = 5;
+    header.partial = self->rank == 1;
+    expect_failure(exchange(self), WSYNC_ERR_MISMATCH,
                    "rank 1 publishes version 5 as a partial update");
-    intent.partial = false;
+    header.partial = false;
 
     wsync_error failure = WSYNC_ERROR_INIT;
     error_write(&failure, WSYNC_ERR_DEVICE, "no card %d", self->rank);
-    intent.failure = self->rank > 0 ? &failure : NULL;
-    expect_failure(meet(self), WSYNC_ERR_DEVICE, "producer rank 1: no card 1");
-    intent.failure = &failure;
-    expect_failure(meet(self), WSYNC_ERR_DEVICE, "producer rank 0: no card 0");
-    intent.failure = NULL;
-    expect_ok(meet(self));
+    header.failure = self->rank > 0 ? &failure : NULL;
+    expect_failure(exchange(self), WSYNC_ERR_DEVICE, "producer rank 1: no card 1");
+    header.failure = &failure;
+    expect_failure(exchange(self), WSYNC_ERR_DEVICE, "producer rank 0: no card 0");
+    header.failure = NULL;
+    expect_ok(exchange(self));
     expect(!changed, "nothing has changed");
 
     manifest overlapping = {0};
     hold(&overlapping, "w", SHAPE(RANKS, 4), BLOCK(1, 3, 0, 4));
     if (self->rank == 2) {
-        intent.held = &overlapping;
-        intent.manifest_id++;
+        header.held = &overlapping;
+        header.manifest_id++;
     }
     for (int attempt = 0; attempt < 2; attempt++) {
-        expect_failure(meet(self), WSYNC_ERR_MISMATCH,
+        expect_failure(exchange(self), WSYNC_ERR_MISMATCH,
                        "rank 1 holds [1:2, 0:4] of w and rank 2 holds [1:3, 0:4]");
     }
-    intent.held = &held;
-    intent.manifest_id = 1;
-    expect_ok(meet(self));
+    header.held = &held;
+    header.manifest_id = 1;
+    expect_ok(exchange(self));
     expect(changed, "the shard map is not new");
     expect_shard_map(self);
     manifest_destroy(&overlapping);
@@ -268,7 +268,7 @@ START_TEST(a_disagreement_fails_all_ranks_alike_and_does_not_last) {
 END_TEST
 
 static void share_outcomes(member *self) {
-    open_and_meet(self);
+    open_and_exchange(self);
     char longest[sizeof(self->error.message) - 8] = "";
     memset(longest, 'x', sizeof(longest) - 1);
     for (int lowest = 0; lowest < RANKS; lowest++) {
@@ -296,7 +296,7 @@ static void misjudge_size(member *self) {
     self->ranks = self->rank == 0 ? self->team->variant : 2;
     open_rank(self, self->team->endpoint);
     if (self->ranks > 1) {
-        expect_failure(meet(self), WSYNC_ERR_MISMATCH, "rank 1 has world_size 2");
+        expect_failure(exchange(self), WSYNC_ERR_MISMATCH, "rank 1 has world_size 2");
     }
     team_meet(self);
     close_rank();
@@ -313,9 +313,9 @@ static void take_time(member *self) {
     bool is_slow = self->rank == self->team->variant;
     clock_sleep(is_slow ? SECOND / 2 : 0);
     open_rank(self, self->team->endpoint);
-    expect_ok(meet(self));
+    expect_ok(exchange(self));
     clock_sleep(is_slow ? 2 * SECOND : 0);
-    expect_ok(meet(self));
+    expect_ok(exchange(self));
     for (int64_t end = clock_now() + 2 * SECOND; is_slow && clock_now() < end;) {
         event_loop_lock(&own.event_loop);
         rank_group_keep_waiting(ranks);
@@ -340,14 +340,14 @@ static void stay_away(member *self) {
     for (int round = 0; round < 2; round++) {
         team_meet(self);
         if (!is_absent) {
-            expect(meet(self) != WSYNC_OK && strstr(self->error.message, " did not "), "%s",
+            expect(exchange(self) != WSYNC_OK && strstr(self->error.message, " did not "), "%s",
                    self->error.message);
         }
         if (self->rank == 0 && !is_absent) {
             expect(strstr(self->error.message, "rank 2 did not come"), "%s", self->error.message);
         }
         team_meet(self);
-        expect_ok(meet(self));
+        expect_ok(exchange(self));
         expect(changed, "a new group has a new shard map");
     }
     team_meet(self);
@@ -369,12 +369,12 @@ typedef enum mishap {
 static void stall(member *self) {
     int victim = self->team->variant / MISHAPS * 2;
     mishap kind = self->team->variant % MISHAPS;
-    open_and_meet(self);
+    open_and_exchange(self);
     team_meet(self);
     if (self->rank == victim && kind != STUCK) {
         raise(SIGSTOP);
     } else if (self->rank != victim) {
-        wsync_status status = kind == STOPPED_BETWEEN_UPDATES ? meet(self) : agree(self);
+        wsync_status status = kind == STOPPED_BETWEEN_UPDATES ? exchange(self) : agree(self);
         char expected[64];
         snprintf(expected, sizeof(expected), "rank %d has made no progress for 1 s", victim);
         expect(status != WSYNC_OK && strstr(self->error.message, expected), "%s",
@@ -382,7 +382,7 @@ static void stall(member *self) {
         kill(shared->processes[victim], SIGCONT);
     }
     team_meet(self);
-    expect_ok(meet(self));
+    expect_ok(exchange(self));
     close_rank();
 }
 
@@ -395,7 +395,7 @@ END_TEST
 
 static void die_in_update(member *self) {
     int victim = self->team->variant;
-    open_and_meet(self);
+    open_and_exchange(self);
     team_meet(self);
     if (self->rank == victim) {
         raise(SIGKILL);
@@ -424,7 +424,7 @@ static void restart(member *self) {
     pid_t first_life = restarts ? fork() : 0;
     if (first_life == 0) {
         open_rank(self, self->team->endpoint);
-        expect_ok(meet(self));
+        expect_ok(exchange(self));
         team_meet(self);
         if (restarts) {
             raise(SIGKILL);
@@ -436,7 +436,7 @@ static void restart(member *self) {
     if (restarts) {
         open_rank(self, self->team->endpoint);
     }
-    expect_ok(meet(self));
+    expect_ok(exchange(self));
     expect(changed, "the restarted rank went unnoticed");
     expect_shard_map(self);
     close_rank();
@@ -460,7 +460,7 @@ static void restart_while_forming(member *self) {
         int calls = 0;
         open_rank(self, self->team->endpoint);
         waiter_init(&own.event_loop.waiter, die_after_a_while, &calls);
-        team_fail(__FILE__, __LINE__, 0, "its meeting gave %s", wsync_status_name(meet(self)));
+        team_fail(__FILE__, __LINE__, 0, "its meeting gave %s", wsync_status_name(exchange(self)));
     } else if (first_life > 0) {
         waitpid(first_life, NULL, 0);
         shared->has_restarted = true;
@@ -470,7 +470,7 @@ static void restart_while_forming(member *self) {
         clock_sleep(MILLISECOND);
     }
     open_rank(self, self->team->endpoint);
-    expect_ok(meet(self));
+    expect_ok(exchange(self));
     close_rank();
 }
 
@@ -494,11 +494,11 @@ static void give_up(member *self) {
     for (int rank = 0; rank < 2; rank++) {
         if (self->rank == rank) {
             event_loop_cancel(&own.event_loop);
-            expect_failure(meet(self), WSYNC_ERR_CANCELLED, "cancelled");
+            expect_failure(exchange(self), WSYNC_ERR_CANCELLED, "cancelled");
         }
         team_meet(self);
     }
-    expect_ok(meet(self));
+    expect_ok(exchange(self));
     team_meet(self);
     if (self->rank == 1) {
         waiter_init(&own.event_loop.waiter, refuse, NULL);
@@ -508,7 +508,7 @@ static void give_up(member *self) {
         expect_failure(agree(self), WSYNC_ERR_PEER, "rank 1 failed: cancelled");
     }
     team_meet(self);
-    expect_ok(meet(self));
+    expect_ok(exchange(self));
     team_meet(self);
     if (self->rank == 2) {
         rank_group_fail(ranks,

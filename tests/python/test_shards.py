@@ -125,7 +125,7 @@ def test_a_bad_shard_is_refused(link, make, message):
         link.producer.register({"w": make()})
 
 
-def test_an_iterator_takes_only_shards_that_are_whole(link):
+def test_an_iterator_with_no_list_takes_only_shards_that_are_whole(link):
     assert_same(link.load(iter(row_shards({"w": GRID}, 0, 1).items())), {"w": GRID})
     half = row_shards({"w": GRID}, 0, 2)
     with pytest.raises(weightsync.UnsupportedError, match="'w' is only a part of a whole"):
@@ -134,12 +134,12 @@ def test_an_iterator_takes_only_shards_that_are_whole(link):
         link.producer.publish({"w": GRID}, version=2, transform=lambda *_: [half["w"]])
 
 
-def test_several_ranks_cannot_publish_iterators(endpoint):
+def test_several_ranks_cannot_publish_iterators_with_no_list(endpoint):
     with Trainer(endpoint, 2) as trainer:
         iterators = [iter({"w": GRID}.items()) for _ in range(2)]
         for error in trainer.publish(iterators):
             assert isinstance(error, weightsync.UnsupportedError)
-            assert "world_size" in str(error)
+            assert "tensors=" in str(error)
     assert [list(iterator) for iterator in iterators] == [[], []]
 
 
@@ -164,7 +164,7 @@ def test_a_rank_that_cannot_publish_fails_the_others_and_they_go_on_in_step(
     bad = list(good)
     bad[culprit], reason = {
         "tensor": ({"w": GRID.to("meta")}, "meta device"),
-        "iterator": (iter([("w", GRID)]), "world_size"),
+        "iterator": (iter([("w", GRID)]), "tensors="),
         "nothing": (None, "nothing to publish"),
     }[fault]
     with Trainer(endpoint, 3) as trainer, Replica(endpoint, 1) as replica:

@@ -12,14 +12,14 @@ typedef struct trial {
     uint64_t seed;
     bool has_gpus;
     bool deltas;
-    bool lists; /* the producer does not add its tensors one at a time */
+    bool lists; /* the offer has the list of tensors, so consumers can ask for pieces */
     draw_terms terms;
     size_t engine_count;
     uint64_t wanted[MOST_ENGINES];
     const char *transports[MOST_ENGINES];
 } trial;
 
-static size_t patched_updates;
+static size_t delta_updates;
 
 static void everyone(const trial *self, child_process_step *for_ranks,
                      child_process_step *for_engines) {
@@ -49,14 +49,16 @@ static int64_t draw_chunk_size(void) {
 static void draw_ranks(trial *self) {
     bool whole = trainers.count == 1 && !draw_one_in(3);
     draw_holdings(whole);
-    way_in in = (way_in)draw_below(whole ? WAYS_IN : IN_ADD);
-    self->lists = self->terms.keeps_ties = in != IN_ADD;
+    way_in in = (way_in)draw_below(WAYS_IN);
+    self->terms.keeps_ties = in != IN_ADD;
+    self->lists = in != IN_ADD || !whole || draw_one_in(2);
     self->terms.narrowed = draw_one_in(4) ? WSYNC_FLOAT16 + draw_below(2) : 0;
     bool is_mixed = self->has_gpus && draw_one_in(4);
     bool digests = draw_one_in(2);
     for (size_t rank = 0; rank < trainers.count; rank++) {
         child_process_script *script = &trainers.ranks[rank]->script;
-        script->in = is_mixed && self->lists ? (way_in)draw_below(IN_ADD) : in;
+        script->in = is_mixed && in != IN_ADD ? (way_in)draw_below(IN_ADD) : in;
+        script->lists_ahead = self->lists;
         script->device =
             self->has_gpus && (!is_mixed || draw_one_in(2)) ? WSYNC_CUDA(0) : WSYNC_CPU;
         int64_t chunk_size = draw_chunk_size();
@@ -115,9 +117,9 @@ static void sync_and_count(const trial *self, int64_t version) {
         const child_process *engine = fixture.engines[i];
         const consumer_entry *entry = fixture_entry(engine);
         ck_assert(engine->seen.state == WSYNC_READY && engine->seen.held == version);
-        bool may_be_patched = self->deltas && strcmp(entry->transport, "tcp") == 0;
-        patched_updates += may_be_patched && entry->bytes < self->wanted[i] / 2;
-        ck_assert_msg(!self->lists || ((may_be_patched || entry->bytes >= self->wanted[i]) &&
+        bool may_be_delta = self->deltas && strcmp(entry->transport, "tcp") == 0;
+        delta_updates += may_be_delta && entry->bytes < self->wanted[i] / 2;
+        ck_assert_msg(!self->lists || ((may_be_delta || entry->bytes >= self->wanted[i]) &&
                                        entry->bytes <= self->wanted[i] * 102 / 100),
                       "seed %" PRIu64 ": %s wants %" PRIu64 " bytes, and got %" PRIu64 " over %s",
                       self->seed, engine->name, self->wanted[i], entry->bytes, entry->transport);
@@ -144,7 +146,7 @@ static void run_trial(uint64_t seed, size_t most, bool has_gpus) {
     if (draw_one_in(5)) {
         everyone(&self, child_process_release, child_process_release);
     }
-    if (self.lists && draw_one_in(4)) {
+    if (self.terms.keeps_ties && draw_one_in(4)) {
         child_process_script *script = &trainers.ranks[draw_below((int64_t)trainers.count)]->script;
         script->in = script->in == IN_VIEWS ? IN_REGISTER : IN_VIEWS;
     }
@@ -178,7 +180,7 @@ START_TEST(engines_hold_exactly_their_shards_and_receive_no_more) {
     for (uint64_t seed = first; seed < first + cases; seed++) {
         run_trial(seed, most, fixture.taken != HOST_TO_HOST);
     }
-    ck_assert(patched_updates > 0 || cases < 60);
+    ck_assert(delta_updates > 0 || cases < 60);
     trainers.count = most;
 }
 END_TEST

@@ -1,8 +1,8 @@
-/* The producer's driver, for each rank: gather, fill the ring, and wait for the outcomes. */
+/* The producer's driver, for each rank: offer, fill the ring, and wait for the outcomes. */
 #include "tests/simulation/world.h"
 
 enum {
-    LANE = TRANSPORT_SHM
+    PACKER = TRANSPORT_SHM
 };
 
 void trainer_start_rank(world *self, size_t rank) {
@@ -58,8 +58,10 @@ static void make_offer(world *self, trainer_rank *rank) {
     rank->attempt = self->attempt;
     rank->is_sending = true;
     rank->began_at = self->now;
-    producer_machine_set_lane(&rank->machine, LANE, TRANSPORT_SHM, ROUTE_GENERATION);
-    if (producer_machine_offer(&rank->machine, &offered, self->now, NULL) != WSYNC_OK) {
+    producer_machine_set_packer(&rank->machine, PACKER, TRANSPORT_SHM, ROUTE_GENERATION);
+    offer_rules rules = {.consumer_list = rank->consumer_list,
+                         .consumer_list_count = rank->consumer_list_count};
+    if (producer_machine_offer(&rank->machine, &offered, rules, self->now, NULL) != WSYNC_OK) {
         world_violate(self, "rank %zu could not offer", rank->index);
     }
 }
@@ -67,12 +69,10 @@ static void make_offer(world *self, trainer_rank *rank) {
 static void share_consumer_list(world *self) {
     const producer_machine *lead = &self->ranks[0].machine;
     for (trainer_rank *rank = self->ranks + 1; rank < self->ranks + self->rank_count; rank++) {
-        rank->machine.consumer_list = rank->consumer_list;
-        rank->machine.consumer_list_count = 0;
+        rank->consumer_list_count = 0;
         for (size_t i = 0; i < lead->peer_count; i++) {
-            if (lead->peers[i].phase == PEER_READING &&
-                rank->machine.consumer_list_count < MOST_ENGINES) {
-                rank->consumer_list[rank->machine.consumer_list_count++] = lead->peers[i].id;
+            if (lead->peers[i].phase == PEER_READING && rank->consumer_list_count < MOST_ENGINES) {
+                rank->consumer_list[rank->consumer_list_count++] = lead->peers[i].id;
             }
         }
     }
@@ -81,28 +81,28 @@ static void share_consumer_list(world *self) {
 
 static void fill_ring(world *self, trainer_rank *rank) {
     producer_machine *machine = &rank->machine;
-    const lane_state *lane = &machine->lanes[LANE];
+    const packer_state *packer = &machine->packers[PACKER];
     const attempt *now = &self->attempts[self->attempt];
     uint64_t acked = 0;
-    if (!producer_machine_readers(machine, LANE, &acked) || lane->done) {
+    if (!producer_machine_readers(machine, PACKER, &acked) || packer->done) {
         return;
     }
     for (size_t i = 0; self->bug == EARLY_REFILL && i < machine->peer_count; i++) {
         const peer *reader = &machine->peers[i];
         acked = reader->phase == PEER_READING ? LARGER(acked, reader->acked) : acked;
     }
-    if (lane->announced == attempt_chunks(self, now->partial)) {
-        producer_machine_done(machine, LANE, (span){0}, (span){0}, self->now);
-    } else if (lane->announced - acked < self->slots) {
-        rank->slots[lane->announced % self->slots] =
-            (slot){++self->last_id, now->truth.steps[lane->announced]};
-        producer_machine_announce(machine, LANE, 1, (span){0}, self->now);
+    if (packer->announced == attempt_chunks(self, now->partial)) {
+        producer_machine_done(machine, PACKER, (span){0}, (span){0}, self->now);
+    } else if (packer->announced - acked < self->slots) {
+        rank->slots[packer->announced % self->slots] =
+            (slot){++self->last_id, now->truth.steps[packer->announced]};
+        producer_machine_announce(machine, PACKER, 1, 0, (span){0}, self->now);
     }
 }
 
 static void send_on(world *self, trainer_rank *rank) {
     producer_machine *machine = &rank->machine;
-    machine->worked_at = self->now;
+    producer_machine_note_work(machine, self->now);
     if (self->is_void) {
         producer_machine_abort(machine, &(wsync_error){.message = "another rank failed"});
     }

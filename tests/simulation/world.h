@@ -76,6 +76,7 @@ typedef struct trainer_rank {
     int64_t began_at; /* or last woke */
     slot slots[MOST_SLOTS];
     uint64_t consumer_list[MOST_ENGINES];
+    size_t consumer_list_count;
 } trainer_rank;
 
 typedef enum engine_phase {

@@ -40,6 +40,7 @@ typedef struct child_process_script {
     int64_t delay; /* of its stream, before each write or read; the host sleeps */
     child_process_step *when_observed; /* run by the observer; a failure cancels the call */
     way_in in;
+    bool lists_ahead; /* what it adds */
     bool partial;
     way_out out;
     uint32_t bind_flags;

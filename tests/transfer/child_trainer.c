@@ -1,4 +1,5 @@
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "common/base/memory.h"
 #include "tests/transfer/child_process.h"
@@ -74,7 +75,18 @@ wsync_status trainer_begin(child_process *self, wsync_error *error) {
     TRY(child_process_delay(self, error));
     own->added = 0;
     wsync_publish_options options = options_of(self);
-    return wsync_producer_begin(own->producer, &options, error);
+    if (!self->script.lists_ahead) {
+        return wsync_producer_begin(own->producer, &options, error);
+    }
+    wsync_view *views = calloc(own->tensors.count + 1, sizeof(*views));
+    for (size_t i = 0; i < own->tensors.count; i++) {
+        views[i] = own->tensors.views[i];
+        views[i].data = NULL;
+    }
+    wsync_status status =
+        wsync_producer_begin_listed(own->producer, views, own->tensors.count, &options, error);
+    free(views);
+    return status;
 }
 
 wsync_status trainer_add_next(child_process *self, wsync_error *error) {

@@ -19,7 +19,8 @@ enum {
 typedef enum giving {
     REGISTERED,
     LISTED,
-    ADDED
+    ADDED,
+    ADDED_BY_LIST
 } giving;
 
 typedef enum taking {
@@ -75,6 +76,16 @@ static wsync_producer *open_rank(const scenario *plot, int rank) {
     return producer;
 }
 
+static wsync_status begin_listed(wsync_producer *producer, const fp8_parts *held,
+                                 const wsync_publish_options *options) {
+    static fp8_parts listed;
+    listed = *held;
+    for (size_t i = 0; i < listed.count; i++) {
+        listed.views[i].data = NULL;
+    }
+    return wsync_producer_begin_listed(producer, listed.views, listed.count, options, &error);
+}
+
 /* Tensors that are added take turns on two streams. */
 static wsync_report *publish(wsync_producer *producer, giving gives, const fp8_parts *held,
                              int64_t version, const wsync_stream *streams) {
@@ -83,7 +94,7 @@ static wsync_report *publish(wsync_producer *producer, giving gives, const fp8_p
     options.stream = streams[0];
     wsync_report *report = NULL;
     for (size_t i = 0; i < held->count; i++) {
-        fp8_model_write(&held->views[i], version, streams[gives == ADDED ? i % 2 : 0]);
+        fp8_model_write(&held->views[i], version, streams[gives >= ADDED ? i % 2 : 0]);
     }
     if (gives == REGISTERED) {
         assert_ok(wsync_producer_register(producer, held->views, held->count, &error));
@@ -92,7 +103,8 @@ static wsync_report *publish(wsync_producer *producer, giving gives, const fp8_p
         assert_ok(wsync_producer_publish_views(producer, held->views, held->count, &options,
                                                &report, &error));
     } else {
-        assert_ok(wsync_producer_begin(producer, &options, &error));
+        assert_ok(gives == ADDED ? wsync_producer_begin(producer, &options, &error)
+                                 : begin_listed(producer, held, &options));
         for (size_t i = 0; i < held->count; i++) {
             assert_ok(wsync_producer_add(producer, &held->views[i], streams[i % 2], &error));
         }
@@ -289,6 +301,19 @@ START_TEST(blocks_that_ranks_cut_are_as_those_of_the_whole_tensor) {
 }
 END_TEST
 
+START_TEST(ranks_that_add_their_tensors_may_cut_blocks_too) {
+    scenario plot = {.gives = ADDED_BY_LIST,
+                     .more_ranks = 2,
+                     .held = {{false, 0, 50}, {false, 50, 100}, {false, 100, 999}},
+                     .chunk_size = "5000",
+                     .takes = LOADED};
+    play(_i, plot);
+    plot.takes = APPLIED;
+    plot.wanted = (fp8_slice){true, 100, 290};
+    play(_i, plot);
+}
+END_TEST
+
 START_TEST(one_rank_may_hold_several_parts_of_a_block) {
     play(_i, (scenario){.held = {{false, 0, 70}}, .also_held = {false, 70, 999}, .takes = LOADED});
 }
@@ -306,5 +331,6 @@ void add_tests(Suite *suite) {
     testbed_add_test(tests, gpu, a_consumer_may_take_the_scales_or_the_values_alone);
     testbed_add_test(tests, gpu, shards_of_whole_blocks_are_read_directly);
     testbed_add_test(tests, gpu, blocks_that_ranks_cut_are_as_those_of_the_whole_tensor);
+    testbed_add_test(tests, gpu, ranks_that_add_their_tensors_may_cut_blocks_too);
     testbed_add_test(tests, gpu, one_rank_may_hold_several_parts_of_a_block);
 }

@@ -30,6 +30,7 @@ static settings values = {
 static const acceptance terms = {
     .kind = TRANSPORT_SHM, .generation = GENERATION, .passed_over = ""};
 static producer_machine producer;
+static offer_rules rules;
 static member members[CONSUMERS];
 static int64_t now = SECOND;
 static wsync_error error = WSYNC_ERROR_INIT;
@@ -73,7 +74,7 @@ static void deliver(void) {
 /* Meanwhile the producer's caller is at work, and so is that of `busy` unless it is NULL. */
 static void pass_time(int64_t duration, member *busy) {
     for (int64_t end = now + duration; now < end; now += TICK) {
-        producer.worked_at = now;
+        producer_machine_note_work(&producer, now);
         (void)producer_machine_tick(&producer, now);
         for (member *each = members; each < members + CONSUMERS; each++) {
             consumer_machine_note_work(&each->machine, each == busy ? now : 0);
@@ -87,8 +88,9 @@ static void pass_time(int64_t duration, member *busy) {
 
 /* Both consumers accept it, and its one chunk is announced. */
 static void offer_to_both(int64_t version) {
-    producer_machine_set_lane(&producer, TRANSPORT_SHM, TRANSPORT_SHM, GENERATION);
-    assert_ok(producer_machine_offer(&producer, &(message){.version = version}, now, &error));
+    producer_machine_set_packer(&producer, TRANSPORT_SHM, TRANSPORT_SHM, GENERATION);
+    assert_ok(
+        producer_machine_offer(&producer, &(message){.version = version}, rules, now, &error));
     deliver();
     for (member *each = members; each < members + CONSUMERS; each++) {
         ck_assert(consumer_machine_take(&each->machine));
@@ -96,7 +98,7 @@ static void offer_to_both(int64_t version) {
         consumer_machine_touch(&each->machine, now);
     }
     deliver();
-    producer_machine_announce(&producer, TRANSPORT_SHM, 100, (span){0}, now);
+    producer_machine_announce(&producer, TRANSPORT_SHM, 100, 0, (span){0}, now);
     producer_machine_done(&producer, TRANSPORT_SHM, (span){0}, (span){0}, now);
     deliver();
 }
@@ -104,6 +106,7 @@ static void offer_to_both(int64_t version) {
 /* With `ranks` above 1, the consumers form a replica. */
 static void connect_both(int32_t ranks) {
     values.consumers = 1;
+    rules = (offer_rules){0};
     producer_machine_init(&producer, &values, 1234, (outbox){send_down, NULL});
     for (size_t i = 0; i < CONSUMERS; i++) {
         member *each = &members[i];
@@ -194,7 +197,7 @@ END_TEST
 static void offer_next(message next) {
     ck_assert(producer_machine_settled(&producer));
     producer_machine_close_update(&producer);
-    assert_ok(producer_machine_offer(&producer, &next, now, &error));
+    assert_ok(producer_machine_offer(&producer, &next, rules, now, &error));
     deliver();
     for (member *each = members; each < members + CONSUMERS; each++) {
         ck_assert(consumer_machine_take(&each->machine));
@@ -204,7 +207,7 @@ static void offer_next(message next) {
 static void commit_on_the_first_alone(void) {
     consumer_machine_accept(&members[0].machine, &terms, now);
     pass_time(2 * TIMEOUT, NULL);
-    producer_machine_announce(&producer, TRANSPORT_SHM, 100, (span){0}, now);
+    producer_machine_announce(&producer, TRANSPORT_SHM, 100, 0, (span){0}, now);
     producer_machine_done(&producer, TRANSPORT_SHM, (span){0}, (span){0}, now);
     deliver();
     finish_reading(&members[0]);
@@ -229,7 +232,7 @@ static void read_on_the_first(message next, uint64_t final_base) {
     consumer_machine_fail(&members[1].machine, &(wsync_error){.status = WSYNC_ERR_ABORTED});
     consumer_machine_accept(&members[0].machine, &terms, now);
     pass_time(2 * TIMEOUT, NULL);
-    producer.offer.base = final_base;
+    producer_machine_set_base(&producer, final_base);
     producer_machine_done(&producer, TRANSPORT_SHM, (span){0}, (span){0}, now);
     deliver();
 }
@@ -242,8 +245,8 @@ START_TEST(a_base_that_rises_at_the_end_fails_the_update) {
 END_TEST
 
 START_TEST(no_commit_is_granted_before_a_read_check_that_began_after_the_last_read) {
+    rules.checks_reads = true;
     read_on_the_first((message){.version = 8}, 0);
-    producer.checks_reads = true;
     ck_assert(!producer_machine_begin_read_check(&producer));
     consumer_machine_prepare(&members[0].machine, false, now);
     deliver();
@@ -298,22 +301,22 @@ START_TEST(a_consumer_that_took_a_predecessors_welcome_joins_again) {
 END_TEST
 
 /* The first consumer has accepted an update that waits for the second. */
-static void gather_both(void) {
+static void offer_until_both_accept(void) {
     finish_reading(&members[0]);
     finish_reading(&members[1]);
-    producer.quorum = CONSUMERS;
+    rules.quorum = CONSUMERS;
     offer_next((message){.version = 8});
     consumer_machine_accept(&members[0].machine, &terms, now);
     deliver();
 }
 
 START_TEST(a_reader_that_wakes_after_it_was_dropped_is_not_waited_for) {
-    gather_both();
+    offer_until_both_accept();
     members[0].is_stopped = true;
     pass_time(TIMEOUT + SECOND, NULL);
     consumer_machine_accept(&members[1].machine, &terms, now);
     pass_time(SECOND, NULL);
-    ck_assert_int_eq(producer.phase, PRODUCER_GATHERING);
+    ck_assert_int_eq(producer.phase, PRODUCER_OFFERING);
     members[0].is_stopped = false;
     pass_time(SECOND, NULL);
     ck_assert_int_eq(producer.phase, PRODUCER_SENDING);
@@ -324,9 +327,9 @@ static const uint64_t ids[CONSUMERS] = {1, 2};
 
 static void open_by_invitation(int32_t ranks) {
     connect_both(ranks);
-    producer.by_invitation = true;
-    producer_machine_set_lane(&producer, TRANSPORT_SHM, TRANSPORT_SHM, GENERATION);
-    assert_ok(producer_machine_offer(&producer, &(message){.version = 7}, now, &error));
+    rules.by_invitation = true;
+    producer_machine_set_packer(&producer, TRANSPORT_SHM, TRANSPORT_SHM, GENERATION);
+    assert_ok(producer_machine_offer(&producer, &(message){.version = 7}, rules, now, &error));
 }
 
 static consumer_machine *invite_and_take(size_t index, bool awaited) {
@@ -345,11 +348,11 @@ static wsync_step step_of(size_t index) {
     return peer_status(&producer.peers[index]).step;
 }
 
-START_TEST(gathering_lasts_while_the_caller_invites_and_ends_with_the_last_invitee) {
+START_TEST(the_offer_lasts_while_the_caller_invites_and_ends_with_the_last_invitee) {
     open_by_invitation(1);
     accept_offer(invite_and_take(0, true));
     pass_time(2 * values.accept_timeout, NULL);
-    ck_assert_int_eq(producer.phase, PRODUCER_GATHERING);
+    ck_assert_int_eq(producer.phase, PRODUCER_OFFERING);
     producer_machine_end_inviting(&producer, now);
     ck_assert_int_eq(producer.phase, PRODUCER_SENDING);
     ck_assert_int_eq(step_of(0), WSYNC_STEP_READING);
@@ -366,7 +369,7 @@ START_TEST(an_undecided_invitee_gets_the_grace_or_the_accept_timeout) {
     pass_time(values.accept_timeout, &members[1]);
     producer_machine_end_inviting(&producer, now);
     pass_time((_i == 1 ? values.accept_timeout : values.accept_grace) - TICK, &members[1]);
-    ck_assert_int_eq(producer.phase, PRODUCER_GATHERING);
+    ck_assert_int_eq(producer.phase, PRODUCER_OFFERING);
     pass_time(2 * TICK, &members[1]);
     ck_assert_int_eq(producer.phase, PRODUCER_SENDING);
     ck_assert_int_eq(producer.peers[1].phase, PEER_BUSY);
@@ -498,7 +501,7 @@ END_TEST
 void add_tests(Suite *suite) {
     TCase *steering = suite_case(suite, "steering");
     tcase_add_test(steering,
-                   gathering_lasts_while_the_caller_invites_and_ends_with_the_last_invitee);
+                   the_offer_lasts_while_the_caller_invites_and_ends_with_the_last_invitee);
     tcase_add_loop_test(steering, an_undecided_invitee_gets_the_grace_or_the_accept_timeout, 0, 2);
     tcase_add_test(steering, a_replica_is_not_waited_for_once_a_rank_is_silent);
     tcase_add_loop_test(steering, a_dropped_consumer_counts_as_updating_until_it_has_answered, 0,

@@ -463,7 +463,7 @@ END_TEST
 
 static wsync_status count_route_changes(child_process *self, wsync_error *error) {
     (void)error;
-    self->seen.held = (int64_t)self->own.producer->routes;
+    self->seen.held = (int64_t)route_table_changes(send_routes(self->own.producer->send));
     return WSYNC_OK;
 }
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from weightsync import _native
 from weightsync._errors import InvalidError, reason_for_peer
 from weightsync._producer.iterator_origins import IteratorOrigins, Ties, check_ties
+from weightsync._producer.tensor_list import RankRows, parts_of
 from weightsync._tensors.shards import is_sharded, whole_tensor
 from weightsync._tensors.streams import Streams
 from weightsync._tensors.values import Tensor, admit, is_capsule
@@ -37,16 +39,55 @@ def _transformed(item: Any, transform: Transform) -> Iterable[Any]:
     return result
 
 
-def _add_any(producer: _native.Producer, streams: Streams, item: Any) -> bool:
+def _count_changes(value: Any) -> list[int]:
+    """PyTorch's counts of the changes in place to a tensor, a `DTensor` or a `Shard`."""
+    tensors = value, getattr(value, "_local_tensor", None), getattr(value, "tensor", None)
+    return [
+        each._version for each in tensors if hasattr(each, "_version") and not each.is_inference()
+    ]
+
+
+def _note_results(rows: RankRows, item: Any, transform: Transform | None) -> None:
+    name, value = _pair_of(item)
+    before = _count_changes(value)
+    for pair in (item,) if transform is None else _transformed(item, transform):
+        rows.add(*_pair_of(pair))
+        del pair
+    if _count_changes(value) != before:
+        raise InvalidError(
+            f"the transform changed {name!r} in place, so it cannot be run once more to send what "
+            "it gives; return a new tensor, or list its results in tensors="
+        )
+
+
+def list_results(items: Iterator[Any], transform: Transform | None) -> RankRows:
+    """Runs the transform, to the end whatever happens, and keeps only a list of what it gives."""
+    rows = RankRows()
+    for item in items:
+        try:
+            _note_results(rows, item, transform)
+        except Exception:
+            # The other ranks may be waiting in the transform's collective calls.
+            with contextlib.suppress(Exception):
+                IteratorSender(items, transform).drain()
+            raise
+    return rows
+
+
+def _add_any(producer: _native.Producer, streams: Streams, item: Any, takes_shards: bool) -> bool:
     """Gives whether the update goes on."""
     name, value = _pair_of(item)
-    tensor, place = admit(name, whole_tensor(name, value), False)
-    stream = streams.after(place)
-    goes_on = producer.add(name, tensor, stream)
-    if goes_on and place >= 0 and is_capsule(tensor):
-        # Its framework may overwrite it on a stream that does not wait for ours.
-        _native.synchronize(producer, place, stream)
-    return goes_on
+    for part, region in (
+        parts_of(name, value) if takes_shards else [(whole_tensor(name, value), None)]
+    ):
+        tensor, place = admit(name, part, False)
+        stream = streams.after(place)
+        if not producer.add(name, tensor, stream, *(region or ())):
+            return False
+        if place >= 0 and is_capsule(tensor):
+            # Its framework may overwrite it on a stream that does not wait for ours.
+            _native.synchronize(producer, place, stream)
+    return True
 
 
 class IteratorSender:
@@ -72,10 +113,12 @@ class IteratorSender:
         self._failure: Exception | None = None
         self._names: list[Any] | None = None if partial_of is None else []
         self._has_ended = False
+        self._takes_shards = False
 
-    def send(self, producer: _native.Producer, streams: Streams) -> None:
+    def send(self, producer: _native.Producer, streams: Streams, takes_shards: bool) -> None:
         """Ends by raising the first failure, unless it is the library's, which `finish` reports."""
         self._target = producer, streams
+        self._takes_shards = takes_shards
         self._steps = StepCheck() if has_other_threads() else None
         self.drain()
         if self._target is None:
@@ -131,7 +174,7 @@ class IteratorSender:
             addresses = None if self._transform else self.sources.names_by_address
             outcome = producer.add_ordinary(item, streams.known_gpu, self._steps, addresses)
             if outcome is None:
-                outcome = _add_any(producer, streams, item)
+                outcome = _add_any(producer, streams, item, self._takes_shards)
                 if addresses is not None:
                     self.sources.note(*item)
             if outcome is False:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any, Literal, NoReturn, overload
+from typing import Any, Literal, overload
 
 from weightsync import _native
 from weightsync._checks import checked_integer, checked_numbers
@@ -19,8 +20,8 @@ from weightsync._errors import (
 from weightsync._handle import Handle, Path
 from weightsync._producer.delivery import Delivery
 from weightsync._producer.iterator_origins import Ties, check_ties
-from weightsync._producer.iterator_sender import IteratorSender, Transform
-from weightsync._producer.tensor_list import TensorList, TensorListReader
+from weightsync._producer.iterator_sender import IteratorSender, Transform, list_results
+from weightsync._producer.tensor_list import Declared, TensorList, TensorListReader
 from weightsync._report import Report, conclude
 from weightsync._status import ConsumerStatus, make_status
 from weightsync._tensors.values import Tensor
@@ -41,12 +42,16 @@ def _checked_terms(version: int, partial: bool, consumers: int | None) -> tuple[
     return _checked_version(version), partial, quorum
 
 
-def _is_streamed(weights: object, transform: object) -> bool:
+def _check_source(weights: object, transform: object) -> None:
     if weights is None:
         raise InvalidError("there is nothing to publish: pass weights, or register them first")
     if transform is not None and not callable(transform):
         raise InvalidError(f"transform must be callable, not a {type(transform).__name__}")
-    return transform is not None or not is_listable(weights)
+
+
+def _is_at_hand(weights: object) -> bool:
+    """Whether all its tensors exist at once, so that it can be gone through again."""
+    return is_module(weights) or (isinstance(weights, Sized) and not isinstance(weights, Iterator))
 
 
 def _check_before_offer(before_offer: object, wait: bool) -> None:
@@ -76,7 +81,7 @@ class Producer(Handle[_native.Producer]):
         self._is_alone = self.setting("world_size") in ("1", "auto")
         self._passed = WeightsReader(writable=False, alone=self._is_alone)
         self._kept = WeightsReader(writable=False, alone=self._is_alone)
-        self._declared = TensorListReader()
+        self._declared = TensorListReader(self._streams, alone=self._is_alone)
         self._registered: Weights | None = None
         self._registered_table: _native.Table | None = None
         self._hidden_ties: Ties = []
@@ -144,7 +149,7 @@ class Producer(Handle[_native.Producer]):
         """Sends one version, and returns once enough consumers have committed it.
 
         `weights` is a module, a mapping, or an iterable of (name, tensor) that is run once, to its
-        end even if the update fails. Without it, the registered weights are sent. Tensors are read
+        end even if the update fails. Without it, the registered weights are sent. Tensors are found
         after the work on PyTorch's current stream. With `world_size` above 1, every rank calls it
         with its own shards, and all get the same report or all fail.
 
@@ -154,6 +159,8 @@ class Producer(Handle[_native.Producer]):
         pair, several pairs, or None for nothing.
         `tensors` lists what an iterator or a transform will give, in order, so that consumers know
         it in advance: rows of (name, dtype, shape), or a module or a mapping with such tensors.
+        Each of several ranks lists its own shards. There an iterator needs the list, and without it
+        a transform is run twice: once to find it.
 
         `before_offer(listing)` makes the update one by invitation; see `invite`. It is called once,
         on rank 0, when the weights have been checked and nobody has been offered them. `listing`
@@ -168,15 +175,19 @@ class Producer(Handle[_native.Producer]):
         revision = self._native.revision()
         sender = None
         try:
-            if not (self._is_alone and _is_streamed(source, transform)):
-                return self._publish_listed(weights, terms, transform, tensors, before_offer, wait)
+            if transform is None and is_listable(source):
+                return self._publish_listed(weights, terms, tensors, before_offer, wait)
+            with self._native, self._declining(version, wait):
+                _check_source(source, transform)
+                items = self._iterate(source)
             sender = IteratorSender(
-                self._iterate(source),
+                items,
                 transform,
-                are_all_at_hand=is_module(source) or isinstance(source, Sized),
+                are_all_at_hand=_is_at_hand(source),
                 partial_of=self._hidden_ties if partial else None,
             )
-            return self._publish_stream(sender, terms, tensors, before_offer, wait)
+            list_ahead = functools.partial(self._list_ahead, source, transform, tensors, wait)
+            return self._publish_iterator(sender, list_ahead, terms, before_offer, wait)
         except BaseException:
             # The trainer has these values all the same, and no consumer may go on without them.
             names = self._names_meant(source, sender) if partial else None
@@ -196,7 +207,6 @@ class Producer(Handle[_native.Producer]):
         self,
         weights: Weights | None,
         terms: tuple[int, bool, int | None],
-        transform: Transform | None,
         tensors: TensorList | None,
         before_offer: BeforeOffer | None,
         wait: bool,
@@ -205,8 +215,6 @@ class Producer(Handle[_native.Producer]):
         source = self._registered if weights is None else weights
         with self._native as native:
             try:
-                if not self._is_alone and _is_streamed(source, transform):
-                    self._refuse_stream(source, transform)
                 _check_before_offer(before_offer, wait)
                 if tensors is not None:
                     raise InvalidError(
@@ -215,40 +223,42 @@ class Producer(Handle[_native.Producer]):
                     )
                 if wait:
                     native.alert()
-                snapshot = self._register(source) if weights is None else self._passed.read(source)
-                options = *_checked_terms(*terms), self._streams.after(snapshot.place)
+                found = self._register(source) if weights is None else self._passed.read(source)
+                options = *_checked_terms(*terms), self._streams.after(found.place)
                 if not options[1]:
                     self._hidden_ties = []
                 elif self._hidden_ties:
-                    check_ties(self._hidden_ties, set(snapshot.rows.names))
+                    check_ties(self._hidden_ties, set(found.rows.names))
             except Exception as error:
-                # The other ranks would wait for this one, and then take its next call for this.
-                if not self._is_alone and not isinstance(error, CancelledError):
-                    self._decline(reason_for_peer(error), terms[0], wait)
+                self._decline(error, terms[0], wait)
                 raise
-            table = None if weights is None else snapshot.table
+            table = None if weights is None else found.table
             may_change = before_offer is not None or has_other_threads()
-            with checking_changes(snapshot) if may_change else contextlib.nullcontext() as check:
+            with checking_changes(found) if may_change else contextlib.nullcontext() as check:
                 if not wait:
                     return Delivery(native.snapshot(options, table, check), options[0])
                 checking = time.perf_counter() - started
                 outcome = native.publish(options, table, before_offer, check)
         return conclude(outcome, checking)
 
-    def _decline(self, reason: bytes, version: int, wait: bool) -> None:
+    @contextlib.contextmanager
+    def _declining(self, version: int, wait: bool) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._decline(error, version, wait)
+            raise
+
+    def _decline(self, error: Exception, version: int, wait: bool) -> None:
+        """The other ranks would wait for this one, and then take its next publish for this one."""
+        if self._is_alone or isinstance(error, CancelledError):
+            return
         if wait:
-            self._native.decline(reason)
+            self._native.decline(reason_for_peer(error))
             return
         with contextlib.suppress(InvalidError):
             self._native.begin_snapshot((_checked_version(version), False, 0, 0))
-            self._native.abort(reason)
-
-    def _refuse_stream(self, weights: Any, transform: Transform | None) -> NoReturn:
-        IteratorSender(self._iterate(weights), transform).drain()
-        raise UnsupportedError(
-            "a producer with world_size above 1 plans from a list of all its tensors, so it "
-            "cannot publish an iterator or use a transform; pass a module or a mapping"
-        )
+            self._native.abort(reason_for_peer(error))
 
     def _iterate(self, weights: Any) -> Iterator[Any]:
         if isinstance(weights, Mapping):
@@ -263,11 +273,31 @@ class Producer(Handle[_native.Producer]):
             )
         return iter(weights)
 
-    def _publish_stream(
+    def _list_ahead(
+        self, source: Any, transform: Transform | None, tensors: TensorList | None, wait: bool
+    ) -> Declared | None:
+        """What the weights will give. Only a snapshot or a producer of one rank can do without."""
+        if tensors is not None and not wait:
+            raise InvalidError(
+                "tensors= needs wait=True: a snapshot is offered with its list anyway"
+            )
+        if tensors is not None:
+            return self._declared.read(tensors)
+        if self._is_alone or not wait:
+            return None
+        if not _is_at_hand(source):
+            raise UnsupportedError(
+                "the ranks of a producer plan from a list of their tensors, and an iterator can be "
+                "run only once; list what it gives on this rank in tensors=, as tensors=model does "
+                "for the model's own shards, or publish it with wait=False"
+            )
+        return self._declared.read(list_results(self._iterate(source), transform))
+
+    def _publish_iterator(
         self,
         sender: IteratorSender,
+        list_ahead: Callable[[], Declared | None],
         terms: tuple[int, bool, int | None],
-        tensors: TensorList | None,
         before_offer: BeforeOffer | None,
         wait: bool,
     ) -> Report | Delivery:
@@ -275,18 +305,19 @@ class Producer(Handle[_native.Producer]):
             # Ctrl-C may come between any two calls, so nothing lies between a step and its undoing.
             with self._native as native:
                 try:
-                    options = *_checked_terms(*terms), 0
-                    _check_before_offer(before_offer, wait)
-                    if wait:
-                        listed = None if tensors is None else self._declared.read(tensors)
-                        native.begin(options, listed, before_offer)
-                    elif tensors is None:
+                    with self._declining(terms[0], wait):
+                        # First, since it may run a transform that every rank must run alike.
+                        declared = list_ahead()
+                        options = *_checked_terms(*terms), 0
+                        _check_before_offer(before_offer, wait)
+                    if not wait:
                         native.begin_snapshot(options)
+                    elif declared is None:
+                        native.begin(options, before_offer)
                     else:
-                        raise InvalidError(
-                            "tensors= needs wait=True: a snapshot is offered with its list anyway"
-                        )
-                    sender.send(native, self._streams)
+                        native.begin(options, before_offer, *declared)
+                    has_shards = declared is not None and declared.parts is not None
+                    sender.send(native, self._streams, has_shards or not self._is_alone)
                     if not options[1]:
                         self._hidden_ties = sender.sources.ties
                     if not wait:
@@ -331,12 +362,12 @@ class Producer(Handle[_native.Producer]):
             self._registered = weights
 
     def _register(self, weights: Weights) -> TensorTable:
-        snapshot = self._kept.read(weights, is_kept=self._registered_table is not None)
-        if snapshot.table is not self._registered_table:
+        found = self._kept.read(weights, is_kept=self._registered_table is not None)
+        if found.table is not self._registered_table:
             self._registered_table = None
-            self._native.register(snapshot.table, snapshot.owners)
-            self._registered_table = snapshot.table
-        return snapshot
+            self._native.register(found.table, found.owners)
+            self._registered_table = found.table
+        return found
 
     def unregister(self) -> None:
         """Returns once no consumer maps the registered weights. If it raises, they are kept."""
