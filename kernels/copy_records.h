@@ -9,7 +9,7 @@
 #ifndef KERNELS_COPY_RECORDS_H
 #define KERNELS_COPY_RECORDS_H
 
-#include "kernels/copy.h"
+#include "kernels/copy_types.h"
 
 #ifdef __CUDACC__
 #define COPY_INLINE static __host__ __device__ __forceinline__

@@ -1,6 +1,7 @@
 /* Turns boxes into records: drops and merges axes, picks a layout and sizes the tiles. */
 #include <stdlib.h>
 
+#include "kernels/copy.h"
 #include "kernels/fp8_records.h"
 
 _Static_assert(sizeof(copy_record) == 64, "a record is one cache line");

@@ -10,7 +10,7 @@
 #include <string.h>
 
 #include "kernels/copy_records.h"
-#include "kernels/fp8.h"
+#include "kernels/fp8_types.h"
 
 #define FP8_LARGEST 448.0F
 #define FP8_NAN 0x7FU

@@ -1,5 +1,6 @@
 /* Turns FP8 boxes into records. Leading dimensions that lie at even steps become one stack, so that
  * stacked experts are one record. */
+#include "kernels/fp8.h"
 #include "kernels/fp8_records.h"
 
 _Static_assert(sizeof(fp8_record) % sizeof(copy_record) == 0, "the next batch stays aligned");

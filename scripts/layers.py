@@ -82,7 +82,8 @@ def functions(text: str, ending: str) -> list[str]:
 
 def modules_of(files: dict[str, str]) -> dict[str, str]:
     """A module is named by its header. A source with no header of its own belongs to the header
-    that declares most of its functions, and if there is none it is a module by itself."""
+    that declares its functions: of several, the one in the outermost folder that declares most.
+    If there is none, it is a module by itself."""
     headers = [path for path in files if path.endswith(HEADERS)]
     declared = defaultdict(list)
     for header in headers:
@@ -92,7 +93,8 @@ def modules_of(files: dict[str, str]) -> dict[str, str]:
     for path in sorted(files.keys() - headers):
         own = str(Path(path).with_suffix(".h"))
         counts = Counter(home for name in functions(files[path], "{") for home in declared[name])
-        modules[path] = own if own in files else max(counts, key=counts.__getitem__, default=path)
+        homes = sorted((home.count("/"), -count, home) for home, count in counts.items())
+        modules[path] = own if own in files else homes[0][2] if homes else path
     return modules
 
 

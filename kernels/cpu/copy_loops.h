@@ -3,7 +3,7 @@
 #ifndef KERNELS_CPU_COPY_LOOPS_H
 #define KERNELS_CPU_COPY_LOOPS_H
 
-#include "kernels/copy.h"
+#include "kernels/copy_types.h"
 
 typedef struct copy_loops {
     /* Stores that `bypass_cache` are ordered only by `fence`. */

@@ -13,6 +13,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "kernels/copy.h"
 #include "kernels/cpu/copy_loops.h"
 #include "kernels/fp8_records.h"
 

@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 
 #include "kernels/cpu/delta_loops.h"
+#include "kernels/delta.h"
 
 enum {
     CLAIM_TILES = 16,

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "kernels/delta.h"
+#include "kernels/delta_types.h"
 
 enum {
     /* What a lister may write: the most changes of any tile, and one more step's. */

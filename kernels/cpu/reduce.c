@@ -1,4 +1,5 @@
 /* Chooses a path, and shields it from the caller's floating-point modes. */
+#include "kernels/reduce.h"
 #include "kernels/cpu/reduce_paths.h"
 
 #ifdef __x86_64__

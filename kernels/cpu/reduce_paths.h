@@ -2,7 +2,7 @@
 #ifndef KERNELS_CPU_REDUCE_PATHS_H
 #define KERNELS_CPU_REDUCE_PATHS_H
 
-#include "kernels/reduce.h"
+#include "kernels/reduce_types.h"
 
 void reduce_portable(const reduce_job *job);
 

@@ -2,7 +2,7 @@
 #ifndef KERNELS_CPU_TILES_H
 #define KERNELS_CPU_TILES_H
 
-#include "kernels/copy.h"
+#include "kernels/copy_types.h"
 
 static inline char *pointer_to(uint64_t address) {
     return (char *)(uintptr_t)address;

@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 #include <string.h>
 
+#include "kernels/copy.h"
 #include "kernels/cuda/block_sum.cuh"
 #include "kernels/cuda/copy_tile.cuh"
 #include "kernels/cuda/fp8_launch.cuh"

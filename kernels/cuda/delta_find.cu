@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "kernels/cuda/delta_launch.cuh"
+#include "kernels/delta.h"
 
 namespace {
 

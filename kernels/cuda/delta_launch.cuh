@@ -4,7 +4,7 @@
 
 #include <cuda_runtime.h>
 
-#include "kernels/delta.h"
+#include "kernels/delta_types.h"
 
 cudaError_t delta_load_apply();
 

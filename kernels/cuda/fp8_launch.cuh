@@ -4,7 +4,7 @@
 
 #include <cuda_runtime.h>
 
-#include "kernels/copy.h"
+#include "kernels/copy_types.h"
 
 cudaError_t fp8_load_on_cuda();
 

@@ -4,7 +4,7 @@
 
 #include <cuda_runtime.h>
 
-#include "kernels/lanes.h"
+#include "kernels/lanes_types.h"
 
 #define LANE_INLINE __device__ __forceinline__
 

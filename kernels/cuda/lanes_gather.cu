@@ -1,5 +1,6 @@
 /* Allgather and broadcast. */
 #include "kernels/cuda/lane.cuh"
+#include "kernels/lanes.h"
 
 namespace {
 

@@ -1,6 +1,7 @@
 /* Allreduce. Kernels are compiled for MOST = 2, 4 and 8 ranks, so that each thread keeps eight
  * loads in flight in registers whatever the group's size. */
 #include "kernels/cuda/reduce.cuh"
+#include "kernels/lanes.h"
 
 namespace {
 
