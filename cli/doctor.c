@@ -64,9 +64,10 @@ static wsync_status send_sample(trial *run, const options *given, transport_kind
     TRY(trial_configure(run, given, error));
     TRY(force(run->producer_settings, kind, error));
     TRY(force(run->consumer_settings, kind, error));
-    TRY(kind == TRANSPORT_NCCL ? separate_gpus(run, error) : WSYNC_OK);
+    TRY(transport_ops_of(kind)->needs_own_gpu ? separate_gpus(run, error) : WSYNC_OK);
     /* Over a local socket it would try neither the network nor the key. */
-    if (kind == TRANSPORT_TCP && !options_has(given, "endpoint")) {
+    if (transport_has_receiver(kind) && !transport_ops_of(kind)->needs_gpus &&
+        !options_has(given, "endpoint")) {
         TRY(wsync_settings_set(run->producer_settings, "endpoint", "tcp://127.0.0.1:0", error));
     }
     TRY(trial_start(run, error));

@@ -18,11 +18,12 @@ FOLDERS = "bench/commands checkpoint cli common consumer kernels producer python
 ORDERS = [
     """kernels common/base < common/tensor common/device common/settings
        < common/shard common/plan common/control < common/protocol common/memory
-       < common/collective < common/transport < common/copy common/delta
+       < common/collective common/copy common/delta < common/transport
        < producer consumer < checkpoint < cli python/extension < bench/commands""",
     """common/collective < common/collective/host < common/collective/buffer_set
        < common/collective/gpu < common/collective/group""",
-    "common/transport < common/transport/direct common/transport/tcp common/transport/nccl",
+    """common/transport
+       < common/transport/direct common/transport/ipc common/transport/nccl common/transport/tcp""",
     "producer/machine < producer/ranks < producer/send < producer/snapshot < producer",
     """consumer/machine < consumer/input < consumer/output < consumer/transfer < consumer/atomic
        < consumer""",
