@@ -3,7 +3,7 @@
  * An offer that a consumer's caller has seen cannot be cancelled without failing that caller's
  * apply. So withdrawing only asks: a consumer that has not taken its offer gives it back, and one
  * that has is sent the update. */
-#include "producer/machine/machine_parts.h"
+#include "producer/machine/machine.h"
 
 #define FIRST_RETRY (500 * MILLISECOND)
 #define LONGEST_RETRY (30 * SECOND)

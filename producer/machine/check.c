@@ -2,7 +2,7 @@
  * and all are answered together once the last has asked. */
 #include <inttypes.h>
 
-#include "producer/machine/machine_parts.h"
+#include "producer/machine/machine.h"
 
 /* Leaves in `common` the bits that `other` has too. */
 static void intersect(blob *common, span other) {

@@ -1,5 +1,5 @@
 /* The caller's choice of who takes part in an update: inviting consumers, and dropping them. */
-#include "producer/machine/machine_parts.h"
+#include "producer/machine/machine.h"
 
 static bool is_among(const peer *known, const uint64_t *ids, size_t count) {
     for (size_t i = 0; !known->left && i < count; i++) {

@@ -1,4 +1,4 @@
-#include "producer/machine/machine_parts.h"
+#include "producer/machine/machine.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

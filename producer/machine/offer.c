@@ -6,7 +6,7 @@
 
 #include "common/base/log.h"
 #include "common/transport/transport.h"
-#include "producer/machine/machine_parts.h"
+#include "producer/machine/machine.h"
 
 static bool is_awaited(const producer_machine *self, const peer *known) {
     if (self->rules.by_invitation) {

@@ -4,7 +4,7 @@
  * While too few are connected, the offer is withheld. If enough are, but some do not accept, the
  * offer is cut short after a timeout: those that have accepted get the update, and the publish
  * goes on in a further round for the rest. */
-#include "producer/machine/machine_parts.h"
+#include "producer/machine/machine.h"
 
 static bool is_present(const peer *known) {
     return !known->gone && !known->silent;

@@ -2,7 +2,7 @@
  * all. A consumer that is in no replica is treated as a replica of one. */
 #include <inttypes.h>
 
-#include "producer/machine/machine_parts.h"
+#include "producer/machine/machine.h"
 
 bool peer_is_sibling(const peer *a, const peer *b) {
     return a == b || (a->ranks > 1 && b->ranks > 1 && strcmp(a->replica, b->replica) == 0);

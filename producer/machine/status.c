@@ -1,6 +1,6 @@
 /* Answering whoever asks how the consumers stand. */
 #include "common/protocol/status.h"
-#include "producer/machine/machine_parts.h"
+#include "producer/machine/machine.h"
 
 static const publication *publication_at(const producer_machine *self, uint64_t index) {
     return &self->history[index % COUNT_OF(self->history)];

@@ -2,7 +2,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "producer/machine/machine_parts.h"
+#include "producer/machine/machine.h"
 
 void peer_send_in_update(producer_machine *self, peer *to, message sent) {
     sent.update = self->offer.update;

@@ -1,10 +1,11 @@
-/* The endpoints that a rank group derives from the one that the user gave. */
+#include "producer/ranks/endpoints.h"
+
 #include <arpa/inet.h>
 #include <stdio.h>
 #include <unistd.h>
 
+#include "common/collective/rendezvous.h"
 #include "common/control/channel_address.h"
-#include "producer/ranks/rank_group_parts.h"
 
 static int before_port(const char *endpoint) {
     return (int)(strrchr(endpoint, ':') - endpoint);
@@ -76,8 +77,8 @@ static bool is_wildcard(const char *host) {
     return strcmp(host, "*") == 0 || strcmp(host, "0.0.0.0") == 0 || strcmp(host, "::") == 0;
 }
 
-wsync_status rank_group_own_endpoint(const settings *values, char endpoint[SETTINGS_TEXT_BYTES],
-                                     wsync_error *error) {
+wsync_status rank_endpoint_own(const settings *values, char endpoint[SETTINGS_TEXT_BYTES],
+                               wsync_error *error) {
     rendezvous place;
     TRY(rendezvous_find_standalone(&place, values, error));
     TRY(check_ports(&place.values, error));
@@ -105,21 +106,20 @@ wsync_status rank_group_own_endpoint(const settings *values, char endpoint[SETTI
     return WSYNC_OK;
 }
 
-wsync_status rank_group_collective_endpoint(const settings *values,
-                                            char endpoint[SETTINGS_TEXT_BYTES],
-                                            wsync_error *error) {
+wsync_status rank_endpoint_collective(const settings *values, char endpoint[SETTINGS_TEXT_BYTES],
+                                      wsync_error *error) {
     channel_address first;
     TRY(channel_address_parse(values->endpoint, "sync", &first, error));
     return first.is_tcp ? with_port(values, further_port(values).text, endpoint, error)
                         : derive_local(values, &first, "ranks", endpoint, error);
 }
 
-wsync_status rank_group_joining_endpoint(const settings *values, span location,
-                                         char endpoint[SETTINGS_TEXT_BYTES], wsync_error *error) {
+wsync_status rank_endpoint_joining(const settings *values, span location,
+                                   char endpoint[SETTINGS_TEXT_BYTES], wsync_error *error) {
     channel_address first;
     TRY(channel_address_parse(values->endpoint, "sync", &first, error));
     if (!first.is_tcp) {
-        return rank_group_collective_endpoint(values, endpoint, error);
+        return rank_endpoint_collective(values, endpoint, error);
     }
     /* Only the port counts: rank 0's name for its own host may mean nothing here. */
     char told[SETTINGS_TEXT_BYTES];
@@ -151,14 +151,13 @@ static wsync_status find_own_address(const channel_address *first, socket_addres
     return status;
 }
 
-wsync_status rank_group_advertised_endpoint(const rank_group *self,
-                                            char endpoint[SETTINGS_TEXT_BYTES],
-                                            wsync_error *error) {
-    const settings *values = &self->own->values;
-    const char *listening = channel_endpoint(self->own->event_loop.channel);
+wsync_status rank_endpoint_advertised(const resources *self, char endpoint[SETTINGS_TEXT_BYTES],
+                                      wsync_error *error) {
+    const settings *values = &self->values;
+    const char *listening = channel_endpoint(self->event_loop.channel);
     channel_address bound;
     TRY(channel_address_parse(listening, "sync", &bound, error));
-    if (self->rank == 0 || !bound.is_tcp || !is_wildcard(bound.host)) {
+    if (values->rank == 0 || !bound.is_tcp || !is_wildcard(bound.host)) {
         return check_length(snprintf(endpoint, SETTINGS_TEXT_BYTES, "%s", listening), values,
                             error);
     }

@@ -1,9 +1,9 @@
-/* How the ranks find each other: they ask rank 0, at the producer's endpoint, where its group
- * is. */
+#include "producer/ranks/join.h"
+
 #include <poll.h>
 #include <stdio.h>
 
-#include "producer/ranks/rank_group_parts.h"
+#include "producer/ranks/endpoints.h"
 
 #define FIRST_RETRY MILLISECOND
 
@@ -14,37 +14,36 @@ typedef struct locator {
     bool has_moved;
 } locator;
 
-void rank_group_receive(rank_group *self, channel_peer from, const message *received) {
-    if (received->type == MESSAGE_LOCATE) {
-        outbox out = event_loop_outbox(&self->own->event_loop);
-        message answer = {.type = MESSAGE_LOCATED,
-                          .rank = (uint64_t)self->rank,
-                          .ranks = (uint64_t)self->ranks,
-                          .endpoint = span_of_text(self->location)};
-        out.send(out.context, from, &answer);
-    }
+void rank_join_receive(rank_join *self, channel_peer from) {
+    outbox out = event_loop_outbox(&self->own->event_loop);
+    message answer = {.type = MESSAGE_LOCATED,
+                      .rank = (uint64_t)self->own->values.rank,
+                      .ranks = (uint64_t)self->own->values.world_size,
+                      .endpoint = span_of_text(self->location)};
+    out.send(out.context, from, &answer);
 }
 
 /* ---- Asking ---- */
 
-static wsync_status take_answer(rank_group *self, const message *answer, wsync_error *error) {
+static wsync_status take_answer(rank_join *self, const message *answer, wsync_error *error) {
     locator *search = self->locator;
     /* Other differences in world_size are found when the group forms, which tells both ends. */
     if (answer->rank != 0 || answer->ranks == 1) {
         return error_set(error, WSYNC_ERR_MISMATCH,
                          "rank %d has world_size %d, but what listens there is rank %d of %d",
-                         (int)self->rank, (int)self->ranks, (int)answer->rank, (int)answer->ranks);
+                         (int)self->own->values.rank, (int)self->own->values.world_size,
+                         (int)answer->rank, (int)answer->ranks);
     }
     if (answer->endpoint.size > 0) {
         char told[SETTINGS_TEXT_BYTES];
-        TRY(rank_group_joining_endpoint(&self->own->values, answer->endpoint, told, error));
+        TRY(rank_endpoint_joining(&self->own->values, answer->endpoint, told, error));
         search->has_moved = search->has_moved || strcmp(told, search->endpoint) != 0;
         (void)snprintf(search->endpoint, sizeof(search->endpoint), "%s", told);
     }
     return WSYNC_OK;
 }
 
-static wsync_status read_answers(rank_group *self, wsync_error *error) {
+static wsync_status read_answers(rank_join *self, wsync_error *error) {
     channel_peer from = 0;
     span bytes;
     while (channel_receive(self->locator->channel, &from, &bytes)) {
@@ -56,12 +55,12 @@ static wsync_status read_answers(rank_group *self, wsync_error *error) {
     return channel_check(self->locator->channel, error);
 }
 
-static wsync_status ask(rank_group *self, wsync_error *error) {
+static wsync_status ask(rank_join *self, wsync_error *error) {
     channel_send(self->locator->channel, 0, blob_span(&self->locator->question));
     return read_answers(self, error);
 }
 
-static wsync_status locate(rank_group *self, int64_t deadline, wsync_error *error) {
+static wsync_status locate(rank_join *self, int64_t deadline, wsync_error *error) {
     locator *search = self->locator;
     int64_t next_question = 0;
     for (int64_t retry = FIRST_RETRY;;) {
@@ -92,37 +91,38 @@ static wsync_status locate(rank_group *self, int64_t deadline, wsync_error *erro
  * keeps asking. */
 static bool observe(void *context, const wsync_progress *progress) {
     (void)progress;
-    rank_group *self = context;
+    rank_join *self = context;
     if (self->locator != NULL && ask(self, NULL) == WSYNC_OK && self->locator->has_moved) {
         return false;
     }
     return waiter_check(&self->own->event_loop.waiter, clock_now(), NULL) == WSYNC_OK;
 }
 
-static void announce(rank_group *self, const char *location) {
+static void announce(rank_join *self, const char *location) {
     event_loop_lock(&self->own->event_loop);
     (void)snprintf(self->location, sizeof(self->location), "%s", location);
     event_loop_unlock(&self->own->event_loop);
 }
 
-static wsync_status host_group(rank_group *self, settings *values, group_tuning tuning,
-                               wsync_error *error) {
-    TRY(rank_group_collective_endpoint(&self->own->values, values->endpoint, error));
+static wsync_status host_group(rank_join *self, settings *values, group_tuning tuning,
+                               wsync_group **group, wsync_error *error) {
+    TRY(rank_endpoint_collective(&self->own->values, values->endpoint, error));
     TRY(channel_listen(values, "group", &tuning.listener, error));
     (void)snprintf(values->endpoint, sizeof(values->endpoint), "%s",
                    channel_endpoint(tuning.listener));
     announce(self, values->endpoint);
-    wsync_status status = group_open(values, tuning, &self->group, error);
+    wsync_status status = group_open(values, tuning, group, error);
     announce(self, "");
     return status;
 }
 
-static wsync_status join_group(rank_group *self, settings *values, group_tuning tuning,
-                               wsync_error *error) {
+static wsync_status join_group(rank_join *self, settings *values, group_tuning tuning,
+                               wsync_group **group, wsync_error *error) {
     locator *search = self->locator;
     int64_t deadline = clock_now() + values->accept_timeout;
-    message question = {
-        .type = MESSAGE_LOCATE, .rank = (uint64_t)self->rank, .ranks = (uint64_t)self->ranks};
+    message question = {.type = MESSAGE_LOCATE,
+                        .rank = (uint64_t)self->own->values.rank,
+                        .ranks = (uint64_t)self->own->values.world_size};
     TRY(message_encode(&question, &search->question, error));
     TRY(channel_connect(values, "sync", &search->channel, error));
     TRY(locate(self, deadline, error));
@@ -133,35 +133,33 @@ static wsync_status join_group(rank_group *self, settings *values, group_tuning 
         /* Rounded, since it appears in the message of a timeout. */
         uint64_t left = (uint64_t)LARGER(deadline - clock_now(), 1);
         values->accept_timeout = (int64_t)round_up(left, 100 * MILLISECOND);
-        status = group_open(values, tuning, &self->group, error);
+        status = group_open(values, tuning, group, error);
     } while (status != WSYNC_OK && search->has_moved && clock_now() < deadline);
     if (status == WSYNC_OK) {
-        self->group->link.rendezvous.values.accept_timeout = self->own->values.accept_timeout;
+        (*group)->link.rendezvous.values.accept_timeout = self->own->values.accept_timeout;
     }
     return status;
 }
 
-wsync_status rank_group_form(rank_group *self, wsync_error *error) {
-    wsync_group_close(self->group);
-    self->group = NULL;
+wsync_status rank_join_form(rank_join *self, wsync_group **group, wsync_error *error) {
     settings values = self->own->values;
     values.observer = observe;
     values.observer_context = self;
     group_tuning tuning = {.standalone = true, .patient = true};
     wsync_status status = WSYNC_OK;
-    if (self->rank == 0) {
-        status = host_group(self, &values, tuning, error);
+    if (self->own->values.rank == 0) {
+        status = host_group(self, &values, tuning, group, error);
     } else {
         locator search = {0};
         self->locator = &search;
-        status = join_group(self, &values, tuning, error);
+        status = join_group(self, &values, tuning, group, error);
         self->locator = NULL;
         channel_close(search.channel);
         blob_destroy(&search.question);
     }
     if (status != WSYNC_OK) {
-        error_add_context(error, "the %d ranks of producer %s cannot meet", (int)self->ranks,
-                          self->own->values.endpoint);
+        error_add_context(error, "the %d ranks of producer %s cannot meet",
+                          (int)self->own->values.world_size, self->own->values.endpoint);
     }
     return status;
 }

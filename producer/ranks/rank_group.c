@@ -1,33 +1,42 @@
-/* A rank group's life, and what its ranks tell each other during an update. */
-#include <stdlib.h>
+#include "producer/ranks/rank_group.h"
 
 #include "common/collective/link_deadline.h"
-#include "producer/ranks/rank_group_parts.h"
 
-wsync_status rank_group_create(rank_group **self, resources *own, wsync_error *error) {
-    *self = NULL;
-    rendezvous place;
-    TRY(rendezvous_find_standalone(&place, &own->values, error));
-    rank_group *made = calloc(1, sizeof(*made));
-    if (made == NULL) {
-        return error_no_memory(error);
-    }
-    made->own = own;
-    made->rank = place.values.rank;
-    made->ranks = place.values.world_size;
-    *self = made;
-    return WSYNC_OK;
+void rank_group_init(rank_group *self, resources *own) {
+    *self =
+        (rank_group){.join.own = own, .rank = own->values.rank, .ranks = own->values.world_size};
 }
 
 void rank_group_destroy(rank_group *self) {
-    if (self != NULL) {
-        wsync_group_close(self->group);
-        blob_destroy(&self->catalog);
-        blob_destroy(&self->regions);
-        blob_destroy(&self->shard_map);
-        blob_destroy(&self->scratch);
-        free(self);
+    wsync_group_close(self->group);
+    blob_destroy(&self->scratch);
+}
+
+wsync_status rank_group_arrive(rank_group *self, bool insists,
+                               wsync_status (*first_call)(void *context, wsync_error *error),
+                               void *context, wsync_error *error) {
+    if (self->ranks == 1) {
+        return first_call(context, error);
     }
+    if (self->group != NULL && link_check(&self->group->link, true, NULL) == WSYNC_OK) {
+        /* A failure within two pings may be the late news of a rank that left earlier, perhaps in
+         * the middle of another call. That rank may be back, so form a new group and try again. */
+        int64_t news_due = clock_now() + 2 * link_ping_interval(&self->group->link);
+        link_begin_wait(&self->group->link, true);
+        wsync_status status = first_call(context, error);
+        bool may_be_late = status == WSYNC_ERR_PEER || status == WSYNC_ERR_MISMATCH;
+        if (!may_be_late || !insists || clock_now() > news_due) {
+            return status;
+        }
+    } else if (!insists) {
+        return error_set(error, WSYNC_ERR_PEER, "a rank of the producer has failed or gone");
+    }
+    wsync_group_close(self->group);
+    self->group = NULL;
+    self->formed++;
+    TRY(rank_join_form(&self->join, &self->group, error));
+    link_begin_wait(&self->group->link, true);
+    return first_call(context, error);
 }
 
 void rank_group_keep_waiting(rank_group *self) {
@@ -59,21 +68,22 @@ void rank_group_fail(rank_group *self, const wsync_error *failure) {
     }
 }
 
-static void begin_wait(rank_group *self) {
+void rank_group_begin_wait(rank_group *self) {
     if (self->group != NULL) {
         link_begin_wait(&self->group->link, false);
     }
-}
-
-wsync_group *rank_group_collective(rank_group *self) {
-    begin_wait(self);
-    return self->group;
 }
 
 /* ---- Collectives on plain memory ---- */
 
 static wsync_status run(rank_group *self, group_call call, const void *input, void *output,
                         wsync_error *error) {
+    if (self->ranks == 1) {
+        if (input != output) {
+            memcpy(output, input, call.size);
+        }
+        return WSYNC_OK;
+    }
     wsync_group *group = self->group;
     if (group == NULL) {
         return error_set(error, WSYNC_ERR_INVALID, "the ranks of the producer have not met");
@@ -119,10 +129,7 @@ wsync_status rank_group_resize(rank_group *self, blob *bytes, size_t size, wsync
 /* ---- During an update ---- */
 
 wsync_status rank_group_broadcast(rank_group *self, blob *bytes, wsync_error *error) {
-    if (self->ranks == 1) {
-        return WSYNC_OK;
-    }
-    begin_wait(self);
+    rank_group_begin_wait(self);
     /* Most are short, and so take one round. */
     struct {
         uint64_t size;
@@ -143,10 +150,7 @@ wsync_status rank_group_broadcast(rank_group *self, blob *bytes, wsync_error *er
 
 wsync_status rank_group_take_largest(rank_group *self, int32_t *values, size_t count,
                                      wsync_error *error) {
-    if (self->ranks == 1) {
-        return WSYNC_OK;
-    }
-    begin_wait(self);
+    rank_group_begin_wait(self);
     group_call call = {CALL_ALL_REDUCE, WSYNC_INT32, false, count * sizeof(*values), WSYNC_MAX};
     return run(self, call, values, values, error);
 }
@@ -172,10 +176,7 @@ static wsync_status spread_failure(rank_group *self, wsync_error *outcome, wsync
 
 wsync_status rank_group_agree(rank_group *self, wsync_error *outcome, int64_t *sums, size_t count,
                               wsync_error *error) {
-    if (self->ranks == 1) {
-        return WSYNC_OK;
-    }
-    begin_wait(self);
+    rank_group_begin_wait(self);
     TRY(rank_group_resize(self, &self->scratch, (count + 1) * sizeof(*sums), error));
     int64_t *totals = (void *)self->scratch.data;
     for (size_t i = 0; i < count; i++) {

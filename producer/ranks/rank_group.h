@@ -1,61 +1,46 @@
 /* The ranks of one producer, as a group of the collective core.
  *
- * All ranks have the same `endpoint`. Rank 0 listens there for consumers, and tells the other ranks
- * where the group meets. rank_group_exchange, rank_group_broadcast and rank_group_agree are
- * collective, are called without the event loop's lock, and honour the event loop's waiter. One
+ * Collective calls are made without the event loop's lock, and honour the event loop's waiter. One
  * that fails because a rank is gone, late or cancelled fails the group, and the next
- * rank_group_exchange forms a new one. */
+ * rank_group_arrive forms a new one. */
 #ifndef PRODUCER_RANKS_RANK_GROUP_H
 #define PRODUCER_RANKS_RANK_GROUP_H
 
-#include <weightsync/collective.h>
+#include "producer/ranks/join.h"
 
-#include "common/transport/resources.h"
+typedef struct rank_group {
+    rank_join join;
+    int32_t rank;
+    int32_t ranks;
+    wsync_group *group; /* NULL until it has formed */
+    uint64_t formed;    /* how many times it has */
+    blob scratch;
+} rank_group;
 
-typedef struct rank_group rank_group;
-
-/* Where this rank listens for consumers: for rank 0, the setting itself. It does not need rank 0,
- * or its name, to exist yet. */
-WSYNC_MUST_USE wsync_status rank_group_own_endpoint(const settings *values,
-                                                    char endpoint[SETTINGS_TEXT_BYTES],
-                                                    wsync_error *error);
-
-/* Does not wait, and the event loop need not have started. `own->values.endpoint` must stay rank
- * 0's. */
-WSYNC_MUST_USE wsync_status rank_group_create(rank_group **self, resources *own,
-                                              wsync_error *error);
-/* After event_loop_stop, and before the channel closes. NULL is allowed. */
+/* Does not wait, and the event loop need not have started. */
+void rank_group_init(rank_group *self, resources *own);
+/* After event_loop_stop, and before the channel closes. */
 void rank_group_destroy(rank_group *self);
 
-/* With the event loop's lock held: answers a MESSAGE_LOCATE. */
-void rank_group_receive(rank_group *self, channel_peer from, const message *received);
+/* Runs `first_call`, a collective call for which the other ranks get accept_timeout to arrive. If
+ * the group is missing or has failed it forms one, or without `insists` fails. */
+WSYNC_MUST_USE wsync_status rank_group_arrive(rank_group *self, bool insists,
+                                              wsync_status (*first_call)(void *context,
+                                                                         wsync_error *error),
+                                              void *context, wsync_error *error);
+/* For the calls that follow: the other ranks must now show progress within twice `timeout`. */
+void rank_group_begin_wait(rank_group *self);
 
-/* What one rank is about to publish. */
-typedef struct rank_header {
-    const wsync_error *failure; /* NULL unless this rank cannot publish; all then fail, naming it */
-    int64_t version;
-    bool partial;
-    bool adds;            /* its tensors come one at a time */
-    const manifest *held; /* NULL for nothing */
-    uint64_t manifest_id; /* changes when `held` does */
-    bool has_gpu;
-    uint8_t gpu[16];
-} rank_header;
-
-/* Begins an update: waits up to accept_timeout for all ranks, and fails on all alike unless they
- * publish the same and their holdings fit together. *encoded is for shard_map_decode, and is valid
- * until the next exchange. *changed is the same on all ranks, and false only if the shard map is
- * that of the last exchange that succeeded. */
-WSYNC_MUST_USE wsync_status rank_group_exchange(rank_group *self, const rank_header *header,
-                                                span *encoded, bool *changed, wsync_error *error);
-
-/* After an exchange of several ranks: whether any of them has the `digest` setting. */
-bool rank_group_wants_digests(const rank_group *self);
-
-/* Between updates, and with more than one rank: gives every rank each one's `size` bytes, waiting
- * for them as an exchange does. Unless it `insists`, it does not form a group that is missing. */
-WSYNC_MUST_USE wsync_status rank_group_poll(rank_group *self, bool insists, const void *own,
-                                            size_t size, void *all, wsync_error *error);
+WSYNC_MUST_USE wsync_status rank_group_reduce(rank_group *self, int64_t *values, size_t count,
+                                              wsync_reduction reduction, wsync_error *error);
+WSYNC_MUST_USE wsync_status rank_group_gather(rank_group *self, const void *own, size_t size,
+                                              void *all, wsync_error *error);
+WSYNC_MUST_USE wsync_status rank_group_spread(rank_group *self, void *bytes, size_t size,
+                                              int32_t source, wsync_error *error);
+/* Gives the blob this size. The others would wait for a rank that cannot, so that fails the
+ * group. */
+WSYNC_MUST_USE wsync_status rank_group_resize(rank_group *self, blob *bytes, size_t size,
+                                              wsync_error *error);
 
 /* Gives rank 0's bytes to all. */
 WSYNC_MUST_USE wsync_status rank_group_broadcast(rank_group *self, blob *bytes, wsync_error *error);
@@ -79,8 +64,5 @@ void rank_group_keep_waiting(rank_group *self);
 WSYNC_MUST_USE wsync_status rank_group_check(rank_group *self, wsync_error *error);
 /* For a rank that will not make the calls that the others expect: fails theirs at once. */
 void rank_group_fail(rank_group *self, const wsync_error *failure);
-
-/* NULL for one rank. Valid from an exchange that succeeded until the next exchange. */
-wsync_group *rank_group_collective(rank_group *self);
 
 #endif

@@ -20,13 +20,15 @@ static const codec_field item_fields[] = {
 };
 static const codec_schema item_schema = {item_fields, COUNT_OF(item_fields)};
 
-wsync_status rank_update_init(rank_update *self, resources *own, wsync_error *error) {
+void rank_update_init(rank_update *self, resources *own) {
     self->own = own;
-    return rank_group_create(&self->group, own, error);
+    self->exchange.group = &self->group;
+    rank_group_init(&self->group, own);
 }
 
 void rank_update_destroy(rank_update *self) {
-    rank_group_destroy(self->group);
+    rank_group_destroy(&self->group);
+    rank_exchange_destroy(&self->exchange);
     shard_map_destroy(&self->map);
     blob_destroy(&self->consumers);
     blob_destroy(&self->readers);
@@ -50,7 +52,7 @@ wsync_status rank_update_exchange(rank_update *self, rank_header header, uint64_
     header.failure = own.status != WSYNC_OK ? &own : NULL;
     bool changed = false;
     wsync_status status =
-        rank_group_exchange(self->group, &header, &self->encoded_map, &changed, failure);
+        rank_exchange_run(&self->exchange, &header, &self->encoded_map, &changed, failure);
     TRY(own.status != WSYNC_OK ? error_copy(failure, &own) : status);
     self->expected = is_alone ? RANKS_EXPECT_NOTHING : RANKS_EXPECT_PROGRESS;
     self->adds = header.adds;
@@ -105,7 +107,7 @@ wsync_status rank_update_share_consumer_list(rank_update *self, const producer_m
         event_loop_unlock(&self->own->event_loop);
         TRY(status);
     }
-    TRY(rank_group_broadcast(self->group, &self->scratch, error));
+    TRY(rank_group_broadcast(&self->group, &self->scratch, error));
     TRY(read_consumer_list(self, blob_span(&self->scratch), error));
     /* If nobody has accepted, the update ends at once, and nothing is added. */
     self->expected =
@@ -117,13 +119,13 @@ wsync_status rank_update_note_work(rank_update *self, wsync_error *error) {
     if (self->expected == RANKS_EXPECT_NOTHING) {
         return WSYNC_OK;
     }
-    rank_group_keep_waiting(self->group);
-    return rank_group_check(self->group, error);
+    rank_group_keep_waiting(&self->group);
+    return rank_group_check(&self->group, error);
 }
 
 wsync_status rank_update_end_adding(rank_update *self, wsync_error *error) {
     wsync_error outcome = WSYNC_ERROR_INIT;
-    TRY(rank_group_agree(self->group, &outcome, NULL, 0, error));
+    TRY(rank_group_agree(&self->group, &outcome, NULL, 0, error));
     self->expected = RANKS_EXPECT_OUTCOME;
     return WSYNC_OK;
 }
@@ -155,7 +157,7 @@ static wsync_status add_up(rank_update *self, consumer_bytes *sent, size_t count
         sums[find_consumer(self, sent[i].consumer)] += (int64_t)sent[i].bytes;
     }
     sums[listed + 1] = (int64_t)*wire_bytes;
-    TRY(rank_group_agree(self->group, outcome, sums, listed + 2, error));
+    TRY(rank_group_agree(&self->group, outcome, sums, listed + 2, error));
     for (size_t i = 0; i < count; i++) {
         size_t index = find_consumer(self, sent[i].consumer);
         sent[i].bytes = index < listed ? (uint64_t)sums[index] : sent[i].bytes;
@@ -169,7 +171,7 @@ static void break_off(rank_update *self, const wsync_error *cause, wsync_error *
     if (failure->status == WSYNC_OK) {
         (void)error_copy(failure, cause);
     }
-    rank_group_fail(self->group, failure);
+    rank_group_fail(&self->group, failure);
     self->expected = RANKS_EXPECT_NOTHING;
 }
 
@@ -190,9 +192,9 @@ static wsync_status share_report(rank_update *self, bool *resumes, wsync_report 
     encoded->size = 0;
     if (self->own->values.rank == 0) {
         TRY(*resumes ? WSYNC_OK : report_encode(*report, outcome, encoded, error));
-        return rank_group_broadcast(self->group, encoded, error);
+        return rank_group_broadcast(&self->group, encoded, error);
     }
-    TRY(rank_group_broadcast(self->group, encoded, error));
+    TRY(rank_group_broadcast(&self->group, encoded, error));
     *resumes = encoded->size == 0;
     return *resumes ? WSYNC_OK : report_decode(blob_span(encoded), report, outcome, error);
 }

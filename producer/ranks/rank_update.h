@@ -5,9 +5,8 @@
 #ifndef PRODUCER_RANKS_RANK_UPDATE_H
 #define PRODUCER_RANKS_RANK_UPDATE_H
 
-#include "common/shard/shard_map.h"
 #include "producer/machine/report.h"
-#include "producer/ranks/rank_group.h"
+#include "producer/ranks/exchange.h"
 
 /* What the other ranks expect of this one. */
 typedef enum rank_expectation {
@@ -19,7 +18,8 @@ typedef enum rank_expectation {
 /* Starts zeroed. */
 typedef struct rank_update {
     resources *own;
-    rank_group *group;
+    rank_group group;
+    rank_exchange exchange;
     rank_expectation expected;
     bool adds;
 
@@ -35,7 +35,7 @@ typedef struct rank_update {
     blob scratch;
 } rank_update;
 
-WSYNC_MUST_USE wsync_status rank_update_init(rank_update *self, resources *own, wsync_error *error);
+void rank_update_init(rank_update *self, resources *own);
 /* After event_loop_stop, and before the channel closes. */
 void rank_update_destroy(rank_update *self);
 

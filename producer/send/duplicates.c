@@ -138,7 +138,7 @@ static void add_term(const duplicates *self, const duplicate *part, int64_t *sum
 
 static wsync_status add_up(rank_update *ranks, int64_t *sums, size_t count, wsync_error *error) {
     wsync_error outcome = WSYNC_ERROR_INIT;
-    return rank_group_agree(ranks->group, &outcome, sums, count, error);
+    return rank_group_agree(&ranks->group, &outcome, sums, count, error);
 }
 
 static uint32_t first_nonzero(const int64_t *sums, size_t count) {

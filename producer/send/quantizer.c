@@ -274,7 +274,7 @@ static wsync_status mirror_scales(quantizer *self, const tensor_list *list, uint
 }
 
 wsync_status quantizer_agree(quantizer *self, const tensor_list *list, uint32_t first, uint32_t end,
-                             rank_group *group, wsync_error *error) {
+                             rank_update *ranks, wsync_error *error) {
     byte_range range =
         list->has_data
             ? (byte_range){0, self->cut.payload_bytes}
@@ -288,7 +288,8 @@ wsync_status quantizer_agree(quantizer *self, const tensor_list *list, uint32_t 
         TRY(plan_runner_drain(&self->runner, error));
         merge_entries(self, list, first, end);
     }
-    TRY(rank_group_take_largest(group, merged, (range.end - range.begin) / sizeof(*merged), error));
+    TRY(rank_group_take_largest(&ranks->group, merged, (range.end - range.begin) / sizeof(*merged),
+                                error));
     if (!shares_blocks) {
         return WSYNC_OK;
     }
@@ -296,14 +297,13 @@ wsync_status quantizer_agree(quantizer *self, const tensor_list *list, uint32_t 
     return mirror_scales(self, list, first, end, false, error);
 }
 
-wsync_status quantizer_prepare(quantizer *self, const tensor_list *list, const rank_update *ranks,
+wsync_status quantizer_prepare(quantizer *self, const tensor_list *list, rank_update *ranks,
                                const dtype_rules *rules, wsync_error *error) {
     self->is_measured = false;
     TRY(find_cut(self, ranks, rules, error));
     if (self->cut.count == 0) {
         return WSYNC_OK;
     }
-    return list->has_data
-               ? quantizer_agree(self, list, 0, (uint32_t)list->sent.count, ranks->group, error)
-               : check_order(self, list, error);
+    return list->has_data ? quantizer_agree(self, list, 0, (uint32_t)list->sent.count, ranks, error)
+                          : check_order(self, list, error);
 }

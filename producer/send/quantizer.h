@@ -29,7 +29,7 @@ void quantizer_release(quantizer *self);
 /* After the exchange of each round. If the list has its data, all ranks agree here on the scales of
  * cut blocks. Otherwise this checks that they will be able to as the tensors come. */
 WSYNC_MUST_USE wsync_status quantizer_prepare(quantizer *self, const tensor_list *list,
-                                              const rank_update *ranks, const dtype_rules *rules,
+                                              rank_update *ranks, const dtype_rules *rules,
                                               wsync_error *error);
 
 /* Queues the pass over a list with data, unless that has been done in this round. */
@@ -44,7 +44,7 @@ WSYNC_MUST_USE wsync_status quantizer_measure_range(quantizer *self, const tenso
 uint32_t quantizer_find_cut(const quantizer *self, const tensor_list *list, uint32_t entry);
 /* Collective, for entries `first` to `end`, which are all this rank's of one cut tensor. */
 WSYNC_MUST_USE wsync_status quantizer_agree(quantizer *self, const tensor_list *list,
-                                            uint32_t first, uint32_t end, rank_group *group,
+                                            uint32_t first, uint32_t end, rank_update *ranks,
                                             wsync_error *error);
 
 /* Fails, with the reason, if a consumer that maps these tensors could not find the scales alone. */

@@ -4,6 +4,7 @@
 
 #include "common/base/identity.h"
 #include "common/base/log.h"
+#include "producer/ranks/endpoints.h"
 #include "producer/send/offer.h"
 #include "producer/send/tensor_input.h"
 
@@ -50,7 +51,7 @@ static void on_message(void *context, channel_peer from, const message *received
     if (received->type == MESSAGE_TRANSPORT) {
         senders_receive(&self->routes.senders, from, received);
     } else if (received->type == MESSAGE_LOCATE) {
-        rank_group_receive(self->ranks.group, from, received);
+        rank_join_receive(&self->ranks.group.join, from);
     } else {
         producer_machine_receive(&self->machine, from, received, now);
     }
@@ -66,7 +67,7 @@ static int64_t on_tick(void *context, int64_t now) {
     int64_t next = producer_machine_tick(&self->machine, now);
     senders_review(&self->routes.senders);
     if (self->machine.is_inviting) {
-        rank_group_keep_waiting(self->ranks.group);
+        rank_group_keep_waiting(&self->ranks.group);
     }
     return next;
 }
@@ -91,10 +92,10 @@ wsync_status send_create(send_state **made, resources *own, const dtype_rules *r
                           event_loop_outbox(&own->event_loop));
     route_table_init(&self->routes, own, &self->machine);
     tensor_input_init(&self->input, own, rules, &self->ranks, &self->loop);
-    TRY(rank_update_init(&self->ranks, own, error));
+    rank_update_init(&self->ranks, own);
     channel *listener = NULL;
     settings listening = own->values;
-    TRY(rank_group_own_endpoint(&own->values, listening.endpoint, error));
+    TRY(rank_endpoint_own(&own->values, listening.endpoint, error));
     TRY(channel_listen(&listening, "sync", &listener, error));
     event_loop_hooks hooks = {.receive = on_message, .tick = on_tick, .context = self};
     return event_loop_start(&own->event_loop, listener, &own->values, hooks, error);
@@ -143,7 +144,7 @@ route_table *send_routes(send_state *self) {
 }
 
 rank_group *send_rank_group(send_state *self) {
-    return self->ranks.group;
+    return &self->ranks.group;
 }
 
 bool send_has_consumer_behind(send_state *self) {
@@ -242,8 +243,8 @@ static wsync_status prepare_round(send_state *self, wsync_error *failure) {
     TRY(list->id != 0 ? check_names(self, failure) : WSYNC_OK);
     /* A catch-up sends again what has been compared. */
     bool is_alone = self->own->values.world_size == 1;
-    bool compares = !is_alone && !present->terms.policy.catches_up &&
-                    rank_group_wants_digests(self->ranks.group);
+    bool compares =
+        !is_alone && !present->terms.policy.catches_up && self->ranks.exchange.wants_digests;
     TRY(tensor_input_prepare(&self->input, compares, failure));
     self->offering.planning += clock_now() - present->round_started_at - waited;
     /* A lone producer offers at its first tensor, which shows whether it has a GPU. Several ranks

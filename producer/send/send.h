@@ -8,6 +8,7 @@
 #define PRODUCER_SEND_SEND_H
 
 #include "producer/machine/changes.h"
+#include "producer/ranks/rank_group.h"
 #include "producer/send/route_table.h"
 #include "producer/send/terms.h"
 
@@ -26,8 +27,9 @@ WSYNC_MUST_USE wsync_status send_release(send_state *self, wsync_error *error);
 
 /* For use with the event loop's lock held, on any thread. */
 producer_machine *send_machine(send_state *self);
+/* For use between updates. */
 route_table *send_routes(send_state *self);
-struct rank_group *send_rank_group(send_state *self);
+rank_group *send_rank_group(send_state *self);
 /* Any thread: whether some consumer lacks the latest update, and can be offered it now. */
 bool send_has_consumer_behind(send_state *self);
 

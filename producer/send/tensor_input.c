@@ -97,8 +97,7 @@ static wsync_status make_readable(tensor_input *self, wsync_error *error) {
         if (end < list->sent.count && quantizer_find_cut(&self->quantizer, list, end) == cut) {
             return WSYNC_OK;
         }
-        TRY(quantizer_agree(&self->quantizer, list, self->source.entries, end, self->ranks->group,
-                            error));
+        TRY(quantizer_agree(&self->quantizer, list, self->source.entries, end, self->ranks, error));
     }
     self->source.entries = end;
     self->source.bytes = payload_range_of(&list->sent.entries[end - 1]).end;

@@ -6,7 +6,6 @@
 #include "common/base/log.h"
 #include "common/base/thread.h"
 #include "producer/machine/report.h"
-#include "producer/ranks/rank_group.h"
 #include "producer/snapshot/delivery.h"
 
 /* How often an idle thread looks for consumers that lack the last snapshot. */
@@ -26,7 +25,8 @@ struct snapshot_thread {
     snapshot_job current;
     int64_t taken_at;
     snapshot_job sent; /* the last that was, or that failed in the attempt; its delivery is stale */
-    snapshot_state *states;
+    snapshot_state told;    /* to the other ranks */
+    snapshot_state *states; /* of all ranks */
     schedule_step step;
     atomic_bool never_cancelled; /* so that a cancel is left for the caller's own waits */
 
@@ -255,16 +255,21 @@ static void catch_up(snapshot_thread *self) {
     pthread_mutex_unlock(&self->lock);
 }
 
+static wsync_status exchange_states(void *context, wsync_error *error) {
+    snapshot_thread *self = context;
+    return rank_group_gather(send_rank_group(self->send), &self->told, sizeof(self->told),
+                             self->states, error);
+}
+
 static void take_step(snapshot_thread *self, snapshot_state own) {
     const settings *values = &self->own->values;
     own.sees_consumer_behind =
         own.serves && values->rank == 0 && send_has_consumer_behind(self->send);
-    self->states[0] = own;
+    self->told = own;
     self->step = (schedule_step){0};
     wsync_error failure = WSYNC_ERROR_INIT;
-    if (values->world_size == 1 ||
-        rank_group_poll(send_rank_group(self->send), own.has_job, &own, sizeof(own), self->states,
-                        &failure) == WSYNC_OK) {
+    if (rank_group_arrive(send_rank_group(self->send), own.has_job, exchange_states, self,
+                          &failure) == WSYNC_OK) {
         self->step = schedule_decide(self->states, values->world_size, values->rank);
     }
     if (self->step.action == SCHEDULE_SEND) {

@@ -1,6 +1,4 @@
 /* Each rank is a process with a listener and an event loop, as in a producer, and no consumers. */
-#include "producer/ranks/rank_group.h"
-
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -12,6 +10,8 @@
 #include "common/base/identity.h"
 #include "common/collective/group.h"
 #include "common/control/key.h"
+#include "producer/ranks/endpoints.h"
+#include "producer/ranks/exchange.h"
 #include "tests/common/collective/team.h"
 #include "tests/common/shard/holdings.h"
 #include "tests/producer/isolation.h"
@@ -29,7 +29,8 @@ static struct {
 
 /* Of the rank that this process is. */
 static resources own;
-static rank_group *ranks;
+static rank_group ranks[1];
+static rank_exchange exchanged;
 static manifest held;
 static rank_header header;
 static span encoded;
@@ -40,7 +41,8 @@ static bool apart; /* the ranks can share no memory */
 static void on_message(void *context, channel_peer from, const message *received, int64_t now) {
     (void)context;
     (void)now;
-    rank_group_receive(ranks, from, received);
+    (void)received;
+    rank_join_receive(&ranks->join, from);
 }
 
 static int64_t on_tick(void *context, int64_t now) {
@@ -58,8 +60,9 @@ static void open_rank(member *self, const char *endpoint) {
     own.values.accept_timeout = accept_timeout;
     settings listening = own.values;
     channel *listener = NULL;
-    expect_ok(rank_group_own_endpoint(&own.values, listening.endpoint, &self->error));
-    expect_ok(rank_group_create(&ranks, &own, &self->error));
+    expect_ok(rank_endpoint_own(&own.values, listening.endpoint, &self->error));
+    exchanged = (rank_exchange){.group = ranks};
+    rank_group_init(ranks, &own);
     expect_ok(channel_listen(&listening, "sync", &listener, &self->error));
     event_loop_hooks hooks = {.receive = on_message, .tick = on_tick};
     expect_ok(event_loop_start(&own.event_loop, listener, &own.values, hooks, &self->error));
@@ -72,12 +75,13 @@ static void open_rank(member *self, const char *endpoint) {
 static void close_rank(void) {
     event_loop_stop(&own.event_loop);
     rank_group_destroy(ranks);
+    rank_exchange_destroy(&exchanged);
     event_loop_destroy(&own.event_loop);
     manifest_destroy(&held);
 }
 
 static wsync_status exchange(member *self) {
-    return rank_group_exchange(ranks, &header, &encoded, &changed, &self->error);
+    return rank_exchange_run(&exchanged, &header, &encoded, &changed, &self->error);
 }
 
 static wsync_status agree(member *self) {
@@ -97,7 +101,7 @@ static void open_and_exchange(member *self) {
     }
     expect_ok(exchange(self));
     expect(changed, "the first shard map is not new");
-    expect(self->ranks == 1 || rounds_share_memory(&rank_group_collective(ranks)->rounds) == !apart,
+    expect(self->ranks == 1 || rounds_share_memory(&ranks->group->rounds) == !apart,
            "the rounds take the wrong path");
 }
 
@@ -160,7 +164,7 @@ static void publish_and_change(member *self) {
     setenv("MASTER_PORT", "none", 1);
     open_and_exchange(self);
     expect_shard_map(self);
-    expect((rank_group_collective(ranks) == NULL) == (self->ranks == 1), "the group is wrong");
+    expect((ranks->group == NULL) == (self->ranks == 1), "the group is wrong");
     const size_t sizes[] = {0, 1, 1016, 1017, 600000};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         header.version++;
@@ -207,15 +211,14 @@ START_TEST(only_the_settings_give_a_rank_and_its_endpoint) {
     wsync_error error = WSYNC_ERROR_INIT;
     char endpoint[SETTINGS_TEXT_BYTES];
     settings values = {.endpoint = "tcp://127.0.0.1:5555", .rank = -1, .world_size = -1};
-    assert_ok(rank_group_own_endpoint(&values, endpoint, &error));
+    assert_ok(rank_endpoint_own(&values, endpoint, &error));
     ck_assert_str_eq(endpoint, values.endpoint);
     values.world_size = 2;
-    assert_fails(rank_group_own_endpoint(&values, endpoint, &error), WSYNC_ERR_SETTINGS,
-                 "needs `rank`");
+    assert_fails(rank_endpoint_own(&values, endpoint, &error), WSYNC_ERR_SETTINGS, "needs `rank`");
     values.rank = 2;
-    assert_fails(rank_group_own_endpoint(&values, endpoint, &error), WSYNC_ERR_SETTINGS, "only 2");
+    assert_fails(rank_endpoint_own(&values, endpoint, &error), WSYNC_ERR_SETTINGS, "only 2");
     values.rank = 1;
-    assert_ok(rank_group_own_endpoint(&values, endpoint, &error));
+    assert_ok(rank_endpoint_own(&values, endpoint, &error));
     ck_assert_str_eq(endpoint, "tcp://127.0.0.1:0");
 }
 END_TEST
@@ -546,7 +549,7 @@ START_TEST(a_rank_can_listen_before_the_name_of_rank_0_resolves) {
         wsync_error error = WSYNC_ERROR_INIT;
         char endpoint[SETTINGS_TEXT_BYTES];
         settings values = {.endpoint = "tcp://trainer.invalid:5555", .rank = 1, .world_size = 2};
-        assert_ok(rank_group_own_endpoint(&values, endpoint, &error));
+        assert_ok(rank_endpoint_own(&values, endpoint, &error));
         ck_assert_str_eq(endpoint, "tcp://*:0");
     }
 }

@@ -43,7 +43,9 @@ def _count_changes(value: Any) -> list[int]:
     """PyTorch's counts of the changes in place to a tensor, a `DTensor` or a `Shard`."""
     tensors = value, getattr(value, "_local_tensor", None), getattr(value, "tensor", None)
     return [
-        each._version for each in tensors if hasattr(each, "_version") and not each.is_inference()
+        each._version
+        for each in tensors
+        if hasattr(each, "is_inference") and not each.is_inference()
     ]
 
 

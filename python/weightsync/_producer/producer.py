@@ -177,9 +177,13 @@ class Producer(Handle[_native.Producer]):
         try:
             if transform is None and is_listable(source):
                 return self._publish_listed(weights, terms, tensors, before_offer, wait)
-            with self._native, self._declining(version, wait):
+            try:
                 _check_source(source, transform)
                 items = self._iterate(source)
+            except Exception as error:
+                with self._native:
+                    self._decline(error, version, wait)
+                raise
             sender = IteratorSender(
                 items,
                 transform,
@@ -241,14 +245,6 @@ class Producer(Handle[_native.Producer]):
                 outcome = native.publish(options, table, before_offer, check)
         return conclude(outcome, checking)
 
-    @contextlib.contextmanager
-    def _declining(self, version: int, wait: bool) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._decline(error, version, wait)
-            raise
-
     def _decline(self, error: Exception, version: int, wait: bool) -> None:
         """The other ranks would wait for this one, and then take its next publish for this one."""
         if self._is_alone or isinstance(error, CancelledError):
@@ -305,11 +301,14 @@ class Producer(Handle[_native.Producer]):
             # Ctrl-C may come between any two calls, so nothing lies between a step and its undoing.
             with self._native as native:
                 try:
-                    with self._declining(terms[0], wait):
+                    try:
                         # First, since it may run a transform that every rank must run alike.
                         declared = list_ahead()
                         options = *_checked_terms(*terms), 0
                         _check_before_offer(before_offer, wait)
+                    except Exception as error:
+                        self._decline(error, terms[0], wait)
+                        raise
                     if not wait:
                         native.begin_snapshot(options)
                     elif declared is None:
