@@ -82,6 +82,20 @@ def test_ranks_may_list_different_names_in_different_orders(endpoint):
         results(sent)
 
 
+def test_a_rank_keeps_more_than_its_allowance_if_nothing_else_can_go_on(endpoint):
+    # A load reads rank 0's names first, and those fill no chunk until the last has come.
+    large = torch.arange(4 << 20, dtype=torch.float32)
+    shares = [{f"a{i}": torch.ones(4) for i in range(20)}, {f"b{i}": large for i in range(20)}]
+    with Job(endpoint, 2, timeout=10) as job:
+        consumer = job.consumer("loader")
+        sent = publish_in_step(job, shares)
+        expected = shares[0] | shares[1]
+        for batch in consumer.poll().batches():
+            assert all(torch.equal(tensor, expected.pop(name)) for name, tensor in batch)
+        assert not expected
+        results(sent)
+
+
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 

@@ -41,7 +41,7 @@ def _transformed(item: Any, transform: Transform) -> Iterable[Any]:
 
 def _count_changes(value: Any) -> list[int]:
     """PyTorch's counts of the changes in place to a tensor, a `DTensor` or a `Shard`."""
-    tensors = value, getattr(value, "_local_tensor", None), getattr(value, "tensor", None)
+    tensors = [getattr(value, inner, value) for inner in ("_local_tensor", "tensor")]
     return [
         each._version
         for each in tensors
