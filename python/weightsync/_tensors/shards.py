@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -51,7 +51,18 @@ class Rows(NamedTuple):
     names: list[str]
     tensors: list[Tensor]
     regions: list[Any]
-    """None for a whole tensor, a `Region`, or a DTensor's spec. Equal ones mean the same."""
+    """None for a whole tensor, a `Region`, a DTensor's spec or a `Splitter`.
+
+    Equal ones mean the same.
+    """
+
+
+class Splitter(ABC):
+    """Stands for many shards that are views of one tensor, so an update need check only that."""
+
+    @abstractmethod
+    def split(self, name: str, tensor: Tensor, alone: bool) -> Rows:
+        """The shards, each with a `Region`. They may have other names than the tensor."""
 
 
 class ShardMapping(Mapping[str, list[Shard]]):
@@ -59,6 +70,10 @@ class ShardMapping(Mapping[str, list[Shard]]):
 
     @abstractmethod
     def _current_rows(self, writable: bool) -> Rows: ...
+
+    def _rows_and_wrappers(self, writable: bool) -> tuple[Rows, list[Any]]:
+        """With the tensors, such as DTensors, that count changes in the place of the rows' own."""
+        return self._current_rows(writable), []
 
 
 class FixedShards(ShardMapping):
@@ -121,21 +136,29 @@ def unwrap(names: list[str], values: list[Any]) -> Rows:
     return Rows(kept, tensors, regions)
 
 
+def only_a_part(name: str, kind: str) -> InvalidError:
+    return InvalidError(
+        f"tensor {name!r} is {kind} of which this process holds only a part, but the producer has "
+        "world_size 1; open a Producer or a Driver on every rank, with rank=dist.get_rank() and "
+        "world_size=dist.get_world_size(), and publish on all"
+    )
+
+
 def resolve(rows: Rows, alone: bool) -> Rows:
-    """Puts regions in the place of DTensors' specs. `alone` is for a producer of one rank."""
+    """Gives rows that have only None or a `Region`. `alone` is for a producer of one rank."""
     resolved = Rows([], [], [])
     for name, tensor, region in zip(*rows, strict=True):
         shards: list[tuple[Tensor, Any]]
         if region is None or isinstance(region, tuple):
             shards = [(tensor, region)]
+        elif isinstance(region, Splitter):
+            for column, more in zip(resolved, region.split(name, tensor, alone), strict=True):
+                column.extend(more)
+            continue
         else:
             shards = dtensor.local_shards(name, tensor, region)
             if alone and not dtensor.is_whole(tensor, region):
-                raise InvalidError(
-                    f"tensor {name!r} is a DTensor of which this process holds only a part, but "
-                    "the producer has world_size 1; open a Producer on every rank, with "
-                    "rank=dist.get_rank() and world_size=dist.get_world_size(), and publish on all"
-                )
+                raise only_a_part(name, "a DTensor")
         for shard, place in shards:
             resolved.names.append(name)
             resolved.tensors.append(shard)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from weightsync import _native
@@ -20,6 +21,13 @@ Weights = Any
 Listing = tuple[list[str], list[Tensor]]
 
 
+class ComputedWeights(ABC):
+    """Weights that exist only one at a time, as an iterator's, but can be sent again and again."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[tuple[str, Any]]: ...
+
+
 def is_module(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
@@ -29,7 +37,7 @@ def is_listable(value: object) -> bool:
     return isinstance(value, Mapping) or is_module(value)
 
 
-def _overrides_saving(module: Any) -> bool:
+def overrides_saving(module: Any) -> bool:
     base = sys.modules["torch"].nn.Module
     return bool(
         not vars(module).keys().isdisjoint(("state_dict", "_save_to_state_dict"))
@@ -38,7 +46,7 @@ def _overrides_saving(module: Any) -> bool:
     )
 
 
-def _only_renames(hook: Any) -> bool:
+def only_renames(hook: Any) -> bool:
     """Activation checkpointing takes its wrapper out of the names. Any other hook may compute."""
     return (
         getattr(hook, "__module__", None)
@@ -46,7 +54,7 @@ def _only_renames(hook: Any) -> bool:
     )
 
 
-def _hooks_made() -> int:
+def hooks_made() -> int:
     """It rises whenever a hook of any kind is registered."""
     return int(sys.modules["torch"].utils.hooks.RemovableHandle.next_id)
 
@@ -84,7 +92,7 @@ def _check_own_memory(module: Any, state: Mapping[str, Tensor]) -> None:
             )
 
 
-def _only_reshards(hook: Any) -> bool:
+def only_reshards(hook: Any) -> bool:
     """FSDP2 may leave gathered copies in a module after a forward pass. This hook of its own puts
     the shards back, with no collective call, and ignores its arguments."""
     return getattr(hook, "__name__", "") == "to_sharded_hook" and hook.__module__.startswith(
@@ -102,9 +110,9 @@ class _ModuleTree:
         self._picks: list[int] | None = None
         self._is_watched = True
         self._has_hooks = False
-        self._hooks_made = _hooks_made()
+        self._hooks_made = hooks_made()
         hooks = {id(h): h for m in root.modules() for h in m._state_dict_pre_hooks.values()}
-        self._reshards = [weakref.ref(hook) for hook in hooks.values() if _only_reshards(hook)]
+        self._reshards = [weakref.ref(hook) for hook in hooks.values() if only_reshards(hook)]
         self._reshard()
         self._walk(root, "")
         if self._is_watched and self._has_hooks:
@@ -119,9 +127,9 @@ class _ModuleTree:
         members = self._watch.add(module)
         if (
             members is None
-            or _overrides_saving(module)
-            or not all(map(_only_reshards, module._state_dict_pre_hooks.values()))
-            or not all(map(_only_renames, module._state_dict_hooks.values()))
+            or overrides_saving(module)
+            or not all(map(only_reshards, module._state_dict_pre_hooks.values()))
+            or not all(map(only_renames, module._state_dict_hooks.values()))
         ):
             self._is_watched = False
             return
@@ -144,7 +152,7 @@ class _ModuleTree:
         if not self._is_watched or self._root() is not root:
             return None
         self._reshard()
-        made = _hooks_made()
+        made = hooks_made()
         tensors = self._watch.tensors(root, self._has_hooks or made != self._hooks_made)
         if tensors is None:
             return None
@@ -157,7 +165,7 @@ class TensorTable(NamedTuple):
 
     table: _native.Table
     probe: _native.Table
-    """Of `rows`. `table` has several views of some DTensors' memory."""
+    """Of `rows`. `table` may have several views of each, under other names."""
     rows: Rows
     owners: list[Any]
     """They keep the memory alive, even if a tensor is given other memory."""
@@ -209,7 +217,10 @@ class WeightsReader:
             weights._views = views
             return views
         if isinstance(weights, ShardMapping):
-            return self._read_rows(weights._current_rows(self._writable), [], is_kept)
+            return self._read_rows(*weights._rows_and_wrappers(self._writable), is_kept)
+        if isinstance(weights, ComputedWeights):
+            # They can be registered, but have no memory that a consumer could map.
+            return self._read_rows(Rows([], [], []), [], is_kept)
         names, values = self.listing(weights)
         if self._last and self._last.regions is None:
             found = self._repeat(Rows(names, values, []), [], is_kept)

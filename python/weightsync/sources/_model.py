@@ -1,46 +1,72 @@
-"""The source of a PyTorch model."""
+"""The source of a PyTorch model whose memory holds its checkpoint's values."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import ItemsView, Iterator, ValuesView
 from typing import Any
 
-from weightsync._tensors.shards import Rows, ShardMapping, unwrap
-from weightsync._tensors.weights import WeightsReader
-from weightsync.layouts._layout import Patterns, _matcher
+from weightsync._errors import InvalidError
+from weightsync._tensors.shards import Rows, ShardMapping
+from weightsync.sources._checkpoint import Checkpoint, current
+from weightsync.sources._entries import boxes_of
+from weightsync.sources._pieces import Converted
 
 
 class ModelSource(ShardMapping):
-    def __init__(self, model: Any, ignore: Patterns) -> None:
-        self._model = model
-        self._is_ignored = _matcher(ignore)
-        self._reader = WeightsReader(writable=False)
+    """Maps the checkpoint's names to tensors, or to lists of shards, in the model's own memory."""
 
-    def _values(self) -> dict[str, Any]:
-        model = self._model
-        while type(model).__name__ in ("DistributedDataParallel", "OptimizedModule"):
-            model = next(model.children())
-        pairs = zip(*self._reader.listing(model), strict=True)
-        named = ((name.replace("_orig_mod.", ""), value) for name, value in pairs)
-        return {name: value for name, value in named if not self._is_ignored(name)}
+    def __init__(self, model: Any, ignore: tuple[str, ...]) -> None:
+        self._model = model
+        self._ignore = ignore
+
+    def _current(self) -> tuple[Checkpoint, list[Any]]:
+        checkpoint, values = current(self._model, self._ignore)
+        if checkpoint.tree.peft_layers:
+            raise InvalidError(
+                "the model has been given a LoRA since its source was made; call "
+                "sources.from_model, or a driver's register, again"
+            )
+        return checkpoint, values
+
+    def _rows_and_wrappers(self, writable: bool) -> tuple[Rows, list[Any]]:
+        if writable:
+            raise InvalidError("a source is only for sending; apply the update to the model itself")
+        checkpoint, values = self._current()
+        rows = checkpoint.memory.rows(values)
+        for row, pieces in checkpoint.pieces.items():
+            rows.regions[row] = Converted(rows.regions[row], pieces)
+        return rows, values
 
     def _current_rows(self, writable: bool) -> Rows:
-        values = self._values()
-        return unwrap(list(values), list(values.values()))
+        return self._rows_and_wrappers(writable)[0]
+
+    def _as_dict(self) -> dict[str, Any]:
+        checkpoint, values = self._current()
+        return dict(checkpoint.own_items(values))
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._as_dict().items()
+
+    def values(self) -> ValuesView[Any]:
+        return self._as_dict().values()
 
     def __getitem__(self, name: str) -> Any:
-        return self._values()[name]
+        checkpoint, values = self._current()
+        names, tensors, regions = checkpoint.memory.rows(values)
+        shards = []
+        for row in checkpoint.rows_by_name[name]:
+            boxes = boxes_of(names[row], tensors[row], regions[row], alone=False)
+            shards += checkpoint.shards(values, row, boxes, name)[name]
+        return checkpoint.value_of(shards)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._current()[0].rows_by_name
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._values())
+        return iter(self._current()[0].rows_by_name)
 
     def __len__(self) -> int:
-        return len(self._values())
+        return len(self._current()[0].rows_by_name)
 
-
-def from_model(model: Any, *, ignore: Patterns = ()) -> ModelSource:
-    """A model's weights, for `publish`, `register` and a driver. Keep and reuse it.
-
-    `ignore` has names or shell patterns of tensors to leave out, such as a value head's.
-    """
-    return ModelSource(model, ignore)
+    def __repr__(self) -> str:
+        return f"<weightsync source of a {type(self._model).__name__}>"

@@ -4,7 +4,7 @@ import pytest
 from serving import PATIENCE, serving
 
 from engine_faults import *  # noqa: F403
-from engine_faults import assert_serves, checkpoint_of, mixture
+from engine_faults import assert_serves, mixture
 from small_llama import greedy
 from weightsync.integrations import EngineError
 
@@ -24,7 +24,7 @@ def experts_of(model):
 def test_unpacked_experts_give_the_trainers_greedy_tokens(server):
     model = mixture(1)
     with server.drive(unpack_experts=True) as driver:
-        driver.update(model, version=1)
+        driver.update(model.state_dict(), version=1)
         assert_serves(server, model, 1)
         before = greedy(model)
         model.load_state_dict(experts_of(mixture(2)), strict=False)
@@ -33,10 +33,10 @@ def test_unpacked_experts_give_the_trainers_greedy_tokens(server):
     assert_serves(server, model, 2)
 
 
-def test_packed_experts_that_the_loader_passes_over_are_refused(server):
+def test_packed_experts_that_the_loader_passes_over_are_refused_but_a_model_is_taken(server):
     model = mixture(3)
     with server.drive() as driver:
-        driver.update(checkpoint_of(model), version=1)
+        driver.update(model, version=1)
         with pytest.raises(EngineError, match="set unpack_experts=True"):
-            driver.update(mixture(4), version=2)
+            driver.update(mixture(4).state_dict(), version=2)
     assert_serves(server, model, 1)

@@ -26,6 +26,7 @@ from weightsync.integrations._driver import producer_settings
 from weightsync.integrations._driver import workers as _workers
 from weightsync.integrations._driver.deadlines import Deadline, Deadlines
 from weightsync.integrations._driver.engine import Engine
+from weightsync.integrations._driver.outgoing import Outgoing, source_of
 from weightsync.integrations._driver.progress import Progress, side_by_side
 from weightsync.integrations._driver.report import DriverReport, EngineError
 from weightsync.integrations._driver.round import Round
@@ -82,6 +83,7 @@ class Driver:
         self.producer = Producer(config=config, **self._settings.producer)
         self._patience = seconds_of(self.producer.setting("accept_timeout"))
         self._last: dict[Engine, Progress] = {}
+        self._outgoing = Outgoing()
         self._round: Round | None = None
         self._is_abandoned = False
 
@@ -101,15 +103,18 @@ class Driver:
             servers.add(engine._server)
 
     def register(self, weights: Weights) -> None:
-        """Names the module or mapping that `update` sends when it is given none.
+        """Names the model, source or mapping that `update` sends when it is given none.
 
         Workers on this host then copy straight from its GPU memory. See `Producer.register`.
         """
-        self.producer.register(weights)
+        source = source_of(weights)
+        self.producer.register(source)
+        self._outgoing.note_registered(weights, source)
 
     def unregister(self) -> None:
         """Returns once no worker maps the registered weights, so that they can be freed."""
         self.producer.unregister()
+        self._outgoing.note_registered(None, None)
 
     def connect(self) -> None:
         """Connects the engines now, and raises if too few do. An update would do it otherwise."""
@@ -168,6 +173,7 @@ class Driver:
     def update(self, weights: Any = None, *, version: int, **options: Any) -> DriverReport:
         """Checks, pauses, updates and resumes the engines. It takes `Producer.publish`'s arguments.
 
+        A model goes through `sources.from_model`, so it has its checkpoint's names.
         No engine is paused until the trainer's tensors, and the engine's own check, have passed.
         """
         _check_publish(version, options)
@@ -196,7 +202,9 @@ class Driver:
         current.version = _check_publish(version, options)
         offer = bind(current.offer, current.version, bool(options.get("partial")))
         try:
-            report = self.producer.publish(weights, version=version, before_offer=offer, **options)
+            with self.producer._native, self.producer._declining(version, wait=True):
+                arguments = self._outgoing.choose(weights, options, current.engines)
+            report = self.producer.publish(version=version, before_offer=offer, **arguments)
             current.end_transfer(report)
         except BaseException as error:
             current.end_transfer(getattr(error, "report", None))
@@ -229,6 +237,7 @@ class Driver:
         elif not self._is_abandoned:
             current.conclude()
         self._round = None
+        self._outgoing.note_outcome(current.engines)
         engines = [each.report(current.transfer) for each in current.engines]
         report = DriverReport(
             version=current.version,
@@ -246,6 +255,7 @@ class Driver:
         failed = [each.report() for each in engines if each.failure]
         reasons = [
             f"engine {each.name} failed at {each.step}: {each.reason}"
+            + self._outgoing.advice_on(each.reason)
             + ("; it stays paused until an update succeeds" if each.is_paused else "")
             for each in failed
         ]
@@ -264,6 +274,7 @@ class Driver:
     def close(self) -> None:
         """Closes the producer. The engines stay as they are, and can serve another driver."""
         self.producer.close()
+        self._outgoing.note_registered(None, None)
         for engine in self._last:
             engine._hang_up()
 

@@ -91,6 +91,8 @@ class Engine(ABC):
 
     deadlines = Deadlines()
     """Those of the driver, from when it begins an update."""
+    lora_name: str | None = None
+    """From the check on: the name to serve it under, if the update is only a LoRA adapter."""
     guards_weights = False
     """Whether `cancel` itself raises for weights that any update, even of another trainer, has left
     partly overwritten. Otherwise a driver cancels only while every worker says that it is ready."""

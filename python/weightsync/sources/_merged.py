@@ -1,0 +1,117 @@
+"""The source of a model with a LoRA, which it merges into copies of one tensor at a time."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+from weightsync._checks import Sizes
+from weightsync._errors import UnsupportedError
+from weightsync._tensors.values import Tensor
+from weightsync._tensors.weights import ComputedWeights
+from weightsync.sources._checkpoint import Checkpoint, current
+from weightsync.sources._entries import Box, Entry, Lora, boxes_of
+from weightsync.sources._factors import whole_factors
+
+# The most elements of a product that exist in float32 at once.
+_STEP_ELEMENTS = 32 << 20
+
+
+def _check_mergeable(entry: Entry, values: list[Any]) -> None:
+    dtype = values[entry.position].dtype
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        raise UnsupportedError(
+            f"{entry.name!r} is quantised, as {dtype}, so its LoRA cannot be merged into it; send "
+            "only the adapter, with sources.lora_adapter"
+        )
+
+
+def _operands(lora: Lora, factors: list[Tensor], whole: Sizes) -> tuple[Tensor, Tensor]:
+    """Two matrices, or stacks of them, whose product has the weight's shape."""
+    a, b = factors
+    if lora.form == "experts":
+        a, b = a.unflatten(0, (whole[0], -1)), b.unflatten(1, (-1, whole[0])).permute(2, 0, 1)
+    return (a.mT, b.mT) if lora.is_transposed else (b, a)
+
+
+def _add_product(weight: Tensor, left: Tensor, right: Tensor, scaling: float, out: Tensor) -> None:
+    """It rounds once. Autocast leaves these calls alone, since they have an `out`."""
+    torch = sys.modules["torch"]
+    if left.dtype == right.dtype == weight.dtype:
+        add = torch.addmm if weight.ndim == 2 else torch.baddbmm
+        add(weight, left, right, alpha=scaling, out=out)
+        return
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    left, right = left.to(dtype), right.to(dtype)
+    step = max(1, _STEP_ELEMENTS // prod(weight.shape[1:]))
+    for first in range(0, len(weight), step):
+        rows = slice(first, first + step)
+        product = left.new_empty(weight[rows].shape)
+        torch.matmul(left[rows], right if weight.ndim == 2 else right[rows], out=product)
+        torch.add(weight[rows], product, alpha=scaling, out=out[rows])
+        del product
+
+
+def _merged(box: Box, whole: Sizes, loras: list[tuple[Lora, list[Tensor]]]) -> Box:
+    weight, start = box
+    if not weight.numel():
+        return box
+    out = weight.new_empty(weight.shape)
+    spans = [slice(at, at + size) for at, size in zip(start, weight.shape, strict=True)]
+    for lora, factors in loras:
+        if lora.form == "bias":
+            bias = factors[0][spans[0]].to(out.device)
+            sys.modules["torch"].add(weight, bias, alpha=lora.scaling, out=out)
+        else:
+            left, right = _operands(lora, factors, whole)
+            left, right = left[tuple(spans[:-1])], right[(*spans[:-2], slice(None), spans[-1])]
+            _add_product(weight, left.to(out.device), right.to(out.device), lora.scaling, out)
+        weight = out
+    return Box(out, start)
+
+
+def _merged_rows(checkpoint: Checkpoint, values: list[Any]) -> Iterator[list[Box]]:
+    entries = checkpoint.entries
+    needed = [factor for entry in entries for lora in entry.loras for factor in lora.factors]
+    factors = whole_factors(needed, values)
+    for entry, name, tensor, region in zip(entries, *checkpoint.memory.rows(values), strict=True):
+        boxes = boxes_of(name, tensor, region, alone=False)
+        loras = [(lora, [next(factors) for _ in lora.factors]) for lora in entry.loras]
+        yield [_merged(box, entry.shape(values), loras) for box in boxes] if loras else boxes
+
+
+class MergedSource(ComputedWeights):
+    """Gives the checkpoint's names and tensors, or lists of shards, anew for each update."""
+
+    def __init__(self, model: Any, ignore: tuple[str, ...]) -> None:
+        self._model = model
+        self._ignore = ignore
+
+    def _current(self) -> tuple[Checkpoint, list[Any]]:
+        checkpoint, values = current(self._model, self._ignore)
+        for entry in checkpoint.entries:
+            if entry.loras:
+                _check_mergeable(entry, values)
+        return checkpoint, values
+
+    def _includes_lora(self) -> bool:
+        checkpoint, _ = self._current()
+        return checkpoint.tree.has_merged_lora or any(entry.loras for entry in checkpoint.entries)
+
+    @property
+    def tensors(self) -> list[tuple[Any, ...]]:
+        """What this rank will give, for the argument of `publish` that has this name."""
+        checkpoint, values = self._current()
+        return checkpoint.listed(values)
+
+    def __len__(self) -> int:
+        return len(self._current()[0].rows_by_name)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        checkpoint, values = self._current()
+        return checkpoint.items(values, _merged_rows(checkpoint, values))
+
+    def __repr__(self) -> str:
+        return f"<weightsync source of a {type(self._model).__name__}, with its LoRA merged>"

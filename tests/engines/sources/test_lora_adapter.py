@@ -1,0 +1,72 @@
+"""A LoRA alone. The engines' own tests take it into real servers."""
+
+from functools import partial
+
+import pytest
+from lora_models import EXPERTS, merged, products, with_lora
+from ranks import assert_took_step, run, step
+
+import weightsync
+from saved_models import assert_equal, saved, tiny
+from weightsync import sources
+
+source_of = partial(sources.lora_adapter, name="policy")
+build = partial(with_lora, use_rslora=True, r=4, rank_pattern={"k_proj": 1})
+
+
+def applied(adapter):
+    base, added = saved(tiny("llama")), products(adapter)
+    return {name: weight + added.get(name, 0) for name, weight in base.items()}
+
+
+def test_its_tensors_need_no_scaling_and_keep_their_addresses(link):
+    model = build()
+    source = source_of(model)
+    assert_equal(applied(link.load(source)), merged(model))
+    first = [each.data_ptr() for each in source.values()]
+    assert [each.data_ptr() for each in source.values()] == first
+
+
+@pytest.mark.parametrize("wrapping", ["DDP", "FSDP2 outside", "FSDP1 by leaves", "ZeRO-3"])
+def test_ranks_send_it_with_no_collective_call(processes, endpoint, wrapping):
+    versions, collectives = run(processes, endpoint, build, wrapping, source_of)
+    before, after = map(applied, versions)
+    model = build()
+    assert_equal(before, merged(model))
+    step(model)
+    assert_took_step(before, after, merged(model))
+    assert collectives == (0, 0)
+
+
+NOT_ALONE = {
+    "modules_to_save": {"modules_to_save": ["lm_head"]},
+    "trains biases": {"bias": "all"},
+    "has a lora_bias": {"sizes": {"attention_bias": True}, "lora_bias": True},
+    "'pissa'": {"init_lora_weights": "pissa"},
+    "gate_up_proj' has a LoRA": {"family": "mixtral", "target_parameters": EXPERTS},
+}
+
+
+@pytest.mark.parametrize("message", NOT_ALONE)
+def test_an_adapter_that_does_not_give_the_model_by_itself_is_refused(message):
+    with pytest.raises(weightsync.UnsupportedError, match=message):
+        list(source_of(with_lora(**NOT_ALONE[message])))
+
+
+def test_another_trained_tensor_is_refused_unless_it_is_ignored():
+    model = with_lora()
+    model.base_model.model.lm_head.requires_grad_()
+    with pytest.raises(weightsync.UnsupportedError, match=r"'lm_head\.weight' is trained too"):
+        list(source_of(model))
+    assert len(source_of(model, ignore="lm_head.*")) == 16
+
+
+def test_an_adapter_that_is_absent_disabled_or_merged_is_refused():
+    model = with_lora()
+    with model.disable_adapter():
+        for each in (model, tiny("llama")):
+            with pytest.raises(weightsync.InvalidError, match="no active LoRA"):
+                list(source_of(each))
+    model.merge_adapter()
+    with pytest.raises(weightsync.UnsupportedError, match="unmerge_adapter"):
+        list(source_of(model))
