@@ -60,9 +60,9 @@ class Sglang(Engine):
     Its routes for weights need `--admin-api-key`, and that key as a bearer token in `headers`.
     `pause_mode` is what becomes of the requests in flight: they are aborted, retracted and computed
     again with the new weights, or continued in place, which needs `reset_cache` turned off.
-    `unpack_experts` is for a trainer that holds each layer's experts in two tensors, as
-    transformers 5 does, and a model whose checkpoints have three for each expert. `ignore` and
-    `spare` are as for `layouts.Recorder`.
+    `unpack_experts` is for a mapping or an iterator that has each layer's experts in two tensors,
+    as transformers 5 holds them, and a model whose checkpoints have three for each expert. `ignore`
+    and `spare` are as for `layouts.Recorder`.
     """
 
     guards_weights = True
@@ -117,14 +117,18 @@ class Sglang(Engine):
         self._send(deadline, step="connect", settings=dict(settings), options=self._options)
         return workers
 
+    def _ask_to_poll(self, step: str, version: int, deadline: Deadline) -> None:
+        lora = {} if self.lora_name is None else {"lora_name": self.lora_name}
+        self._send(deadline, step=step, version=version, seconds=deadline.left(), **lora)
+
     def check(self, version: int, deadline: Deadline) -> None:
-        self._send(deadline, step="check", version=version, seconds=deadline.left())
+        self._ask_to_poll("check", version, deadline)
 
     def pause(self, deadline: Deadline) -> None:
         self.request("/pause_generation", deadline, {"mode": self._pause_mode})
 
     def transfer(self, version: int, deadline: Deadline) -> None:
-        self._send(deadline, step="transfer", version=version, seconds=deadline.left())
+        self._ask_to_poll("transfer", version, deadline)
 
     def cancel(self, deadline: Deadline) -> None:
         self._send(deadline, step="cancel")

@@ -41,6 +41,7 @@ def _run_loader(updater: Any, ticket: str) -> str:
 
     runner = updater.tp_worker.model_runner.weight_updater
     worker.is_released = "weights" in updater.offload_tags
+    worker.lora_manager = getattr(updater.tp_worker.model_runner, "lora_manager", None)
     updater.scheduler.wait_for_launched_forward()
     try:
         is_done, refusal = runner.update_weights_from_tensor([(ticket, torch.empty(0))], LOADER)
@@ -84,10 +85,35 @@ async def _ask_workers(front: Any, request: Any, writes: bool) -> tuple[str, boo
     return error, is_damaged
 
 
+async def _transfer_adapter(front: Any, request: Any, ticket: dict[str, Any]) -> str:
+    """The front keeps the names of adapters, and the workers know them by its identities."""
+    from sglang.srt.lora.lora_registry import LoRARef
+    from sglang.srt.managers.io_struct import TENSOR_LORA_PATH
+
+    name = ticket["lora_name"]
+    async with front.lora_update_lock:
+        old = front.lora_registry.get_all_adapters().get(name)
+        identity = old.lora_id if old else LoRARef().lora_id
+        request.load_format = request_for(**ticket, lora_id=identity)["load_format"]
+        error, _ = await _ask_workers(front, request, writes=True)
+        if not error:
+            # With this path, SGLang never takes an evicted adapter from an older file.
+            new = LoRARef(identity, name, TENSOR_LORA_PATH, bool(old and old.pinned))
+            front.lora_ref_cache[name] = new
+            if old is None:
+                await front.lora_registry.register(new)
+    return error
+
+
 async def _serve_in_front(original: _Original, front: Any, request: Any, *rest: Any) -> Any:
     if not (ticket := _ticket_in(request)):
         return await original(front, request, *rest)
-    error, _ = await _ask_workers(front, request, json.loads(ticket).get("step") == "transfer")
+    fields = json.loads(ticket)
+    writes = fields.get("step") == "transfer"
+    if writes and "lora_name" in fields:
+        error = await _transfer_adapter(front, request, fields)
+    else:
+        error, _ = await _ask_workers(front, request, writes)
     return not error, error or "Success"
 
 

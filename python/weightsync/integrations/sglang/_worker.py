@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from weightsync._consumer.consumer import Consumer
 from weightsync._consumer.update import Update
 from weightsync._errors import AbortedError, InvalidError, MismatchError
+from weightsync.integrations._lora import check_base, read
 from weightsync.integrations._models import DAMAGED
 from weightsync.integrations._polling import polled
 
@@ -27,6 +28,8 @@ class Worker:
         """They were released with no copy kept, and have not been loaded since."""
         self.is_replaced = False
         """One of SGLang's own routes has written to them since our last full update."""
+        self.lora_manager: Any = None
+        self._has_weights = False
         self._is_from_checkpoint: bool | None = None
         self._has_defaults = True
         self._spoilt: set[str] = set()
@@ -37,7 +40,7 @@ class Worker:
 
     def note_checkpoint(self, is_held: bool) -> None:
         """Whether the weights that no update writes are a checkpoint's from now on."""
-        self._is_from_checkpoint = self._has_defaults = is_held
+        self._is_from_checkpoint = self._has_defaults = self._has_weights = is_held
         self._spoilt.clear()
 
     def run(self, model: Any, device: Any, step: str, **arguments: Any) -> None:
@@ -45,6 +48,8 @@ class Worker:
             self._connect(device, **arguments)
         elif step == "cancel":
             self._cancel()
+        elif "lora_name" in arguments:
+            self._take_adapter(step == "transfer", **arguments)
         else:
             self._take(model, device, step == "transfer", **arguments)
 
@@ -69,12 +74,34 @@ class Worker:
         if self.is_released or self.is_discarded:
             raise AbortedError("the weights were released, so there is no version to go back to")
 
+    def _connected(self) -> Consumer:
+        if self._consumer is None:
+            raise InvalidError("this worker has not been connected to a trainer")
+        return self._consumer
+
+    def _take_adapter(
+        self, writes: bool, version: int, seconds: float, lora_name: str, lora_id: str = ""
+    ) -> None:
+        from weightsync.integrations.sglang import _lora
+
+        with polled(self._connected(), version) as update:
+            update.hold(seconds)
+            self._check_weights(update)
+            check_base(self._has_weights and not self.is_damaged)
+            layers = _lora.check(update, self.lora_manager)
+            if not writes:
+                return
+            tensors = read(update, self.lora_manager.dtype)
+            update.commit()
+        # Only now have all workers got it, so that none serves another adapter than the rest.
+        self.has_written = self.is_damaged = True
+        _lora.install(tensors, layers, self.lora_manager, lora_name, lora_id)
+        self.is_damaged = False
+
     def _take(self, model: Any, device: Any, writes: bool, version: int, seconds: float) -> None:
         from weightsync.integrations.sglang._model import SglangRecorder, restore_cache_scales
 
-        if self._consumer is None:
-            raise InvalidError("this worker has not been connected to a trainer")
-        with polled(self._consumer, version) as update:
+        with polled(self._connected(), version) as update:
             self._check_weights(update)
             if not self._has_defaults:
                 restore_cache_scales(model)
@@ -89,10 +116,10 @@ class Worker:
             try:
                 self._recorder.apply(update, seconds=seconds)
             except BaseException:
-                self.has_written = self._consumer.dirty
+                self.has_written = update._consumer.dirty
                 self.is_damaged |= self.has_written
                 raise
-        self.has_written = True
+        self.has_written = self._has_weights = True
         self.is_damaged = self.is_discarded = self.is_replaced = False
 
     def _check_weights(self, update: Update) -> None:

@@ -15,7 +15,7 @@ from weightsync.integrations import _models
 from weightsync.integrations._driver.deadlines import Deadline
 from weightsync.integrations._driver.engine import Engine
 from weightsync.integrations._driver.report import EngineError
-from weightsync.integrations.vllm._core import CANCEL, CHECK, UPDATE, install
+from weightsync.integrations.vllm._core import CANCEL, CHECK, LORA_SCHEME, UPDATE, install
 
 __all__ = ["Vllm", "register"]
 
@@ -24,6 +24,7 @@ _RELEASES = ("0.35", "0.36")
 _PauseMode = Literal["abort", "wait", "keep"]
 _NOT_FOUND = 404
 _RETRY_SECONDS = 0.2
+_LOAD_LORA = "/v1/load_lora_adapter"
 
 
 def register() -> None:
@@ -81,6 +82,7 @@ class Vllm(Engine):
         }
         self._is_cleared = self._has_ended = False
         self._world_size = 0
+        self._lora_path = ""
 
     def connect(self, settings: Mapping[str, Any], deadline: Deadline) -> int:
         try:
@@ -95,8 +97,27 @@ class Vllm(Engine):
         self.request("/init_weight_transfer_engine", deadline, {"init_info": init_info})
         return self._workers or self._world_size
 
+    def _update_info(self, version: int, deadline: Deadline) -> dict[str, Any]:
+        return {"version": version, "seconds": deadline.left(), "lora_name": self.lora_name}
+
+    def _check_lora_route(self, deadline: Deadline) -> None:
+        models = self.request("/v1/models", deadline, method="GET")["data"]
+        if any(each["id"] == self.lora_name and not each.get("parent") for each in models):
+            raise EngineError(f"{self.lora_name} is the model's own name; give the adapter another")
+        try:
+            # It refuses an empty name before any worker hears of it.
+            self.request(_LOAD_LORA, deadline, {"lora_name": "", "lora_path": ""})
+        except EngineError as error:
+            if error.status == _NOT_FOUND:
+                raise EngineError(
+                    "to take an adapter, start vLLM with --enable-lora and "
+                    "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+                ) from None
+
     def check(self, version: int, deadline: Deadline) -> None:
-        update_info = {"version": version, "seconds": deadline.left()}
+        if self.lora_name is not None:
+            self._check_lora_route(deadline)
+        update_info = self._update_info(version, deadline)
         self.request("/collective_rpc", deadline, {"method": CHECK, "args": [update_info]})
 
     def pause(self, deadline: Deadline) -> None:
@@ -116,8 +137,11 @@ class Vllm(Engine):
     def transfer(self, version: int, deadline: Deadline) -> None:
         steps, self._has_ended = self.deadlines, False
         may_end = steps.finish and steps.set_version and not (steps.reset_cache and self._has_cache)
+        # vLLM serves an adapter only once `finish` has named it. Prefixes are cached by its path.
+        may_end = may_end and self.lora_name is None
+        self._lora_path = f"{LORA_SCHEME}{self.lora_name}:{version}"
         # The producer hears of each worker's failure.
-        update_info = {"version": version, "seconds": deadline.left()}
+        update_info = self._update_info(version, deadline)
         body = {"method": UPDATE, "args": [update_info, self._world_size if may_end else 0]}
         answer = self.request("/collective_rpc", deadline, body)
         self._has_ended = answer["results"][0]["has_ended"]
@@ -129,6 +153,9 @@ class Vllm(Engine):
     def finish(self, deadline: Deadline) -> None:
         if not self._has_ended:
             self.request("/finish_weight_update", deadline)
+        if self.lora_name is not None:
+            body = {"lora_name": self.lora_name, "lora_path": self._lora_path, "load_inplace": True}
+            self.request(_LOAD_LORA, deadline, body)
 
     def cancel(self, deadline: Deadline) -> None:
         self.request("/collective_rpc", deadline, {"method": CANCEL})

@@ -17,6 +17,8 @@ from weightsync.integrations._models import DAMAGED, NO_VERSION
 CHECK = "weightsync_check"
 UPDATE = "weightsync_update"
 CANCEL = "weightsync_cancel"
+LORA_SCHEME = "weightsync:"
+"""With an adapter's name, a colon and a version, it is the path that vLLM loads that from."""
 
 
 class WorkerState(NamedTuple):
@@ -42,6 +44,11 @@ def _needs_memory(worker: Any, update_info: dict[str, Any]) -> bool:
 
 def _drop_session(worker: Any) -> None:
     worker._end_weight_update(refresh=False)
+
+
+def _note_lora_manager(worker: Any) -> None:
+    if manager := getattr(worker.model_runner, "lora_manager", None):
+        worker.weight_transfer_engine.note_lora_manager(manager)
 
 
 def _note_checkpoint(worker: Any, is_held: bool) -> None:
@@ -126,6 +133,8 @@ class _Guard:
     def _request(self, method: str, timeout: Any, info: dict[str, Any]) -> Any:
         if method == "update_weights":
             _check_fields(info, self._session)
+        else:
+            self._call(_note_lora_manager, timeout)
         results = self._call(method, timeout, ({**info, "raise_errors": False},))
         errors = self._hear()
         if errors and info.get("raise_errors", True):
@@ -157,7 +166,7 @@ def _check_fields(info: dict[str, Any], session: str | None) -> None:
     """The workers would raise for these before the backend is called."""
     if session is None:
         raise AbortedError("call start_weight_update before update_weights")
-    if unknown := info.keys() - {"version", "timeout", "seconds", "raise_errors"}:
+    if unknown := info.keys() - {"version", "timeout", "seconds", "raise_errors", "lora_name"}:
         raise AbortedError(f"update_info has no field called {min(unknown)}")
 
 

@@ -22,13 +22,16 @@ from weightsync._errors import (
     AbortedError,
     Error,
     InvalidError,
+    MismatchError,
     SettingsError,
     reason_for_peer,
 )
+from weightsync.integrations import _lora
 from weightsync.integrations._models import DAMAGED
 from weightsync.integrations._polling import polled
 from weightsync.integrations.vllm._core import WorkerState
 from weightsync.integrations.vllm._defaults import restore_defaults
+from weightsync.integrations.vllm._lora import Adapters
 from weightsync.integrations.vllm._model import VllmRecorder
 
 # vLLM shows only the loggers under its own name.
@@ -55,14 +58,17 @@ class UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
     """How long recording, loading and repacking may take."""
     raise_errors: bool = True
     """Otherwise a failure is only logged, and told to the producer."""
+    lora_name: str | None = None
+    """With it, the update is only the LoRA adapter of that name."""
 
 
-def _weights_are_asleep() -> bool:
-    """Their addresses are then unmapped, and a write would be the end of the CUDA context."""
+def _check_awake() -> None:
+    """The addresses of sleeping weights are unmapped, and a write would end the CUDA context."""
     cumem = sys.modules.get("vllm.device_allocator.cumem")
     allocator = cumem and cumem.CuMemAllocator.instance
     allocations = allocator.pointer_to_data.values() if allocator else ()
-    return any(each.tag == "weights" and each.is_asleep for each in allocations)
+    if any(each.tag == "weights" and each.is_asleep for each in allocations):
+        raise InvalidError("vLLM's weights are asleep; call /wake_up?tags=weights first")
 
 
 def _place_of(config: Any, engine: str) -> dict[str, Any]:
@@ -93,6 +99,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.consumer: Consumer | None = None
+        self._adapters: Adapters | None = None
         self._spoilt: dict[Any, set[str]] = {}
         """For each model, its recorder's, which must outlive that."""
         self.note_checkpoint(self.vllm_config.load_config.load_format != "dummy")
@@ -105,8 +112,14 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def note_checkpoint(self, is_held: bool) -> None:
         """The engine's core calls it when the weights are discarded, or loaded from a file."""
-        self._is_from_checkpoint = self._has_defaults = is_held
+        self._is_from_checkpoint = self._has_defaults = self._has_weights = is_held
         self._spoilt.clear()
+        if self._adapters is not None:
+            self._adapters.forget_slots()
+
+    def note_lora_manager(self, manager: Any) -> None:
+        """The engine's core calls it, since vLLM gives a backend only the model."""
+        self._adapters = self._adapters or Adapters(manager)
 
     def take_state(self) -> WorkerState:
         """For the engine's core."""
@@ -152,7 +165,12 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def check(self, update_info: dict[str, Any]) -> None:
         """Refuses the update on offer if its names or shapes are wrong, and writes nothing."""
         with self._reporting(raise_errors=False), set_current_vllm_config(self.vllm_config):
-            self._take(UpdateInfo(**update_info), VllmRecorder.check)
+            wanted = UpdateInfo(**update_info)
+            if wanted.lora_name is None:
+                self._take(wanted, VllmRecorder.check)
+                return
+            with self._offer(wanted) as update:
+                self._adapters_for(update, wanted).check(update)
 
     def needs_memory(self, update_info: dict[str, Any]) -> bool:
         """Whether the update on offer will take GPU memory."""
@@ -164,6 +182,11 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         with self._reporting(update_info.raise_errors), set_current_vllm_config(self.vllm_config):
+            if update_info.lora_name is not None:
+                with self._offer(update_info) as update:
+                    self._adapters_for(update, update_info).receive(update, update_info.lora_name)
+                self._has_written = True
+                return
             try:
                 consumer = self._take(update_info, VllmRecorder.apply)
             except BaseException:
@@ -173,6 +196,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
                 raise
             self._damaged.discard(self.model)
             self._has_written = self.model is self._served
+            self._has_weights |= self._has_written
             # Its ring is on the GPU, in memory that vLLM's cache or a sleep may want back.
             is_short = (
                 self.model_config.enable_sleep_mode
@@ -191,9 +215,16 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
             how(self._recorder(), update, seconds=wanted.seconds)
         return update._consumer
 
+    def _adapters_for(self, update: Update, wanted: UpdateInfo) -> Adapters:
+        update.hold(wanted.seconds)
+        if self._adapters is None:
+            raise MismatchError("to take an adapter, start vLLM with --enable-lora")
+        _check_awake()
+        _lora.check_base(self._has_weights and self._served not in self._damaged)
+        return self._adapters
+
     def _recorder(self) -> VllmRecorder:
-        if _weights_are_asleep():
-            raise InvalidError("vLLM's weights are asleep; call /wake_up?tags=weights first")
+        _check_awake()
         if not self._has_defaults:
             restore_defaults(self._served)
             self._has_defaults = True
