@@ -9,7 +9,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/device/device.h"
-#include "common/memory/pinned.h"
+#include "common/memory/block.h"
 #include "kernels/fp8.h"
 
 enum {
@@ -336,8 +336,9 @@ static void time_single_tensors(const arena *memory, int64_t elements) {
 /* As for a shm ring: the kernel reaches across the bus itself, where cudaMemcpy uses DMA. */
 static void time_bus(char *on_gpu) {
     const uint64_t bytes = UINT64_C(256) << 20;
-    void *pinned = NULL;
-    must(pinned_allocate(bench.device, bytes, &pinned, &failure));
+    memory_block block = {0};
+    must(block_allocate_pinned(&block, bench.device, bytes, &failure));
+    char *pinned = block.data;
     const arena ways[] = {{on_gpu, pinned, bytes}, {pinned, on_gpu, bytes}};
     for (size_t i = 0; i < COUNT_OF(ways); i++) {
         arena way = ways[i];
@@ -353,7 +354,7 @@ static void time_bus(char *on_gpu) {
                (double)bytes / 1e9 / measure(run_floor, &way));
         copy_table_destroy(&table);
     }
-    pinned_release(bench.device, pinned);
+    block_free(&block);
 }
 
 /* Memory of zeros would copy faster, and have a digest of zero. */

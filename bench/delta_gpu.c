@@ -84,7 +84,7 @@ static void train(void) {
     for (uint64_t at = 0; at < trained.bytes; at += PATTERN_BYTES) {
         delta_target target = {.run = {0, PATTERN_BYTES, 0, 2},
                                .address = (uintptr_t)trained.views[0].data + at};
-        must(device_gpus()->apply_changes(GPU, &(delta_patch){&target, 1, pattern}, stream,
+        must(device_gpus()->apply_changes(GPU, &(delta_application){&target, 1, pattern}, stream,
                                           &failure));
     }
     finish();

@@ -91,10 +91,10 @@ static wsync_status open_bare(runner *self, wsync_error *error) {
         TRY(nccl_make_id(self->device, &self->shared->id, error));
     }
     TRY(meet(self, error));
-    nccl_rank_slot rank_slot = {
+    nccl_membership rank_slot = {
         .id = self->shared->id, .rank = self->rank, .ranks = self->shared->ranks};
     return nccl_open(&self->bare, self->device, &rank_slot,
-                     (nccl_patience){PATIENCE, keep_waiting, NULL}, error);
+                     (nccl_wait_limit){PATIENCE, keep_waiting, NULL}, error);
 }
 
 static wsync_status open_handle(runner *self, wsync_settings *configured, wsync_error *error) {

@@ -67,16 +67,17 @@ static blob encode_shard_map(int64_t ranks) {
     blob first = {0};
     blob other = {0};
     blob regions = {0};
-    shard_map_rank_info card = {"tcp://10.128.100.100:45678", UINT64_MAX, true, {0}};
+    shard_map_rank_info info = {"tcp://10.128.100.100:45678", UINT64_MAX, true, {0}};
     must(shard_map_encode_header((size_t)ranks, &encoded, &failure));
     for (int64_t rank = 0; rank < ranks; rank++) {
-        blob *catalog = rank == 0 ? &first : &other;
+        blob *name_list = rank == 0 ? &first : &other;
         hold_shards(&held, rank, ranks);
-        must(shard_map_encode_holdings(&held, catalog, &regions, &failure));
+        must(shard_map_encode_holdings(&held, name_list, &regions, &failure));
         bool is_alike = rank > 0 && span_equals(blob_span(&first), blob_span(&other));
-        must(shard_map_encode_rank(&card, is_alike ? 0 : NO_RANK, blob_span(&regions), &encoded,
+        must(shard_map_encode_rank(&info, is_alike ? 0 : NO_RANK, blob_span(&regions), &encoded,
                                    &failure));
-        require(is_alike || blob_append(&encoded, catalog->data, catalog->size), "out of memory");
+        require(is_alike || blob_append(&encoded, name_list->data, name_list->size),
+                "out of memory");
     }
     manifest_destroy(&held);
     blob_destroy(&first);

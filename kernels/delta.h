@@ -18,12 +18,12 @@ extern "C" {
 
 /* Complete on return. `pool` may be NULL. */
 void delta_find_on_cpu(const delta_search *search, copy_pool *pool);
-void delta_apply_on_cpu(const delta_patch *delta, copy_pool *pool);
+void delta_apply_on_cpu(const delta_application *delta, copy_pool *pool);
 
 /* As copy_load_on_cuda and copy_on_cuda. The runs or targets may be changed once they return. */
 int delta_load_on_cuda(void);
 int delta_find_on_cuda(const delta_search *search, void *stream);
-int delta_apply_on_cuda(const delta_patch *delta, void *stream);
+int delta_apply_on_cuda(const delta_application *delta, void *stream);
 
 #ifdef __cplusplus
 }

@@ -42,11 +42,11 @@ typedef struct delta_target {
 } delta_target;
 
 /* No two targets may share an address. The changes are trusted: positions lie within their tile. */
-typedef struct delta_patch {
+typedef struct delta_application {
     const delta_target *targets; /* on the host */
     size_t target_count;
     delta_changes changes;
-} delta_patch;
+} delta_application;
 
 COPY_INLINE uint64_t delta_run_tiles(const delta_run *run) {
     return (run->bytes + DELTA_TILE_BYTES - 1) / DELTA_TILE_BYTES;

@@ -2,9 +2,10 @@
 # Runs the C tests of the threaded parts under ThreadSanitizer, built with no toolkit.
 source "$(dirname "$0")/common.sh"
 
-programs=(atomic_faults atomic_replicas atomic_staging
-    common_collective_group common_control_connector kernels_copy_edges producer_rank_group
-    transfer_faults transfer_nccl transfer_late_joiners transfer_snapshots transfer_ways)
+programs=(end_to_end_atomic_faults end_to_end_atomic_replicas end_to_end_atomic_staging
+    common_collective_group common_control_connector kernels_copy_edges producer_ranks_rank_group
+    end_to_end_faults_peers end_to_end_updates_nccl end_to_end_updates_late_joiners
+    end_to_end_updates_snapshots end_to_end_updates_ways)
 
 CMAKE_FLAGS+=" -DWEIGHTSYNC_CUDA=OFF -DWEIGHTSYNC_SANITIZE=thread -DCMAKE_C_FLAGS_RELEASE=-O1"
 scripts/build.sh "${programs[@]}"

@@ -26,9 +26,9 @@ foreach(source ${programs})
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endforeach()
 
-target_link_options(transfer_allocations PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
-target_link_options(transfer_many_tensors PRIVATE LINKER:--wrap=message_encode)
-target_link_options(transfer_linear_work PRIVATE LINKER:--wrap=manifest_find,--wrap=region_contains)
+target_link_options(end_to_end_faults_allocations PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
+target_link_options(end_to_end_updates_many_tensors PRIVATE LINKER:--wrap=message_encode)
+target_link_options(end_to_end_updates_linear_work PRIVATE LINKER:--wrap=manifest_find,--wrap=region_contains)
 target_link_options(common_tensor_name_filter PRIVATE LINKER:--wrap=fnmatch)
 
 add_subdirectory(fuzz)

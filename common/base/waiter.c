@@ -2,7 +2,7 @@
 
 void waiter_init(waiter *self, wsync_observer observer, void *context) {
     atomic_init(&self->cancelled, false);
-    self->heeded = NULL;
+    self->cancel_flag = NULL;
     self->observer = observer;
     self->context = context;
     self->observed_at = clock_now();
@@ -10,7 +10,7 @@ void waiter_init(waiter *self, wsync_observer observer, void *context) {
 }
 
 wsync_status waiter_check(waiter *self, int64_t now, wsync_error *error) {
-    atomic_bool *flag = self->heeded != NULL ? self->heeded : &self->cancelled;
+    atomic_bool *flag = self->cancel_flag != NULL ? self->cancel_flag : &self->cancelled;
     bool stop = atomic_load(flag) && atomic_exchange(flag, false);
     if (!stop && self->observer && now - self->observed_at >= WAITER_INTERVAL) {
         self->observed_at = now;

@@ -11,8 +11,8 @@
 #define WAITER_INTERVAL (50 * MILLISECOND)
 
 typedef struct waiter {
-    atomic_bool cancelled; /* set from any thread or a signal handler */
-    atomic_bool *heeded;   /* if not NULL, this flag is used in place of `cancelled` */
+    atomic_bool cancelled;    /* set from any thread or a signal handler */
+    atomic_bool *cancel_flag; /* if not NULL, this flag is used in place of `cancelled` */
     wsync_observer observer;
     void *context;
     int64_t observed_at;

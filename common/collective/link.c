@@ -148,7 +148,7 @@ wsync_status link_open(group_link *self, const settings *given, group_tuning tun
     if (!opened) {
         TRY(open_channel(self, &opened, error));
     }
-    if (tuning.patient) {
+    if (tuning.waits_while_working) {
         link_deadline_enable(&self->deadline, &self->protocol);
         /* link_deadline_check now ends the waits, in place of a fixed timeout. */
         self->rendezvous.values.timeout = LONGEST_DURATION;

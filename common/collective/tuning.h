@@ -18,7 +18,8 @@ typedef struct group_tuning {
     group_algorithm algorithm;
     bool apart;      /* share no memory, like ranks on different hosts */
     bool standalone; /* torchrun's variables play no part */
-    bool patient;    /* waits last while the other ranks are at work; see link_deadline.h */
+    bool
+        waits_while_working; /* waits last while the other ranks are at work; see link_deadline.h */
     /* Optional, for a rank 0 that must know its port before the group forms: a channel from
      * channel_listen with the scope "group". It is taken over, even on failure. */
     struct channel *listener;

@@ -92,8 +92,8 @@ wsync_status channel_connect(const settings *values, const char *scope, channel 
     return open_channel(values, scope, false, self, error);
 }
 
-wsync_status channel_dial(channel *self, const settings *values, const char *endpoint,
-                          channel_peer *socket, wsync_error *error) {
+wsync_status channel_add_socket(channel *self, const settings *values, const char *endpoint,
+                                channel_peer *socket, wsync_error *error) {
     channel_address address;
     TRY(channel_address_parse(endpoint, "sync", &address, error));
     settings own = *values;
@@ -105,7 +105,7 @@ wsync_status channel_dial(channel *self, const settings *values, const char *end
     return status;
 }
 
-void channel_hang_up(channel *self, channel_peer socket) {
+void channel_remove_socket(channel *self, channel_peer socket) {
     connector_remove(self->connector, socket);
 }
 
@@ -131,7 +131,7 @@ int channel_descriptor(const channel *self) {
 }
 
 static channel_result send_as_listener(channel *self, channel_peer peer, span message,
-                                       const channel_load *bulk) {
+                                       const channel_bulk *bulk) {
     return self->local ? local_listener_send(self->local, peer, message, bulk)
                        : tcp_listener_send(self->tcp, peer, message, bulk);
 }
@@ -148,8 +148,8 @@ channel_result channel_send(channel *self, channel_peer peer, span message) {
     return socket ? connector_socket_send(socket, message) : CHANNEL_UNREACHABLE;
 }
 
-channel_result channel_send_loaded(channel *self, channel_peer peer, span message,
-                                   channel_load load) {
+channel_result channel_send_bulk(channel *self, channel_peer peer, span message,
+                                 channel_bulk load) {
     return send_as_listener(self, peer, message, &load);
 }
 
@@ -175,16 +175,16 @@ bool channel_is_connected(channel *self, channel_peer socket) {
     return connector_socket_is_connected(connector_use(self->connector, socket));
 }
 
-int64_t channel_line_progress(channel *self, channel_peer socket, int64_t now) {
+int64_t channel_socket_progress(channel *self, channel_peer socket, int64_t now) {
     return connector_socket_progress(connector_use(self->connector, socket), now);
 }
 
-wsync_status channel_check_line(channel *self, channel_peer socket, wsync_error *error) {
+wsync_status channel_check_socket(channel *self, channel_peer socket, wsync_error *error) {
     return connector_socket_check(connector_use(self->connector, socket), error);
 }
 
 wsync_status channel_check(channel *self, wsync_error *error) {
-    return self->connector ? channel_check_line(self, 0, error) : WSYNC_OK;
+    return self->connector ? channel_check_socket(self, 0, error) : WSYNC_OK;
 }
 
 channel_bulk_frame *channel_take_bulk_frame(channel *self) {

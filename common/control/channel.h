@@ -24,17 +24,17 @@ WSYNC_MUST_USE wsync_status channel_connect(const settings *values, const char *
 /* On a connector of the scope "sync": opens another socket, which shares the first one's threads
  * and key. Pass the endpoint through channel_address_look_up first: with a host's name in it, one
  * of those threads would wait for the name server. */
-WSYNC_MUST_USE wsync_status channel_dial(channel *self, const settings *values,
-                                         const char *endpoint, channel_peer *socket,
-                                         wsync_error *error);
-void channel_hang_up(channel *self, channel_peer socket);
+WSYNC_MUST_USE wsync_status channel_add_socket(channel *self, const settings *values,
+                                               const char *endpoint, channel_peer *socket,
+                                               wsync_error *error);
+void channel_remove_socket(channel *self, channel_peer socket);
 /* Whether a socket's handshake is done. */
 bool channel_is_connected(channel *self, channel_peer socket);
 
 /* When part of an unfinished message last arrived on a connector's socket, or 0 if that is not
  * known. On a slow link that is the only sign of progress for a long time. It costs a system
  * call. */
-int64_t channel_line_progress(channel *self, channel_peer socket, int64_t now);
+int64_t channel_socket_progress(channel *self, channel_peer socket, int64_t now);
 
 /* Gives queued messages a moment to leave, and removes the listener's files. */
 void channel_close(channel *self);
@@ -47,8 +47,7 @@ const char *channel_endpoint(const channel *self);
  * is lost or reaches the next listener. What had arrived can still be received. */
 channel_result channel_send(channel *self, channel_peer peer, span message);
 /* The same from a listener, with bulk bytes behind the message. */
-channel_result channel_send_loaded(channel *self, channel_peer peer, span message,
-                                   channel_load load);
+channel_result channel_send_bulk(channel *self, channel_peer peer, span message, channel_bulk load);
 
 /* False if nothing is waiting. The message is valid until the next receive. */
 bool channel_receive(channel *self, channel_peer *peer, span *message);
@@ -67,12 +66,12 @@ void channel_bulk_frame_destroy(channel_bulk_frame *self);
 
 /* Becomes readable when there may be something to receive. It is edge-triggered, and any send may
  * clear it: poll it only after a receive that gave false, with no send since. The first
- * channel_dial changes which descriptor it is. */
+ * channel_add_socket changes which descriptor it is. */
 int channel_descriptor(const channel *self);
 
 /* On a connector: fails while waiting cannot help, as when the listener refuses our key. */
 WSYNC_MUST_USE wsync_status channel_check(channel *self, wsync_error *error);
-WSYNC_MUST_USE wsync_status channel_check_line(channel *self, channel_peer socket,
-                                               wsync_error *error);
+WSYNC_MUST_USE wsync_status channel_check_socket(channel *self, channel_peer socket,
+                                                 wsync_error *error);
 
 #endif

@@ -30,11 +30,11 @@ typedef enum channel_result {
 
 /* Bulk bytes to send as a message's second frame, without copying them. They are read until
  * `release` is called, exactly once and on any thread, which also happens if the send fails. */
-typedef struct channel_load {
+typedef struct channel_bulk {
     char *data;
     size_t size;
     void (*release)(void *data, void *context);
     void *context;
-} channel_load;
+} channel_bulk;
 
 #endif

@@ -256,7 +256,7 @@ void local_listener_close(local_listener *self) {
 
 /* A peer that has closed stays reachable until the thread has read its last message. */
 channel_result local_listener_send(local_listener *self, channel_peer peer, span message,
-                                   const channel_load *bulk) {
+                                   const channel_bulk *bulk) {
     pthread_mutex_lock(&self->lock);
     connection *to = find(self, peer);
     channel_result result = CHANNEL_UNREACHABLE;

@@ -19,7 +19,7 @@ void local_listener_close(local_listener *self);
 
 /* `bulk` is optional. */
 channel_result local_listener_send(local_listener *self, channel_peer peer, span message,
-                                   const channel_load *bulk);
+                                   const channel_bulk *bulk);
 bool local_listener_receive(local_listener *self, channel_peer *peer, span *message);
 bool local_listener_has_unread(local_listener *self);
 int local_listener_descriptor(const local_listener *self);

@@ -106,7 +106,7 @@ static bool make_frame(zmq_msg_t *frame, span bytes) {
 }
 
 channel_result tcp_listener_send(tcp_listener *self, channel_peer peer, span message,
-                                 const channel_load *bulk) {
+                                 const channel_bulk *bulk) {
     zmq_msg_t bulk_frame;
     if (bulk &&
         zmq_msg_init_data(&bulk_frame, bulk->data, bulk->size, bulk->release, bulk->context) != 0) {

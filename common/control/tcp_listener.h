@@ -20,7 +20,7 @@ void tcp_listener_close(tcp_listener *self);
 
 /* `bulk` is optional. */
 channel_result tcp_listener_send(tcp_listener *self, channel_peer peer, span message,
-                                 const channel_load *bulk);
+                                 const channel_bulk *bulk);
 bool tcp_listener_receive(tcp_listener *self, channel_peer *peer, span *message);
 bool tcp_listener_has_unread(tcp_listener *self);
 int tcp_listener_descriptor(const tcp_listener *self);

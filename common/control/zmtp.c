@@ -23,7 +23,7 @@ enum {
 
 typedef struct zmtp_unsent {
     struct zmtp_unsent *next;
-    channel_load bulk;
+    channel_bulk bulk;
     size_t written; /* of `head` and then of the bulk bytes */
     size_t head_bytes;
     char head[]; /* the message's frame, and the start of the bulk frame */
@@ -126,7 +126,7 @@ static char *start_frame(char *at, int flags, uint64_t size) {
     return at + LONG_HEAD_BYTES;
 }
 
-bool zmtp_writer_add(zmtp_writer *self, span message, const channel_load *bulk) {
+bool zmtp_writer_add(zmtp_writer *self, span message, const channel_bulk *bulk) {
     size_t head_bytes = LONG_HEAD_BYTES + message.size + (bulk != NULL ? LONG_HEAD_BYTES : 0);
     zmtp_unsent *added = malloc(sizeof *added + head_bytes);
     if (added == NULL) {

@@ -36,7 +36,7 @@ typedef struct zmtp_writer {
 
 /* Copies the message, and takes over the optional `bulk`. False, with neither done, if memory runs
  * out. */
-bool zmtp_writer_add(zmtp_writer *self, span message, const channel_load *bulk);
+bool zmtp_writer_add(zmtp_writer *self, span message, const channel_bulk *bulk);
 /* Writes until the socket is full or a bulk frame is out. If the peer has gone, it drops
  * everything. */
 void zmtp_writer_flush(zmtp_writer *self, int socket);

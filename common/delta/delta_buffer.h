@@ -2,7 +2,7 @@
 #ifndef COMMON_DELTA_DELTA_BUFFER_H
 #define COMMON_DELTA_DELTA_BUFFER_H
 
-#include "common/device/device.h"
+#include "common/memory/block.h"
 
 /* Starts zeroed. */
 typedef struct delta_buffer {
@@ -11,6 +11,7 @@ typedef struct delta_buffer {
     uint64_t bytes;
     delta_changes on_host;
     delta_changes on_gpu;
+    memory_block memory;
 } delta_buffer;
 
 /* Makes room for so many counts and bytes. `gpu` may be WSYNC_CPU. No work may still use it. */

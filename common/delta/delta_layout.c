@@ -12,7 +12,7 @@ static wsync_status add_run(void *context, uint32_t index, byte_range chunk, wsy
     delta_layout *self = job->layout;
     const manifest_entry *entry = &job->payload->entries[index];
     byte_range part = byte_range_overlap(chunk, payload_range_of(entry));
-    if (entry->holder != index || part.begin == part.end) {
+    if (entry->original != index || part.begin == part.end) {
         return WSYNC_OK;
     }
     if (!array_reserve(&self->runs, &self->run_capacity, self->count + 1, sizeof(delta_run)) ||

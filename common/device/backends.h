@@ -87,7 +87,7 @@ typedef struct gpu_backend {
     /* Both queue their work. */
     wsync_status (*find_changes)(wsync_device device, const delta_search *search,
                                  wsync_stream stream, wsync_error *error);
-    wsync_status (*apply_changes)(wsync_device device, const delta_patch *delta,
+    wsync_status (*apply_changes)(wsync_device device, const delta_application *delta,
                                   wsync_stream stream, wsync_error *error);
 } gpu_backend;
 

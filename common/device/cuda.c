@@ -316,7 +316,7 @@ static wsync_status gpu_find_changes(wsync_device device, const delta_search *se
                 error);
 }
 
-static wsync_status gpu_apply_changes(wsync_device device, const delta_patch *delta,
+static wsync_status gpu_apply_changes(wsync_device device, const delta_application *delta,
                                       wsync_stream stream, wsync_error *error) {
     RETURN_CALL(device, "apply changes", (cudaError_t)delta_apply_on_cuda(delta, stream), error);
 }

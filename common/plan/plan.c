@@ -247,13 +247,13 @@ wsync_status plan_visit(const manifest *tensors, size_t *cursor, byte_range rang
                         plan_visitor visit, void *context, wsync_error *error) {
     for (; *cursor < tensors->count; ++*cursor) {
         const manifest_entry *entry = &tensors->entries[*cursor];
-        if (entry->holder != *cursor || entry->bytes == 0) {
+        if (entry->original != *cursor || entry->bytes == 0) {
             continue;
         }
         if (entry->offset >= range.end) {
             break;
         }
-        for (uint32_t name = entry->holder; name != NO_TENSOR;
+        for (uint32_t name = entry->original; name != NO_TENSOR;
              name = tensors->entries[name].next_tied) {
             TRY(visit(context, name, range, error));
         }

@@ -112,8 +112,8 @@ static void *run_thread(void *context) {
     event_loop *self = context;
     event_loop_lock(self);
     while (!self->stopping) {
-        if (self->hooks.tidy != NULL) {
-            self->hooks.tidy(self->hooks.context);
+        if (self->hooks.unmap_stale != NULL) {
+            self->hooks.unmap_stale(self->hooks.context);
         }
         uint64_t received = self->received;
         event_loop_deliver(self);
@@ -125,7 +125,7 @@ static void *run_thread(void *context) {
         int64_t longest = self->thread_is_parked ? LONGEST_PARKED_SLEEP
                           : attended             ? CALLER_PRESENCE
                                                  : WAITER_INTERVAL;
-        /* What has just come must be seen by `tidy`. */
+        /* What has just come must be seen by `unmap_stale`. */
         longest = self->received != received ? 0 : SMALLER(longest, self->next_tick - now);
         int descriptor = attended ? -1 : channel_descriptor(self->channel);
         pthread_mutex_unlock(&self->lock);
@@ -225,14 +225,14 @@ static channel_result send_message(void *context, channel_peer to, const message
                                                                                   : result;
 }
 
-channel_result event_loop_send_loaded(event_loop *self, channel_peer to, const message *sent,
-                                      channel_load load) {
+channel_result event_loop_send_bulk(event_loop *self, channel_peer to, const message *sent,
+                                    channel_bulk load) {
     if (message_encode(sent, &self->encoded, NULL) != WSYNC_OK) {
         load.release(load.data, load.context);
         return CHANNEL_FULL;
     }
     self->has_sent = true;
-    return channel_send_loaded(self->channel, to, blob_span(&self->encoded), load);
+    return channel_send_bulk(self->channel, to, blob_span(&self->encoded), load);
 }
 
 outbox event_loop_outbox(event_loop *self) {

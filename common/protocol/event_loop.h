@@ -18,7 +18,7 @@ typedef struct event_loop_hooks {
     /* Gives the time at which it must next be called. */
     int64_t (*tick)(void *context, int64_t now);
     /* Optional, and only on the progress thread. It may unlock while it does slow work. */
-    void (*tidy)(void *context);
+    void (*unmap_stale)(void *context);
     void *context;
     /* For a protocol with messages of its own: called in place of `receive`. */
     void (*receive_bytes)(void *context, channel_peer from, span bytes);
@@ -72,8 +72,8 @@ outbox event_loop_outbox(event_loop *self);
 bool event_loop_encode_body(event_loop *self, const codec_schema *schema, const void *record,
                             span *body);
 channel_result event_loop_send_bytes(event_loop *self, channel_peer to, span bytes);
-channel_result event_loop_send_loaded(event_loop *self, channel_peer to, const message *sent,
-                                      channel_load load);
+channel_result event_loop_send_bulk(event_loop *self, channel_peer to, const message *sent,
+                                    channel_bulk load);
 
 void event_loop_lock(event_loop *self);
 /* If anything was sent under the lock, it first delivers what has arrived, and so may run the state

@@ -60,8 +60,8 @@ static const codec_field message_fields[] = {
     CODEC_FIELD(message, ranks, CODEC_UINT),          CODEC_FIELD(message, endpoint, CODEC_TEXT),
     CODEC_FIELD(message, body, CODEC_BYTES),          CODEC_FIELD(message, replica, CODEC_TEXT),
     CODEC_FIELD(message, host, CODEC_UINT),           CODEC_FIELD(message, cuts, CODEC_BOOL),
-    CODEC_FIELD(message, shard_map, CODEC_BOOL),      CODEC_FIELD(message, lead_epoch, CODEC_UINT),
-    CODEC_FIELD(message, lead_update, CODEC_UINT),    CODEC_FIELD(message, wants, CODEC_BYTES),
+    CODEC_FIELD(message, shard_map, CODEC_BOOL),      CODEC_FIELD(message, rank0_epoch, CODEC_UINT),
+    CODEC_FIELD(message, rank0_update, CODEC_UINT),   CODEC_FIELD(message, wants, CODEC_BYTES),
     CODEC_FIELD(message, peer_info, CODEC_BYTES),     CODEC_FIELD(message, sources, CODEC_BYTES),
     CODEC_FIELD(message, unsent, CODEC_BOOL),         CODEC_FIELD(message, state, CODEC_UINT),
     CODEC_FIELD(message, held_epoch, CODEC_UINT),     CODEC_FIELD(message, held_update, CODEC_UINT),
@@ -77,7 +77,7 @@ typedef struct wire_entry {
     span name;
     span dtype;
     codec_dims shape;
-    uint64_t tied; /* the holder's index + 1 */
+    uint64_t tied; /* the original's index + 1 */
 } wire_entry;
 
 static const codec_field entry_fields[] = {
@@ -113,7 +113,7 @@ wsync_status message_encode_entry(const manifest *tensors, size_t index, blob *o
     wire_entry sent = {.name = manifest_name_span(tensors, index),
                        .dtype = span_of_text(wsync_dtype_name(entry->dtype)),
                        .shape.count = entry->ndim,
-                       .tied = entry->holder == index ? 0 : entry->holder + 1};
+                       .tied = entry->original == index ? 0 : entry->original + 1};
     memcpy(sent.shape.values, manifest_shape(tensors, index),
            (size_t)entry->ndim * sizeof(int64_t));
     TRY(codec_encode(&entry_schema, &sent, out, error));
@@ -128,12 +128,12 @@ wsync_status message_decode_entries(manifest *tensors, span entries, wsync_error
     while (entries.size > 0) {
         wire_entry entry;
         TRY(codec_decode_next(&entry_schema, &entries, &entry, error));
-        uint32_t holder =
+        uint32_t original =
             entry.tied == 0 ? NO_TENSOR : (uint32_t)SMALLER(entry.tied - 1, WSYNC_MAX_TENSORS);
         span name = entry.name.size > 0 ? entry.name : span_of_text("");
         wsync_error cause = WSYNC_ERROR_INIT;
         wsync_status status = manifest_add(tensors, name, dtype_from_name(entry.dtype),
-                                           entry.shape.count, entry.shape.values, holder, &cause);
+                                           entry.shape.count, entry.shape.values, original, &cause);
         if (status != WSYNC_OK) {
             return error_set(error, status == WSYNC_ERR_INVALID ? WSYNC_ERR_PROTOCOL : status,
                              "cannot use the producer's manifest: %s", cause.message);

@@ -80,8 +80,8 @@ typedef struct message {
     uint64_t host;
     bool cuts;
     bool shard_map; /* `entries` is one */
-    uint64_t lead_epoch;
-    uint64_t lead_update;
+    uint64_t rank0_epoch;
+    uint64_t rank0_update;
 
     span transport;
     uint64_t generation;

@@ -22,10 +22,10 @@ typedef struct wire_region {
 } wire_region;
 
 /* That many classes and entries follow it. */
-typedef struct wire_catalog {
+typedef struct wire_name_list {
     uint64_t classes;
     uint64_t entries;
-} wire_catalog;
+} wire_name_list;
 
 typedef struct wire_class {
     span dtype;
@@ -35,7 +35,7 @@ typedef struct wire_class {
 typedef struct wire_entry {
     span name;
     uint64_t class_index;
-    uint64_t tied; /* the holder's index + 1 */
+    uint64_t tied; /* the original's index + 1 */
 } wire_entry;
 
 static const codec_field header_fields[] = {CODEC_FIELD(wire_header, ranks, CODEC_UINT)};
@@ -48,9 +48,9 @@ static const codec_field region_fields[] = {
     CODEC_FIELD(wire_region, offset, CODEC_DIMS),
     CODEC_FIELD(wire_region, shape, CODEC_DIMS),
 };
-static const codec_field catalog_fields[] = {
-    CODEC_FIELD(wire_catalog, classes, CODEC_UINT),
-    CODEC_FIELD(wire_catalog, entries, CODEC_UINT),
+static const codec_field name_list_fields[] = {
+    CODEC_FIELD(wire_name_list, classes, CODEC_UINT),
+    CODEC_FIELD(wire_name_list, entries, CODEC_UINT),
 };
 static const codec_field class_fields[] = {
     CODEC_FIELD(wire_class, dtype, CODEC_TEXT),
@@ -65,7 +65,7 @@ static const codec_field entry_fields[] = {
 static const codec_schema header_schema = {header_fields, COUNT_OF(header_fields)};
 static const codec_schema rank_schema = {rank_fields, COUNT_OF(rank_fields)};
 static const codec_schema region_schema = {region_fields, COUNT_OF(region_fields)};
-static const codec_schema catalog_schema = {catalog_fields, COUNT_OF(catalog_fields)};
+static const codec_schema name_list_schema = {name_list_fields, COUNT_OF(name_list_fields)};
 static const codec_schema class_schema = {class_fields, COUNT_OF(class_fields)};
 static const codec_schema entry_schema = {entry_fields, COUNT_OF(entry_fields)};
 
@@ -77,24 +77,25 @@ static codec_dims dims_of(int ndim, const int64_t *values) {
     return dims;
 }
 
-static wsync_status encode_holdings(const manifest *held, const classes *sorted, blob *catalog,
+static wsync_status encode_holdings(const manifest *held, const classes *sorted, blob *name_list,
                                     blob *regions, wsync_error *error) {
-    TRY(codec_encode(&catalog_schema, &(wire_catalog){sorted->count, held->count}, catalog, error));
+    TRY(codec_encode(&name_list_schema, &(wire_name_list){sorted->count, held->count}, name_list,
+                     error));
     for (size_t i = 0; i < sorted->count; i++) {
         uint32_t entry = sorted->first_entry[i];
         region part = manifest_region(held, entry);
         wire_class kind = {span_of_text(wsync_dtype_name(held->entries[entry].dtype)),
                            dims_of(part.ndim, manifest_whole_shape(held, entry))};
         wire_region place = {dims_of(part.ndim, part.offset), dims_of(part.ndim, part.shape)};
-        TRY(codec_encode(&class_schema, &kind, catalog, error));
+        TRY(codec_encode(&class_schema, &kind, name_list, error));
         TRY(codec_encode(&region_schema, &place, regions, error));
     }
     for (size_t i = 0; i < held->count; i++) {
         const manifest_entry *entry = &held->entries[i];
         wire_entry sent = {manifest_name_span(held, i), sorted->of_entry[i],
-                           entry->holder == i ? 0 : entry->holder + 1};
-        TRY(codec_encode(&entry_schema, &sent, catalog, error));
-        if (catalog->size + regions->size > SHARD_MAP_MAX_BYTES) {
+                           entry->original == i ? 0 : entry->original + 1};
+        TRY(codec_encode(&entry_schema, &sent, name_list, error));
+        if (name_list->size + regions->size > SHARD_MAP_MAX_BYTES) {
             return error_set(error, WSYNC_ERR_INVALID, "the names and shapes take more than %d MiB",
                              (int)(SHARD_MAP_MAX_BYTES >> 20));
         }
@@ -102,13 +103,14 @@ static wsync_status encode_holdings(const manifest *held, const classes *sorted,
     return WSYNC_OK;
 }
 
-wsync_status shard_map_encode_holdings(const manifest *held, blob *catalog, blob *regions,
+wsync_status shard_map_encode_holdings(const manifest *held, blob *name_list, blob *regions,
                                        wsync_error *error) {
-    catalog->size = 0;
+    name_list->size = 0;
     regions->size = 0;
     classes sorted;
     wsync_status status = classes_find(&sorted, held, error);
-    status = status == WSYNC_OK ? encode_holdings(held, &sorted, catalog, regions, error) : status;
+    status =
+        status == WSYNC_OK ? encode_holdings(held, &sorted, name_list, regions, error) : status;
     classes_destroy(&sorted);
     return status;
 }
@@ -117,11 +119,11 @@ wsync_status shard_map_encode_header(size_t rank_count, blob *out, wsync_error *
     return codec_encode(&header_schema, &(wire_header){rank_count}, out, error);
 }
 
-wsync_status shard_map_encode_rank(const shard_map_rank_info *card, uint32_t like, span regions,
+wsync_status shard_map_encode_rank(const shard_map_rank_info *info, uint32_t like, span regions,
                                    blob *out, wsync_error *error) {
-    wire_rank sent = {.endpoint = span_of_text(card->endpoint != NULL ? card->endpoint : ""),
-                      .host = card->host,
-                      .gpu = {(const char *)card->gpu, card->has_gpu ? sizeof(card->gpu) : 0},
+    wire_rank sent = {.endpoint = span_of_text(info->endpoint != NULL ? info->endpoint : ""),
+                      .host = info->host,
+                      .gpu = {(const char *)info->gpu, info->has_gpu ? sizeof(info->gpu) : 0},
                       .like = like == NO_RANK ? 0 : like + 1,
                       .regions = regions};
     return codec_encode(&rank_schema, &sent, out, error);
@@ -134,16 +136,16 @@ static uint32_t narrow(uint64_t index) {
     return (uint32_t)SMALLER(index, INT32_MAX);
 }
 
-static wsync_status decode_catalog(shard_map *self, span *rest, wsync_error *error) {
-    wire_catalog catalog;
-    TRY(codec_decode_next(&catalog_schema, rest, &catalog, error));
-    for (uint64_t i = 0; i < catalog.classes; i++) {
+static wsync_status decode_name_list(shard_map *self, span *rest, wsync_error *error) {
+    wire_name_list name_list;
+    TRY(codec_decode_next(&name_list_schema, rest, &name_list, error));
+    for (uint64_t i = 0; i < name_list.classes; i++) {
         wire_class kind;
         TRY(codec_decode_next(&class_schema, rest, &kind, error));
         TRY(shard_map_add_class(self, dtype_from_name(kind.dtype), kind.shape.count,
                                 kind.shape.values, error));
     }
-    for (uint64_t i = 0; i < catalog.entries; i++) {
+    for (uint64_t i = 0; i < name_list.entries; i++) {
         wire_entry entry;
         TRY(codec_decode_next(&entry_schema, rest, &entry, error));
         TRY(shard_map_add_entry(self, entry.name.size > 0 ? entry.name : span_of_text(""),
@@ -156,17 +158,17 @@ static wsync_status decode_catalog(shard_map *self, span *rest, wsync_error *err
 static wsync_status decode_rank(shard_map *self, span *rest, wsync_error *error) {
     wire_rank rank;
     TRY(codec_decode_next(&rank_schema, rest, &rank, error));
-    shard_map_rank_info card = {.host = rank.host, .has_gpu = rank.gpu.size > 0};
-    if (card.has_gpu && rank.gpu.size != sizeof(card.gpu)) {
+    shard_map_rank_info info = {.host = rank.host, .has_gpu = rank.gpu.size > 0};
+    if (info.has_gpu && rank.gpu.size != sizeof(info.gpu)) {
         return error_set(error, WSYNC_ERR_PROTOCOL, "a GPU's UUID has %zu bytes", rank.gpu.size);
     }
-    if (card.has_gpu) {
-        memcpy(card.gpu, rank.gpu.data, sizeof(card.gpu));
+    if (info.has_gpu) {
+        memcpy(info.gpu, rank.gpu.data, sizeof(info.gpu));
     }
-    TRY(shard_map_add_rank(self, card, rank.endpoint,
+    TRY(shard_map_add_rank(self, info, rank.endpoint,
                            rank.like == 0 ? NO_RANK : narrow(rank.like - 1), error));
     if (rank.like == 0) {
-        TRY(decode_catalog(self, rest, error));
+        TRY(decode_name_list(self, rest, error));
     }
     while (rank.regions.size > 0) {
         wire_region part;

@@ -187,7 +187,7 @@ wsync_status overlaps_find(overlaps *self, const view_list *list, wsync_error *e
         const wsync_view *view = &list->views[i];
         int64_t low = 0;
         int64_t high = 0;
-        if (described->entries[i].holder == i && described->entries[i].bytes > 0 &&
+        if (described->entries[i].original == i && described->entries[i].bytes > 0 &&
             view_extent(view, &low, &high)) {
             uintptr_t data = (uintptr_t)view->data;
             extents[count++] =

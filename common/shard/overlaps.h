@@ -9,7 +9,7 @@ typedef struct overlap {
     uint32_t second;
 } overlap;
 
-/* Starts zeroed. Of tied views, only the holder appears. */
+/* Starts zeroed. Of tied views, only the original appears. */
 typedef struct overlaps {
     /* For each view, whether it may share a byte with another; NULL if none does. The search is
      * limited to about linear time, and a view that it cannot prove separate in that time counts as

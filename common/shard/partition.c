@@ -33,8 +33,8 @@ static int order_of(int64_t a, int64_t b) {
 
 /* ---- Which tensors are divided alike ---- */
 
-static void list_mentions(partitions *self, const shard_map *map) {
-    uint32_t *first = self->first_mention;
+static void list_references(partitions *self, const shard_map *map) {
+    uint32_t *first = self->first_reference;
     for (size_t i = 0; i < map->entry_count; i++) {
         first[map->entries[i].tensor]++;
     }
@@ -43,19 +43,19 @@ static void list_mentions(partitions *self, const shard_map *map) {
     }
     for (size_t i = map->entry_count; i-- > 0;) {
         const shard_map_entry *entry = &map->entries[i];
-        uint32_t catalog = map->classes[entry->class_index].catalog;
-        self->mentions[--first[entry->tensor]] =
-            (mention){entry->class_index, (uint32_t)i - map->catalogs[catalog].first_entry};
+        uint32_t name_list = map->classes[entry->class_index].name_list;
+        self->references[--first[entry->tensor]] =
+            (reference){entry->class_index, (uint32_t)i - map->name_lists[name_list].first_entry};
     }
 }
 
 static int compare_classes(const partitions *self, uint32_t a, uint32_t b) {
-    const uint32_t *first = self->first_mention;
+    const uint32_t *first = self->first_reference;
     uint32_t count = first[a + 1] - first[a];
     int order = order_of(count, first[b + 1] - first[b]);
     for (uint32_t i = 0; order == 0 && i < count; i++) {
-        order = order_of(self->mentions[first[a] + i].class_index,
-                         self->mentions[first[b] + i].class_index);
+        order = order_of(self->references[first[a] + i].class_index,
+                         self->references[first[b] + i].class_index);
     }
     return order;
 }
@@ -71,22 +71,23 @@ static int compare_tensors(const void *left, const void *right, void *context) {
 
 static wsync_status list_regions(builder *self, uint32_t tensor, wsync_error *error) {
     const shard_map *map = self->map;
-    const uint32_t *first = &self->made->first_mention[tensor];
+    const uint32_t *first = &self->made->first_reference[tensor];
     self->region_count = 0;
     for (uint32_t i = 0; i < first[1] - first[0]; i++) {
-        uint32_t class_index = self->made->mentions[first[0] + i].class_index;
-        const shard_map_catalog *catalog = &map->catalogs[map->classes[class_index].catalog];
-        self->regions_seen += catalog->rank_count;
+        uint32_t class_index = self->made->references[first[0] + i].class_index;
+        const shard_map_name_list *name_list =
+            &map->name_lists[map->classes[class_index].name_list];
+        self->regions_seen += name_list->rank_count;
         if (self->regions_seen > SHARD_MAP_MAX_HOLDERS) {
             return error_set(error, WSYNC_ERR_INVALID,
                              "the different ways of dividing tensors have more than %d shards",
                              SHARD_MAP_MAX_HOLDERS);
         }
         if (!array_reserve(&self->regions, &self->region_capacity,
-                           self->region_count + catalog->rank_count, sizeof(rank_region))) {
+                           self->region_count + name_list->rank_count, sizeof(rank_region))) {
             return error_no_memory(error);
         }
-        for (uint32_t rank = catalog->first_rank; rank != NO_RANK; rank = map->ranks[rank].next) {
+        for (uint32_t rank = name_list->first_rank; rank != NO_RANK; rank = map->ranks[rank].next) {
             region part = shard_map_region(map, rank, class_index);
             if (region_elements(part) > 0) {
                 self->regions[self->region_count++] = (rank_region){part, {rank, i}};
@@ -126,7 +127,7 @@ static int compare_regions(const void *left, const void *right, void *context) {
         order = order != 0 ? order : order_of(a->part.shape[axis], b->part.shape[axis]);
     }
     order = order != 0 ? order : order_of(a->holder.rank, b->holder.rank);
-    return order != 0 ? order : order_of(a->holder.mention, b->holder.mention);
+    return order != 0 ? order : order_of(a->holder.reference, b->holder.reference);
 }
 
 /* The regions are sorted, so duplicates are neighbours, and become one cell with several
@@ -225,14 +226,14 @@ wsync_status partitions_build(partitions *self, const shard_map *map, wsync_erro
     partitions_destroy(self);
     size_t room = map->tensors.count + 1;
     self->of_tensor = calloc(room, sizeof(uint32_t));
-    self->first_mention = calloc(room, sizeof(uint32_t));
-    self->mentions = calloc(map->entry_count + 1, sizeof(mention));
+    self->first_reference = calloc(room, sizeof(uint32_t));
+    self->references = calloc(map->entry_count + 1, sizeof(reference));
     uint32_t *order = calloc(room, sizeof(*order));
-    if (!self->of_tensor || !self->first_mention || !self->mentions || !order) {
+    if (!self->of_tensor || !self->first_reference || !self->references || !order) {
         free(order);
         return error_no_memory(error);
     }
-    list_mentions(self, map);
+    list_references(self, map);
     wsync_status status = add_partitions(self, map, order, error);
     free(order);
     return status;
@@ -240,8 +241,8 @@ wsync_status partitions_build(partitions *self, const shard_map *map, wsync_erro
 
 void partitions_destroy(partitions *self) {
     free(self->of_tensor);
-    free(self->first_mention);
-    free(self->mentions);
+    free(self->first_reference);
+    free(self->references);
     free(self->all);
     free(self->cells);
     free(self->holders);

@@ -9,7 +9,7 @@
 
 typedef struct cell_holder {
     uint32_t rank;
-    uint32_t mention; /* which of the tensor's mentions the rank holds the cell as */
+    uint32_t reference; /* which of the tensor's references the rank holds the cell as */
 } cell_holder;
 
 typedef struct cell {
@@ -25,17 +25,17 @@ typedef struct partition {
     uint32_t cell_count;
 } partition;
 
-/* An entry of a catalog that names a tensor. */
-typedef struct mention {
+/* An entry of a name list that names a tensor. */
+typedef struct reference {
     uint32_t class_index; /* in the shard map */
-    uint32_t entry;       /* in the catalog, and so in its ranks' manifests */
-} mention;
+    uint32_t entry;       /* in the name list, and so in its ranks' manifests */
+} reference;
 
 /* Starts zeroed. It points into the shard map. */
 typedef struct partitions {
-    uint32_t *of_tensor;     /* in `all` */
-    uint32_t *first_mention; /* of each tensor, and then their count */
-    mention *mentions;
+    uint32_t *of_tensor;       /* in `all` */
+    uint32_t *first_reference; /* of each tensor, and then their count */
+    reference *references;
     partition *all;
     cell *cells;
     cell_holder *holders;

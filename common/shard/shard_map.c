@@ -50,27 +50,29 @@ wsync_status shard_map_add_rank(shard_map *self, shard_map_rank_info info, span 
         return error_set(error, WSYNC_ERR_INVALID, "the endpoint of rank %u is too long", rank);
     }
     size_t text = self->endpoints.size;
-    if (!array_reserve(&self->cards, &self->info_capacity, rank + 1, sizeof(shard_map_rank_info)) ||
+    if (!array_reserve(&self->rank_infos, &self->info_capacity, rank + 1,
+                       sizeof(shard_map_rank_info)) ||
         !array_reserve(&self->ranks, &self->rank_capacity, rank + 1, sizeof(shard_map_rank)) ||
-        !array_reserve(&self->catalogs, &self->catalog_capacity, self->catalog_count + 1,
-                       sizeof(shard_map_catalog)) ||
+        !array_reserve(&self->name_lists, &self->name_list_capacity, self->name_list_count + 1,
+                       sizeof(shard_map_name_list)) ||
         !blob_append(&self->endpoints, endpoint.data, endpoint.size) ||
         !blob_append(&self->endpoints, "", 1)) {
         return error_no_memory(error);
     }
-    uint32_t index = like != NO_RANK ? self->ranks[like].catalog : (uint32_t)self->catalog_count++;
-    shard_map_catalog *catalog = &self->catalogs[index];
+    uint32_t index =
+        like != NO_RANK ? self->ranks[like].name_list : (uint32_t)self->name_list_count++;
+    shard_map_name_list *name_list = &self->name_lists[index];
     if (like == NO_RANK) {
-        *catalog = (shard_map_catalog){.first_class = (uint32_t)self->class_count,
-                                       .first_entry = (uint32_t)self->entry_count,
-                                       .first_rank = rank};
+        *name_list = (shard_map_name_list){.first_class = (uint32_t)self->class_count,
+                                           .first_entry = (uint32_t)self->entry_count,
+                                           .first_rank = rank};
     } else {
-        self->ranks[catalog->last_rank].next = rank;
+        self->ranks[name_list->last_rank].next = rank;
     }
-    catalog->last_rank = rank;
-    catalog->rank_count++;
-    self->cards[rank] = info;
-    self->ranks[rank] = (shard_map_rank){.catalog = index, .next = NO_RANK, .endpoint = text};
+    name_list->last_rank = rank;
+    name_list->rank_count++;
+    self->rank_infos[rank] = info;
+    self->ranks[rank] = (shard_map_rank){.name_list = index, .next = NO_RANK, .endpoint = text};
     self->rank_count++;
     return WSYNC_OK;
 }
@@ -82,17 +84,17 @@ wsync_status shard_map_add_class(shard_map *self, wsync_dtype dtype, int ndim, c
     if (self->class_count >= SHARD_MAP_MAX_REGIONS) {
         return error_set(error, WSYNC_ERR_INVALID, "more than %d classes", SHARD_MAP_MAX_REGIONS);
     }
-    uint32_t index = (uint32_t)self->catalog_count - 1;
-    shard_map_catalog *catalog = &self->catalogs[index];
-    shard_map_class added = {dtype, ndim, index, self->dim_count, catalog->region_dims};
+    uint32_t index = (uint32_t)self->name_list_count - 1;
+    shard_map_name_list *name_list = &self->name_lists[index];
+    shard_map_class added = {dtype, ndim, index, self->dim_count, name_list->region_dims};
     if (!array_reserve(&self->classes, &self->class_capacity, self->class_count + 1,
                        sizeof(added)) ||
         !add_dims(self, ndim, shape)) {
         return error_no_memory(error);
     }
     self->classes[self->class_count++] = added;
-    catalog->class_count++;
-    catalog->region_dims += 2 * (size_t)ndim;
+    name_list->class_count++;
+    name_list->region_dims += 2 * (size_t)ndim;
     return WSYNC_OK;
 }
 
@@ -109,31 +111,31 @@ static wsync_status check_agreement(const shard_map *self, uint32_t tensor, cons
     }
     return error_set(
         error, WSYNC_ERR_MISMATCH, "producer rank %u has %.300s as %s, but rank %zu has it as %s",
-        self->catalogs[self->classes[first->class_index].catalog].first_rank, known.name,
+        self->name_lists[self->classes[first->class_index].name_list].first_rank, known.name,
         view_describe(&known).text, self->rank_count - 1, view_describe(whole).text);
 }
 
-static bool may_tie(const shard_map *self, const shard_map_catalog *catalog, uint32_t class_index,
-                    uint32_t holder) {
-    if (holder >= catalog->entry_count) {
+static bool may_tie(const shard_map *self, const shard_map_name_list *name_list,
+                    uint32_t class_index, uint32_t original) {
+    if (original >= name_list->entry_count) {
         return false;
     }
-    const shard_map_entry *earlier = &self->entries[catalog->first_entry + holder];
-    return earlier->holder == NO_TENSOR && earlier->class_index == class_index;
+    const shard_map_entry *earlier = &self->entries[name_list->first_entry + original];
+    return earlier->original == NO_TENSOR && earlier->class_index == class_index;
 }
 
-wsync_status shard_map_add_entry(shard_map *self, span name, uint32_t class_index, uint32_t holder,
-                                 wsync_error *error) {
-    shard_map_catalog *catalog = &self->catalogs[self->catalog_count - 1];
-    if (self->entry_count >= SHARD_MAP_MAX_ENTRIES || catalog->entry_count >= WSYNC_MAX_TENSORS) {
+wsync_status shard_map_add_entry(shard_map *self, span name, uint32_t class_index,
+                                 uint32_t original, wsync_error *error) {
+    shard_map_name_list *name_list = &self->name_lists[self->name_list_count - 1];
+    if (self->entry_count >= SHARD_MAP_MAX_ENTRIES || name_list->entry_count >= WSYNC_MAX_TENSORS) {
         return error_set(error, WSYNC_ERR_INVALID,
-                         "more than %d entries in one catalog, or %d in all", WSYNC_MAX_TENSORS,
+                         "more than %d entries in one name list, or %d in all", WSYNC_MAX_TENSORS,
                          SHARD_MAP_MAX_ENTRIES);
     }
     shard_map_entry added = {manifest_find(&self->tensors, name),
-                             catalog->first_class + class_index, holder};
-    if (class_index >= catalog->class_count ||
-        (holder != NO_TENSOR && !may_tie(self, catalog, added.class_index, holder))) {
+                             name_list->first_class + class_index, original};
+    if (class_index >= name_list->class_count ||
+        (original != NO_TENSOR && !may_tie(self, name_list, added.class_index, original))) {
         return error_set(error, WSYNC_ERR_INVALID,
                          "%.*s has no class, or is tied to a tensor that differs",
                          (int)SMALLER(name.size, 300), name.data);
@@ -150,18 +152,18 @@ wsync_status shard_map_add_entry(shard_map *self, span name, uint32_t class_inde
         return error_no_memory(error);
     }
     self->entries[self->entry_count++] = added;
-    catalog->entry_count++;
+    name_list->entry_count++;
     return WSYNC_OK;
 }
 
 wsync_status shard_map_add_region(shard_map *self, region part, wsync_error *error) {
     shard_map_rank *rank = &self->ranks[self->rank_count - 1];
-    const shard_map_catalog *catalog = &self->catalogs[rank->catalog];
-    size_t class_index = catalog->first_class + rank->region_count;
+    const shard_map_name_list *name_list = &self->name_lists[rank->name_list];
+    size_t class_index = name_list->first_class + rank->region_count;
     if (self->region_count >= SHARD_MAP_MAX_REGIONS) {
         return error_set(error, WSYNC_ERR_INVALID, "more than %d regions", SHARD_MAP_MAX_REGIONS);
     }
-    if (rank->region_count >= catalog->class_count ||
+    if (rank->region_count >= name_list->class_count ||
         part.ndim != self->classes[class_index].ndim) {
         return error_set(error, WSYNC_ERR_INVALID, "a region of rank %zu fits no class",
                          self->rank_count - 1);
@@ -182,8 +184,8 @@ wsync_status shard_map_add_region(shard_map *self, region part, wsync_error *err
 /* Notes the classes of which some rank holds an element. */
 static void find_filled(const shard_map *self, bool *is_filled) {
     for (size_t rank = 0; rank < self->rank_count; rank++) {
-        const shard_map_catalog *catalog = &self->catalogs[self->ranks[rank].catalog];
-        for (size_t i = catalog->first_class; i < catalog->first_class + catalog->class_count;
+        const shard_map_name_list *name_list = &self->name_lists[self->ranks[rank].name_list];
+        for (size_t i = name_list->first_class; i < name_list->first_class + name_list->class_count;
              i++) {
             is_filled[i] = is_filled[i] || region_elements(shard_map_region(self, rank, i)) > 0;
         }
@@ -192,12 +194,12 @@ static void find_filled(const shard_map *self, bool *is_filled) {
 
 /* Whether a tied tensor covers as much as its original. Its cells are all among the original's, so
  * it is enough to compare their counts. */
-static bool covers_original(const partitions *divided, uint32_t tensor, uint32_t holder) {
+static bool covers_original(const partitions *divided, uint32_t tensor, uint32_t original) {
     return divided->all[divided->of_tensor[tensor]].cell_count ==
-           divided->all[divided->of_tensor[holder]].cell_count;
+           divided->all[divided->of_tensor[original]].cell_count;
 }
 
-/* Sets originals[tensor] to the earlier tensor that it is tied to in every catalog, or else to
+/* Sets originals[tensor] to the earlier tensor that it is tied to in every name list, or else to
  * itself. Empty shards are ignored, since they have no address that could show a tie. */
 static bool find_ties(const shard_map *self, const bool *is_filled, uint32_t *originals) {
     for (size_t tensor = 0; tensor < self->tensors.count; tensor++) {
@@ -205,12 +207,13 @@ static bool find_ties(const shard_map *self, const bool *is_filled, uint32_t *or
     }
     for (size_t i = 0; i < self->entry_count; i++) {
         const shard_map_entry *entry = &self->entries[i];
-        size_t first = self->catalogs[self->classes[entry->class_index].catalog].first_entry;
-        uint32_t holder = entry->holder == NO_TENSOR ? entry->tensor
-                                                     : self->entries[first + entry->holder].tensor;
+        size_t first = self->name_lists[self->classes[entry->class_index].name_list].first_entry;
+        uint32_t original = entry->original == NO_TENSOR
+                                ? entry->tensor
+                                : self->entries[first + entry->original].tensor;
         uint32_t *agreed = &originals[entry->tensor];
         if (is_filled[entry->class_index]) {
-            *agreed = *agreed == NO_TENSOR || *agreed == holder ? holder : entry->tensor;
+            *agreed = *agreed == NO_TENSOR || *agreed == original ? original : entry->tensor;
         }
     }
     bool has_ties = false;
@@ -224,7 +227,7 @@ static bool find_ties(const shard_map *self, const bool *is_filled, uint32_t *or
     return has_ties;
 }
 
-/* Ties are certain only once the last catalog is known, and a tie moves all later tensors in the
+/* Ties are certain only once the last name list is known, and a tie moves all later tensors in the
  * payload. So if there are any, the manifest is built again. */
 static wsync_status tie_tensors(shard_map *self, wsync_error *error) {
     uint32_t *originals = calloc(self->tensors.count + 1, sizeof(*originals));
@@ -254,12 +257,12 @@ static wsync_status tie_tensors(shard_map *self, wsync_error *error) {
 wsync_status shard_map_finish(shard_map *self, wsync_error *error) {
     uint64_t shards = 0;
     for (size_t rank = 0; rank < self->rank_count; rank++) {
-        const shard_map_catalog *catalog = &self->catalogs[self->ranks[rank].catalog];
-        if (self->ranks[rank].region_count != catalog->class_count) {
+        const shard_map_name_list *name_list = &self->name_lists[self->ranks[rank].name_list];
+        if (self->ranks[rank].region_count != name_list->class_count) {
             return error_set(error, WSYNC_ERR_INVALID, "rank %zu lacks a region", rank);
         }
-        self->cards[rank].endpoint = self->endpoints.data + self->ranks[rank].endpoint;
-        shards += catalog->entry_count;
+        self->rank_infos[rank].endpoint = self->endpoints.data + self->ranks[rank].endpoint;
+        shards += name_list->entry_count;
     }
     if (shards > SHARD_MAP_MAX_SHARDS) {
         return error_set(error, WSYNC_ERR_INVALID, "the ranks hold more than %d shards in all",
@@ -284,9 +287,9 @@ static wsync_status add_manifest(shard_map *self, const manifest *held, const cl
                                 manifest_whole_shape(held, sorted->first_entry[i]), error));
     }
     for (size_t i = 0; i < held->count; i++) {
-        uint32_t holder = held->entries[i].holder;
+        uint32_t original = held->entries[i].original;
         TRY(shard_map_add_entry(self, manifest_name_span(held, i), sorted->of_entry[i],
-                                holder != i ? holder : NO_TENSOR, error));
+                                original != i ? original : NO_TENSOR, error));
     }
     for (size_t i = 0; i < sorted->count; i++) {
         TRY(shard_map_add_region(self, manifest_region(held, sorted->first_entry[i]), error));
@@ -315,13 +318,13 @@ wsync_status shard_map_holdings(const shard_map *self, size_t rank, manifest *he
         return error_set(error, WSYNC_ERR_INVALID, "the producer has %zu ranks, and no rank %zu",
                          self->rank_count, rank);
     }
-    const shard_map_catalog *catalog = &self->catalogs[self->ranks[rank].catalog];
-    for (size_t i = 0; i < catalog->entry_count; i++) {
-        const shard_map_entry *entry = &self->entries[catalog->first_entry + i];
+    const shard_map_name_list *name_list = &self->name_lists[self->ranks[rank].name_list];
+    for (size_t i = 0; i < name_list->entry_count; i++) {
+        const shard_map_entry *entry = &self->entries[name_list->first_entry + i];
         wsync_view shard =
             shard_view(self, entry->class_index, shard_map_region(self, rank, entry->class_index));
         TRY(manifest_add_view(held, manifest_name_span(&self->tensors, entry->tensor), &shard,
-                              entry->holder, error));
+                              entry->original, error));
     }
     return WSYNC_OK;
 }
@@ -329,7 +332,7 @@ wsync_status shard_map_holdings(const shard_map *self, size_t rank, manifest *he
 void shard_map_endpoint(const shard_map *self, size_t rank, const char *first,
                         char endpoint[SETTINGS_TEXT_BYTES]) {
     static const char anywhere[] = "tcp://*:";
-    const char *own = rank == 0 ? first : self->cards[rank].endpoint;
+    const char *own = rank == 0 ? first : self->rank_infos[rank].endpoint;
     const char *colon = strrchr(first, ':');
     if (colon != NULL && strncmp(own, anywhere, strlen(anywhere)) == 0) {
         (void)snprintf(endpoint, SETTINGS_TEXT_BYTES, "%.*s:%s", (int)(colon - first), first,
@@ -343,7 +346,7 @@ void shard_map_clear(shard_map *self) {
     manifest_clear(&self->tensors);
     self->endpoints.size = 0;
     self->rank_count = 0;
-    self->catalog_count = 0;
+    self->name_list_count = 0;
     self->class_count = 0;
     self->entry_count = 0;
     self->dim_count = 0;
@@ -353,9 +356,9 @@ void shard_map_clear(shard_map *self) {
 void shard_map_destroy(shard_map *self) {
     manifest_destroy(&self->tensors);
     blob_destroy(&self->endpoints);
-    free(self->cards);
+    free(self->rank_infos);
     free(self->ranks);
-    free(self->catalogs);
+    free(self->name_lists);
     free(self->classes);
     free(self->entries);
     free(self->dims);

@@ -23,13 +23,13 @@ void shard_map_clear(shard_map *self);
 void shard_map_destroy(shard_map *self);
 
 /* Building, for decoders; the arguments may come from a peer. Each rank is followed by the classes
- * and entries of its catalog, unless it is `like` an earlier rank, and then by its regions. */
+ * and entries of its name list, unless it is `like` an earlier rank, and then by its regions. */
 WSYNC_MUST_USE wsync_status shard_map_add_rank(shard_map *self, shard_map_rank_info info,
                                                span endpoint, uint32_t like, wsync_error *error);
 WSYNC_MUST_USE wsync_status shard_map_add_class(shard_map *self, wsync_dtype dtype, int ndim,
                                                 const int64_t *shape, wsync_error *error);
 WSYNC_MUST_USE wsync_status shard_map_add_entry(shard_map *self, span name, uint32_t class_index,
-                                                uint32_t holder, wsync_error *error);
+                                                uint32_t original, wsync_error *error);
 WSYNC_MUST_USE wsync_status shard_map_add_region(shard_map *self, region part, wsync_error *error);
 /* Regions that overlap without being identical are WSYNC_ERR_MISMATCH. */
 WSYNC_MUST_USE wsync_status shard_map_finish(shard_map *self, wsync_error *error);

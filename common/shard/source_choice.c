@@ -124,7 +124,7 @@ static wsync_status source_want(search *self, const want *wanted, uint32_t index
     const manifest *tensors = &self->map->tensors;
     const partitions *divided = self->map->partitions;
     TRY(check_want(tensors, wanted, error));
-    const mention *mentions = divided->mentions + divided->first_mention[wanted->tensor];
+    const reference *references = divided->references + divided->first_reference[wanted->tensor];
     const cell *first = NULL;
     const cell *end = NULL;
     partitions_search(divided, wanted->tensor, wanted->part, &first, &end);
@@ -143,7 +143,7 @@ static wsync_status source_want(search *self, const want *wanted, uint32_t index
         }
         const cell_holder *holder = choose_holder(self, next);
         TRY(piece_list_add(&self->made->lists[holder->rank], tensors, wanted->tensor, piece,
-                           mentions[holder->mention].entry, index, error));
+                           references[holder->reference].entry, index, error));
         missing -= elements;
     }
     return missing == 0 ? WSYNC_OK : refuse_gap(self->map, wanted, first, end, error);

@@ -63,11 +63,11 @@ static bool is_same_part(const manifest *self, size_t index, const wsync_view *v
 
 /* Fills in all but the entry's name, and makes room for it. */
 static wsync_status place(manifest *self, manifest_entry *entry, const wsync_view *view,
-                          uint32_t holder, wsync_error *error) {
+                          uint32_t original, wsync_error *error) {
     *entry = (manifest_entry){.shape = self->dim_count,
                               .ndim = view->ndim,
                               .dtype = view->dtype,
-                              .holder = holder,
+                              .original = original,
                               .next_tied = NO_TENSOR,
                               .next_part = NO_TENSOR};
     TRY(view_check_shape(view->dtype, view->ndim, view->shape, &entry->bytes, error));
@@ -77,17 +77,17 @@ static wsync_status place(manifest *self, manifest_entry *entry, const wsync_vie
                        self->dim_count + 3 * (size_t)view->ndim + 1, sizeof(*self->dims))) {
         return error_no_memory(error);
     }
-    if (holder != NO_TENSOR) {
-        if (holder >= self->count || self->entries[holder].holder != holder ||
-            !is_same_part(self, holder, view)) {
+    if (original != NO_TENSOR) {
+        if (original >= self->count || self->entries[original].original != original ||
+            !is_same_part(self, original, view)) {
             return error_set(error, WSYNC_ERR_INVALID, "it is tied to a tensor that differs");
         }
-        entry->offset = self->entries[holder].offset;
+        entry->offset = self->entries[original].offset;
         return WSYNC_OK;
     }
     /* 16 bytes lets the kernels use their widest accesses; 256 starts on a GPU's cache line. */
     uint64_t alignment = entry->bytes >= 4096 ? 256 : entry->bytes > 0 ? 16 : 1;
-    entry->holder = (uint32_t)self->count;
+    entry->original = (uint32_t)self->count;
     entry->offset = round_up(self->payload_bytes, alignment);
     if (entry->offset + entry->bytes > MAX_PAYLOAD_BYTES) {
         return error_set(error, WSYNC_ERR_INVALID, "the tensors take more than 2^60 bytes");
@@ -102,9 +102,9 @@ static void append(manifest *self, manifest_entry entry, const wsync_view *view)
             self->dims[self->dim_count++] = dims[i][axis];
         }
     }
-    if (entry.holder != self->count) {
-        entry.next_tied = self->entries[entry.holder].next_tied;
-        self->entries[entry.holder].next_tied = (uint32_t)self->count;
+    if (entry.original != self->count) {
+        entry.next_tied = self->entries[entry.original].next_tied;
+        self->entries[entry.original].next_tied = (uint32_t)self->count;
     } else {
         self->bytes += entry.bytes;
         self->payload_bytes = entry.offset + entry.bytes;
@@ -128,12 +128,12 @@ static wsync_status check_repeat(const manifest *self, uint32_t first, const wsy
     return WSYNC_OK;
 }
 
-wsync_status manifest_add_view(manifest *self, span name, const wsync_view *view, uint32_t holder,
+wsync_status manifest_add_view(manifest *self, span name, const wsync_view *view, uint32_t original,
                                wsync_error *error) {
     TRY(check_name(self, name, error));
     manifest_entry entry;
     wsync_status status = view_check_place(view, error);
-    status = status == WSYNC_OK ? place(self, &entry, view, holder, error) : status;
+    status = status == WSYNC_OK ? place(self, &entry, view, original, error) : status;
     if (status != WSYNC_OK) {
         error_add_context(error, "tensor %.*s", (int)name.size, name.data);
         return status;
@@ -161,9 +161,9 @@ wsync_status manifest_add_view(manifest *self, span name, const wsync_view *view
 }
 
 wsync_status manifest_add(manifest *self, span name, wsync_dtype dtype, int ndim,
-                          const int64_t *shape, uint32_t holder, wsync_error *error) {
+                          const int64_t *shape, uint32_t original, wsync_error *error) {
     wsync_view view = {.dtype = dtype, .ndim = ndim, .shape = shape};
-    return manifest_add_view(self, name, &view, holder, error);
+    return manifest_add_view(self, name, &view, original, error);
 }
 
 wsync_status manifest_add_piece(manifest *self, const manifest *from, size_t index, region part,
@@ -205,7 +205,7 @@ bool manifests_equal(const manifest *a, const manifest *b) {
     bool equal = a->count == b->count;
     for (size_t i = 0; equal && i < a->count; i++) {
         wsync_view other = manifest_view(b, i);
-        equal = a->entries[i].holder == b->entries[i].holder && is_same_part(a, i, &other) &&
+        equal = a->entries[i].original == b->entries[i].original && is_same_part(a, i, &other) &&
                 span_equals(manifest_name_span(a, i), manifest_name_span(b, i));
     }
     return equal;

@@ -16,8 +16,8 @@ typedef struct manifest_entry {
     uint32_t name_size;
     int32_t ndim;
     wsync_dtype dtype;
-    uint32_t holder; /* the earlier entry whose bytes this tied name shares; else its own index */
-    uint32_t next_tied; /* from a holder, through every name tied to it, to NO_TENSOR */
+    uint32_t original; /* the earlier entry whose bytes this tied name shares; else its own index */
+    uint32_t next_tied; /* from an original, through every name tied to it, to NO_TENSOR */
     uint32_t next_part; /* from a name's first entry, through its other shards, to NO_TENSOR */
     bool is_shard;
     uint64_t offset; /* in the payload */
@@ -40,14 +40,15 @@ typedef struct manifest {
     uint64_t payload_bytes; /* with the padding between tensors */
 } manifest;
 
-/* Checks everything, so the arguments may come from a peer. `holder` is NO_TENSOR unless tied. */
+/* Checks everything, so the arguments may come from a peer. `original` is NO_TENSOR unless tied. */
 WSYNC_MUST_USE wsync_status manifest_add(manifest *self, span name, wsync_dtype dtype, int ndim,
-                                         const int64_t *shape, uint32_t holder, wsync_error *error);
+                                         const int64_t *shape, uint32_t original,
+                                         wsync_error *error);
 
 /* The same for a view that may be a shard; its data, device and strides are ignored. A name may
  * come again for further shards of its tensor. */
 WSYNC_MUST_USE wsync_status manifest_add_view(manifest *self, span name, const wsync_view *view,
-                                              uint32_t holder, wsync_error *error);
+                                              uint32_t original, wsync_error *error);
 
 /* Adds `part`, which the caller has found to lie within it, of entry `index` of `from`. It has no
  * name, and a manifest of such pieces cannot be searched. */

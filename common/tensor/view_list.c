@@ -60,13 +60,13 @@ static wsync_status describe(view_list *self, const wsync_view *views, size_t co
         TRY(view_check(view, needs_data, error));
         uint64_t bytes = 0;
         TRY(view_check_shape(view->dtype, view->ndim, view->shape, &bytes, error));
-        uint32_t holder = NO_TENSOR;
+        uint32_t original = NO_TENSOR;
         if (bytes > 0) {
             TRY(note_device(self, view, error));
-            holder = find_holder(views, i, buckets, mask);
+            original = find_holder(views, i, buckets, mask);
         }
-        self->has_ties = self->has_ties || holder != NO_TENSOR;
-        TRY(manifest_add_view(&self->described, span_of_text(view->name), view, holder, error));
+        self->has_ties = self->has_ties || original != NO_TENSOR;
+        TRY(manifest_add_view(&self->described, span_of_text(view->name), view, original, error));
     }
     return WSYNC_OK;
 }

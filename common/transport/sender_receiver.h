@@ -16,7 +16,7 @@ enum {
     MAX_PEER_INFO_BYTES = 256
 };
 
-/* ---- The producer's end: one for each transport, which outlasts updates and lanes. ---- */
+/* ---- The producer's end: one for each transport, which outlasts updates and routes. ---- */
 
 typedef struct sender sender;
 
@@ -24,7 +24,7 @@ typedef struct sender sender;
 typedef struct recipient {
     channel_peer address;
     uint64_t consumer;
-    size_t lane; /* the recipients of one lane get the same chunks */
+    size_t sequence; /* of chunks; recipients with the same number get the same bytes */
     span peer_info;
 } recipient;
 
@@ -35,11 +35,11 @@ typedef struct sender_owner {
     void *context;
 } sender_owner;
 
-/* A chunk that is complete in its slot, and stays so until all the lane's recipients that are still
- * in the update have acked it. */
+/* A chunk that is complete in its slot, and stays so until all the sequence's recipients that are
+ * still in the update have acked it. */
 typedef struct outgoing_chunk {
-    size_t lane;
-    uint64_t index; /* 0, 1, 2 and so on in each lane */
+    size_t sequence;
+    uint64_t index; /* 0, 1, 2 and so on in each sequence */
     const shared_buffer *ring;
     char *data;
     uint64_t size;
@@ -79,7 +79,7 @@ typedef struct receiver receiver;
 
 typedef struct receiver_owner {
     resources *resources;
-    channel_peer line;    /* to the producer */
+    channel_peer socket;  /* to the producer */
     const char *endpoint; /* of that producer; borrowed for the call */
     uint64_t consumer;
     size_t producers; /* that this consumer reads at once */

@@ -56,7 +56,7 @@ static wsync_status explain(const replica_group *self, wsync_status status, wsyn
     return status;
 }
 
-wsync_status replica_group_form(replica_group *self, int64_t patience, wsync_error *error) {
+wsync_status replica_group_form(replica_group *self, int64_t wait_limit, wsync_error *error) {
     if (self->ranks == 1 || (self->group != NULL && !self->has_failed)) {
         return WSYNC_OK;
     }
@@ -66,7 +66,7 @@ wsync_status replica_group_form(replica_group *self, int64_t patience, wsync_err
     settings values = *own;
     values.observer = observe;
     values.observer_context = self;
-    values.timeout = values.accept_timeout = patience;
+    values.timeout = values.accept_timeout = wait_limit;
     if (is_an_address(own->replica)) {
         (void)snprintf(values.endpoint, sizeof(values.endpoint), "%s", own->replica);
     } else {
@@ -78,14 +78,14 @@ wsync_status replica_group_form(replica_group *self, int64_t patience, wsync_err
         self, group_open(&values, (group_tuning){.standalone = true}, &self->group, error), error);
 }
 
-wsync_status replica_group_exchange(replica_group *self, const replica_vote *own, int64_t patience,
-                                    wsync_error *error) {
+wsync_status replica_group_exchange(replica_group *self, const replica_vote *own,
+                                    int64_t wait_limit, wsync_error *error) {
     wsync_group *group = self->group;
     if (self->ranks == 1) {
         self->votes[0] = *own;
         return WSYNC_OK;
     }
-    group->link.rendezvous.values.timeout = patience;
+    group->link.rendezvous.values.timeout = wait_limit;
     group_call call = {CALL_ALL_GATHER, WSYNC_UINT8, false, sizeof(*own), sizeof(*own)};
     wsync_status status = group_begin(group, call.kind, WSYNC_CPU, NULL);
     if (status == WSYNC_OK) {

@@ -21,12 +21,12 @@ WSYNC_MUST_USE wsync_status replica_group_init(replica_group *self, resources *o
                                                wsync_error *error);
 void replica_group_destroy(replica_group *self);
 
-/* The next two are collective, wait for the other ranks for `patience`, and honour the handle's
+/* The next two are collective, wait for the other ranks for `wait_limit`, and honour the handle's
  * waiter. The first forms the group, unless there is one that has not been seen to fail. */
-WSYNC_MUST_USE wsync_status replica_group_form(replica_group *self, int64_t patience,
+WSYNC_MUST_USE wsync_status replica_group_form(replica_group *self, int64_t wait_limit,
                                                wsync_error *error);
 WSYNC_MUST_USE wsync_status replica_group_exchange(replica_group *self, const replica_vote *own,
-                                                   int64_t patience, wsync_error *error);
+                                                   int64_t wait_limit, wsync_error *error);
 
 /* Before acting on an exchange. A rank that came late can finish one that the others have already
  * given up on, but not this after it. */

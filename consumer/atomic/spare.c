@@ -27,14 +27,14 @@ void spare_start(spare *self, wsync_device device, bool is_mirror) {
 
 /* With no memory yet. */
 static wsync_status add_entry(spare *self, const wsync_view *view, wsync_device device,
-                              uint32_t holder, wsync_error *error) {
+                              uint32_t original, wsync_error *error) {
     spare_layout *layout = &self->layout;
     size_t entry = layout->described.count;
     if (!array_reserve(&layout->memory, &layout->capacity, entry + 1, sizeof(entry_memory))) {
         return error_no_memory(error);
     }
     layout->memory[entry] = (entry_memory){.device = device};
-    return manifest_add_view(&layout->described, span_of_text(view->name), view, holder, error);
+    return manifest_add_view(&layout->described, span_of_text(view->name), view, original, error);
 }
 
 static wsync_status explain_no_room(const arena *memory, wsync_status status, wsync_error *error) {
@@ -54,9 +54,9 @@ static wsync_status take_memory(spare *self, size_t entry, wsync_error *error) {
                      : WSYNC_OK;
 }
 
-/* `holders` has, for each holder among `tensors`, 1 + the entry that has its bytes. */
+/* `originals` has, for each original among `tensors`, 1 + the entry that has its bytes. */
 static wsync_status add_selected(spare *self, const manifest *tensors, const wsync_view *views,
-                                 const name_filter *selection, uint32_t *holders,
+                                 const name_filter *selection, uint32_t *originals,
                                  wsync_error *error) {
     uint64_t on_host = 0;
     uint64_t on_gpu = 0;
@@ -67,10 +67,10 @@ static wsync_status add_selected(spare *self, const manifest *tensors, const wsy
         }
         bool stays_on_host = views != NULL && views[i].device == WSYNC_CPU;
         wsync_device device = stays_on_host ? WSYNC_CPU : spare_device(self);
-        uint32_t *holder = &holders[tensors->entries[i].holder];
-        TRY(add_entry(self, &view, device, *holder > 0 ? *holder - 1 : NO_TENSOR, error));
-        if (*holder == 0) {
-            *holder = (uint32_t)self->layout.described.count;
+        uint32_t *original = &originals[tensors->entries[i].original];
+        TRY(add_entry(self, &view, device, *original > 0 ? *original - 1 : NO_TENSOR, error));
+        if (*original == 0) {
+            *original = (uint32_t)self->layout.described.count;
             *(device == WSYNC_CPU ? &on_host : &on_gpu) +=
                 round_up(tensors->entries[i].bytes, ARENA_ALIGNMENT);
         }
@@ -81,20 +81,20 @@ static wsync_status add_selected(spare *self, const manifest *tensors, const wsy
 
 wsync_status spare_lay_out(spare *self, const manifest *tensors, const wsync_view *views,
                            const name_filter *selection, wsync_error *error) {
-    uint32_t *holders = calloc(tensors->count + 1, sizeof(*holders));
-    if (holders == NULL) {
+    uint32_t *originals = calloc(tensors->count + 1, sizeof(*originals));
+    if (originals == NULL) {
         return error_no_memory(error);
     }
-    wsync_status status = add_selected(self, tensors, views, selection, holders, error);
-    free(holders);
+    wsync_status status = add_selected(self, tensors, views, selection, originals, error);
+    free(originals);
     TRY(status);
     spare_layout *layout = &self->layout;
     for (size_t i = 0; i < layout->described.count; i++) {
-        uint32_t holder = layout->described.entries[i].holder;
-        layout->memory[i].data = layout->memory[holder].data;
-        layout->memory[i].device = layout->memory[holder].device;
-        layout->memory[holder].sharers += holder != i;
-        TRY(holder == i ? take_memory(self, i, error) : WSYNC_OK);
+        uint32_t original = layout->described.entries[i].original;
+        layout->memory[i].data = layout->memory[original].data;
+        layout->memory[i].device = layout->memory[original].device;
+        layout->memory[original].sharers += original != i;
+        TRY(original == i ? take_memory(self, i, error) : WSYNC_OK);
     }
     return WSYNC_OK;
 }
@@ -116,7 +116,7 @@ wsync_status spare_place(spare *self, wsync_view *view, wsync_error *error) {
     }
     /* A partial update may give one of two tied names values of its own. */
     entry_memory *own = &layout->memory[entry];
-    uint32_t *sharers = &layout->memory[layout->described.entries[entry].holder].sharers;
+    uint32_t *sharers = &layout->memory[layout->described.entries[entry].original].sharers;
     bool leaves = !own->has_left && *sharers > 0;
     if (is_added || held.data == NULL || leaves) {
         TRY(take_memory(self, entry, error));
@@ -197,26 +197,27 @@ wsync_status spare_find(const spare *self, const wsync_view *wanted, wsync_dtype
 
 /* ---- What it holds ---- */
 
-/* Keeps a tie if its holder is there too. */
+/* Keeps a tie if its original is there too. */
 static wsync_status add_listed(manifest *into, const manifest *from, size_t index, bool keeps_tie,
                                wsync_error *error) {
     const manifest_entry *entry = &from->entries[index];
-    uint32_t holder = keeps_tie && entry->holder != index
-                          ? manifest_find(into, manifest_name_span(from, entry->holder))
-                          : NO_TENSOR;
+    uint32_t original = keeps_tie && entry->original != index
+                            ? manifest_find(into, manifest_name_span(from, entry->original))
+                            : NO_TENSOR;
     return manifest_add(into, manifest_name_span(from, index), entry->dtype, entry->ndim,
-                        manifest_shape(from, index), holder, error);
+                        manifest_shape(from, index), original, error);
 }
 
 /* Whether a partial update sends names of this tie separately, and so perhaps with other values. */
 static bool splits_tie(const manifest *listed, uint32_t first, const manifest *tensors) {
-    uint32_t holder = NO_TENSOR;
+    uint32_t original = NO_TENSOR;
     for (uint32_t name = first; name != NO_TENSOR; name = listed->entries[name].next_tied) {
         uint32_t sent = manifest_find(tensors, manifest_name_span(listed, name));
-        if (sent != NO_TENSOR && holder != NO_TENSOR && tensors->entries[sent].holder != holder) {
+        if (sent != NO_TENSOR && original != NO_TENSOR &&
+            tensors->entries[sent].original != original) {
             return true;
         }
-        holder = sent != NO_TENSOR ? tensors->entries[sent].holder : holder;
+        original = sent != NO_TENSOR ? tensors->entries[sent].original : original;
     }
     return false;
 }
@@ -226,7 +227,7 @@ static wsync_status drop_split_ties(manifest *listed, const manifest *tensors, w
     for (uint32_t i = 0; !is_split && i < listed->count; i++) {
         const manifest_entry *entry = &listed->entries[i];
         is_split =
-            entry->holder == i && entry->next_tied != NO_TENSOR && splits_tie(listed, i, tensors);
+            entry->original == i && entry->next_tied != NO_TENSOR && splits_tie(listed, i, tensors);
     }
     if (!is_split) {
         return WSYNC_OK;
@@ -236,7 +237,7 @@ static wsync_status drop_split_ties(manifest *listed, const manifest *tensors, w
     wsync_status status = WSYNC_OK;
     for (size_t i = 0; status == WSYNC_OK && i < tied.count; i++) {
         bool keeps_tie =
-            tied.entries[i].holder != i && !splits_tie(&tied, tied.entries[i].holder, tensors);
+            tied.entries[i].original != i && !splits_tie(&tied, tied.entries[i].original, tensors);
         status = add_listed(listed, &tied, i, keeps_tie, error);
     }
     manifest_destroy(&tied);

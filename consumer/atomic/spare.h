@@ -11,7 +11,7 @@ typedef struct entry_memory {
     char *data;
     wsync_device device;
     bool has_left;    /* it was tied, but now has memory of its own */
-    uint32_t sharers; /* on a holder: how many names are tied to it, less those that have left */
+    uint32_t sharers; /* on an original: how many names are tied to it, less those that have left */
 } entry_memory;
 
 typedef struct spare_layout {

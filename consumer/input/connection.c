@@ -2,12 +2,12 @@
 
 #include <stdlib.h>
 
-connection *connection_create(resources *own, uint64_t consumer, size_t rank, channel_peer line,
+connection *connection_create(resources *own, uint64_t consumer, size_t rank, channel_peer socket,
                               const char *endpoint) {
     connection *self = calloc(1, sizeof(*self));
     if (self != NULL) {
         self->resources = own;
-        consumer_machine_init(&self->machine, &own->values, consumer, rank, line,
+        consumer_machine_init(&self->machine, &own->values, consumer, rank, socket,
                               event_loop_outbox(&own->event_loop));
         route_set_init(&self->routes, own, &self->machine, endpoint);
     }

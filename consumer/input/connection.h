@@ -37,7 +37,7 @@ typedef struct connection {
 } connection;
 
 /* Without the lock. NULL if memory runs out. */
-connection *connection_create(resources *own, uint64_t consumer, size_t rank, channel_peer line,
+connection *connection_create(resources *own, uint64_t consumer, size_t rank, channel_peer socket,
                               const char *endpoint);
 /* Without the lock, once nothing else can reach it. */
 void connection_destroy(connection *self);

@@ -20,7 +20,7 @@ static void on_message(void *context, channel_peer from, const message *received
     bool is_for_transport = received->type == MESSAGE_TRANSPORT;
     for (size_t i = 0; i < self->count; i++) {
         const consumer_machine *machine = &self->connections[i]->machine;
-        if (is_for_transport ? machine->epoch == received->epoch : machine->line == from) {
+        if (is_for_transport ? machine->epoch == received->epoch : machine->socket == from) {
             connection_receive(self->connections[i], received, now);
             return;
         }
@@ -49,7 +49,8 @@ static int64_t on_tick(void *context, int64_t now) {
             now - machine->progress_at > machine->values->timeout / 4) {
             /* The producer's pings may be queued behind a large message, on a slow link. */
             consumer_machine_note_traffic(
-                machine, channel_line_progress(event_loop_of(self)->channel, machine->line, now));
+                machine,
+                channel_socket_progress(event_loop_of(self)->channel, machine->socket, now));
         }
         int64_t due = consumer_machine_tick(machine, now);
         next = SMALLER(next, due);
@@ -67,7 +68,7 @@ static void unmap_stale(void *context) {
 
 event_loop_hooks connection_set_hooks(connection_set *self) {
     return (event_loop_hooks){
-        .receive = on_message, .tick = on_tick, .tidy = unmap_stale, .context = self};
+        .receive = on_message, .tick = on_tick, .unmap_stale = unmap_stale, .context = self};
 }
 
 wsync_status connection_set_init(connection_set *self, resources *own, wsync_error *error) {
@@ -105,7 +106,7 @@ static wsync_status leave(connection_set *self, size_t index, wsync_error *error
     route_set_destroy(&left->routes);
     event_loop_lock(event_loop_of(self));
     consumer_machine_say_goodbye(&left->machine);
-    channel_hang_up(event_loop_of(self)->channel, left->machine.line);
+    channel_remove_socket(event_loop_of(self)->channel, left->machine.socket);
     memmove((void *)&self->connections[index], (const void *)&self->connections[index + 1],
             (--self->count - index) * sizeof(connection *));
     event_loop_unlock(event_loop_of(self));
@@ -119,21 +120,21 @@ static wsync_status join(connection_set *self, size_t index, size_t rank, const 
     char address[SETTINGS_TEXT_BYTES];
     channel_address_look_up(endpoint, address);
     event_loop_lock(&own->event_loop);
-    channel_peer line = 0;
+    channel_peer socket = 0;
     wsync_status status =
         array_reserve((void *)&self->connections, &self->capacity, self->count + 1,
                       sizeof(connection *))
-            ? channel_dial(own->event_loop.channel, &own->values, address, &line, error)
+            ? channel_add_socket(own->event_loop.channel, &own->values, address, &socket, error)
             : error_no_memory(error);
     connection *joined = status == WSYNC_OK
-                             ? connection_create(own, rank0_of(self)->id, rank, line, endpoint)
+                             ? connection_create(own, rank0_of(self)->id, rank, socket, endpoint)
                              : NULL;
     if (joined != NULL) {
         memmove((void *)&self->connections[index + 1], (const void *)&self->connections[index],
                 (self->count++ - index) * sizeof(connection *));
         self->connections[index] = joined;
     } else if (status == WSYNC_OK) {
-        channel_hang_up(own->event_loop.channel, line);
+        channel_remove_socket(own->event_loop.channel, socket);
         status = error_no_memory(error);
     }
     event_loop_unlock(&own->event_loop);
@@ -174,7 +175,7 @@ static wsync_status await_welcome(connection_set *self, const connection *other,
     int64_t deadline = clock_now() + other->resources->values.timeout;
     while (other->machine.epoch == 0) {
         TRY(consumer_machine_check(rank0_of(self), error));
-        TRY(channel_check_line(event_loop_of(self)->channel, other->machine.line, error));
+        TRY(channel_check_socket(event_loop_of(self)->channel, other->machine.socket, error));
         if (clock_now() > deadline) {
             return explain_silence(other, error);
         }
@@ -200,7 +201,7 @@ static wsync_status await_offer(connection_set *self, connection *other, wsync_e
     int64_t since = clock_now();
     while (!consumer_ranks_take(rank0, &other->machine)) {
         TRY(consumer_machine_check(rank0, error));
-        TRY(channel_check_line(event_loop_of(self)->channel, other->machine.line, error));
+        TRY(channel_check_socket(event_loop_of(self)->channel, other->machine.socket, error));
         since = rank0->announced > 0 || rank0->done ? since : clock_now();
         if (clock_now() - since > timeout) {
             return explain_silence(other, error);

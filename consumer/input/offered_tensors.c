@@ -44,7 +44,7 @@ wsync_status offered_tensors_add_arrived(offered_tensors *self, wsync_error *err
     TRY(message_decode_entries(&self->arriving, blob_span(&self->encoded), error));
     /* The bytes that such a name shares may already have passed. */
     for (size_t i = first; i < self->arriving.count; i++) {
-        if (self->arriving.entries[i].holder != i) {
+        if (self->arriving.entries[i].original != i) {
             return error_set(error, WSYNC_ERR_PROTOCOL, "the producer tied a tensor that it added");
         }
     }

@@ -27,7 +27,7 @@ static wsync_status choose_sources(piece_request *self, const want_list *wants, 
         return error_no_memory(error);
     }
     for (size_t rank = 0; rank < holders->rank_count; rank++) {
-        const shard_map_rank_info *info = &holders->cards[rank];
+        const shard_map_rank_info *info = &holders->rank_infos[rank];
         bool shares_gpu = info->has_gpu && memcmp(info->gpu, own.bytes, sizeof(own.bytes)) == 0;
         distances[rank] = info->host != identity_of_host() ? 2 : shares_gpu ? 0 : 1;
     }

@@ -53,7 +53,7 @@ static wsync_status await_offer(producer_input *self, int64_t longest, wsync_err
             break;
         }
         TRY(event_loop_wait(loop, left, error));
-        loop->hooks.tidy(loop->hooks.context);
+        loop->hooks.unmap_stale(loop->hooks.context);
     }
     return WSYNC_OK;
 }

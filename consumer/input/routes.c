@@ -156,7 +156,7 @@ static wsync_status check_fit(const route_set *self, transport_kind kind, wsync_
 
 static wsync_status open_route(route_set *self, attempt *trial, const manifest *tensors) {
     receiver_owner owner = {.resources = self->resources,
-                            .line = self->machine->line,
+                            .socket = self->machine->socket,
                             .endpoint = self->endpoint,
                             .consumer = self->machine->id,
                             .producers = LARGER(self->needs.producers, 1)};

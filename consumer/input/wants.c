@@ -52,7 +52,7 @@ static uint32_t find_want(const want_list *self, uint32_t original, region part)
 
 wsync_status want_list_add_use(want_list *self, const manifest *tensors, uint32_t tensor,
                                uint32_t destination, region part, wsync_error *error) {
-    uint32_t original = tensors->entries[tensor].holder;
+    uint32_t original = tensors->entries[tensor].original;
     uint32_t wanted = find_want(self, original, part);
     if (wanted == NO_TENSOR) {
         wanted = (uint32_t)self->count;

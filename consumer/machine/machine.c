@@ -10,12 +10,12 @@
 #define HELLO_INTERVAL (250 * MILLISECOND)
 
 void consumer_machine_init(consumer_machine *self, const settings *values, uint64_t id,
-                           size_t producer_rank, channel_peer line, outbox out) {
+                           size_t producer_rank, channel_peer socket, outbox out) {
     *self = (consumer_machine){.values = values,
                                .out = out,
                                .id = id,
                                .producer_rank = producer_rank,
-                               .line = line,
+                               .socket = socket,
                                .session = 1,
                                .pinged_at = -HELLO_INTERVAL,
                                .refusal = WSYNC_ERROR_INIT,
@@ -92,7 +92,7 @@ void consumer_machine_send(consumer_machine *self, message sent) {
     }
     show_state(self, &sent);
     sent.epoch = self->epoch;
-    channel_result result = self->out.send(self->out.context, self->line, &sent);
+    channel_result result = self->out.send(self->out.context, self->socket, &sent);
     if (result == CHANNEL_UNREACHABLE) {
         lose_producer(self, "died or lost its connection");
     } else if (result == CHANNEL_FULL && sent.type != MESSAGE_PING) {
@@ -161,8 +161,8 @@ static void receive_offer(consumer_machine *self, const message *received) {
                             .cuts = received->cuts && received->manifest != 0,
                             .chunk_size = received->size,
                             .delta = received->delta,
-                            .lead_epoch = received->lead_epoch,
-                            .lead_update = received->lead_update,
+                            .rank0_epoch = received->rank0_epoch,
+                            .rank0_update = received->rank0_update,
                             .host = received->host,
                             .routes = received->routes,
                             .transport = transport_from_name(received->transport),
@@ -332,7 +332,7 @@ static int64_t say_hello(consumer_machine *self, int64_t now) {
             hello.rank = (uint64_t)self->values->rank;
             hello.ranks = (uint64_t)self->values->world_size;
         }
-        if (self->out.send(self->out.context, self->line, &hello) == CHANNEL_SENT) {
+        if (self->out.send(self->out.context, self->socket, &hello) == CHANNEL_SENT) {
             self->pinged_at = now;
         }
     }

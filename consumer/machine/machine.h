@@ -15,15 +15,15 @@ typedef struct offer {
     int64_t version;
     uint64_t revision; /* of the trainer's weights; a catch-up repeats it */
     bool partial;
-    uint64_t base;       /* the earliest revision that a partial update can be added to */
-    bool disjoint;       /* no two of the trainer's tensors share memory, unless they are tied */
-    uint64_t manifest;   /* 0 if tensors are listed as they arrive */
-    bool shard_map;      /* the manifest is one */
-    bool cuts;           /* the producer can send pieces */
-    uint64_t chunk_size; /* the producer's setting; 0 for auto */
-    bool delta;          /* it can send deltas */
-    uint64_t lead_epoch; /* from a rank above 0: the update of rank 0 that it is part of */
-    uint64_t lead_update;
+    uint64_t base;        /* the earliest revision that a partial update can be added to */
+    bool disjoint;        /* no two of the trainer's tensors share memory, unless they are tied */
+    uint64_t manifest;    /* 0 if tensors are listed as they arrive */
+    bool shard_map;       /* the manifest is one */
+    bool cuts;            /* the producer can send pieces */
+    uint64_t chunk_size;  /* the producer's setting; 0 for auto */
+    bool delta;           /* it can send deltas */
+    uint64_t rank0_epoch; /* from a rank above 0: the update of rank 0 that it is part of */
+    uint64_t rank0_update;
     uint64_t host;
     uint64_t routes;
     transport_kind transport; /* the only one that the producer allows, or TRANSPORT_AUTO */
@@ -70,7 +70,7 @@ typedef struct consumer_machine {
     outbox out;
     uint64_t id;
     size_t producer_rank; /* only the machine for rank 0 has the consumer's state */
-    channel_peer line;
+    channel_peer socket;
     int64_t ticked_at;
 
     uint64_t session; /* counts the producers lost, from 1 */
@@ -132,7 +132,7 @@ typedef struct consumer_machine {
 
 /* `values` must outlive it. */
 void consumer_machine_init(consumer_machine *self, const settings *values, uint64_t id,
-                           size_t producer_rank, channel_peer line, outbox out);
+                           size_t producer_rank, channel_peer socket, outbox out);
 void consumer_machine_destroy(consumer_machine *self);
 
 void consumer_machine_receive(consumer_machine *self, const message *received, int64_t now);

@@ -3,7 +3,8 @@
 static bool has_matching_offer(const consumer_machine *rank0, const consumer_machine *other) {
     const offer *pending = &other->pending;
     return pending->update != 0 && rank0->phase == CONSUMER_READING &&
-           pending->lead_epoch == rank0->taken.epoch && pending->lead_update == rank0->taken.update;
+           pending->rank0_epoch == rank0->taken.epoch &&
+           pending->rank0_update == rank0->taken.update;
 }
 
 bool consumer_ranks_take(const consumer_machine *rank0, consumer_machine *other) {

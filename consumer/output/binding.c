@@ -73,7 +73,7 @@ static uint32_t find_destination(const binding *self, const matching *by, uint32
 /* A model that ties two names may be loaded into one that has only one of them. */
 static bool is_wanted_by_any_name(const binding *self, const matching *by, uint32_t tensor) {
     const manifest_entry *entries = by->tensors->entries;
-    uint32_t name = entries[tensor].holder;
+    uint32_t name = entries[tensor].original;
     uint8_t *interest = &self->wanted_ties[name];
     if (*interest == TIE_UNKNOWN) {
         while (name != NO_TENSOR && find_destination(self, by, name) == NO_TENSOR) {
@@ -109,7 +109,8 @@ static wsync_status assign(binding *self, const matching *by, uint32_t tensor, u
     if (memory->writer == NO_TENSOR) {
         memory->writer = tensor;
         self->assignments[destination] = (assignment){tensor, true};
-    } else if (by->tensors->entries[memory->writer].holder != by->tensors->entries[tensor].holder) {
+    } else if (by->tensors->entries[memory->writer].original !=
+               by->tensors->entries[tensor].original) {
         self->assignments[destination] = (assignment){tensor, false};
         self->compares = true;
     }
@@ -193,7 +194,7 @@ wsync_status binding_match(binding *self, const matching *by, bool last, wsync_e
         }
         if (self->firsts[tensor] == NO_TENSOR && !is_wanted_by_any_name(self, by, tensor)) {
             const manifest_entry *entry = &by->tensors->entries[tensor];
-            self->skipped_bytes += entry->holder == tensor ? entry->bytes : 0;
+            self->skipped_bytes += entry->original == tensor ? entry->bytes : 0;
             if ((self->flags & WSYNC_ALLOW_UNEXPECTED) == 0 &&
                 selection_takes(by->selection, manifest_name(by->tensors, tensor))) {
                 name_sample_add(&unexpected, manifest_name(by->tensors, tensor));
@@ -214,7 +215,7 @@ wsync_status binding_check_overlaps(const binding *self, const manifest *tensors
         uint32_t first = self->states[pair.first].writer;
         uint32_t second = self->states[pair.second].writer;
         if (first != NO_TENSOR && second != NO_TENSOR &&
-            (tensors->entries[first].holder != tensors->entries[second].holder ||
+            (tensors->entries[first].original != tensors->entries[second].original ||
              !views_place_alike(&views[pair.first], &views[pair.second]))) {
             return error_set(error, WSYNC_ERR_MISMATCH,
                              "the destinations of %.300s and %.300s overlap in memory, but are not "

@@ -11,14 +11,14 @@ typedef struct assignment {
     bool stores;
 } assignment;
 
-/* What a destination's memory holds. Tied destinations use their holder's. */
+/* What a destination's memory holds. Tied destinations use their original's. */
 typedef struct destination_state {
     uint32_t writer; /* the tensor of the current match; NO_TENSOR for none */
     bool has_digest; /* of what was last applied */
     uint64_t digest;
 } destination_state;
 
-/* Whether any of a holder's names has a destination. */
+/* Whether any of an original's names has a destination. */
 typedef enum tie_interest {
     TIE_UNKNOWN,
     TIE_WANTED,
@@ -50,7 +50,7 @@ typedef struct binding {
     bool writes_any;
     bool writes_shared;     /* memory that may be part of another destination too */
     uint64_t skipped_bytes; /* of the update, that are for no destination */
-    uint8_t *wanted_ties;   /* for each holder: a tie_interest, so that its names are walked once */
+    uint8_t *wanted_ties; /* for each original: a tie_interest, so that its names are walked once */
     size_t tie_capacity;
 } binding;
 
@@ -74,12 +74,12 @@ uint32_t binding_next(const binding *self, uint32_t tensor, uint32_t destination
 
 static inline destination_state *binding_destination_state(const binding *self,
                                                            uint32_t destination) {
-    return &self->states[self->list.described.entries[destination].holder];
+    return &self->states[self->list.described.entries[destination].original];
 }
 
 static inline bool binding_is_shared(const binding *self, uint32_t destination) {
     return self->overlaps.is_shared != NULL &&
-           self->overlaps.is_shared[self->list.described.entries[destination].holder];
+           self->overlaps.is_shared[self->list.described.entries[destination].original];
 }
 
 /* After the last match, if the producer's `tensors` share memory only by their ties: fails if two

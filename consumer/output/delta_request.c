@@ -69,7 +69,8 @@ static const char *find_obstacle(const read_state *state, const binding *bound) 
          use++) {
         /* The memory is reread for this name, and by then must have the other name's delta. */
         if (!bound->assignments[use->destination].stores &&
-            (from->source_count > 1 || from->tensors->entries[use->tensor].holder != use->tensor)) {
+            (from->source_count > 1 ||
+             from->tensors->entries[use->tensor].original != use->tensor)) {
             return "it ties tensors that are sent separately, and may arrive in either order";
         }
         if (!use->takes_all) {

@@ -106,12 +106,12 @@ wsync_status delta_writer_apply(delta_writer *self, const read_state *state, con
                      error));
     }
     if (self->on_gpu.count > 0) {
-        delta_patch on_gpu = {self->on_gpu.targets, self->on_gpu.count, self->changes.on_gpu};
+        delta_application on_gpu = {self->on_gpu.targets, self->on_gpu.count, self->changes.on_gpu};
         plan_runner_follow_caller(runner);
         TRY(device_gpus()->apply_changes(runner->gpu, &on_gpu, runner->stream, error));
     }
     delta_apply_on_cpu(
-        &(delta_patch){self->on_host.targets, self->on_host.count, self->changes.on_host},
+        &(delta_application){self->on_host.targets, self->on_host.count, self->changes.on_host},
         runner->pool);
     return plan_runner_run_once(runner, NULL, 0, error);
 }

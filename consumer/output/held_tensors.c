@@ -70,7 +70,7 @@ static void note_place(const binding *bound, held_tensor *row, uint32_t first) {
     row->hashes = hashes;
     FOR_PARTS(part, bound, first) {
         const manifest_entry *entry = &bound->list.described.entries[part];
-        row->is_aliased |= entry->holder != part || entry->next_tied != NO_TENSOR;
+        row->is_aliased |= entry->original != part || entry->next_tied != NO_TENSOR;
         row->is_overlapped |= binding_is_shared(bound, part);
     }
 }
@@ -102,7 +102,7 @@ wsync_status held_tensors_confirm(const held_update *update, wsync_stream stream
         uint64_t digest = 0;
         FOR_PARTS(part, bound, row->has_digest ? first : NO_TENSOR) {
             digest +=
-                update->into->runner->digests.sums[bound->list.described.entries[part].holder];
+                update->into->runner->digests.sums[bound->list.described.entries[part].original];
         }
         if (row->has_digest ? digest == row->digest : hashes.place == row->hashes.place) {
             note_place(bound, row, first);
@@ -122,7 +122,7 @@ static void note_sent(held_tensors *self, const manifest *tensors) {
         uint32_t index = manifest_find(&self->names, manifest_name_span(tensors, tensor));
         if (index != NO_TENSOR) {
             self->rows[index].sent_as = tensor;
-            self->rows[self->rows[index].tie].tie_sent_as = tensors->entries[tensor].holder;
+            self->rows[self->rows[index].tie].tie_sent_as = tensors->entries[tensor].original;
         }
     }
 }
@@ -266,7 +266,7 @@ static wsync_status list_full(held_tensors *self, const manifest *tensors, wsync
     manifest_clear(&self->names);
     for (uint32_t tensor = 0; tensor < tensors->count; tensor++) {
         TRY(add_name(self, tensors, tensor, error));
-        self->rows[tensor].tie = tensors->entries[tensor].holder;
+        self->rows[tensor].tie = tensors->entries[tensor].original;
     }
     return WSYNC_OK;
 }
@@ -284,17 +284,17 @@ static void merge_ties(held_tensors *self, uint32_t kept, uint32_t merged) {
 /* Names that come separately may still be tied: an iterator sends those twice. */
 static wsync_status list_partial(held_tensors *self, const manifest *tensors, wsync_error *error) {
     for (uint32_t tensor = 0; tensor < tensors->count; tensor++) {
-        uint32_t holder = tensors->entries[tensor].holder;
+        uint32_t original = tensors->entries[tensor].original;
         uint32_t index = manifest_find(&self->names, manifest_name_span(tensors, tensor));
         if (index == NO_TENSOR) {
             index = (uint32_t)self->names.count;
             TRY(add_name(self, tensors, tensor, error));
         } else {
             held_tensor *tie = &self->rows[self->rows[index].tie];
-            tie->is_split |= tie->tie_sent_as != holder;
+            tie->is_split |= tie->tie_sent_as != original;
         }
         uint32_t kept =
-            self->rows[manifest_find(&self->names, manifest_name_span(tensors, holder))].tie;
+            self->rows[manifest_find(&self->names, manifest_name_span(tensors, original))].tie;
         if (self->rows[index].tie != kept) {
             merge_ties(self, kept, self->rows[index].tie);
         }

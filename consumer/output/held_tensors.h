@@ -32,7 +32,7 @@ typedef struct held_tensor {
 
     /* In the update at hand; NO_TENSOR for none. */
     uint32_t sent_as;
-    uint32_t tie_sent_as; /* of a `tie`: the holder of any of its names */
+    uint32_t tie_sent_as; /* of a `tie`: the original of any of its names */
     uint32_t destination; /* its first, if the update writes it */
 } held_tensor;
 

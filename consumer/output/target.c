@@ -77,7 +77,7 @@ static wsync_status plan_destination(void *context, uint32_t destination, byte_r
                                      wsync_error *error) {
     target *self = context;
     const view_list *list = &self->binding.list;
-    if (list->described.entries[destination].holder != destination) {
+    if (list->described.entries[destination].original != destination) {
         return WSYNC_OK;
     }
     const wsync_view *view = &list->views[destination];
@@ -130,7 +130,7 @@ wsync_status target_verify(target *self, wsync_stream stream,
     for (uint32_t i = 0; i < list->described.count; i++) {
         const destination_state *memory = binding_destination_state(&self->binding, i);
         if (memory->has_digest &&
-            memory->digest != self->runner->digests.sums[list->described.entries[i].holder]) {
+            memory->digest != self->runner->digests.sums[list->described.entries[i].original]) {
             name_sample_add(&changed, list->views[i].name);
             if (differs != NULL) {
                 differs(context, list->views[i].name);

@@ -59,7 +59,7 @@ static void apply_tile(const delta_changes *changes, const delta_target *target,
 }
 
 typedef struct apply_job {
-    const delta_patch *delta;
+    const delta_application *delta;
     uint64_t tiles;
     _Atomic uint64_t next;
 } apply_job;
@@ -80,7 +80,7 @@ static void apply_claims(void *context, unsigned worker) {
     }
 }
 
-void delta_apply_on_cpu(const delta_patch *delta, copy_pool *pool) {
+void delta_apply_on_cpu(const delta_application *delta, copy_pool *pool) {
     apply_job job = {delta, 0, 0};
     for (size_t i = 0; i < delta->target_count; i++) {
         job.tiles += delta_run_tiles(&delta->targets[i].run);

@@ -58,7 +58,7 @@ cudaError_t delta_load_apply() {
     return cudaFuncGetAttributes(&attributes, apply_kernel);
 }
 
-int delta_apply_on_cuda(const delta_patch *delta, void *stream) {
+int delta_apply_on_cuda(const delta_application *delta, void *stream) {
     apply_arguments arguments = {delta->changes, {}};
     void *pointers[] = {&arguments};
     cudaError_t status = cudaSuccess;

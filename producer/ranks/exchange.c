@@ -40,7 +40,7 @@ static wsync_status describe(rank_exchange *self, const rank_header *header, wsy
     self->is_described = false;
     self->has_shard_map = false;
     const manifest nothing = {0};
-    TRY(shard_map_encode_holdings(header->held != NULL ? header->held : &nothing, &self->catalog,
+    TRY(shard_map_encode_holdings(header->held != NULL ? header->held : &nothing, &self->name_list,
                                   &self->regions, error));
     TRY(rank_endpoint_advertised(self->group->join.own, self->endpoint, error));
     self->info = (shard_map_rank_info){self->endpoint, identity_of_host(), header->has_gpu, {0}};
@@ -59,30 +59,30 @@ static wsync_status check_shard_map(const rank_exchange *self, wsync_error *erro
 
 /* ---- Exchanging holdings ---- */
 
-typedef struct catalog_hash {
+typedef struct name_list_hash {
     uint64_t hash;
     uint64_t size;
-} catalog_hash;
+} name_list_hash;
 
 typedef struct part_sizes {
     uint64_t record;
-    uint64_t catalog; /* 0 if the rank is like an earlier one */
+    uint64_t name_list; /* 0 if the rank is like an earlier one */
 } part_sizes;
 
 typedef struct holdings_work {
     uint32_t like;
     blob record;
-    blob sizes;        /* part_sizes, by rank */
-    blob records;      /* by rank, each padded to the size of `record` */
-    span used_catalog; /* that the shard map gives this rank */
+    blob sizes;          /* part_sizes, by rank */
+    blob records;        /* by rank, each padded to the size of `record` */
+    span used_name_list; /* that the shard map gives this rank */
 } holdings_work;
 
 static wsync_status find_like(rank_exchange *self, holdings_work *work, wsync_error *error) {
-    catalog_hash own = {span_hash(blob_span(&self->catalog)), self->catalog.size};
+    name_list_hash own = {span_hash(blob_span(&self->name_list)), self->name_list.size};
     TRY(rank_group_resize(self->group, &self->scratch, (size_t)self->group->ranks * sizeof(own),
                           error));
     TRY(rank_group_gather(self->group, &own, sizeof(own), self->scratch.data, error));
-    const catalog_hash *hashes = (void *)self->scratch.data;
+    const name_list_hash *hashes = (void *)self->scratch.data;
     work->like = NO_RANK;
     for (int32_t rank = 0; rank < self->group->rank && work->like == NO_RANK; rank++) {
         if (hashes[rank].hash == own.hash && hashes[rank].size == own.size) {
@@ -105,11 +105,11 @@ static wsync_status encode_own(rank_exchange *self, holdings_work *work, wsync_e
     return WSYNC_OK;
 }
 
-/* Gives the size of all records and catalogs. */
+/* Gives the size of all records and name lists. */
 static wsync_status gather_records(rank_exchange *self, holdings_work *work, uint64_t *total,
                                    wsync_error *error) {
     size_t ranks = (size_t)self->group->ranks;
-    part_sizes own = {work->record.size, work->like == NO_RANK ? self->catalog.size : 0};
+    part_sizes own = {work->record.size, work->like == NO_RANK ? self->name_list.size : 0};
     TRY(rank_group_resize(self->group, &work->sizes, ranks * sizeof(own), error));
     TRY(rank_group_gather(self->group, &own, sizeof(own), work->sizes.data, error));
     const part_sizes *sizes = (void *)work->sizes.data;
@@ -118,7 +118,7 @@ static wsync_status gather_records(rank_exchange *self, holdings_work *work, uin
     for (size_t rank = 0; rank < ranks; rank++) {
         longest = LARGER(longest, SMALLER(sizes[rank].record, SHARD_MAP_MAX_BYTES));
         *total += SMALLER(sizes[rank].record, SHARD_MAP_MAX_BYTES) +
-                  SMALLER(sizes[rank].catalog, SHARD_MAP_MAX_BYTES);
+                  SMALLER(sizes[rank].name_list, SHARD_MAP_MAX_BYTES);
     }
     if (*total >= SHARD_MAP_MAX_BYTES || longest * ranks > SHARD_MAP_MAX_BYTES) {
         return error_set(error, WSYNC_ERR_INVALID,
@@ -142,15 +142,15 @@ static wsync_status assemble(rank_exchange *self, holdings_work *work, uint64_t 
     for (int32_t rank = 0; rank < self->group->ranks; rank++) {
         memcpy(next, work->records.data + (size_t)rank * work->record.size, sizes[rank].record);
         next += sizes[rank].record;
-        size_t size = sizes[rank].catalog;
+        size_t size = sizes[rank].name_list;
         if (size == 0) {
             continue;
         }
         if (rank == self->group->rank) {
-            memcpy(next, self->catalog.data, SMALLER(size, self->catalog.size));
+            memcpy(next, self->name_list.data, SMALLER(size, self->name_list.size));
         }
         if (rank == self->group->rank || (uint32_t)rank == work->like) {
-            work->used_catalog = (span){next, size};
+            work->used_name_list = (span){next, size};
         }
         TRY(rank_group_spread(self->group, next, size, rank, error));
         next += size;
@@ -166,7 +166,7 @@ static wsync_status exchange_holdings(rank_exchange *self, holdings_work *work,
     TRY(gather_records(self, work, &total, error));
     TRY(assemble(self, work, total, error));
     wsync_error outcome = WSYNC_ERROR_INIT;
-    if (!span_equals(work->used_catalog, blob_span(&self->catalog))) {
+    if (!span_equals(work->used_name_list, blob_span(&self->name_list))) {
         error_write(&outcome, WSYNC_ERR_CORRUPT,
                     "its names and shapes differ from rank %u's, but have the same hash",
                     work->like);
@@ -290,7 +290,7 @@ wsync_status rank_exchange_run(rank_exchange *self, const rank_header *header, s
 }
 
 void rank_exchange_destroy(rank_exchange *self) {
-    blob_destroy(&self->catalog);
+    blob_destroy(&self->name_list);
     blob_destroy(&self->regions);
     blob_destroy(&self->shard_map);
     blob_destroy(&self->scratch);

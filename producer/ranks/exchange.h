@@ -27,7 +27,7 @@ typedef struct rank_exchange {
     uint64_t manifest_id;
     shard_map_rank_info info;
     char endpoint[SETTINGS_TEXT_BYTES];
-    blob catalog;
+    blob name_list;
     blob regions;
 
     bool wants_digests; /* some rank has the `digest` setting */

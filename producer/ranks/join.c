@@ -145,7 +145,7 @@ wsync_status rank_join_form(rank_join *self, wsync_group **group, wsync_error *e
     settings values = self->own->values;
     values.observer = observe;
     values.observer_context = self;
-    group_tuning tuning = {.standalone = true, .patient = true};
+    group_tuning tuning = {.standalone = true, .waits_while_working = true};
     wsync_status status = WSYNC_OK;
     if (self->own->values.rank == 0) {
         status = host_group(self, &values, tuning, group, error);

@@ -82,8 +82,8 @@ static wsync_status read_consumer_list(rank_update *self, span rest, wsync_error
     size_t rank = (size_t)self->own->values.rank;
     consumer_list_item item;
     TRY(codec_decode_next(&item_schema, &rest, &item, error));
-    self->lead_epoch = item.epoch;
-    self->lead_update = item.update;
+    self->rank0_epoch = item.epoch;
+    self->rank0_update = item.update;
     while (rest.size > 0) {
         TRY(codec_decode_next(&item_schema, &rest, &item, error));
         bool reads = rank / 8 < item.sources.size && (item.sources.data[rank / 8] >> rank % 8 & 1);

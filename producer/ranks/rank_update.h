@@ -28,8 +28,8 @@ typedef struct rank_update {
     uint64_t map_id;
 
     /* Rank 0's offer, and who accepted it. */
-    uint64_t lead_epoch;
-    uint64_t lead_update;
+    uint64_t rank0_epoch;
+    uint64_t rank0_update;
     blob consumers; /* their ids */
     blob readers;   /* those of them that read this rank */
     blob scratch;

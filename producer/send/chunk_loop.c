@@ -235,14 +235,14 @@ static bool has_unannounced(const chunk_loop *self, size_t index) {
     return self->machine->packers[index].announced < self->routes->packers[index]->closed;
 }
 
-static bool must_wait(const chunk_loop *self, bool flushes, slot_patience patience, int64_t now) {
+static bool must_wait(const chunk_loop *self, bool flushes, slot_wait wait_limit, int64_t now) {
     if (self->source->is_complete) {
         return !producer_machine_settled(self->machine);
     }
     FOR_READ_PACKERS(i, self) {
         const packer *used = self->routes->packers[i];
-        bool is_unread = patience.duration > 0 && !has_unannounced(self, i) &&
-                         now - LARGER(used->announced_at, patience.since) > patience.duration;
+        bool is_unread = wait_limit.duration > 0 && !has_unannounced(self, i) &&
+                         now - LARGER(used->announced_at, wait_limit.since) > wait_limit.duration;
         if ((packer_is_behind(used) && !is_unread) || (flushes && has_unannounced(self, i))) {
             return true;
         }
@@ -250,15 +250,15 @@ static bool must_wait(const chunk_loop *self, bool flushes, slot_patience patien
     return false;
 }
 
-static wsync_status take_turns(chunk_loop *self, bool flushes, slot_patience patience,
+static wsync_status take_turns(chunk_loop *self, bool flushes, slot_wait wait_limit,
                                wsync_error *error) {
     event_loop *loop = &self->own->event_loop;
-    int64_t longest = patience.duration > 0 ? patience.duration / 4 : WAITER_INTERVAL;
+    int64_t longest = wait_limit.duration > 0 ? wait_limit.duration / 4 : WAITER_INTERVAL;
     self->advanced_at = clock_now();
     event_loop_lock(loop);
     wsync_status status = WSYNC_OK;
     for (turn last; status == WSYNC_OK && (status = take_turn(self, &last, error)) == WSYNC_OK &&
-                    must_wait(self, flushes, patience, last.now);) {
+                    must_wait(self, flushes, wait_limit, last.now);) {
         status = last.advanced
                      ? event_loop_poll(loop, error)
                      : event_loop_wait(
@@ -287,7 +287,7 @@ wsync_status chunk_loop_poll(chunk_loop *self, wsync_error *error) {
     return waiter_check(&self->own->event_loop.waiter, now, error);
 }
 
-wsync_status chunk_loop_pack(chunk_loop *self, wsync_stream stream, slot_patience patience,
+wsync_status chunk_loop_pack(chunk_loop *self, wsync_stream stream, slot_wait wait_limit,
                              wsync_error *error) {
     const pack_source *source = self->source;
     int64_t started_at = source->is_complete ? clock_now() : 0;
@@ -302,11 +302,11 @@ wsync_status chunk_loop_pack(chunk_loop *self, wsync_stream stream, slot_patienc
         waits |= packer_is_behind(used);
     }
     self->planning += source->is_complete ? clock_now() - started_at : 0;
-    return waits ? take_turns(self, false, patience, error) : chunk_loop_poll(self, error);
+    return waits ? take_turns(self, false, wait_limit, error) : chunk_loop_poll(self, error);
 }
 
 wsync_status chunk_loop_flush(chunk_loop *self, wsync_error *error) {
-    return take_turns(self, true, (slot_patience){0}, error);
+    return take_turns(self, true, (slot_wait){0}, error);
 }
 
 /* ---- Stopping ---- */

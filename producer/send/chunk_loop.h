@@ -35,15 +35,15 @@ uint32_t chunk_loop_oldest_needed(const chunk_loop *self);
 
 /* A wait for slots ends once the full rings have been left unread for `duration`, counted from
  * `since` at the earliest. Zeroed, it lasts until the readers ack or are dropped. */
-typedef struct slot_patience {
+typedef struct slot_wait {
     int64_t duration;
     int64_t since;
-} slot_patience;
+} slot_wait;
 
 /* Queues the packing of all that the source has, on `stream`. If the source is complete, it returns
  * only once every consumer has its outcome. */
 WSYNC_MUST_USE wsync_status chunk_loop_pack(chunk_loop *self, wsync_stream stream,
-                                            slot_patience patience, wsync_error *error);
+                                            slot_wait wait_limit, wsync_error *error);
 /* Returns once all that the source has is packed, and every closed chunk is announced. */
 WSYNC_MUST_USE wsync_status chunk_loop_flush(chunk_loop *self, wsync_error *error);
 /* Does what is due, without waiting. It costs next to nothing when called often. */

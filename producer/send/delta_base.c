@@ -126,7 +126,7 @@ static uint64_t hash_entry(const manifest *payload, size_t index) {
     const manifest_entry *entry = &payload->entries[index];
     uint64_t hash = span_hash(manifest_name_span(payload, index));
     hash =
-        hash_mix(hash_mix(hash ^ ((uint64_t)entry->dtype << 32 | entry->holder)) ^ entry->offset);
+        hash_mix(hash_mix(hash ^ ((uint64_t)entry->dtype << 32 | entry->original)) ^ entry->offset);
     for (int axis = 0; axis < entry->ndim; axis++) {
         hash = hash_mix(hash ^ (uint64_t)manifest_shape(payload, index)[axis]);
     }

@@ -35,12 +35,13 @@ static wsync_status find_in_cell(duplicates *self, const tensor_list *list,
         if (!array_reserve(&self->own, &self->capacity, self->count + 1, sizeof(duplicate))) {
             return error_no_memory(error);
         }
-        uint32_t entry = divided->mentions[divided->first_mention[tensor] + copy->mention].entry;
-        uint32_t holder = list->sent.entries[entry].holder;
+        uint32_t entry =
+            divided->references[divided->first_reference[tensor] + copy->reference].entry;
+        uint32_t original = list->sent.entries[entry].original;
         /* FP8 scales need no digest: they are equal if the floats are. */
-        self->is_duplicate[holder] = holder == 0 || !tensor_list_quantizes(list, holder - 1);
+        self->is_duplicate[original] = original == 0 || !tensor_list_quantizes(list, original - 1);
         self->own[self->count++] =
-            (duplicate){tensor, index, holder, i == 0 ? 1 - (int64_t)shared->holder_count : 1};
+            (duplicate){tensor, index, original, i == 0 ? 1 - (int64_t)shared->holder_count : 1};
     }
     return WSYNC_OK;
 }
@@ -127,7 +128,7 @@ static wsync_status take_digests(duplicates *self, const tensor_list *list, wsyn
 
 /* The digest is mixed with the region's place, so that two regions' differences do not cancel. */
 static uint64_t hash_of(const duplicates *self, const duplicate *part) {
-    return hash_mix(self->runner.digests.sums[part->holder] +
+    return hash_mix(self->runner.digests.sums[part->original] +
                     hash_mix((uint64_t)part->tensor << 32 | part->cell));
 }
 

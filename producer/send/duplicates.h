@@ -12,10 +12,10 @@
 
 /* A region of this rank's that other ranks hold too. */
 typedef struct duplicate {
-    uint32_t tensor; /* in the shard map */
-    uint32_t cell;   /* among that tensor's */
-    uint32_t holder; /* the entry of this rank's list that has its bytes */
-    int64_t weight;  /* those of all copies of a region add up to 0 */
+    uint32_t tensor;   /* in the shard map */
+    uint32_t cell;     /* among that tensor's */
+    uint32_t original; /* the entry of this rank's list that has its bytes */
+    int64_t weight;    /* those of all copies of a region add up to 0 */
 } duplicate;
 
 /* Starts zeroed, but for its runner. */

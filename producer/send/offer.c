@@ -117,8 +117,8 @@ static wsync_status offer_in_turn(offering *self, const tensor_list *list, const
     bool leads = self->own->values.rank == 0;
     if (!leads) {
         TRY(rank_update_share_consumer_list(self->ranks, self->machine, error));
-        offer->lead_epoch = self->ranks->lead_epoch;
-        offer->lead_update = self->ranks->lead_update;
+        offer->rank0_epoch = self->ranks->rank0_epoch;
+        offer->rank0_update = self->ranks->rank0_update;
     }
     event_loop_lock(&self->own->event_loop);
     wsync_status status =

@@ -65,7 +65,7 @@ static wsync_status plan_entry(void *context, uint32_t entry, byte_range range,
     const planning *job = context;
     const tensor_list *list = job->source->list;
     const manifest *payload = packer_payload(job->packer, list);
-    if (payload->entries[entry].holder != entry) {
+    if (payload->entries[entry].original != entry) {
         return WSYNC_OK;
     }
     uint32_t held = job->packer->wants.size > 0 ? job->packer->pieces.held[entry] : entry;

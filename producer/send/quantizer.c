@@ -55,7 +55,7 @@ static wsync_status plan_entry(void *context, uint32_t entry, byte_range range,
                                wsync_error *error) {
     const planning *job = context;
     const manifest *sent = &job->list->sent;
-    if (sent->entries[entry].holder != entry || !tensor_list_quantizes(job->list, entry)) {
+    if (sent->entries[entry].original != entry || !tensor_list_quantizes(job->list, entry)) {
         return WSYNC_OK;
     }
     blocks touched;
@@ -130,7 +130,7 @@ static bool is_class_cut(const shard_map *map, size_t index) {
     if (kind->dtype != WSYNC_FLOAT8_E4M3FN || kind->ndim < 2) {
         return false;
     }
-    for (uint32_t rank = map->catalogs[kind->catalog].first_rank; rank != NO_RANK;
+    for (uint32_t rank = map->name_lists[kind->name_list].first_rank; rank != NO_RANK;
          rank = map->ranks[rank].next) {
         if (blocks_are_cut(shard_map_region(map, rank, index), map->dims + kind->shape)) {
             return true;

@@ -176,27 +176,27 @@ void route_table_serve(route_table *self, const peer *asker) {
 /* ---- Freeing ---- */
 
 /* With the lock held. */
-static wsync_status await_unmapping(route_table *self, int64_t patience, wsync_error *error) {
-    int64_t deadline = clock_now() + patience;
+static wsync_status await_unmapping(route_table *self, int64_t wait_limit, wsync_error *error) {
+    int64_t deadline = clock_now() + wait_limit;
     for (const peer *late; (late = producer_machine_still_mapped(self->machine)) != NULL;) {
         int64_t left = deadline - clock_now();
         if (left <= 0) {
             return error_set(error, WSYNC_ERR_TIMEOUT,
                              "consumer %s has not unmapped the producer's memory within %g s",
-                             late->name, clock_seconds(patience));
+                             late->name, clock_seconds(wait_limit));
         }
         TRY(event_loop_wait(&self->own->event_loop, left, error));
     }
     return WSYNC_OK;
 }
 
-wsync_status route_table_detach(route_table *self, unsigned transports, int64_t patience,
+wsync_status route_table_detach(route_table *self, unsigned transports, int64_t wait_limit,
                                 wsync_error *error) {
     event_loop_lock(&self->own->event_loop);
     /* A consumer whose goodbye is still unread would otherwise be taken for dead. */
     event_loop_deliver(&self->own->event_loop);
     producer_machine_detach(self->machine, transports);
-    wsync_status status = await_unmapping(self, patience, error);
+    wsync_status status = await_unmapping(self, wait_limit, error);
     producer_machine_detach(self->machine, 0);
     event_loop_unlock(&self->own->event_loop);
     self->changes++;

@@ -45,7 +45,7 @@ void route_table_serve(route_table *self, const peer *asker);
 
 /* Frees the routes of the transports in the mask, once consumers have unmapped them. */
 WSYNC_MUST_USE wsync_status route_table_detach(route_table *self, unsigned transports,
-                                               int64_t patience, wsync_error *error);
+                                               int64_t wait_limit, wsync_error *error);
 /* Lets consumers map this list's tensors, once they have unmapped any other's. */
 WSYNC_MUST_USE wsync_status route_table_map(route_table *self, const tensor_list *list,
                                             wsync_error *error);

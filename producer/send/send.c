@@ -106,8 +106,8 @@ void send_shut_down(send_state *self) {
     /* The caller may be closing because of a cancel, and is about to free what consumers map. */
     waiter_init(&loop->waiter, NULL, NULL);
     wsync_error error = WSYNC_ERROR_INIT;
-    int64_t patience = SMALLER(self->own->values.timeout, CLOSING_PATIENCE);
-    if (route_table_detach(&self->routes, ALL_TRANSPORTS, patience, &error) != WSYNC_OK) {
+    int64_t wait_limit = SMALLER(self->own->values.timeout, CLOSING_PATIENCE);
+    if (route_table_detach(&self->routes, ALL_TRANSPORTS, wait_limit, &error) != WSYNC_OK) {
         log_write(WSYNC_LOG_WARNING, "closing although %s", error.message);
     }
     event_loop_stop(loop);

@@ -95,9 +95,9 @@ void senders_reconsider(senders *self) {
     }
 }
 
-/* To a sender, the consumers of one lane get the same bytes. So a packer has two lanes: one for its
- * whole chunks, and one for its deltas. */
-static size_t lane_of(size_t packer, bool gets_deltas) {
+/* To a sender, the consumers of one sequence get the same bytes. So a packer has two sequences: one
+ * for its whole chunks, and one for its deltas. */
+static size_t sequence_of(size_t packer, bool gets_deltas) {
     return packer + (gets_deltas ? PRODUCER_MOST_PACKERS : 0);
 }
 
@@ -111,7 +111,7 @@ static wsync_status start_sender(senders *self, transport_kind kind, wsync_error
     FOR_PEERS(next, machine) {
         if (next->phase == PEER_READING && next->transport == kind) {
             recipients[count++] =
-                (recipient){next->address, next->id, lane_of(next->packer, next->gets_deltas),
+                (recipient){next->address, next->id, sequence_of(next->packer, next->gets_deltas),
                             blob_span(&next->peer_info)};
         }
     }
@@ -141,7 +141,7 @@ wsync_status senders_start(senders *self, wsync_error *error) {
 
 void senders_send(senders *self, transport_kind kind, size_t packer, bool gets_deltas,
                   outgoing_chunk chunk) {
-    chunk.lane = lane_of(packer, gets_deltas);
+    chunk.sequence = sequence_of(packer, gets_deltas);
     ops_of(kind)->send(self->active[kind], &chunk);
 }
 

@@ -108,13 +108,13 @@ static wsync_status make_readable(tensor_input *self, wsync_error *error) {
  * collective call of the caller's, which needs this one to return. So one of several ranks never
  * waits for good: it keeps a copy of the tensor. Past the backlog's allowance it first waits much
  * longer, so that a consumer which is merely slow does not make it copy the whole model. */
-static slot_patience choose_patience(const tensor_input *self, uint64_t bytes) {
+static slot_wait choose_wait_limit(const tensor_input *self, uint64_t bytes) {
     if (self->own->values.world_size == 1) {
-        return (slot_patience){0};
+        return (slot_wait){0};
     }
     return backlog_has_room(&self->backlog, bytes)
-               ? (slot_patience){SHORT_PATIENCE, 0}
-               : (slot_patience){self->own->values.timeout / 8, clock_now()};
+               ? (slot_wait){SHORT_PATIENCE, 0}
+               : (slot_wait){self->own->values.timeout / 8, clock_now()};
 }
 
 static wsync_status pack_added(tensor_input *self, wsync_error *error) {
@@ -131,7 +131,7 @@ static wsync_status pack_added(tensor_input *self, wsync_error *error) {
     TRY(duplicates_add(&self->duplicates, list, entry, error));
     TRY(make_readable(self, error));
     uint64_t bytes = list->id != 0 ? list->given.described.entries[self->views_taken - 1].bytes : 0;
-    TRY(chunk_loop_pack(self->loop, self->stream, choose_patience(self, bytes), error));
+    TRY(chunk_loop_pack(self->loop, self->stream, choose_wait_limit(self, bytes), error));
     uint32_t oldest = chunk_loop_oldest_needed(self->loop);
     backlog_forget_before(&self->backlog, oldest);
     return has_bytes && oldest <= entry ? backlog_keep(&self->backlog, list, entry, error)
@@ -160,7 +160,7 @@ wsync_status tensor_input_await_ranks(tensor_input *self, wsync_error *error) {
 
 static wsync_status pack_until(tensor_input *self, uint64_t end, wsync_error *error) {
     self->source.bytes = end;
-    return chunk_loop_pack(self->loop, NULL, (slot_patience){0}, error);
+    return chunk_loop_pack(self->loop, NULL, (slot_wait){0}, error);
 }
 
 static wsync_status read_entry(tensor_input *self, uint32_t entry, char *window, bool measures,
@@ -224,7 +224,7 @@ wsync_status tensor_input_pack(tensor_input *self, wsync_error *error) {
 
 wsync_status tensor_input_finish(tensor_input *self, wsync_error *error) {
     self->source.is_complete = true;
-    return chunk_loop_pack(self->loop, self->stream, (slot_patience){0}, error);
+    return chunk_loop_pack(self->loop, self->stream, (slot_wait){0}, error);
 }
 
 void tensor_input_stop(tensor_input *self) {

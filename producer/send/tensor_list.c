@@ -14,7 +14,7 @@ uint64_t tensor_list_new_id(void) {
 }
 
 static wsync_status add_entry(tensor_list *self, const wsync_view *view, wsync_dtype dtype,
-                              uint32_t holder, uint32_t index, wsync_error *error) {
+                              uint32_t original, uint32_t index, wsync_error *error) {
     size_t entry = self->sent.count;
     if (!array_reserve(&self->views, &self->view_capacity, entry + 1, sizeof(*view)) ||
         !array_reserve(&self->origins, &self->origin_capacity, entry + 1, sizeof(entry_origin))) {
@@ -23,20 +23,20 @@ static wsync_status add_entry(tensor_list *self, const wsync_view *view, wsync_d
     wsync_view sent = self->views[entry] = *view;
     sent.dtype = dtype;
     self->origins[entry] = (entry_origin){.view = index};
-    TRY(manifest_add_view(&self->sent, span_of_text(view->name), &sent, holder, error));
+    TRY(manifest_add_view(&self->sent, span_of_text(view->name), &sent, original, error));
     return self->given.described.has_shards
                ? WSYNC_OK
                : message_encode_entry(&self->sent, entry, &self->encoded, error);
 }
 
 /* After the entry of the weights. Tied weights have tied scales. */
-static wsync_status add_scales(tensor_list *self, const wsync_view *weights, uint32_t holder,
+static wsync_status add_scales(tensor_list *self, const wsync_view *weights, uint32_t original,
                                uint32_t index, wsync_error *error) {
     size_t entry = self->sent.count - 1;
     blocks touched = blocks_touched(region_of_view(weights));
     self->origins[entry].scales_offset =
-        holder != NO_TENSOR ? self->origins[holder].scales_offset : self->scale_bytes;
-    self->scale_bytes += holder != NO_TENSOR ? 0 : blocks_count(&touched) * sizeof(float);
+        original != NO_TENSOR ? self->origins[original].scales_offset : self->scale_bytes;
+    self->scale_bytes += original != NO_TENSOR ? 0 : blocks_count(&touched) * sizeof(float);
     self->has_scales[weights->device != WSYNC_CPU] |= blocks_count(&touched) > 0;
 
     char name[WSYNC_MAX_NAME_BYTES + sizeof(SCALES_SUFFIX)];
@@ -53,8 +53,8 @@ static wsync_status add_scales(tensor_list *self, const wsync_view *weights, uin
                          .shape = owned.shape,
                          .global_shape = all.shape,
                          .offset = owned.offset};
-    bool is_tied = holder != NO_TENSOR && blocks_count(&owned) > 0;
-    TRY(add_entry(self, &scales, WSYNC_FLOAT32, is_tied ? holder + 1 : NO_TENSOR, index, error));
+    bool is_tied = original != NO_TENSOR && blocks_count(&owned) > 0;
+    TRY(add_entry(self, &scales, WSYNC_FLOAT32, is_tied ? original + 1 : NO_TENSOR, index, error));
     self->views[entry + 1] = (wsync_view){.dtype = WSYNC_FLOAT32, .device = weights->device};
     return WSYNC_OK;
 }
@@ -68,10 +68,10 @@ static wsync_status add_view(tensor_list *self, const wsync_view *view, uint32_t
     bool quantizes = blocks_are_made(view->dtype, dtype);
     uint32_t *first = &firsts[quantizes];
     bool is_tied = *first != 0 && self->sent.entries[*first - 1].dtype == dtype;
-    uint32_t holder = is_tied ? *first - 1 : NO_TENSOR;
+    uint32_t original = is_tied ? *first - 1 : NO_TENSOR;
     *first = *first != 0 ? *first : (uint32_t)self->sent.count + 1;
-    TRY(add_entry(self, view, dtype, holder, index, error));
-    return quantizes ? add_scales(self, view, holder, index, error) : WSYNC_OK;
+    TRY(add_entry(self, view, dtype, original, index, error));
+    return quantizes ? add_scales(self, view, original, index, error) : WSYNC_OK;
 }
 
 static wsync_status add_given(tensor_list *self, const dtype_rules *rules, wsync_error *error) {
@@ -79,7 +79,7 @@ static wsync_status add_given(tensor_list *self, const dtype_rules *rules, wsync
     uint32_t(*firsts)[2] = calloc(given->count + 1, sizeof(*firsts));
     wsync_status status = firsts != NULL ? WSYNC_OK : error_no_memory(error);
     for (uint32_t i = 0; status == WSYNC_OK && i < given->count; i++) {
-        status = add_view(self, &self->given.views[i], i, rules, firsts[given->entries[i].holder],
+        status = add_view(self, &self->given.views[i], i, rules, firsts[given->entries[i].original],
                           error);
     }
     free(firsts);

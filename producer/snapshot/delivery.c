@@ -113,10 +113,10 @@ wsync_status wsync_delivery_wait(wsync_delivery *delivery, double seconds,
     if (isnan(seconds) || seconds < 0) {
         return error_set(error, WSYNC_ERR_INVALID, "cannot wait for %g seconds", seconds);
     }
-    int64_t patience = (int64_t)(fmin(seconds, clock_seconds(LONGEST_DURATION)) * SECOND);
+    int64_t wait_limit = (int64_t)(fmin(seconds, clock_seconds(LONGEST_DURATION)) * SECOND);
     pthread_mutex_lock(&delivery->lock);
     delivery->waiters++;
-    wsync_status status = await_end(delivery, clock_now() + patience, error);
+    wsync_status status = await_end(delivery, clock_now() + wait_limit, error);
     delivery->waiters--;
     pthread_mutex_unlock(&delivery->lock);
     TRY(status);

@@ -12,7 +12,7 @@ static wsync_status create_thread(snapshots *self, wsync_error *error) {
     }
     copy_pool_set_alone(callers->pool, true);
     waiter_init(&callers->event_loop.waiter, own->values.observer, own->values.observer_context);
-    callers->event_loop.waiter.heeded = &own->event_loop.waiter.cancelled;
+    callers->event_loop.waiter.cancel_flag = &own->event_loop.waiter.cancelled;
     snapshot_writer_init(&self->writer, callers, self->rules);
     self->last_key = SNAPSHOT_KEY_BEFORE_FIRST;
     return snapshot_thread_create(&self->thread, own, self->send, &self->writer.buffers,

@@ -374,7 +374,7 @@ static bool observe(void *context, const wsync_progress *progress) {
 wsync_status snapshot_thread_resume(snapshot_thread *self, wsync_error *error) {
     TRY(route_table_map(send_routes(self->send), &self->front, error));
     waiter *shared = &self->own->event_loop.waiter;
-    shared->heeded = &self->never_cancelled;
+    shared->cancel_flag = &self->never_cancelled;
     shared->observer = observe;
     shared->context = self;
     return WSYNC_OK;
@@ -414,7 +414,7 @@ wsync_status snapshot_thread_stop(snapshot_thread *self, stop_reason reason, wsy
     pthread_mutex_unlock(&self->lock);
     TRY(status);
     waiter *shared = &self->own->event_loop.waiter;
-    shared->heeded = NULL;
+    shared->cancel_flag = NULL;
     shared->observer = self->own->values.observer;
     shared->context = self->own->values.observer_context;
     return WSYNC_OK;

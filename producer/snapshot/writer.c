@@ -33,31 +33,31 @@ void snapshot_writer_begin(snapshot_writer *self) {
 }
 
 /* Floats are cast now, which saves memory, but quantised only as they are sent. */
-static wsync_status list_tensor(snapshot_writer *self, const wsync_view *view, uint32_t holder,
+static wsync_status list_tensor(snapshot_writer *self, const wsync_view *view, uint32_t original,
                                 wsync_error *error) {
     wsync_view kept = *view;
     TRY(dtype_rules_apply(self->rules, view, &kept.dtype, error));
     kept.dtype = dtype_is_castable(kept.dtype) ? kept.dtype : view->dtype;
-    if (holder >= self->held.count || self->held.entries[holder].dtype != kept.dtype) {
-        holder = NO_TENSOR;
+    if (original >= self->held.count || self->held.entries[original].dtype != kept.dtype) {
+        original = NO_TENSOR;
     }
     if (!array_reserve(&self->places, &self->place_capacity, self->held.count + 1,
                        sizeof(*self->places))) {
         return error_no_memory(error);
     }
     self->places[self->held.count] = (buffer_place){0};
-    return manifest_add_view(&self->held, span_of_text(view->name), &kept, holder, error);
+    return manifest_add_view(&self->held, span_of_text(view->name), &kept, original, error);
 }
 
 static uint64_t own_bytes(const snapshot_writer *self, size_t tensor) {
     const manifest_entry *entry = &self->held.entries[tensor];
-    return entry->holder == tensor ? entry->bytes : 0;
+    return entry->original == tensor ? entry->bytes : 0;
 }
 
 static wsync_status place_list(snapshot_writer *self, const view_list *list, wsync_error *error) {
     uint64_t foreseen[2] = {0};
     for (size_t i = 0; i < list->described.count; i++) {
-        TRY(list_tensor(self, &list->views[i], list->described.entries[i].holder, error));
+        TRY(list_tensor(self, &list->views[i], list->described.entries[i].original, error));
         foreseen[list->views[i].device != WSYNC_CPU] += snapshot_buffers_room(own_bytes(self, i));
     }
     for (size_t i = 0; i < list->described.count; i++) {
@@ -157,7 +157,7 @@ static wsync_status describe(snapshot_writer *self, wsync_view *views, tensor_li
                              wsync_error *error) {
     size_t count = self->held.count;
     for (size_t i = 0; i < count; i++) {
-        const buffer_place *place = &self->places[self->held.entries[i].holder];
+        const buffer_place *place = &self->places[self->held.entries[i].original];
         views[i] = manifest_view(&self->held, i);
         if (place->segment != NULL) {
             views[i].data = place->segment->sides[BUFFER_FRONT].data + place->offset;

@@ -40,7 +40,7 @@ static uint64_t apply(const delta_layout *layout, delta_changes changes) {
     for (const delta_run *run = layout->runs; run < layout->runs + layout->count; run++) {
         char *words = calloc(run->bytes, 1);
         delta_target target = {.run = *run, .address = (uintptr_t)words};
-        delta_apply_on_cpu(&(delta_patch){&target, 1, changes}, NULL);
+        delta_apply_on_cpu(&(delta_application){&target, 1, changes}, NULL);
         hash = 3 * hash + span_hash((span){words, SMALLER(run->bytes, 4096)});
         free(words);
     }

@@ -139,17 +139,17 @@ START_TEST(applying_changes_gives_the_new_version_and_touches_nothing_else) {
         for (size_t i = 0; i < count; i++) {
             targets[i].address += (uintptr_t)memory;
         }
-        delta_patch patch = {targets, count, upload_changes(device, &pair, pair.expected)};
+        delta_application delta = {targets, count, upload_changes(device, &pair, pair.expected)};
         if (device == WSYNC_CPU) {
-            delta_apply_on_cpu(&patch, pool);
+            delta_apply_on_cpu(&delta, pool);
         } else {
-            assert_ok(device_gpus()->apply_changes(device, &patch, stream, &error));
+            assert_ok(device_gpus()->apply_changes(device, &delta, stream, &error));
             testbed_synchronize(device, stream);
         }
         download(device, image, memory, size);
         ck_assert_msg(memcmp(image, expected, size) == 0, "seed %d differs", (int)seed);
-        testbed_release(device, patch.changes.counts);
-        testbed_release(device, patch.changes.bytes);
+        testbed_release(device, delta.changes.counts);
+        testbed_release(device, delta.changes.bytes);
         free(image);
         free(expected);
         chunk_pair_destroy(&pair);

@@ -24,7 +24,7 @@ static bool is_offered_by_all_ranks(const engine *self, size_t rank) {
     const consumer_machine *lead = self->machines;
     const offer *pending = &self->machines[rank].pending;
     return pending->update != 0 && lead->phase == CONSUMER_READING &&
-           pending->lead_epoch == lead->taken.epoch && pending->lead_update == lead->taken.update;
+           pending->rank0_epoch == lead->taken.epoch && pending->rank0_update == lead->taken.update;
 }
 
 /* What the progress thread does. An update that fails on one rank fails on all. */

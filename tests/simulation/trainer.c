@@ -52,8 +52,8 @@ static void make_offer(world *self, trainer_rank *rank) {
         offered.partial = now->partial;
         offered.base = now->partial ? now->last_full : 0;
     } else {
-        offered.lead_epoch = now->epoch;
-        offered.lead_update = now->update;
+        offered.rank0_epoch = now->epoch;
+        offered.rank0_update = now->update;
     }
     rank->attempt = self->attempt;
     rank->is_sending = true;

@@ -29,22 +29,23 @@ wsync_status fake_find_changes(wsync_device device, const delta_search *search, 
     return WSYNC_OK;
 }
 
-static bool run_patch(void *patch) {
-    delta_apply_on_cpu(patch, NULL);
+static bool run_delta(void *delta) {
+    delta_apply_on_cpu(delta, NULL);
     return true;
 }
 
-wsync_status fake_apply_changes(wsync_device device, const delta_patch *patch, wsync_stream stream,
-                                wsync_error *error) {
+wsync_status fake_apply_changes(wsync_device device, const delta_application *delta,
+                                wsync_stream stream, wsync_error *error) {
     (void)error;
-    size_t count = patch->target_count;
-    delta_patch *queued = fake_allocate_zeroed(sizeof(*queued) + count * sizeof(delta_target));
+    size_t count = delta->target_count;
+    delta_application *queued =
+        fake_allocate_zeroed(sizeof(*queued) + count * sizeof(delta_target));
     delta_target *targets = (delta_target *)(queued + 1);
     for (size_t i = 0; i < count; i++) {
-        targets[i] = patch->targets[i];
+        targets[i] = delta->targets[i];
         targets[i].address = (uintptr_t)fake_gpu_host_address((void *)targets[i].address);
     }
-    *queued = (delta_patch){targets, count, on_host(patch->changes)};
-    fake_gpu_queue_kernel(device, stream, run_patch, queued);
+    *queued = (delta_application){targets, count, on_host(delta->changes)};
+    fake_gpu_queue_kernel(device, stream, run_delta, queued);
     return WSYNC_OK;
 }

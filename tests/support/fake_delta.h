@@ -6,7 +6,7 @@
 
 wsync_status fake_find_changes(wsync_device device, const delta_search *search, wsync_stream stream,
                                wsync_error *error);
-wsync_status fake_apply_changes(wsync_device device, const delta_patch *patch, wsync_stream stream,
-                                wsync_error *error);
+wsync_status fake_apply_changes(wsync_device device, const delta_application *delta,
+                                wsync_stream stream, wsync_error *error);
 
 #endif

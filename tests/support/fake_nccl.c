@@ -59,7 +59,7 @@ typedef struct kernel {
 
 typedef struct communicator {
     fake_rank *ranks;
-    nccl_rank_slot rank_slot;
+    nccl_membership rank_slot;
     kernel *connecting;
 } communicator;
 
@@ -89,7 +89,7 @@ static wsync_status make_id(wsync_device device, nccl_id *id, wsync_error *error
     return WSYNC_OK;
 }
 
-static wsync_status begin(wsync_device device, const nccl_rank_slot *rank_slot, void **handle,
+static wsync_status begin(wsync_device device, const nccl_membership *rank_slot, void **handle,
                           wsync_error *error) {
     (void)device;
     require(rank_slot->rank >= 0 && rank_slot->rank < rank_slot->ranks &&

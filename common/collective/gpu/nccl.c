@@ -13,7 +13,7 @@
 struct nccl_communicator {
     void *handle;
     wsync_device device;
-    nccl_patience limit;
+    nccl_wait_limit limit;
     pthread_mutex_t lock; /* held inside NCCL, since no other call may overlap an abort */
     atomic_bool aborted;
     bool has_aborter;
@@ -76,7 +76,7 @@ static wsync_status ask(nccl_communicator *self, const char *action, bool *is_bu
 
 /* Waits for the last call to be carried out. */
 static wsync_status finish(nccl_communicator *self, const char *action, wsync_error *error) {
-    const nccl_patience *limit = &self->limit;
+    const nccl_wait_limit *limit = &self->limit;
     int64_t start = clock_now();
     for (bool is_busy = true; is_busy;) {
         int64_t now = clock_now();
@@ -96,7 +96,8 @@ static wsync_status finish(nccl_communicator *self, const char *action, wsync_er
 }
 
 wsync_status nccl_open(nccl_communicator **self, wsync_device device,
-                       const nccl_rank_slot *rank_slot, nccl_patience limit, wsync_error *error) {
+                       const nccl_membership *rank_slot, nccl_wait_limit limit,
+                       wsync_error *error) {
     int version = 0;
     *self = NULL;
     TRY(nccl_load(&version, error));

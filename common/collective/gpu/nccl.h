@@ -8,11 +8,11 @@
 #include "common/collective/gpu/nccl_backend.h"
 
 /* The limit on each wait on the host. */
-typedef struct nccl_patience {
+typedef struct nccl_wait_limit {
     int64_t timeout;
     wsync_status (*check)(void *context, int64_t now, wsync_error *error); /* a failure ends it */
     void *context;
-} nccl_patience;
+} nccl_wait_limit;
 
 typedef struct nccl_communicator nccl_communicator;
 
@@ -27,7 +27,7 @@ WSYNC_MUST_USE wsync_status nccl_make_id(wsync_device device, nccl_id *id, wsync
 
 /* Collective. *self may be set on failure too, and must then be closed. */
 WSYNC_MUST_USE wsync_status nccl_open(nccl_communicator **self, wsync_device device,
-                                      const nccl_rank_slot *rank_slot, nccl_patience limit,
+                                      const nccl_membership *rank_slot, nccl_wait_limit limit,
                                       wsync_error *error);
 
 /* Ends the queued work, whose outputs are then undefined, and makes later calls fail. Any thread;

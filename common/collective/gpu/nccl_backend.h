@@ -12,12 +12,12 @@ typedef struct nccl_id {
 } nccl_id;
 
 /* One rank's place in a communicator. */
-typedef struct nccl_rank_slot {
+typedef struct nccl_membership {
     nccl_id id;
     int rank;
     int ranks;
     int most_blocks; /* thread blocks in a kernel, the same on all ranks; 0 lets NCCL choose */
-} nccl_rank_slot;
+} nccl_membership;
 
 typedef enum nccl_verb {
     NCCL_CALL_ALL_REDUCE,
@@ -43,7 +43,7 @@ typedef struct nccl_backend {
     wsync_status (*make_id)(wsync_device device, nccl_id *id, wsync_error *error);
     /* These two only begin: `progress` says when the handle is no longer busy. *handle may be set
      * on failure too. */
-    wsync_status (*open)(wsync_device device, const nccl_rank_slot *rank_slot, void **handle,
+    wsync_status (*open)(wsync_device device, const nccl_membership *rank_slot, void **handle,
                          wsync_error *error);
     wsync_status (*queue)(wsync_device device, void *handle, const nccl_call *calls, size_t count,
                           wsync_stream stream, bool *is_busy, wsync_error *error);

@@ -134,7 +134,7 @@ static wsync_status make_id(wsync_device device, nccl_id *id, wsync_error *error
     return finish(&scope, library.make_id(id), error);
 }
 
-static wsync_status begin(wsync_device device, const nccl_rank_slot *rank_slot, void **handle,
+static wsync_status begin(wsync_device device, const nccl_membership *rank_slot, void **handle,
                           wsync_error *error) {
     configuration given = {.size = sizeof given,
                            .magic = 0xcafebeef,

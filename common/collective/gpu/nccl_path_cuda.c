@@ -96,8 +96,9 @@ wsync_status nccl_path_open(nccl_path *self, rounds *shared, wsync_device device
                          "rank %d has NCCL %d, but rank 0 has %d; all need the same",
                          (int)link->rank, own.version, first.version);
     }
-    nccl_patience limit = {nccl_time_to_connect(link->rendezvous.values.timeout), check_wait, self};
-    nccl_rank_slot place = {.id = first.id, .rank = link->rank, .ranks = link->ranks};
+    nccl_wait_limit limit = {nccl_time_to_connect(link->rendezvous.values.timeout), check_wait,
+                             self};
+    nccl_membership place = {.id = first.id, .rank = link->rank, .ranks = link->ranks};
     wsync_status status = nccl_open(&self->communicator, self->device, &place, limit, error);
     if (self->communicator) {
         link_set_monitor(link, monitor, self);

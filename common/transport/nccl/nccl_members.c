@@ -19,7 +19,7 @@ wsync_status nccl_members_add(nccl_members *self, const recipient *given,
     nccl_member *added = &self->all[self->count++];
     *added = (nccl_member){.address = given->address,
                            .consumer = given->consumer,
-                           .lane = given->lane,
+                           .sequence = given->sequence,
                            .is_live = true};
     TRY(nccl_peer_info_decode(&added->peer_info, given->peer_info, error));
     TRY(nccl_peer_info_compare(&added->peer_info, producer, "the producer", error));
@@ -50,7 +50,7 @@ static uint64_t choose_first_broadcast(const nccl_members *self) {
         if (!next->is_live) {
             continue;
         }
-        if (next->rank == 0 || (last != NULL && next->lane != last->lane)) {
+        if (next->rank == 0 || (last != NULL && next->sequence != last->sequence)) {
             return NCCL_NO_BROADCAST;
         }
         first = LARGER(first, next->sent);
@@ -88,7 +88,7 @@ bool nccl_members_add_chunk(nccl_members *self, const outgoing_chunk *chunk) {
     bool have_ranks = true;
     for (size_t i = 0; i < self->count; i++) {
         nccl_member *next = &self->all[i];
-        if (next->is_live && next->lane == chunk->lane) {
+        if (next->is_live && next->sequence == chunk->sequence) {
             next->chunks[chunk->index % SETTINGS_MAX_SLOTS] =
                 (nccl_chunk){chunk->data, chunk->size};
             next->announced = chunk->index + 1;

@@ -19,7 +19,7 @@ typedef struct nccl_chunk {
 typedef struct nccl_member {
     channel_peer address;
     uint64_t consumer;
-    size_t lane;
+    size_t sequence;
     nccl_peer_info peer_info;
     int rank; /* 0 if it is not in the communicator */
     bool is_live;

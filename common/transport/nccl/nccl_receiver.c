@@ -22,7 +22,7 @@ struct receiver {
 
     /* From the last join. */
     uint64_t generation;
-    nccl_rank_slot rank_slot;
+    nccl_membership membership;
     uint64_t first_broadcast;
     bool must_open;
 
@@ -72,13 +72,13 @@ static void halt(receiver *self, const wsync_error *cause) {
     }
     message envelope = {
         .epoch = self->epoch, .update = self->update, .consumer = self->owner.consumer};
-    nccl_message_send(&halted, envelope, &self->owner.resources->event_loop, self->owner.line);
+    nccl_message_send(&halted, envelope, &self->owner.resources->event_loop, self->owner.socket);
 }
 
 static void stop(receiver *self) {
     self->is_in_update = false;
     if (self->close_at == 0 && (!self->is_usable || self->posted > self->arrived)) {
-        self->close_at = clock_now() + (self->rank_slot.ranks > 2 ? GRACE : 0);
+        self->close_at = clock_now() + (self->membership.ranks > 2 ? GRACE : 0);
         mark_unusable(self, self->close_at);
     }
 }
@@ -124,7 +124,7 @@ static void open_communicator(receiver *self) {
     wsync_error error = WSYNC_ERROR_INIT;
     self->must_open = false;
     set_deadline(self, nccl_time_to_connect(timeout_of(self)));
-    if (note_result(self, resets, nccl_worker_open(&self->worker, self->rank_slot, &error),
+    if (note_result(self, resets, nccl_worker_open(&self->worker, self->membership, &error),
                     &error)) {
         self->is_usable = true;
         set_deadline(self, timeout_of(self));
@@ -198,7 +198,7 @@ static void destroy(receiver *self) {
     event_loop_lock(&self->owner.resources->event_loop);
     stop(self);
     if (self->close_at == 0) {
-        self->close_at = LARGER(self->arrived_at + (self->rank_slot.ranks > 2 ? LINGER : 0), 1);
+        self->close_at = LARGER(self->arrived_at + (self->membership.ranks > 2 ? LINGER : 0), 1);
     }
     self->is_closing = true;
     nccl_worker_wake(&self->worker);
@@ -267,9 +267,9 @@ static wsync_status take_invitation(receiver *self, const nccl_message *join, ws
         return error_set(error, WSYNC_ERR_PROTOCOL, "the producer's NCCL invitation is malformed");
     }
     mark_unusable(self, clock_now());
-    self->rank_slot = (nccl_rank_slot){
+    self->membership = (nccl_membership){
         .rank = (int)join->rank, .ranks = (int)join->ranks, .most_blocks = (int)join->most_blocks};
-    memcpy(self->rank_slot.id.bytes, join->id.data, sizeof(nccl_id));
+    memcpy(self->membership.id.bytes, join->id.data, sizeof(nccl_id));
     self->must_open = true;
     self->close_at = 0;
     return WSYNC_OK;

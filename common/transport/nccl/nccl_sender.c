@@ -176,10 +176,10 @@ static void open_communicator(sender *self) {
     log_write(WSYNC_LOG_DEBUG, "making an NCCL communicator of %zu ranks",
               self->members.ranked_count + 1);
     invite(self, (span){self->id.bytes, sizeof(self->id)});
-    nccl_rank_slot rank_slot = {self->id, 0, (int)self->members.ranked_count + 1,
-                                most_blocks(self)};
+    nccl_membership membership = {self->id, 0, (int)self->members.ranked_count + 1,
+                                  most_blocks(self)};
     wsync_error error = WSYNC_ERROR_INIT;
-    wsync_status status = nccl_worker_open(&self->worker, rank_slot, &error);
+    wsync_status status = nccl_worker_open(&self->worker, membership, &error);
     self->is_busy = false;
     if (note_result(self, SENDER_OPENING, status, &error)) {
         self->phase = SENDER_UP;

@@ -108,15 +108,15 @@ void nccl_worker_close(nccl_worker *self) {
     event_loop_lock(&self->resources->event_loop);
 }
 
-wsync_status nccl_worker_open(nccl_worker *self, nccl_rank_slot rank_slot, wsync_error *error) {
+wsync_status nccl_worker_open(nccl_worker *self, nccl_membership membership, wsync_error *error) {
     atomic_store(&self->interrupted_at, 0);
     event_loop_unlock(&self->resources->event_loop);
     close_unlocked(self);
-    nccl_patience patience = {nccl_time_to_connect(self->resources->values.timeout) + self->margin,
-                              check_wait, self};
+    nccl_wait_limit wait_limit = {
+        nccl_time_to_connect(self->resources->values.timeout) + self->margin, check_wait, self};
     /* Even if it has been interrupted: the id's listener ends only once every rank has called. */
     wsync_status status =
-        nccl_open(&self->communicator, self->resources->gpu, &rank_slot, patience, error);
+        nccl_open(&self->communicator, self->resources->gpu, &membership, wait_limit, error);
     event_loop_lock(&self->resources->event_loop);
     return status;
 }

@@ -60,7 +60,7 @@ void nccl_worker_interrupt(nccl_worker *self, int64_t at);
 /* The rest are called from a step, and release the lock while they work. */
 
 /* Closes the present communicator first. After a failure, here or below, close or open again. */
-WSYNC_MUST_USE wsync_status nccl_worker_open(nccl_worker *self, nccl_rank_slot rank_slot,
+WSYNC_MUST_USE wsync_status nccl_worker_open(nccl_worker *self, nccl_membership membership,
                                              wsync_error *error);
 /* Aborts, and waits for the stream to empty. What was queued may write and send garbage. */
 void nccl_worker_close(nccl_worker *self);

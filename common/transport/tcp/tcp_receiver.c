@@ -31,7 +31,7 @@ typedef struct slot_parts {
 } slot_parts;
 
 typedef struct stripe {
-    channel_peer line;
+    channel_peer socket;
     bool is_named; /* to the producer, for this update */
 } stripe;
 
@@ -74,7 +74,7 @@ static void stop(receiver *self) {
 static void destroy(receiver *self) {
     event_loop_lock(event_loop_of(self));
     for (size_t i = 0; i < self->stripe_count; i++) {
-        channel_hang_up(event_loop_of(self)->channel, self->stripes[i].line);
+        channel_remove_socket(event_loop_of(self)->channel, self->stripes[i].socket);
     }
     event_loop_unlock(event_loop_of(self));
     stop(self);
@@ -91,9 +91,9 @@ static void destroy(receiver *self) {
 
 /* The producer's ZeroMQ gives a new connection to the thread that has fewest, but counts one only
  * once that thread has woken. So connections that come together share a thread for good. */
-static void await_connected(receiver *self, channel_peer line) {
+static void await_connected(receiver *self, channel_peer socket) {
     int64_t deadline = clock_now() + LONGEST_CONNECT_WAIT;
-    while (!channel_is_connected(event_loop_of(self)->channel, line) && clock_now() < deadline) {
+    while (!channel_is_connected(event_loop_of(self)->channel, socket) && clock_now() < deadline) {
         event_loop_unlock(event_loop_of(self));
         clock_sleep(100 * MICROSECOND);
         event_loop_lock(event_loop_of(self));
@@ -115,10 +115,10 @@ static wsync_status create(receiver **made, receiver_owner owner, wsync_error *e
     event_loop_lock(event_loop_of(self));
     while (status == WSYNC_OK && self->stripe_count < wanted) {
         if (self->stripe_count > 0) {
-            await_connected(self, self->stripes[self->stripe_count - 1].line);
+            await_connected(self, self->stripes[self->stripe_count - 1].socket);
         }
-        status = channel_dial(event_loop_of(self)->channel, &owner.resources->values, address,
-                              &self->stripes[self->stripe_count].line, error);
+        status = channel_add_socket(event_loop_of(self)->channel, &owner.resources->values, address,
+                                    &self->stripes[self->stripe_count].socket, error);
         self->stripe_count += status == WSYNC_OK;
     }
     event_loop_unlock(event_loop_of(self));
@@ -141,7 +141,7 @@ static void name_stripes(receiver *self) {
                       .consumer = self->owner.consumer};
     for (stripe *next = self->stripes; next < self->stripes + self->stripe_count; next++) {
         next->is_named =
-            next->is_named || out.send(out.context, next->line, &naming) == CHANNEL_SENT;
+            next->is_named || out.send(out.context, next->socket, &naming) == CHANNEL_SENT;
     }
 }
 
@@ -201,8 +201,8 @@ static void receive(receiver *self, const message *received) {
 /* On a slow link no part may be whole for a long time, since the stripes share it. */
 static void note_partial_parts(receiver *self, int64_t now) {
     for (size_t i = 0; i <= self->stripe_count; i++) {
-        channel_peer line = i < self->stripe_count ? self->stripes[i].line : self->owner.line;
-        int64_t progress_at = channel_line_progress(event_loop_of(self)->channel, line, now);
+        channel_peer socket = i < self->stripe_count ? self->stripes[i].socket : self->owner.socket;
+        int64_t progress_at = channel_socket_progress(event_loop_of(self)->channel, socket, now);
         self->advanced_at = LARGER(self->advanced_at, progress_at);
     }
 }

@@ -9,7 +9,7 @@
 typedef struct tcp_consumer {
     uint64_t consumer;
     bool is_reading;
-    size_t lane;
+    size_t sequence;
     channel_peer control;
     channel_peer stripes[SETTINGS_MAX_STRIPES];
     size_t stripe_count;
@@ -64,13 +64,13 @@ static wsync_status start(sender *self, uint64_t epoch, uint64_t update,
             return error_no_memory(error);
         }
         reader->is_reading = true;
-        reader->lane = recipients[i].lane;
+        reader->sequence = recipients[i].sequence;
         reader->control = recipients[i].address;
     }
     return WSYNC_OK;
 }
 
-/* A part for a consumer that was dropped may wait in a queue for longer than its lane lasts. */
+/* A part for a consumer that was dropped may wait in a queue for longer than its ring lasts. */
 static void release_ring(void *data, void *held) {
     (void)data;
     shared_buffer_close(&(shared_buffer){.region = held});
@@ -90,9 +90,9 @@ static channel_result send_part(sender *self, tcp_consumer *reader, const outgoi
                                 &header.body)) {
         return CHANNEL_FULL;
     }
-    channel_load load = {chunk->data + offset, size, release_ring,
+    channel_bulk load = {chunk->data + offset, size, release_ring,
                          shared_buffer_retain(chunk->ring).region};
-    return event_loop_send_loaded(loop, over, &header, load);
+    return event_loop_send_bulk(loop, over, &header, load);
 }
 
 static void send_chunk(sender *self, const outgoing_chunk *chunk) {
@@ -101,7 +101,7 @@ static void send_chunk(sender *self, const outgoing_chunk *chunk) {
     for (uint64_t offset = 0; offset < chunk->size; offset += part) {
         for (tcp_consumer *reader = self->consumers; reader < self->consumers + self->count;
              reader++) {
-            if (reader->is_reading && reader->lane == chunk->lane &&
+            if (reader->is_reading && reader->sequence == chunk->sequence &&
                 send_part(self, reader, chunk, offset, SMALLER(part, chunk->size - offset)) !=
                     CHANNEL_SENT) {
                 wsync_error cause = WSYNC_ERROR_INIT;

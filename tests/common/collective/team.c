@@ -52,7 +52,7 @@ wsync_settings *team_settings(member *self) {
     return made;
 }
 
-void team_meet(member *self) {
+void team_barrier(member *self) {
     (void)self;
     pthread_barrier_wait(barrier);
 }
@@ -65,7 +65,7 @@ static void *run_member(void *context) {
     self->stream = testbed_stream_create(self->device);
     if (!plan->unopened) {
         wsync_settings *given = team_settings(self);
-        team_meet(self); /* so that a short timeout does not count the start of CUDA */
+        team_barrier(self); /* so that a short timeout does not count the start of CUDA */
         expect_ok(group_open_tuned(given, plan->tuning, &self->group, &self->error));
         wsync_settings_destroy(given);
     }

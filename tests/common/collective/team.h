@@ -43,7 +43,7 @@ void team_run(team plan);
 wsync_settings *team_settings(member *self);
 
 /* A barrier for all ranks that does not use the group. */
-void team_meet(member *self);
+void team_barrier(member *self);
 
 /* A free TCP port on the loopback address. */
 int team_free_port(void);

@@ -163,7 +163,7 @@ static void reduce_in_shared_buffers(member *self) {
                                             .in_place = way / 3 == way % 3,
                                             .input = places[way / 3], .output = places[way % 3]});
     }
-    team_meet(self);
+    team_barrier(self);
     reduce_case shifted = {WSYNC_FLOAT32, WSYNC_SUM, MEBIBYTE, .in_place = true,
                            .input = own + 256 * self->rank};
     wsync_status status = exercise_call(self, &shifted);

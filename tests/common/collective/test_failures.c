@@ -43,7 +43,7 @@ static wsync_status reduce(member *self, int64_t count) {
 
 static void begin(member *self) {
     exercise_reduce(self, (reduce_case){WSYNC_FLOAT32, WSYNC_SUM, 1000, .seed = 1});
-    team_meet(self);
+    team_barrier(self);
 }
 
 static void expect_lasting_failure(member *self, wsync_status status, const char *text) {
@@ -105,7 +105,7 @@ static void leave_early(member *self) {
     } else {
         exercise_verify(self, &last);
     }
-    team_meet(self);
+    team_barrier(self);
     if (self->rank != leaver) {
         expect_lasting_failure(self, WSYNC_ERR_PEER, name);
     }
@@ -169,7 +169,7 @@ static void stall(member *self) {
     expect(self->rank == 1 || ((status == WSYNC_ERR_TIMEOUT || status == WSYNC_ERR_PEER) &&
                                strstr(self->error.message, "rank 1 kept rank")),
            "%s: %s", wsync_status_name(status), self->error.message);
-    team_meet(self);
+    team_barrier(self);
     while (wsync_group_synchronize(self->group, self->stream, NULL) == WSYNC_OK) {
         clock_sleep(MILLISECOND); /* until the late rank hears of it */
     }
@@ -198,7 +198,7 @@ static void cancel_a_wait(member *self) {
     } else if (self->rank != 1) {
         expect_lasting_failure(self, WSYNC_ERR_PEER, "rank 0 failed: cancelled");
     }
-    team_meet(self);
+    team_barrier(self);
 }
 
 START_TEST(a_cancel_ends_the_wait_of_every_rank) {
@@ -222,7 +222,7 @@ static void observe_a_wait(member *self) {
     if (self->rank == 2) {
         expect_lasting_failure(self, WSYNC_ERR_CANCELLED, "cancelled");
     }
-    team_meet(self);
+    team_barrier(self);
 }
 
 START_TEST(an_observer_can_end_a_wait) {
@@ -254,7 +254,7 @@ static void die_holding_memory(member *self) {
     expect_ok(wsync_group_shared_buffer(self->group, WSYNC_CPU, 1 << 20, &buffer, &self->error));
     makers[self->rank] = getpid();
     expect(count_segments(getpid()) > 0, "the test does not see the memory");
-    team_meet(self);
+    team_barrier(self);
     raise(SIGKILL);
 }
 
@@ -294,15 +294,15 @@ static void come_too_late(member *self) {
     if (self->rank == 1) {
         late = &self->group->link.event_loop;
     }
-    team_meet(self);
+    team_barrier(self);
     if (self->rank == 1) {
-        team_meet(self);
+        team_barrier(self);
         expect(wsync_group_barrier(self->group, &self->error) != WSYNC_OK, "it passed alone");
         return;
     }
     event_loop_lock(late);
     expect(wsync_group_barrier(self->group, &self->error) != WSYNC_OK, "it passed alone");
-    team_meet(self);
+    team_barrier(self);
     clock_sleep(100 * MILLISECOND);
     event_loop_unlock(late);
 }

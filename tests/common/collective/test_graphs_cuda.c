@@ -19,7 +19,7 @@ static cudaGraphExec_t end_capture(member *self) {
     expect_cuda(cudaGraphInstantiate(&made, graph, 0));
     expect_cuda(cudaGraphDestroy(graph));
     expect_cuda(cudaGraphUpload(made, self->stream));
-    team_meet(self);
+    team_barrier(self);
     return made;
 }
 
@@ -57,7 +57,7 @@ static void replay_with_new_inputs(member *self) {
             exercise_verify(self, &calls[i]);
         }
     }
-    team_meet(self);
+    team_barrier(self);
     expect_cuda(cudaGraphExecDestroy(graph));
     testbed_release(self->device, own);
 }
@@ -103,7 +103,7 @@ static wsync_status replay_with_a_late_rank(member *self, bool in_step) {
         }
     }
     wsync_status status = wsync_group_synchronize(self->group, self->stream, &self->error);
-    team_meet(self);
+    team_barrier(self);
     expect_cuda(cudaGraphExecDestroy(graph));
     return status;
 }
@@ -200,7 +200,7 @@ static void replay_alone(member *self) {
                        self->team->killed ? "rank 1 has died" : "kept rank 0 waiting");
     }
     if (!self->team->killed) {
-        team_meet(self);
+        team_barrier(self);
     }
     expect_cuda(cudaGraphExecDestroy(graph));
 }

@@ -87,7 +87,7 @@ static void be_one_of_two_jobs(member *self) {
     self->ranks = 2;
     self->rank %= 2;
     expect_ok(OPEN("timeout", "40s"));
-    team_meet(self);
+    team_barrier(self);
     use(self, (uint64_t)job);
 }
 

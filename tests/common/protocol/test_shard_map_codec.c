@@ -108,19 +108,19 @@ END_TEST
 /* The first rank holds `held`, and the others the same. */
 static wsync_status decode_replicas(size_t ranks) {
     blob encoded = {0};
-    blob catalog = {0};
+    blob name_list = {0};
     blob regions = {0};
-    shard_map_rank_info card = {0};
-    assert_ok(shard_map_encode_holdings(held, &catalog, &regions, &error));
+    shard_map_rank_info info = {0};
+    assert_ok(shard_map_encode_holdings(held, &name_list, &regions, &error));
     assert_ok(shard_map_encode_header(ranks, &encoded, &error));
-    assert_ok(shard_map_encode_rank(&card, NO_RANK, blob_span(&regions), &encoded, &error));
-    ck_assert(blob_append(&encoded, catalog.data, catalog.size));
+    assert_ok(shard_map_encode_rank(&info, NO_RANK, blob_span(&regions), &encoded, &error));
+    ck_assert(blob_append(&encoded, name_list.data, name_list.size));
     for (size_t rank = 1; rank < ranks; rank++) {
-        assert_ok(shard_map_encode_rank(&card, 0, blob_span(&regions), &encoded, &error));
+        assert_ok(shard_map_encode_rank(&info, 0, blob_span(&regions), &encoded, &error));
     }
     wsync_status status = shard_map_decode(&made, blob_span(&encoded), &error);
     blob_destroy(&encoded);
-    blob_destroy(&catalog);
+    blob_destroy(&name_list);
     blob_destroy(&regions);
     return status;
 }

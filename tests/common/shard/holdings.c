@@ -24,44 +24,44 @@ void hold(manifest *held, const char *name, const int64_t *whole, region part) {
     require(manifest_add_view(held, span_of_text(name), &view, NO_TENSOR, &problem));
 }
 
-void hold_tied(manifest *held, const char *name, uint32_t holder) {
-    /* Adding may move the holder's dims. */
+void hold_tied(manifest *held, const char *name, uint32_t original) {
+    /* Adding may move the original's dims. */
     int64_t dims[3][WSYNC_MAX_DIMS];
-    region part = manifest_region(held, holder);
+    region part = manifest_region(held, original);
     size_t size = (size_t)part.ndim * sizeof(int64_t);
-    wsync_view view = {.dtype = held->entries[holder].dtype,
+    wsync_view view = {.dtype = held->entries[original].dtype,
                        .ndim = part.ndim,
                        .shape = memcpy(dims[0], part.shape, size),
-                       .global_shape = memcpy(dims[1], manifest_whole_shape(held, holder), size),
+                       .global_shape = memcpy(dims[1], manifest_whole_shape(held, original), size),
                        .offset = memcpy(dims[2], part.offset, size)};
-    require(manifest_add_view(held, span_of_text(name), &view, holder, &problem));
+    require(manifest_add_view(held, span_of_text(name), &view, original, &problem));
 }
 
 blob holdings_encode(const manifest *held, size_t ranks) {
     blob encoded = {0};
     blob regions = {0};
-    blob *catalogs = calloc(ranks, sizeof(blob));
+    blob *name_lists = calloc(ranks, sizeof(blob));
     require(shard_map_encode_header(ranks, &encoded, &problem));
     for (uint32_t rank = 0; rank < ranks; rank++) {
-        require(shard_map_encode_holdings(&held[rank], &catalogs[rank], &regions, &problem));
+        require(shard_map_encode_holdings(&held[rank], &name_lists[rank], &regions, &problem));
         uint32_t like = 0;
-        while (!span_equals(blob_span(&catalogs[like]), blob_span(&catalogs[rank]))) {
+        while (!span_equals(blob_span(&name_lists[like]), blob_span(&name_lists[rank]))) {
             like++;
         }
         char endpoint[32];
         snprintf(endpoint, sizeof(endpoint), "rank-%u", rank);
-        shard_map_rank_info card = {endpoint, rank + 1, rank % 2 == 1, {0}};
-        memset(card.gpu, (int)rank, sizeof(card.gpu));
-        require(shard_map_encode_rank(&card, like < rank ? like : NO_RANK, blob_span(&regions),
+        shard_map_rank_info info = {endpoint, rank + 1, rank % 2 == 1, {0}};
+        memset(info.gpu, (int)rank, sizeof(info.gpu));
+        require(shard_map_encode_rank(&info, like < rank ? like : NO_RANK, blob_span(&regions),
                                       &encoded, &problem));
-        if (like == rank && !blob_append(&encoded, catalogs[rank].data, catalogs[rank].size)) {
+        if (like == rank && !blob_append(&encoded, name_lists[rank].data, name_lists[rank].size)) {
             abort();
         }
     }
     for (size_t rank = 0; rank < ranks; rank++) {
-        blob_destroy(&catalogs[rank]);
+        blob_destroy(&name_lists[rank]);
     }
-    free(catalogs);
+    free(name_lists);
     blob_destroy(&regions);
     return encoded;
 }
@@ -86,7 +86,7 @@ bool manifests_are_equal(const manifest *a, const manifest *b) {
         const manifest_entry *left = &a->entries[i];
         const manifest_entry *right = &b->entries[i];
         equal = strcmp(manifest_name(a, i), manifest_name(b, i)) == 0 &&
-                left->dtype == right->dtype && left->holder == right->holder &&
+                left->dtype == right->dtype && left->original == right->original &&
                 left->offset == right->offset &&
                 regions_equal(manifest_region(a, i), manifest_region(b, i)) &&
                 shapes_equal(left->ndim, manifest_whole_shape(a, i), right->ndim,

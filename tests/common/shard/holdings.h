@@ -11,7 +11,7 @@
 
 /* Adds a shard of a bfloat16 tensor. */
 void hold(manifest *held, const char *name, const int64_t *whole, region part);
-void hold_tied(manifest *held, const char *name, uint32_t holder);
+void hold_tied(manifest *held, const char *name, uint32_t original);
 
 /* As a rank group would. Rank r's info has the host r + 1 and the endpoint "rank-r", and if r is
  * odd, a GPU whose UUID is all r. */

@@ -33,7 +33,7 @@ START_TEST(one_producer_without_shards_keeps_its_indices_and_ties) {
         manifest_add(held, span_of_text(""), WSYNC_FLOAT4_E2M1FN, 1, SHAPE(6), NO_TENSOR, &error));
     assert_ok(shard_map_of_manifest(&made, held, &error));
     ck_assert(manifests_are_equal(&made.tensors, held));
-    ck_assert_str_eq(made.cards[0].endpoint, "");
+    ck_assert_str_eq(made.rank_infos[0].endpoint, "");
     assert_holdings_come_back(1);
 
     manifest_clear(held);
@@ -62,9 +62,10 @@ START_TEST(stages_empty_shards_and_idle_ranks_all_come_back) {
         ck_assert_int_eq(manifest_name(&made.tensors, i)[0], "badc"[i]);
     }
     ck_assert(regions_equal(manifest_region(&made.tensors, 0), BLOCK(0, 3, 0, 4)));
-    ck_assert_str_eq(made.cards[3].endpoint, "rank-3");
-    ck_assert(made.cards[3].host == 4 && made.cards[3].has_gpu && made.cards[3].gpu[15] == 3);
-    ck_assert(!made.cards[4].has_gpu);
+    ck_assert_str_eq(made.rank_infos[3].endpoint, "rank-3");
+    ck_assert(made.rank_infos[3].host == 4 && made.rank_infos[3].has_gpu &&
+              made.rank_infos[3].gpu[15] == 3);
+    ck_assert(!made.rank_infos[4].has_gpu);
 }
 END_TEST
 
@@ -77,8 +78,8 @@ START_TEST(a_tie_counts_only_if_every_holder_has_it) {
     hold(&held[1], "once", SHAPE(4, 4), BLOCK(2, 4, 0, 4));
     assert_ok(holdings_decode(&made, held, 2, &error));
     assert_holdings_come_back(2);
-    ck_assert_uint_eq(made.tensors.entries[1].holder, 0);
-    ck_assert_uint_eq(made.tensors.entries[2].holder, 2);
+    ck_assert_uint_eq(made.tensors.entries[1].original, 0);
+    ck_assert_uint_eq(made.tensors.entries[2].original, 2);
 }
 END_TEST
 
@@ -92,7 +93,7 @@ START_TEST(a_tie_counts_only_if_both_names_cover_the_same_regions) {
          is_duplicate ? BLOCK(0, 2, 0, 4) : BLOCK(2, 4, 0, 4));
     assert_ok(holdings_decode(&made, held, 2, &error));
     assert_holdings_come_back(2);
-    ck_assert_uint_eq(made.tensors.entries[1].holder, is_duplicate ? 0 : 1);
+    ck_assert_uint_eq(made.tensors.entries[1].original, is_duplicate ? 0 : 1);
 }
 END_TEST
 
@@ -104,7 +105,7 @@ START_TEST(a_rank_with_empty_shards_does_not_undo_a_tie) {
     hold_tied(&held[1 - empty], "head", 0);
     assert_ok(holdings_decode(&made, held, 2, &error));
     assert_holdings_come_back(2);
-    ck_assert_uint_eq(made.tensors.entries[1].holder, 0);
+    ck_assert_uint_eq(made.tensors.entries[1].original, 0);
 }
 END_TEST
 

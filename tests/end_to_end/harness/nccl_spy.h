@@ -1,0 +1,39 @@
+/* Stands between a child process and its NCCL, fake or real: counts the calls, and makes some go
+ * wrong. */
+#ifndef TESTS_END_TO_END_HARNESS_NCCL_SPY_H
+#define TESTS_END_TO_END_HARNESS_NCCL_SPY_H
+
+#include "tests/end_to_end/harness/child_process.h"
+
+/* In memory that the child process shares with the test. Calls are numbered from 1; 0 stands for
+ * none. */
+typedef struct nccl_spy {
+    /* Set before it is planted. */
+    char host[32]; /* NCCL_HOSTID; "" for one of its own */
+    int version_offset;
+    bool reports_deaths; /* for the fake */
+
+    _Atomic int held_open; /* these two wait, before NCCL sees them, until they are set to 0 */
+    _Atomic int held_call;
+    _Atomic bool is_holding;
+    _Atomic int failing_call; /* and the next `failures` - 1 fail as a broken connection would */
+    _Atomic int failures;
+
+    _Atomic int opens;
+    _Atomic int calls;
+    _Atomic int broadcasts;
+    _Atomic int sends;
+    uint64_t card_bytes; /* that all processes use on a real card, after nccl_spy_measure */
+} nccl_spy;
+
+/* Before any child process starts. */
+void nccl_spies_reset(void);
+nccl_spy *nccl_spy_of(const child_process *watched);
+void nccl_spy_await_hold(const child_process *watched);
+
+/* Before the child process opens its handle. With a host of its own, NCCL lets it share a card. */
+child_process_step nccl_spy_plant;
+/* Also fills `seen.used`. */
+child_process_step nccl_spy_measure;
+
+#endif
