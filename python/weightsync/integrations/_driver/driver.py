@@ -202,8 +202,7 @@ class Driver:
         current.version = _check_publish(version, options)
         offer = bind(current.offer, current.version, bool(options.get("partial")))
         try:
-            with self.producer._native, self.producer._declining(version, wait=True):
-                arguments = self._outgoing.choose(weights, options, current.engines)
+            arguments = self._outgoing.choose(weights, options, current.engines)
             report = self.producer.publish(version=version, before_offer=offer, **arguments)
             current.end_transfer(report)
         except BaseException as error:

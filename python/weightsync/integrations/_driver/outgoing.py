@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from weightsync._tensors.weights import is_module
 from weightsync.integrations._driver.engine import Engine
@@ -27,6 +27,17 @@ def source_of(weights: Any) -> Any:
     return from_model(weights) if is_model(weights) else weights
 
 
+class _Refused:
+    """Weights whose publish fails, so that the other ranks hear why and the failure is noted."""
+
+    def __init__(self, error: Exception) -> None:
+        self._errors = [error]
+
+    def __iter__(self) -> NoReturn:
+        # Its traceback will hold this object, and a cycle would keep the model.
+        raise self._errors.pop()
+
+
 class Outgoing:
     def __init__(self) -> None:
         self._registered: tuple[Any, Any] = None, None
@@ -43,6 +54,14 @@ class Outgoing:
         self, weights: Any, options: Mapping[str, Any], engines: list[Progress]
     ) -> dict[str, Any]:
         """Gives the arguments to publish, and tells the engines if it is only a LoRA adapter."""
+        try:
+            return self._choose(weights, options, engines)
+        except Exception as error:
+            return {**options, "weights": _Refused(error)}
+
+    def _choose(
+        self, weights: Any, options: Mapping[str, Any], engines: list[Progress]
+    ) -> dict[str, Any]:
         given, source = self._registered if weights is None else (weights, None)
         is_reshaped = any(options.get(key) is not None for key in ("transform", "tensors"))
         if is_module(given) and is_reshaped:
