@@ -5,12 +5,17 @@ weights for `small_model`, and takes adapters up to rank 8. The server has `driv
 and `answer(adapter)`, which gives the greedy tokens and their log-probabilities.
 """
 
+from concurrent.futures import as_completed
+
 import peft
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import init_device_mesh
 from transformers import LlamaForCausalLM
 
 from small_llama import PROMPT, greedy, small_model
+from support import Peer
 from weightsync import sources
 from weightsync.integrations import EngineError
 
@@ -119,6 +124,31 @@ def test_a_merged_model_is_served_and_its_adapter_is_not_applied_twice(server):
             driver.update(model, version=2)
         driver.update(adapter, version=3)
     assert_computes(server, "policy", model, 3)
+
+
+def train_on_two_ranks(server, rank, store, is_merged):
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    model, mesh = with_lora(12), init_device_mesh("cpu", (2,))
+    for module in (*model.base_model.model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    with server.drive(rank=rank, world_size=2) as driver:
+        with model.disable_adapter():
+            driver.update(model, version=1)
+        driver.update(model if is_merged else sources.lora_adapter(model, "sharded"), version=2)
+    torch.distributed.destroy_process_group()
+
+
+def test_an_fsdp2_trainer_of_two_ranks_sends_its_lora_either_way(server, tmp_path):
+    with Peer() as first, Peer() as second:
+        for adapter in (None, "sharded"):
+            arguments = tmp_path / str(adapter), adapter is None
+            ranks = [
+                peer.submit(train_on_two_ranks, server, rank, *arguments)
+                for rank, peer in enumerate((first, second))
+            ]
+            for rank in as_completed(ranks):
+                rank.result()
+            assert_computes(server, adapter, with_lora(12), 2)
 
 
 def test_a_value_head_is_named_with_how_to_leave_it_out(server):

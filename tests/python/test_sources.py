@@ -3,6 +3,7 @@
 import gc
 import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from transformers.core_model_loading import ConversionOps, WeightConverter
 import weightsync
 from engine_server import Server
 from saved_models import FAMILIES, assembled, assert_equal, randomise, saved, tiny
+from support import PATIENCE, consume, packed, producer_on
 from weightsync import sources
 from weightsync.integrations import Driver
 
@@ -26,6 +28,17 @@ def test_a_source_gives_what_save_pretrained_writes(link, family):
     assert_equal(assembled(source.items()), expected)
     assert_equal(assembled(dict(source).items()), expected)
     assert list(link.load(model)) == list(model.state_dict())
+
+
+def test_registered_experts_reach_another_process(endpoint, peer, device):
+    model = tiny("qwen3_moe").to(device)
+    received = peer.submit(consume, endpoint, 2, device=device)
+    with producer_on(endpoint) as producer:
+        producer.register(sources.from_model(model))
+        for version in (1, 2):
+            randomise(model.parameters(), version)
+            producer.publish(version=version)
+    assert received.result(PATIENCE) == [packed(saved(tiny("qwen3_moe", seed))) for seed in (1, 2)]
 
 
 def test_wrappers_around_a_model_and_its_blocks_leave_no_trace(link):
@@ -247,3 +260,16 @@ def test_a_driver_applies_the_source_unless_there_is_a_transform(server, is_regi
         server.weights = [tiny("mixtral", 2).state_dict()]
         driver.update(weights, version=2, transform=lambda name, tensor: (name[7:], tensor))
         assert_equal(server.weights[0], model.state_dict())
+
+
+def test_a_model_that_one_rank_cannot_send_fails_the_others_at_once(server, endpoint):
+    def update(rank, model):
+        place = {"rank": rank, "world_size": 2, "accept_timeout": "1h"}
+        with Driver([server.engine], endpoint, **place) as driver:
+            driver.update(model, version=1)
+
+    with ThreadPoolExecutor() as threads:
+        models = tiny("llama"), converting_head(abs)
+        for rank in [threads.submit(update, *each) for each in enumerate(models)]:
+            assert "computes the checkpoint's 'out'" in str(rank.exception(PATIENCE))
+    assert not server.is_paused

@@ -10,7 +10,7 @@ from weightsync._errors import InvalidError, UnsupportedError
 from weightsync._tensors.shards import Rows, Shard, ShardMapping
 from weightsync._tensors.values import Tensor
 from weightsync.sources._checkpoint import Checkpoint, current
-from weightsync.sources._entries import Entry, Lora, Memory, boxes_of
+from weightsync.sources._entries import Entry, Lora
 
 _MERGE = "send the model itself, which merges it"
 # The others, such as PiSSA, move a part of the weights into the adapter.
@@ -48,7 +48,7 @@ def _lora_of(checkpoint: Checkpoint, row: int) -> Lora:
 
 
 def _factors(checkpoint: Checkpoint, values: list[Any]) -> list[tuple[Entry, float]]:
-    """Under the names of PEFT's files, each with the number to multiply it by."""
+    """The checkpoint's `factors` as PEFT's files name them, and what to multiply each by."""
     if checkpoint.tree.has_merged_lora:
         raise _refusal("the LoRA is merged into the weights", "call unmerge_adapter() first")
     found, adapters = [], set()
@@ -64,8 +64,7 @@ def _factors(checkpoint: Checkpoint, values: list[Any]) -> list[tuple[Entry, flo
     for adapter in sorted(adapters & checkpoint.tree.peft_configs.keys()):
         _check_config(adapter, checkpoint.tree.peft_configs[adapter])
     for entry in checkpoint.entries:
-        # FSDP1 has one flag for all that it has flattened together.
-        if not entry.flat and values[entry.position].requires_grad:
+        if entry.flat.is_trained if entry.flat else values[entry.position].requires_grad:
             remedy = f"leave it out with ignore= if the engine does without it, or {_MERGE}"
             raise _refusal(f"{entry.name!r} is trained too", remedy)
     return found
@@ -99,12 +98,11 @@ class AdapterSource(ShardMapping):
     def _rows(self) -> Rows:
         checkpoint, values = current(self._model, self._ignore)
         factors = _factors(checkpoint, values)
-        held = Memory([entry for entry, _ in factors], values).rows(values)
-        rows = Rows([], [], [])
-        for (entry, scaling), name, tensor, region in zip(factors, *held, strict=True):
-            for view, start in boxes_of(name, tensor, region, alone=False):
+        held, rows = checkpoint.factor_memory.rows(values), Rows([], [], [])
+        for number, (entry, scaling) in enumerate(factors):
+            for view, start in checkpoint.factor_memory.boxes(held, number):
                 row = len(rows.names)
-                rows.names.append(name)
+                rows.names.append(entry.name)
                 rows.tensors.append(view if scaling == 1 else self._scale(row, view, scaling))
                 rows.regions.append((entry.shape(values), start))
         return rows

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from weightsync._errors import InvalidError, UnsupportedError
-from weightsync._tensors.shards import Shard
+from weightsync._producer.tensor_list import RankRows
+from weightsync._tensors import dtensor
+from weightsync._tensors.shards import Rows, Shard
 from weightsync.layouts._layout import _matcher
-from weightsync.sources._entries import Box, Entry, Memory, boxes_of
-from weightsync.sources._pieces import Piece, Pieces
+from weightsync.sources._entries import Box, Entry, Memory
+from weightsync.sources._pieces import Converted, Piece, Pieces
 from weightsync.sources._tree import Listing, Submodel, Tree, walk
 
 if TYPE_CHECKING:
@@ -39,10 +41,15 @@ class Checkpoint:
         self._traces: _Traces = {}
         self._listed: tuple[object, list[tuple[Any, ...]]] = None, []
         """The layout of the rows' tensors, and what `listed` made of it."""
-        self._shapes: list[tuple[int, Any]] = []
-        """Of the values whose conversion depends on it, by their positions."""
+        self._shapes: list[tuple[int, str, Any]] = []
+        """For each value that is converted: its position, and the attribute that has its shape."""
+        self._converted: tuple[list[Any], list[Any]] = [], []
+        """The rows' last regions, without their conversions and with them."""
         self._fill(listing, _matcher(ignore), last._traces if last else {})
         self.memory = Memory(self.entries, listing.values)
+        loras = (lora for entry in self.entries for lora in entry.loras)
+        self.factors = [factor for lora in loras for factor in lora.factors]
+        self.factor_memory = Memory(self.factors, listing.values)
         if last is not None:
             self._keep_pieces(last)
 
@@ -93,7 +100,9 @@ class Checkpoint:
                 self.pieces[len(self.entries)] = pieces[number]
                 self._add(entry, list(pieces[number].by_name))
                 if not entry.flat:
-                    self._shapes.append((entry.position, listing.values[entry.position].shape))
+                    value = listing.values[entry.position]
+                    key = "_spec" if isinstance(value, dtensor.loaded_type()) else "shape"
+                    self._shapes.append((entry.position, key, getattr(value, key)))
             if number in names and not is_ignored(names[number]):
                 self._add(entry._replace(name=names[number]), [names[number]])
 
@@ -111,9 +120,23 @@ class Checkpoint:
     def values(self, model: Any) -> list[Any] | None:
         """None if the model has changed too much for these rows."""
         values = self.tree.values(model)
-        if values is None or any(values[at].shape != shape for at, shape in self._shapes):
+        if values is None:
             return None
+        for position, key, old in self._shapes:
+            now = getattr(values[position], key)
+            if now is not old and now != old:
+                return None
         return values
+
+    def rows(self, values: list[Any]) -> Rows:
+        """For a producer, which makes the views only if these differ from the last."""
+        names, tensors, held = self.memory.rows(values)
+        if held != self._converted[0]:
+            regions = held.copy()
+            for row, pieces in self.pieces.items():
+                regions[row] = Converted(held[row], pieces)
+            self._converted = held, regions
+        return Rows(names, tensors, self._converted[1])
 
     def shards(
         self, values: list[Any], row: int, boxes: list[Box], only: str | None = None
@@ -146,26 +169,19 @@ class Checkpoint:
 
     def own_items(self, values: list[Any]) -> Iterator[tuple[str, Any]]:
         """`items` for the model's own memory."""
-        rows = zip(*self.memory.rows(values), strict=True)
-        return self.items(values, (boxes_of(*row, alone=False) for row in rows))
+        rows = self.memory.rows(values)
+        return self.items(values, (self.memory.boxes(rows, n) for n in range(len(self.entries))))
 
     def listed(self, values: list[Any]) -> list[tuple[Any, ...]]:
         """What `items` gives, as a producer takes it in `tensors=`."""
         _, tensors, regions = self.memory.rows(values)
-        layout = regions, [(each.dtype, each.shape) for each in tensors]
+        layout = regions, [(each.dtype, each.shape, each.device) for each in tensors]
         if layout != self._listed[0]:
-            items = self.own_items(values)
-            self._listed = layout, [row for item in items for row in _rows_of(*item)]
+            rows = RankRows()
+            for name, value in self.own_items(values):
+                rows.add(name, value)
+            self._listed = layout, rows
         return self._listed[1]
-
-
-def _rows_of(name: str, value: Any) -> list[tuple[Any, ...]]:
-    if not isinstance(value, list):
-        return [(name, value.dtype, tuple(value.shape))]
-    return [
-        (name, each.tensor.dtype, tuple(each.tensor.shape), each.global_shape, each.offset)
-        for each in value
-    ]
 
 
 def _tied_copies(listing: Listing) -> Iterator[int]:

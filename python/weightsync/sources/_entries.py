@@ -75,6 +75,8 @@ class Memory:
         self._names = [entry.name for entry in entries]
         self._positions = [entry.position for entry in entries]
         self._regions: list[Any] = [entry.flat for entry in entries]
+        self._starts: dict[int, tuple[Any, Any, Sizes]] = {}
+        """For a row that is one box: its region and its shape at the time, and the box's start."""
         self._dtensors: list[int] = []
         self._inner: list[tuple[int, str]] = []
         for row, position in enumerate(self._positions):
@@ -95,3 +97,15 @@ class Memory:
         for row, attribute in self._inner:
             tensors[row] = getattr(tensors[row], attribute)
         return Rows(self._names, tensors, regions)
+
+    def boxes(self, rows: Rows, row: int) -> list[Box]:
+        """As `boxes_of`, but it need not work out a DTensor's placement at every update."""
+        tensor, region = rows.tensors[row], rows.regions[row]
+        known = self._starts.get(row)
+        if known and known[0] is region and known[1] == tensor.shape:
+            return [Box(tensor.detach(), known[2])]
+        boxes = boxes_of(rows.names[row], tensor, region, alone=False)
+        is_itself = len(boxes) == 1 and boxes[0].tensor.shape == tensor.shape
+        if is_itself and not isinstance(region, FlatRange):
+            self._starts[row] = region, tensor.shape, boxes[0].start
+        return boxes

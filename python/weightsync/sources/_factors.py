@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from math import prod
+from operator import add
 from typing import Any, NamedTuple
 
 from weightsync._checks import Sizes
 from weightsync._tensors.values import Tensor
-from weightsync.sources._entries import Entry, Memory, boxes_of
+from weightsync.sources._entries import Box, Entry, Memory
 from weightsync.sources._flat import FlatRange
 
 # One collective call takes this much, since a call for each matrix would cost more than the merge.
@@ -17,58 +18,68 @@ _BATCH_BYTES = 64 << 20
 
 
 class _Factor(NamedTuple):
-    name: str
-    tensor: Tensor
+    boxes: list[Box]
     region: Any
     whole: Sizes
 
 
-def _sharing(factor: _Factor) -> tuple[tuple[Any, ...], Any]:
-    """The process groups that share it out, and the device on which they communicate."""
-    region = factor.region
+class _Sharing(NamedTuple):
+    """The process groups that share a tensor out, and the device on which they communicate."""
+
+    groups: tuple[Any, ...]
+    device: Any
+
+
+def _sharing_of(region: Any, known: dict[Any, _Sharing]) -> _Sharing:
+    if region is None:
+        return _Sharing((), None)
     if isinstance(region, FlatRange):
-        return (() if region.group is None else (region.group,)), region.device
+        return _Sharing(() if region.group is None else (region.group,), region.device)
     mesh = region.mesh
-    dims = [dim for dim, each in enumerate(region.placements) if not each.is_replicate()]
-    is_member = mesh.get_coordinate() is not None
-    return tuple(mesh.get_group(dim) for dim in dims if is_member), mesh.device_type
+    key = id(mesh), tuple(each.is_replicate() for each in region.placements)
+    if key not in known:
+        dims = [dim for dim, is_copy in enumerate(key[1]) if not is_copy and mesh.size(dim) > 1]
+        groups = () if mesh.get_coordinate() is None else tuple(map(mesh.get_group, dims))
+        known[key] = _Sharing(groups, mesh.device_type)
+    return known[key]
 
 
-def _gather(factors: list[_Factor], groups: tuple[Any, ...], device: Any) -> list[Tensor]:
+def _gather(factors: list[_Factor], sharing: _Sharing, dtype: Any) -> list[Tensor]:
     """A sum of each rank's part and zeros is exact, however the parts are cut."""
     torch = sys.modules["torch"]
     sizes = [prod(factor.whole) for factor in factors]
-    flat = torch.zeros(sum(sizes), dtype=factors[0].tensor.dtype, device=device)
+    flat = torch.zeros(sum(sizes), dtype=dtype, device=sharing.device)
     wholes = [part.view(each.whole) for part, each in zip(flat.split(sizes), factors, strict=True)]
-    for whole, (name, tensor, region, _) in zip(wholes, factors, strict=True):
-        for view, start in boxes_of(name, tensor, region, alone=False):
-            whole[tuple(map(slice, start, map(sum, zip(start, view.shape, strict=True))))] = view
-    for group in groups:
+    for whole, factor in zip(wholes, factors, strict=True):
+        for view, start in factor.boxes:
+            whole[tuple(map(slice, start, map(add, start, view.shape)))] = view
+    for group in sharing.groups:
         torch.distributed.all_reduce(flat, group=group)
     return wholes
 
 
 def _whole_batch(batch: list[_Factor]) -> list[Tensor]:
-    wholes = [factor.tensor.detach() for factor in batch]
-    kinds: dict[Any, list[int]] = {}
+    wholes = [factor.boxes[0].tensor for factor in batch]
+    known: dict[Any, _Sharing] = {}
+    kinds: dict[tuple[_Sharing, Any], list[int]] = {}
     for number, factor in enumerate(batch):
-        if factor.region is not None:
-            kinds.setdefault((*_sharing(factor), factor.tensor.dtype), []).append(number)
-    for (groups, device, _), numbers in kinds.items():
-        gathered = _gather([batch[number] for number in numbers], groups, device)
+        sharing = _sharing_of(factor.region, known)
+        if sharing.groups or wholes[number].shape != factor.whole:
+            kinds.setdefault((sharing, wholes[number].dtype), []).append(number)
+    for kind, numbers in kinds.items():
+        gathered = _gather([batch[number] for number in numbers], *kind)
         for number, whole in zip(numbers, gathered, strict=True):
             wholes[number] = whole
     return wholes
 
 
-def whole_factors(entries: list[Entry], values: list[Any]) -> Iterator[Tensor]:
+def whole_factors(entries: list[Entry], memory: Memory, values: list[Any]) -> Iterator[Tensor]:
     """In order. Ranks that share a tensor out must all run this to its end."""
     batch: list[_Factor] = []
-    size = 0
-    rows = Memory(entries, values).rows(values)
-    for entry, name, tensor, region in zip(entries, *rows, strict=True):
-        batch.append(_Factor(name, tensor, region, entry.shape(values)))
-        size += prod(batch[-1].whole) * tensor.itemsize
+    size, rows = 0, memory.rows(values)
+    for row, entry in enumerate(entries):
+        batch.append(_Factor(memory.boxes(rows, row), rows.regions[row], entry.shape(values)))
+        size += prod(batch[-1].whole) * rows.tensors[row].itemsize
         if size >= _BATCH_BYTES:
             yield from _whole_batch(batch)
             batch, size = [], 0

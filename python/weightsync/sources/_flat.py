@@ -39,6 +39,7 @@ class FlatRange(Splitter):
     """The process group that shares the tensor out, if one does."""
     device: Any
     """Where that group communicates. The memory may be offloaded."""
+    is_trained: bool
 
     def split(self, name: str, tensor: Tensor, alone: bool) -> Rows:
         count = self.end - self.start
@@ -73,7 +74,9 @@ def fsdp1_ranges(handle: Any) -> Iterator[tuple[Any, str, FlatRange]]:
             )
         start = held.intra_param_start_idx or 0
         end, offset = start + (held.numel_in_shard or 0), held.offset_in_shard or 0
-        found = FlatRange(tuple(flat._shapes[index]), start, end, offset, group, handle.device)
+        is_trained = (flat._params[index] if flat._params else flat).requires_grad
+        whole = tuple(flat._shapes[index])
+        found = FlatRange(whole, start, end, offset, group, handle.device, is_trained)
         ranges[info.module, info.param_name] = found
         yield info.module, info.param_name, found
     for tied in flat._shared_param_infos:
@@ -106,4 +109,4 @@ def zero3_range(name: str, parameter: Any) -> FlatRange | None:
     group = group or distributed.group.WORLD
     first = distributed.get_rank(group) * partition.ds_numel
     start, end = (min(at, prod(whole)) for at in (first, first + partition.ds_numel))
-    return FlatRange(whole, start, end, 0, group, parameter.device)
+    return FlatRange(whole, start, end, 0, group, parameter.device, parameter.requires_grad)

@@ -12,7 +12,7 @@ from weightsync._errors import UnsupportedError
 from weightsync._tensors.values import Tensor
 from weightsync._tensors.weights import ComputedWeights
 from weightsync.sources._checkpoint import Checkpoint, current
-from weightsync.sources._entries import Box, Entry, Lora, boxes_of
+from weightsync.sources._entries import Box, Entry, Lora
 from weightsync.sources._factors import whole_factors
 
 # The most elements of a product that exist in float32 at once.
@@ -43,15 +43,17 @@ def _add_product(weight: Tensor, left: Tensor, right: Tensor, scaling: float, ou
         add = torch.addmm if weight.ndim == 2 else torch.baddbmm
         add(weight, left, right, alpha=scaling, out=out)
         return
-    dtype = torch.promote_types(weight.dtype, torch.float32)
-    left, right = left.to(dtype), right.to(dtype)
+    if weight.numel() <= _STEP_ELEMENTS or len(weight) == 1:
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        product = left.new_empty(weight.shape, dtype=dtype)
+        torch.matmul(left.to(dtype), right.to(dtype), out=product)
+        torch.add(weight, product, alpha=scaling, out=out)
+        return
     step = max(1, _STEP_ELEMENTS // prod(weight.shape[1:]))
     for first in range(0, len(weight), step):
         rows = slice(first, first + step)
-        product = left.new_empty(weight[rows].shape)
-        torch.matmul(left[rows], right if weight.ndim == 2 else right[rows], out=product)
-        torch.add(weight[rows], product, alpha=scaling, out=out[rows])
-        del product
+        own = right if weight.ndim == 2 else right[rows]
+        _add_product(weight[rows], left[rows], own, scaling, out[rows])
 
 
 def _merged(box: Box, whole: Sizes, loras: list[tuple[Lora, list[Tensor]]]) -> Box:
@@ -73,11 +75,10 @@ def _merged(box: Box, whole: Sizes, loras: list[tuple[Lora, list[Tensor]]]) -> B
 
 
 def _merged_rows(checkpoint: Checkpoint, values: list[Any]) -> Iterator[list[Box]]:
-    entries = checkpoint.entries
-    needed = [factor for entry in entries for lora in entry.loras for factor in lora.factors]
-    factors = whole_factors(needed, values)
-    for entry, name, tensor, region in zip(entries, *checkpoint.memory.rows(values), strict=True):
-        boxes = boxes_of(name, tensor, region, alone=False)
+    factors = whole_factors(checkpoint.factors, checkpoint.factor_memory, values)
+    rows = checkpoint.memory.rows(values)
+    for row, entry in enumerate(checkpoint.entries):
+        boxes = checkpoint.memory.boxes(rows, row)
         loras = [(lora, [next(factors) for _ in lora.factors]) for lora in entry.loras]
         yield [_merged(box, entry.shape(values), loras) for box in boxes] if loras else boxes
 

@@ -8,8 +8,6 @@ from typing import Any
 from weightsync._errors import InvalidError
 from weightsync._tensors.shards import Rows, ShardMapping
 from weightsync.sources._checkpoint import Checkpoint, current
-from weightsync.sources._entries import boxes_of
-from weightsync.sources._pieces import Converted
 
 
 class ModelSource(ShardMapping):
@@ -32,10 +30,7 @@ class ModelSource(ShardMapping):
         if writable:
             raise InvalidError("a source is only for sending; apply the update to the model itself")
         checkpoint, values = self._current()
-        rows = checkpoint.memory.rows(values)
-        for row, pieces in checkpoint.pieces.items():
-            rows.regions[row] = Converted(rows.regions[row], pieces)
-        return rows, values
+        return checkpoint.rows(values), values
 
     def _current_rows(self, writable: bool) -> Rows:
         return self._rows_and_wrappers(writable)[0]
@@ -52,11 +47,9 @@ class ModelSource(ShardMapping):
 
     def __getitem__(self, name: str) -> Any:
         checkpoint, values = self._current()
-        names, tensors, regions = checkpoint.memory.rows(values)
-        shards = []
+        rows, shards = checkpoint.memory.rows(values), []
         for row in checkpoint.rows_by_name[name]:
-            boxes = boxes_of(names[row], tensors[row], regions[row], alone=False)
-            shards += checkpoint.shards(values, row, boxes, name)[name]
+            shards += checkpoint.shards(values, row, checkpoint.memory.boxes(rows, row), name)[name]
         return checkpoint.value_of(shards)
 
     def __contains__(self, name: object) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from weightsync._errors import UnsupportedError
 from weightsync.sources._entries import Entry, Lora
-from weightsync.sources._wrappers import class_names, own_class
+from weightsync.sources._wrappers import class_names, own_class, wrapped_key
 
 _LORA_LAYERS = ("Linear", "Embedding", "ParamWrapper")
 _REMEDY = "send the model that merge_and_unload() gives, or train a plain LoRA"
@@ -32,13 +32,16 @@ def state_of(layer: Any) -> object:
 def configs_of(module: Any) -> dict[str, Any]:
     """By adapter, for a model that has any. Methods such as prompt tuning show in no layer."""
     configs = vars(module).get("peft_config") or vars(module).get("_peft_config")
-    for adapter, config in configs.items() if isinstance(configs, dict) else ():
+    if not isinstance(configs, dict):
+        return {}
+    for adapter, config in configs.items():
         method = getattr(config.peft_type, "value", config.peft_type)
-        if method != "LORA":
+        # A model that PEFT has unloaded may still have them.
+        if method != "LORA" and wrapped_key(module):
             raise UnsupportedError(
                 f"the PEFT adapter {adapter!r} is {method}, and only LORA can be sent; {_REMEDY}"
             )
-    return configs if isinstance(configs, dict) else {}
+    return configs
 
 
 def _refusal(name: str, what: str) -> UnsupportedError:

@@ -121,6 +121,11 @@ def test_another_kind_of_adapter_is_refused_by_name(message):
         sources.from_model(model)
 
 
+def test_the_model_that_a_refusal_recommends_is_taken():
+    model = peft.get_peft_model(tiny("llama"), UNSUPPORTED["is IA3"]).merge_and_unload()
+    assert_equal(assembled(sources.from_model(model).items()), saved(model))
+
+
 def test_a_lora_over_quantised_weights_is_refused_by_name():
     model = with_lora()
     layer = model.base_model.model.model.layers[1].self_attn.v_proj.base_layer

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 from lora_models import EXPERTS, merged, products, with_lora
-from ranks import assert_took_step, run, step
+from ranks import assert_took_step, original, results, run, step, zero3
 
 import weightsync
 from saved_models import assert_equal, saved, tiny
@@ -27,7 +27,9 @@ def test_its_tensors_need_no_scaling_and_keep_their_addresses(link):
     assert [each.data_ptr() for each in source.values()] == first
 
 
-@pytest.mark.parametrize("wrapping", ["DDP", "FSDP2 outside", "FSDP1 by leaves", "ZeRO-3"])
+@pytest.mark.parametrize(
+    "wrapping", ["DDP", "FSDP2 outside", "FSDP1 by leaves", "FSDP1 inside", "ZeRO-3"]
+)
 def test_ranks_send_it_with_no_collective_call(processes, endpoint, wrapping):
     versions, collectives = run(processes, endpoint, build, wrapping, source_of)
     before, after = map(applied, versions)
@@ -59,6 +61,20 @@ def test_another_trained_tensor_is_refused_unless_it_is_ignored():
     with pytest.raises(weightsync.UnsupportedError, match=r"'lm_head\.weight' is trained too"):
         list(source_of(model))
     assert len(source_of(model, ignore="lm_head.*")) == 16
+
+
+def refusal_of_trained_head(wrap):
+    model = with_lora()
+    model.base_model.model.lm_head.requires_grad_()
+    with pytest.raises(weightsync.UnsupportedError) as refusal:
+        list(source_of(wrap(model)))
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize("wrap", [original, zero3])
+def test_another_trained_tensor_is_found_among_flattened_ones(processes, wrap):
+    for reason in results([each.submit(refusal_of_trained_head, wrap) for each in processes]):
+        assert "'lm_head.weight' is trained too" in reason
 
 
 def test_an_adapter_that_is_absent_disabled_or_merged_is_refused():
