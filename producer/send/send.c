@@ -8,7 +8,7 @@
 #include "producer/send/offer.h"
 #include "producer/send/tensor_input.h"
 
-#define CLOSING_PATIENCE (2 * SECOND)
+#define LONGEST_CLOSING_WAIT (2 * SECOND)
 
 /* One publish. */
 typedef struct publish {
@@ -106,7 +106,7 @@ void send_shut_down(send_state *self) {
     /* The caller may be closing because of a cancel, and is about to free what consumers map. */
     waiter_init(&loop->waiter, NULL, NULL);
     wsync_error error = WSYNC_ERROR_INIT;
-    int64_t wait_limit = SMALLER(self->own->values.timeout, CLOSING_PATIENCE);
+    int64_t wait_limit = SMALLER(self->own->values.timeout, LONGEST_CLOSING_WAIT);
     if (route_table_detach(&self->routes, ALL_TRANSPORTS, wait_limit, &error) != WSYNC_OK) {
         log_write(WSYNC_LOG_WARNING, "closing although %s", error.message);
     }

@@ -7,7 +7,7 @@
 /* Small enough to stay in the cache between the read and the packing. */
 #define WINDOW_BYTES (UINT64_C(2) << 20)
 /* Longer than a consumer that is reading this rank usually needs for a chunk. */
-#define SHORT_PATIENCE (20 * MILLISECOND)
+#define SHORT_WAIT (20 * MILLISECOND)
 
 void tensor_input_init(tensor_input *self, resources *own, const dtype_rules *rules,
                        rank_update *ranks, chunk_loop *loop) {
@@ -113,7 +113,7 @@ static slot_wait choose_wait_limit(const tensor_input *self, uint64_t bytes) {
         return (slot_wait){0};
     }
     return backlog_has_room(&self->backlog, bytes)
-               ? (slot_wait){SHORT_PATIENCE, 0}
+               ? (slot_wait){SHORT_WAIT, 0}
                : (slot_wait){self->own->values.timeout / 8, clock_now()};
 }
 
