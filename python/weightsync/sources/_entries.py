@@ -87,9 +87,12 @@ class Memory:
             if attribute := _inner_attribute(value):
                 self._inner.append((row, attribute))
 
+    def own_values(self, values: list[Any]) -> list[Any]:
+        return [values[position] for position in self._positions]
+
     def rows(self, values: list[Any]) -> Rows:
         """One for each entry. It runs on every update, so it only looks things up."""
-        tensors = [values[position] for position in self._positions]
+        tensors = self.own_values(values)
         regions = self._regions.copy()
         for row in self._dtensors:
             value = tensors[row]

@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
+from weightsync import _native
 from weightsync._checks import Sizes
 from weightsync._errors import UnsupportedError
-from weightsync._tensors.values import Tensor
+from weightsync._tensors.shards import address_of
+from weightsync._tensors.values import Tensor, torch_dtypes
+from weightsync._tensors.weight_changes import StepCheck, has_other_threads
 from weightsync._tensors.weights import ComputedWeights
 from weightsync.sources._checkpoint import Checkpoint, current
 from weightsync.sources._entries import Box, Entry, Lora
@@ -83,6 +86,21 @@ def _merged_rows(checkpoint: Checkpoint, values: list[Any]) -> Iterator[list[Box
         yield [_merged(box, entry.shape(values), loras) for box in boxes] if loras else boxes
 
 
+def _merged_items(checkpoint: Checkpoint, values: list[Any]) -> Iterator[tuple[str, Any]]:
+    """A producer sees only the copies, so it cannot tell if another thread has taken a step."""
+    factors = checkpoint.factor_memory.own_values(values)
+    names = [factor.name for factor in checkpoint.factors]
+    torch_dtypes()  # The extension counts a tensor's changes only once it knows PyTorch.
+    counts = _native.change_counts(factors)
+    steps = StepCheck() if has_other_threads() else None
+    yield from checkpoint.items(values, _merged_rows(checkpoint, values))
+    for name, before, now in zip(names, counts, _native.change_counts(factors), strict=True):
+        if now != before:
+            _native.refuse_change(name)
+    if steps:
+        steps.check(lambda: dict(zip(map(address_of, factors), names, strict=True)))
+
+
 class MergedSource(ComputedWeights):
     """Gives the checkpoint's names and tensors, or lists of shards, anew for each update."""
 
@@ -111,8 +129,7 @@ class MergedSource(ComputedWeights):
         return len(self._current()[0].rows_by_name)
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        checkpoint, values = self._current()
-        return checkpoint.items(values, _merged_rows(checkpoint, values))
+        return _merged_items(*self._current())
 
     def __repr__(self) -> str:
         return f"<weightsync source of a {type(self._model).__name__}, with its LoRA merged>"

@@ -30,7 +30,7 @@ class ModelSource(ShardMapping):
         if writable:
             raise InvalidError("a source is only for sending; apply the update to the model itself")
         checkpoint, values = self._current()
-        return checkpoint.rows(values), values
+        return checkpoint.rows(values), checkpoint.memory.own_values(values)
 
     def _current_rows(self, writable: bool) -> Rows:
         return self._rows_and_wrappers(writable)[0]

@@ -11,8 +11,10 @@ from lora_models import ATTENTION, EXPERTS, adapters_of, merged, with_lora
 from ranks import assert_took_step, run, step
 
 import weightsync
+from engine_server import Server
 from saved_models import assembled, assert_equal, randomise, saved, tiny
 from weightsync import sources
+from weightsync.integrations import Driver
 from weightsync.sources import _factors, _merged
 
 KINDS = {
@@ -66,6 +68,33 @@ def test_only_one_merged_tensor_exists_at_a_time():
         if tensor.data_ptr() not in own:
             earlier.append(weakref.ref(tensor.untyped_storage()))
     assert len(earlier) == 14
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_step_during_a_merge_is_noticed(is_fused):
+    model = with_lora()
+    for each in adapters_of(model):
+        each.grad = torch.ones_like(each)
+    items = iter(sources.from_model(model))
+    next(items)
+    optimiser = torch.optim.AdamW(adapters_of(model), fused=is_fused)
+    optimiser.step()
+    with pytest.raises(weightsync.Error, match=r"q_proj\.lora_A"):
+        list(items)
+
+
+def test_a_partial_update_may_follow_a_drivers_merge():
+    model, server = with_lora(target_modules="all-linear"), Server("engine")
+    server.weights = [saved(tiny("llama", 1))]
+    try:
+        with Driver([server.engine]) as driver:
+            driver.update(model, version=1)
+            assert_equal(server.weights[0], merged(model))
+            for version, (name, tensor) in enumerate(saved(tiny("llama", 2)).items(), 2):
+                driver.update({name: tensor}, version=version, partial=True)
+        assert_equal(server.weights[0], saved(tiny("llama", 2)))
+    finally:
+        server.stop()
 
 
 def test_a_source_follows_the_state_of_the_adapters():

@@ -80,7 +80,8 @@ class Outgoing:
             elif lora_name and progress.engine in self._merged:
                 progress.fail("check", _APPLIED_TWICE)
         if isinstance(source, MergedSource) and not is_reshaped:
-            options = {**options, "tensors": source.tensors}
+            # As an iterator, since merged tensors that reuse an address would seem to be tied.
+            return {**options, "weights": iter(source), "tensors": source.tensors}
         return {**options, "weights": weights}
 
     def note_outcome(self, engines: list[Progress]) -> None:
