@@ -1,4 +1,6 @@
-/* The consumer's driver: join every rank, read their slots, and commit with rank 0 last. */
+/* The consumer's driver, as in consumer/input: join every rank, read their slots, and commit with
+ * rank 0 last. In an atomic consumer the receive thread does this, into the spare. */
+#include "consumer/machine/ranks.h"
 #include "tests/simulation/world.h"
 
 void engine_start(world *self, engine *started) {
@@ -14,67 +16,93 @@ void engine_start(world *self, engine *started) {
         started->memory[rank] = (contents){0};
         started->readings[rank] = (reading){0};
     }
-    started->phase = ENGINE_SERVING;
-    started->joined = 0;
+    started->stage = INPUT_POLLING;
+    started->newest = 0;
+    if (started->values.atomic) {
+        atomic_engine_start(self, started);
+    }
 }
 
 static const wsync_error given_up = {.status = WSYNC_ERR_ABORTED, .message = "it gave up"};
 
-static bool is_offered_by_all_ranks(const engine *self, size_t rank) {
-    const consumer_machine *lead = self->machines;
-    const offer *pending = &self->machines[rank].pending;
-    return pending->update != 0 && lead->phase == CONSUMER_READING &&
-           pending->rank0_epoch == lead->taken.epoch && pending->rank0_update == lead->taken.update;
+static void review_ranks(const world *all, engine *self) {
+    for (size_t rank = 1; rank < all->rank_count && all->bug != FOLLOWERS_UNASKED; rank++) {
+        consumer_ranks_review(self->machines, &self->machines[rank]);
+    }
 }
 
-/* What the progress thread does. An update that fails on one rank fails on all. */
+static void fail(const world *all, engine *self, const wsync_error *cause) {
+    consumer_machine_fail(self->machines, cause);
+    review_ranks(all, self);
+}
+
+/* What the progress thread does. */
 static void attend(world *all, engine *self) {
-    consumer_machine *lead = self->machines;
     for (size_t rank = 0; rank < all->rank_count; rank++) {
-        consumer_machine *machine = &self->machines[rank];
         wire *line = &self->wires[rank];
-        for (message received; wire_receive(line, &line->to_engine, &received);) {
-            consumer_machine_receive(machine, &received, all->now);
+        for (const message *received; (received = wire_receive(line, &line->to_engine)) != NULL;) {
+            consumer_machine_receive(&self->machines[rank], received, all->now);
         }
-        (void)consumer_machine_tick(machine, all->now);
-        if (rank == 0) {
-            continue;
-        }
-        bool has_failed = machine->phase == CONSUMER_IDLE && machine->outcome.status != WSYNC_OK;
-        if (rank < self->joined && has_failed && all->bug != FOLLOWERS_UNASKED) {
-            consumer_machine_fail(lead, &machine->outcome);
-        }
-        if ((!is_offered_by_all_ranks(self, rank) && consumer_machine_take(machine)) ||
-            lead->phase == CONSUMER_IDLE) {
-            consumer_machine_fail(machine, &given_up);
-        }
+        (void)consumer_machine_tick(&self->machines[rank], all->now);
     }
+    review_ranks(all, self);
 }
 
 static void write_chunk(world *all, engine *self, size_t rank, uint64_t chunk, uint64_t step) {
     if (self->machines->state != WSYNC_UPDATING && self->machines->state != WSYNC_DIRTY) {
         world_violate(all, "%s wrote before it had accepted", self->values.name);
     }
+    if (self->atomic.stage >= ATOMIC_APPLYING) {
+        world_violate(all, "the spare of %s was written while it was read", self->values.name);
+    }
     self->memory[rank].steps[chunk] = step;
 }
 
-static void take_offer(world *all, engine *self) {
-    consumer_machine *lead = self->machines;
-    if (world_pick(all, 3) != 0 || !consumer_machine_take(lead)) {
-        return;
-    }
-    self->phase = ENGINE_JOINING;
+static void open_update(world *all, engine *self) {
+    self->stage = INPUT_JOINING;
     self->joined = 0;
     self->has_attached = self->is_torn = false;
     self->began_at = self->waited_since = all->now;
     wsync_error refusal = given_up;
-    lead->taken.partial &= all->bug != BASE_UNCHECKED;
-    if (consumer_machine_check_base(lead, &refusal) != WSYNC_OK ||
-        (!all->is_calm && world_pick(all, 40) == 0)) {
-        consumer_machine_fail(lead, &refusal);
+    if (consumer_machine_check_base(self->machines, &refusal) != WSYNC_OK ||
+        world_has_fault(all, 40)) {
+        fail(all, self, &refusal);
     } else if (all->bug == WRITE_BEFORE_ACCEPT) {
         write_chunk(all, self, 0, 0, all->attempt);
     }
+}
+
+static void poll_offer(world *all, engine *self) {
+    bool is_atomic = self->values.atomic;
+    if (self->machines->pending.update == 0 || (!is_atomic && world_pick(all, 3) != 0)) {
+        return;
+    }
+    (void)consumer_machine_take(self->machines);
+    if (is_atomic) {
+        self->stage = INPUT_AWAITING_SPARE;
+    } else {
+        open_update(all, self);
+    }
+}
+
+static void await_spare(world *all, engine *self) {
+    if (!atomic_engine_await_spare(all, self)) {
+        return;
+    }
+    if (self->machines->phase != CONSUMER_IDLE) {
+        open_update(all, self);
+    } else {
+        spare_owner_fill(&self->atomic.owner, FILL_UNTOUCHED, all->now);
+        self->stage = INPUT_POLLING;
+    }
+}
+
+static bool is_welcomed_by_all_ranks(const world *all, const engine *self) {
+    bool is_welcomed = true;
+    for (size_t rank = 1; rank < all->rank_count; rank++) {
+        is_welcomed &= self->machines[rank].epoch != 0;
+    }
+    return is_welcomed;
 }
 
 static void join_next_rank(world *all, engine *self) {
@@ -82,23 +110,23 @@ static void join_next_rank(world *all, engine *self) {
         .kind = TRANSPORT_SHM, .generation = ROUTE_GENERATION, .passed_over = ""};
     const consumer_machine *lead = self->machines;
     consumer_machine *machine = &self->machines[self->joined];
-    if (self->has_attached && machine->phase == CONSUMER_IDLE) {
-        consumer_machine_fail(self->machines, &machine->outcome);
-    } else if (self->has_attached && !machine->answer.awaited) {
+    bool is_first = self->joined == 0;
+    if (!self->has_attached && (is_first || consumer_ranks_take(lead, machine))) {
+        consumer_machine_attach(machine, TRANSPORT_SHM, 0, (span){0}, (span){0}, all->now);
+        self->has_attached = true;
+    } else if (self->has_attached && machine->phase == CONSUMER_IDLE) {
+        fail(all, self, &machine->outcome);
+    } else if (self->has_attached ? machine->answer.awaited : lead->announced == 0 && !lead->done) {
+        /* The machines have deadlines of their own for these waits. */
+        self->waited_since = all->now;
+    } else if (self->has_attached && (!is_first || is_welcomed_by_all_ranks(all, self))) {
         consumer_machine_accept(machine, &terms, all->now);
         self->readings[self->joined++] = (reading){0};
         self->has_attached = false;
         self->waited_since = all->now;
-        self->phase = self->joined == all->rank_count ? ENGINE_READING : ENGINE_JOINING;
-    } else if (!self->has_attached &&
-               (self->joined == 0 || is_offered_by_all_ranks(self, self->joined))) {
-        (void)(self->joined > 0 && consumer_machine_take(machine));
-        consumer_machine_attach(machine, TRANSPORT_SHM, 0, (span){0}, (span){0}, all->now);
-        self->has_attached = true;
-    } else if (lead->announced == 0 && !lead->done) {
-        self->waited_since = all->now;
-    } else if (!self->has_attached && all->now - self->waited_since > TIMEOUT) {
-        consumer_machine_fail(self->machines, &given_up);
+        self->stage = self->joined == all->rank_count ? INPUT_READING : INPUT_JOINING;
+    } else if (all->now - self->waited_since > TIMEOUT) {
+        fail(all, self, &given_up);
     }
 }
 
@@ -136,18 +164,17 @@ static void read_on(world *all, engine *self) {
     for (size_t rank = 1; is_over && rank < all->rank_count; rank++) {
         consumer_machine_prepare(&self->machines[rank], false, all->now);
     }
-    self->phase = is_over ? ENGINE_COMMITTING : ENGINE_READING;
+    self->stage = is_over ? INPUT_COMMITTING : INPUT_READING;
 }
 
 static void commit(world *all, engine *self) {
     consumer_machine *lead = self->machines;
     for (size_t rank = 1; rank < all->rank_count && all->bug != FOLLOWERS_UNASKED; rank++) {
-        if (self->machines[rank].phase != CONSUMER_IDLE ||
-            self->machines[rank].outcome.status != WSYNC_OK) {
+        if (self->machines[rank].is_following) {
             return;
         }
     }
-    consumer_machine_prepare(lead, false, all->now);
+    consumer_machine_prepare(lead, self->values.atomic, all->now);
     if (all->bug == COMMIT_WITHOUT_GRANT) {
         message forged = {
             .type = MESSAGE_COMMIT, .epoch = lead->epoch, .update = lead->taken.update};
@@ -160,31 +187,34 @@ static void conclude(world *all, engine *self) {
     if (has_committed && self->is_torn) {
         world_violate(all, "a slot was refilled under %s, which then committed", self->values.name);
     }
-    all->counted.commits += has_committed;
-    all->counted.failures += !has_committed;
-    self->phase = ENGINE_SERVING;
-    self->joined = 0;
+    if (!has_committed && all->never_has_faults && !self->values.atomic &&
+        self->values.world_size == 1 &&
+        all->attempts[self->machines->taken.revision].was_withdrawn) {
+        world_violate(all, "a withdrawal failed %s, which had taken the offer", self->values.name);
+    }
+    world_count(all, has_committed ? COMMITS : FAILED_UPDATES, true);
+    if (self->values.atomic) {
+        atomic_engine_end_fill(all, self);
+    }
+    self->stage = INPUT_POLLING;
 }
 
-/* What the caller's thread does. */
-static void work(world *all, engine *self) {
+static void advance_update(world *all, engine *self) {
     bool is_copying = false;
-    for (size_t rank = 0; self->phase != ENGINE_SERVING && rank < all->rank_count; rank++) {
-        self->machines[rank].worked_at = all->now;
+    for (size_t rank = 0; rank < all->rank_count; rank++) {
+        consumer_machine_note_work(&self->machines[rank], all->now);
         finish_read(all, self, rank);
         is_copying |= self->readings[rank].is_running;
     }
-    if (self->phase == ENGINE_SERVING) {
-        take_offer(all, self);
-    } else if (self->machines->phase == CONSUMER_IDLE) {
+    if (self->machines->phase == CONSUMER_IDLE) {
         if (!is_copying) {
             conclude(all, self);
         }
     } else if (all->now - self->began_at > world_longest_update(all)) {
         world_violate(all, "%s hangs", self->values.name);
-    } else if (self->phase == ENGINE_JOINING) {
+    } else if (self->stage == INPUT_JOINING) {
         join_next_rank(all, self);
-    } else if (self->phase == ENGINE_READING) {
+    } else if (self->stage == INPUT_READING) {
         read_on(all, self);
     } else {
         commit(all, self);
@@ -192,12 +222,20 @@ static void work(world *all, engine *self) {
 }
 
 void engine_step(world *self, engine *stepped) {
-    if (self->now >= stepped->stopped_until) {
+    bool is_stopped = self->now < stepped->stopped_until;
+    if (!is_stopped) {
         attend(self, stepped);
     }
-    if (self->now >= LARGER(stepped->stopped_until, stepped->stuck_until)) {
-        work(self, stepped);
-    } else {
+    if (is_stopped || self->now < stepped->stuck_until) {
         stepped->began_at = self->now;
+    } else if (stepped->stage == INPUT_POLLING) {
+        poll_offer(self, stepped);
+    } else if (stepped->stage == INPUT_AWAITING_SPARE) {
+        await_spare(self, stepped);
+    } else {
+        advance_update(self, stepped);
+    }
+    if (stepped->values.atomic && !is_stopped && self->now >= stepped->atomic.stuck_until) {
+        atomic_engine_step(self, stepped);
     }
 }

@@ -1,5 +1,38 @@
 /* Connections that keep order, delay at random, and lose messages only when they break. */
+#include <stdlib.h>
+
 #include "tests/simulation/world.h"
+
+/* The codec would take most of a run's time, so most runs only copy. Of the spans that the
+ * machines send here, only the reason does not outlive the call. */
+static bool write_letter(const world *all, letter *self, const message *sent) {
+    if (self->sent == NULL && (self->sent = malloc(sizeof(message))) == NULL) {
+        return false;
+    }
+    if (all->uses_codec) {
+        return message_encode(sent, &self->bytes, NULL) == WSYNC_OK &&
+               message_decode(self->sent, blob_span(&self->bytes), NULL) == WSYNC_OK;
+    }
+    *self->sent = *sent;
+    self->sent->protocol = PROTOCOL_VERSION;
+    if (sent->reason.size > 0) {
+        bool is_copied = blob_assign(&self->bytes, sent->reason);
+        self->sent->reason = blob_span(&self->bytes);
+        return is_copied;
+    }
+    return true;
+}
+
+static void plant_bug(planted_bug bug, message *sent) {
+    if (bug == REPLICAS_IGNORED) {
+        sent->ranks = 0;
+    } else if (bug == BASE_UNCHECKED) {
+        sent->partial = false;
+    } else if (bug == NEWCOMERS_IGNORED && sent->state == WSYNC_EMPTY) {
+        sent->held_epoch = sent->epoch;
+        sent->held_update = UINT64_MAX;
+    }
+}
 
 static channel_result post(wire *self, mailbox *box, const message *sent) {
     world *all = self->world;
@@ -9,14 +42,16 @@ static channel_result post(wire *self, mailbox *box, const message *sent) {
     if (box->count == MOST_QUEUED) {
         return CHANNEL_FULL;
     }
-    message passed = *sent;
-    passed.ranks = all->bug == REPLICAS_IGNORED ? 0 : passed.ranks;
-    letter *added = &box->letters[(box->first + box->count++) % MOST_QUEUED];
-    if (message_encode(&passed, &added->bytes, NULL) != WSYNC_OK) {
-        world_violate(all, "a message of type %d cannot be encoded", sent->type);
+    box->first = box->count > 0 ? box->first : 0; /* so that few letters are ever allocated */
+    letter *added = &box->letters[(box->first + box->count) % MOST_QUEUED];
+    if (!write_letter(all, added, sent)) {
+        world_violate(all, "a message of type %d cannot be sent", sent->type);
+        return CHANNEL_FULL;
     }
-    bool is_late = !all->is_calm && world_pick(all, 16) == 0;
-    added->due = all->now + (int64_t)world_pick(all, is_late ? 10 : 2) * STEP;
+    box->count++;
+    plant_bug(all->bug, added->sent);
+    world_count(all, OFFERS_GIVEN_BACK, sent->type == MESSAGE_WITHDRAWN);
+    added->due = all->now + (int64_t)world_pick(all, world_has_fault(all, 16) ? 10 : 2) * STEP;
     return CHANNEL_SENT;
 }
 
@@ -45,14 +80,14 @@ outbox wire_outbox_of_rank(trainer_rank *self) {
     return (outbox){send_to_engine, self};
 }
 
-bool wire_receive(wire *self, mailbox *box, message *received) {
+const message *wire_receive(wire *self, mailbox *box) {
     const letter *next = &box->letters[box->first];
     if (box->count == 0 || self->world->now < LARGER(next->due, self->held_until)) {
-        return false;
+        return NULL;
     }
     box->first = (box->first + 1) % MOST_QUEUED;
     box->count--;
-    return message_decode(received, blob_span(&next->bytes), NULL) == WSYNC_OK;
+    return next->sent;
 }
 
 /* An engine can still read what had reached it. */
@@ -63,9 +98,14 @@ void wire_reset(wire *self, int64_t duration) {
     self->down_until = self->world->now + duration;
 }
 
-void wire_destroy(wire *self) {
-    for (size_t i = 0; i < MOST_QUEUED; i++) {
-        blob_destroy(&self->to_rank.letters[i].bytes);
-        blob_destroy(&self->to_engine.letters[i].bytes);
+static void destroy_mailbox(mailbox *self) {
+    for (size_t i = 0; i < MOST_QUEUED && self->letters[i].sent != NULL; i++) {
+        free(self->letters[i].sent);
+        blob_destroy(&self->letters[i].bytes);
     }
+}
+
+void wire_destroy(wire *self) {
+    destroy_mailbox(&self->to_rank);
+    destroy_mailbox(&self->to_engine);
 }
