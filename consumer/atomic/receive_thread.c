@@ -169,7 +169,7 @@ wsync_status receive_thread_start(receive_thread *self, const wsync_settings *ch
     pthread_condattr_destroy(&monotonic);
     pthread_mutex_init(&self->lock, NULL);
     self->engine = &engine->event_loop;
-    self->owner = (spare_owner){.longest_hold = engine->values.timeout};
+    spare_owner_init(&self->owner, engine->values.timeout);
     self->next_gpu = engine->gpu;
     /* A rank of a replica may have no room for the whole tensors, so it waits to be told. */
     self->starts_at = engine->values.world_size > 1 ? INT64_MAX : clock_now() + TIME_TO_BIND;

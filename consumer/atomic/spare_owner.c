@@ -5,6 +5,10 @@
 
 #define SHORTEST_HOLD (100 * MILLISECOND)
 
+void spare_owner_init(spare_owner *self, int64_t longest_hold) {
+    *self = (spare_owner){.longest_hold = longest_hold};
+}
+
 static int64_t hold_end(const spare_owner *self) {
     int64_t hold = LARGER(2 * self->poll_gap, SHORTEST_HOLD);
     for (unsigned i = 0; i < self->lapses && hold < self->longest_hold; i++) {

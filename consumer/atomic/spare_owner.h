@@ -17,7 +17,7 @@ typedef enum fill_result {
     FILL_COMPLETE
 } fill_result;
 
-/* Starts zeroed but for its first member. */
+/* Its user may read every field, but changes them only by the calls below. */
 typedef struct spare_owner {
     int64_t longest_hold; /* of a version for an engine that has missed it */
     spare_holder holder;
@@ -32,6 +32,8 @@ typedef struct spare_owner {
     int64_t poll_gap;
     unsigned lapses; /* holds that ran out since the last offer; each doubles the next */
 } spare_owner;
+
+void spare_owner_init(spare_owner *self, int64_t longest_hold);
 
 /* The thread has an offer. It may write once `holder` is OWNER_THREAD, which any event may make
  * it. */
