@@ -20,6 +20,9 @@ static void note_outcome(peer *member, int64_t now) {
     if (member->phase == PEER_COMMITTED) {
         lag->retry_delay = lag->retry_at = 0;
     } else if (member->phase == PEER_FAILED && !lag->is_postponed) {
+        /* An atomic consumer shows its engine's state, and so never says that its spare is dirty.
+         * One that still holds an update says so again with its next ping. */
+        lag->holds = 0;
         lag->is_postponed = true;
         lag->retry_delay = SMALLER(LARGER(2 * lag->retry_delay, FIRST_RETRY), LONGEST_RETRY);
         lag->retry_at = now + lag->retry_delay;

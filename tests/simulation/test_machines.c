@@ -294,7 +294,16 @@ START_TEST(what_is_left_over_from_a_replaced_producer_is_dropped_on_both_sides) 
 END_TEST
 
 START_TEST(a_consumer_that_took_a_predecessors_welcome_joins_again) {
-    members[0].machine.epoch++;
+    consumer_machine *joining = &members[0].machine;
+    consumer_machine_receive(joining, &(message){.type = MESSAGE_RESET}, now);
+    (void)consumer_machine_tick(joining, now);
+    message welcome = {.type = MESSAGE_WELCOME,
+                       .protocol = PROTOCOL_VERSION,
+                       .epoch = producer.epoch + 1,
+                       .session = joining->session};
+    consumer_machine_receive(joining, &welcome, now);
+    deliver();
+    ck_assert_uint_eq(joining->epoch, welcome.epoch);
     pass_time(2 * SECOND, NULL);
     ck_assert_uint_eq(members[0].machine.epoch, producer.epoch);
 }
@@ -498,6 +507,33 @@ START_TEST(a_rank_that_has_read_waits_for_a_slow_one_to_ask) {
 }
 END_TEST
 
+/* Both have the latest update, and the second loses it in a catch-up that only the first commits.
+ */
+START_TEST(a_rank_whose_spare_is_lost_in_a_catch_up_is_served_again) {
+    connect_both(CONSUMERS);
+    members[0].values.atomic = members[1].values.atomic = true;
+    offer_to_both(7);
+    finish_reading(&members[0]);
+    finish_reading(&members[1]);
+    producer_machine_close_update(&producer);
+    consumer_machine_show_engine(&members[0].machine, WSYNC_DIRTY, 0, true);
+    pass_time(SECOND, NULL);
+
+    rules.catches_up = true;
+    offer_to_both(7);
+    finish_reading(&members[1]);
+    members[1].is_stopped = true;
+    finish_reading(&members[0]);
+    consumer_machine_fail(&members[1].machine, &(wsync_error){.status = WSYNC_ERR_TIMEOUT});
+    members[1].is_stopped = false;
+    deliver();
+    ck_assert(producer.peers[0].phase == PEER_COMMITTED && producer.peers[1].phase == PEER_FAILED);
+    producer_machine_close_update(&producer);
+    pass_time(SECOND, NULL);
+    ck_assert(producer_machine_has_consumer_behind(&producer, now));
+}
+END_TEST
+
 void add_tests(Suite *suite) {
     TCase *steering = suite_case(suite, "steering");
     tcase_add_test(steering,
@@ -511,6 +547,9 @@ void add_tests(Suite *suite) {
     tcase_add_loop_test(steering, a_rank_does_not_wait_for_one_that_will_not_ask, 0,
                         COUNT_OF(desertions));
     tcase_add_test(steering, a_rank_that_has_read_waits_for_a_slow_one_to_ask);
+
+    tcase_add_test(suite_case(suite, "catch-up"),
+                   a_rank_whose_spare_is_lost_in_a_catch_up_is_served_again);
 
     TCase *tests = suite_case(suite, "machines");
     tcase_add_checked_fixture(tests, start_update, NULL);
