@@ -257,7 +257,9 @@ static wsync_status compare_headers(rank_exchange *self, const rank_header *head
                                     wsync_error *error) {
     voting job = {self, header, WSYNC_ERROR_INIT, {0}};
     const int64_t *votes = job.votes;
-    TRY(rank_group_arrive(self->group, true, vote, &job, error));
+    /* An agreement ends with its group. In a new group the other ranks may have gone on to a later
+     * publish of the same version, and consumers would get a mix of the two. */
+    TRY(rank_group_arrive(self->group, !header->is_agreed, vote, &job, error));
     if (votes[VOTE_FAILED] != 0) {
         return explain_failure(self, &job.outcome, error);
     }

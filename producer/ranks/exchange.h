@@ -12,6 +12,7 @@ typedef struct rank_header {
     int64_t version;
     bool partial;
     bool adds;            /* its tensors come one at a time */
+    bool is_agreed;       /* the ranks of the present group have chosen it together */
     const manifest *held; /* NULL for nothing */
     uint64_t manifest_id; /* changes when `held` does */
     bool has_gpu;

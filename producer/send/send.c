@@ -234,6 +234,7 @@ static wsync_status prepare_round(send_state *self, wsync_error *failure) {
     rank_header header = {.version = options->version,
                           .partial = options->partial,
                           .adds = present->is_adding,
+                          .is_agreed = present->terms.is_agreed,
                           .held = &list->sent,
                           .manifest_id = list->manifest_id};
     int64_t arrived_at = clock_now();

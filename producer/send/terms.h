@@ -32,6 +32,7 @@ typedef struct send_terms {
     uint64_t revision;
     read_check read_check;
     offer_policy policy;
+    bool is_agreed;              /* the ranks have just chosen together what they send */
     const tensor_reader *reader; /* NULL unless it gives the tensors' bytes */
 } send_terms;
 

@@ -181,7 +181,8 @@ static wsync_status change_layout(snapshot_thread *self, wsync_error *error) {
 static wsync_report *send_front(snapshot_thread *self, wsync_error *outcome) {
     send_terms terms = {.options = WSYNC_PUBLISH_OPTIONS_INIT,
                         .revision = self->sent.revision,
-                        .policy = {!has_job(self), should_withdraw, self}};
+                        .policy = {!has_job(self), should_withdraw, self},
+                        .is_agreed = true};
     terms.options.version = self->sent.key.version;
     terms.options.stream = self->stream;
     terms.options.consumers = self->current.consumers;
