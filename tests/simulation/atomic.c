@@ -19,8 +19,8 @@ void atomic_engine_start(world *all, engine *self) {
     *own = (atomic_engine){.group = own->group,
                            .poll_gap = own->poll_gap,
                            .poll_wait = own->poll_wait,
-                           .owner = {.longest_hold = TIMEOUT},
                            .since = all->now};
+    spare_owner_init(&own->owner, TIMEOUT);
     consumer_machine_init(&own->machine, &self->values, 0, 0, 0, (outbox){0});
     simulated_group_leave(own->group, rank_of(self));
 }

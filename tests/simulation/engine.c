@@ -11,6 +11,7 @@ void engine_start(world *self, engine *started) {
         line->world = self;
         wire_reset(line, (int64_t)world_pick(self, 10) * STEP);
         line->to_engine.count = 0;
+        line->engine_ticks_at = 0;
         consumer_machine_destroy(machine);
         consumer_machine_init(machine, &started->values, id, rank, 0, wire_outbox_of_engine(line));
         started->memory[rank] = (contents){0};
@@ -38,14 +39,22 @@ static void fail(const world *all, engine *self, const wsync_error *cause) {
 
 /* What the progress thread does. */
 static void attend(world *all, engine *self) {
+    bool has_ticked = false;
     for (size_t rank = 0; rank < all->rank_count; rank++) {
         wire *line = &self->wires[rank];
+        bool is_due = all->now >= line->engine_ticks_at || self->stage != INPUT_POLLING;
         for (const message *received; (received = wire_receive(line, &line->to_engine)) != NULL;) {
             consumer_machine_receive(&self->machines[rank], received, all->now);
+            is_due = true;
         }
-        (void)consumer_machine_tick(&self->machines[rank], all->now);
+        if (is_due) {
+            line->engine_ticks_at = consumer_machine_tick(&self->machines[rank], all->now);
+            has_ticked = true;
+        }
     }
-    review_ranks(all, self);
+    if (has_ticked) {
+        review_ranks(all, self);
+    }
 }
 
 static void write_chunk(world *all, engine *self, size_t rank, uint64_t chunk, uint64_t step) {

@@ -48,6 +48,11 @@ static group_result gather_in_update(trainer_rank *self, gather call) {
     return simulated_group_gather(&all->rank_group, self->index, call, gives_up);
 }
 
+/* The news takes a while. */
+static bool hears_of_failure(trainer_rank *self) {
+    return self->world->rank_group.is_broken && world_pick(self->world, 4) == 0;
+}
+
 /* ---- The stages of a round. Each gives GROUP_DONE once it has chosen the next. ---- */
 
 static const attempt *attempt_of(const trainer_rank *self) {
@@ -90,8 +95,8 @@ static group_result exchange_headers(trainer_rank *self) {
     rank_publish *present = &self->publish;
     header own = {attempt_of(self)->version, attempt_of(self)->partial, present->has_failed};
     header headers[MOST_RANKS];
-    group_result result =
-        rank_arrive(self, (gather){CALL_OF_HEADERS, &own, sizeof(own), headers}, true);
+    group_result result = rank_arrive(self, (gather){CALL_OF_HEADERS, &own, sizeof(own), headers},
+                                      !attempt_of(self)->is_snapshot);
     if (result != GROUP_DONE) {
         return result;
     }
@@ -125,6 +130,10 @@ static void withdraw_if_outdated(trainer_rank *self) {
     world *all = self->world;
     producer_machine *machine = &self->machine;
     bool catches_up = self->publish.catches_up;
+    if (machine->rules.catches_up &&
+        all->now - LARGER(self->publish.began_at, machine->offered_at) > 2 * TIMEOUT) {
+        world_violate(all, "a catch-up holds up a newer snapshot");
+    }
     if (self->index > 0 || !attempt_of(self)->is_snapshot || machine->is_withdrawing) {
         return;
     }
@@ -162,7 +171,7 @@ static group_result await_answers(trainer_rank *self) {
         return GROUP_DONE;
     }
     producer_machine_note_work(machine, self->world->now);
-    if (self->world->rank_group.is_broken) {
+    if (hears_of_failure(self)) {
         return GROUP_FAILED;
     }
     for (const peer *asker; (asker = producer_machine_asker(machine)) != NULL;) {
@@ -209,7 +218,7 @@ static void fill_ring(world *all, trainer_rank *self) {
 
 static group_result send_chunks(trainer_rank *self) {
     producer_machine_note_work(&self->machine, self->world->now);
-    if (self->world->rank_group.is_broken) {
+    if (hears_of_failure(self)) {
         return GROUP_FAILED;
     }
     fill_ring(self->world, self);
@@ -272,15 +281,19 @@ void rank_publish_begin(trainer_rank *self, rank_publish terms) {
     self->publish.began_at = self->world->now;
 }
 
+void rank_reuse_slots(trainer_rank *self) {
+    for (uint64_t i = 0; i < self->world->slots; i++) {
+        self->slots[i] = (slot){++self->world->last_id, 0};
+    }
+}
+
 static void end(trainer_rank *self) {
     if (self->publish.has_failed && self->publish.was_offered) {
         producer_machine_abort(&self->machine, &rank_failure);
         producer_machine_close_update(&self->machine);
     }
     /* The trainer goes on, and with cuda-direct its tensors are the slots. */
-    for (uint64_t i = 0; i < self->world->slots; i++) {
-        self->slots[i] = (slot){++self->world->last_id, 0};
-    }
+    rank_reuse_slots(self);
 }
 
 bool rank_publish_step(trainer_rank *self) {

@@ -9,7 +9,8 @@ void trainer_start_rank(world *self, size_t rank) {
                           wire_outbox_of_rank(started));
     started->attempt = self->attempt;
     started->stage = CALLER_TRAINING;
-    started->arrived_at = 0;
+    started->ticks_at = started->arrived_at = 0;
+    rank_reuse_slots(started);
     started->publish = (rank_publish){0};
     started->snapshots =
         (rank_snapshots){.last_key = SNAPSHOT_KEY_BEFORE_FIRST, .is_resting = true};
@@ -82,14 +83,16 @@ static void step_caller(world *self, trainer_rank *rank) {
 }
 
 static void attend(world *self, trainer_rank *rank) {
+    bool is_due = self->now >= rank->ticks_at || !producer_machine_settled(&rank->machine);
     for (size_t i = 0; i < self->engine_count; i++) {
         wire *line = &self->engines[i].wires[rank->index];
         for (const message *received; (received = wire_receive(line, &line->to_rank)) != NULL;) {
             producer_machine_receive(&rank->machine, line->address, received, self->now);
+            is_due = true;
         }
     }
-    if (self->bug != DEADLINES_IGNORED || rank->publish.stage != PUBLISH_SENDING) {
-        (void)producer_machine_tick(&rank->machine, self->now);
+    if (is_due && (self->bug != DEADLINES_IGNORED || rank->publish.stage != PUBLISH_SENDING)) {
+        rank->ticks_at = producer_machine_tick(&rank->machine, self->now);
     }
 }
 

@@ -80,16 +80,6 @@ outbox wire_outbox_of_rank(trainer_rank *self) {
     return (outbox){send_to_engine, self};
 }
 
-const message *wire_receive(wire *self, mailbox *box) {
-    const letter *next = &box->letters[box->first];
-    if (box->count == 0 || self->world->now < LARGER(next->due, self->held_until)) {
-        return NULL;
-    }
-    box->first = (box->first + 1) % MOST_QUEUED;
-    box->count--;
-    return next->sent;
-}
-
 /* An engine can still read what had reached it. */
 void wire_reset(wire *self, int64_t duration) {
     self->to_rank.count = 0;

@@ -4,7 +4,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#define TIME_OF_FAULTS (8 * SECOND)
 /* A consumer that has failed often is not offered a catch-up for this long. */
 #define LONGEST_RETRY (30 * SECOND)
 
@@ -185,7 +184,7 @@ static void play(world *self) {
     self->never_has_faults = world_pick(self, 16) == 0;
     self->has_faults = !self->never_has_faults;
     uint64_t rarity = 5 + world_pick(self, 60);
-    int64_t calm_at = self->now + TIME_OF_FAULTS;
+    int64_t calm_at = self->now + (SECOND << world_pick(self, 4));
     int64_t faults_end = calm_at;
     while (self->now < calm_at && self->violation[0] == '\0') {
         int64_t ends_at = world_has_fault(self, rarity) ? inject_fault(self) : 0;
@@ -197,7 +196,9 @@ static void play(world *self) {
     for (size_t i = 0; i < self->engine_count; i++) {
         self->engines[i].atomic.is_cancelled = false;
     }
-    converge(self, faults_end, "the engines do not converge once the faults have stopped");
+    /* A collective call can still time out just after a stopped rank has woken. */
+    converge(self, faults_end + 4 * STEP,
+             "the engines do not converge once the faults have stopped");
     if (self->snapshot_eighths > 0 && self->violation[0] == '\0') {
         self->awaits_late_joiner = true;
         self->never_has_faults = false;

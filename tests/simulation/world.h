@@ -68,6 +68,7 @@ typedef struct wire {
     channel_peer address; /* of the present connection */
     int64_t down_until;
     int64_t held_until; /* a partition delays everything */
+    int64_t engine_ticks_at;
     mailbox to_rank;
     mailbox to_engine;
 } wire;
@@ -174,6 +175,7 @@ typedef struct trainer_rank {
     struct world *world;
     size_t index;
     int64_t stopped_until;
+    int64_t ticks_at;
     int64_t worked_at;  /* on an update */
     int64_t arrived_at; /* for the first collective call of a step; 0 once that is over */
     bool may_retry;     /* that call, in a new group */
@@ -322,11 +324,20 @@ static inline int64_t world_longest_update(const world *self) {
 /* wire.c */
 outbox wire_outbox_of_engine(wire *self);
 outbox wire_outbox_of_rank(trainer_rank *self);
-/* The next message that has arrived, or NULL. It is valid until the next send to that mailbox. */
-const message *wire_receive(wire *self, mailbox *box);
 /* Loses what has not arrived, and refuses sends for a while. */
 void wire_reset(wire *self, int64_t duration);
 void wire_destroy(wire *self);
+
+/* The next message that has arrived, or NULL. It is valid until the next send to that mailbox. */
+static inline const message *wire_receive(const wire *self, mailbox *box) {
+    const letter *next = &box->letters[box->first];
+    if (box->count == 0 || self->world->now < LARGER(next->due, self->held_until)) {
+        return NULL;
+    }
+    box->first = (box->first + 1) % MOST_QUEUED;
+    box->count--;
+    return next->sent;
+}
 
 /* trainer.c */
 void trainer_start_rank(world *self, size_t rank);
@@ -340,6 +351,8 @@ group_result rank_arrive(trainer_rank *self, gather call, bool insists);
 void rank_publish_begin(trainer_rank *self, rank_publish terms);
 /* Gives whether it is over. */
 bool rank_publish_step(trainer_rank *self);
+/* The memory that consumers read is used for something else. */
+void rank_reuse_slots(trainer_rank *self);
 
 /* snapshots.c. The first two give false while the caller must wait. */
 bool rank_snapshots_write(trainer_rank *self);
