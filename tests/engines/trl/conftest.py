@@ -32,7 +32,9 @@ def users_variables():
 def checkpoint(tmp_path_factory):
     from trl_job import save_checkpoint
 
-    return save_checkpoint(tmp_path_factory.mktemp("model"))
+    from small_llama import small_model
+
+    return save_checkpoint(tmp_path_factory.mktemp("model"), small_model(0))
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,11 @@
 """TRL's own `train()` against a real vLLM, which must follow the trainer from sync to sync."""
 
-import hard_cases
+import other_jobs
 import pytest
+import torch
 from serving import PATIENCE
-from trl_job import DIFFERS, MATCHES, STEPS, run, train
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from trl_job import DIFFERS, MATCHES, STEPS, run, save_checkpoint, train
 
 from small_llama import small_model
 
@@ -12,7 +14,7 @@ pytestmark = pytest.mark.timeout(2 * PATIENCE)
 MODEL_BYTES = 4 * small_model(0).num_parameters()
 
 
-def assert_follows(ranks, syncs=STEPS):
+def assert_follows(ranks, syncs=STEPS, size=MODEL_BYTES):
     """A colocated engine starts from the checkpoint, so it matches even before the first sync."""
     for rank in ranks:
         before, after = zip(*rank["gaps"], strict=True)
@@ -23,7 +25,7 @@ def assert_follows(ranks, syncs=STEPS):
     logs = ranks[0]["logs"]
     assert len(logs) == STEPS
     for row in logs:
-        assert row["weightsync/bytes"] == MODEL_BYTES
+        assert row["weightsync/bytes"] == size
         assert row["weightsync/wire_bytes"] > 0
         assert row["weightsync/seconds"] >= row["weightsync/pause_seconds"] > 0
 
@@ -48,20 +50,36 @@ def test_the_asynchronous_trainer(checkpoint, server):
         assert sum(parts) < row["perf/weight_sync_s"]
 
 
+def test_lora_is_merged(checkpoint, url):
+    assert_follows(run(1, train, "grpo", checkpoint, url, lora=True))
+
+
 def test_of_ranks_that_each_hold_the_model_no_more_send_than_an_engine_needs(checkpoint, url):
     ranks = run(2, train, "grpo", checkpoint, url)
     assert_follows(ranks)
     assert len(ranks[0]["report"].transfer.committed) == 1
 
 
-def test_ranks_that_hold_shards(checkpoint, url):
-    ranks = run(2, train, "grpo", checkpoint, url, fsdp=True)
+@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
+def test_ranks_that_hold_shards(checkpoint, url, lora):
+    ranks = run(2, train, "grpo", checkpoint, url, fsdp=True, lora=lora)
     assert_follows(ranks)
     assert all(rank["is_sharded"] for rank in ranks)
 
 
-def test_asynchronous_ranks_that_hold_shards(checkpoint, server):
-    ranks = run(2, train, "async", checkpoint, server.url, fsdp=True)
+def test_shards_of_packed_experts_and_a_tied_head(tmp_path):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": True}
+    torch.manual_seed(0)
+    config = Qwen3MoeConfig(vocab_size=500, initializer_range=0.1, **sizes, **heads, **experts)
+    model = AutoModelForCausalLM.from_config(config)
+    ranks = run(2, train, "grpo", save_checkpoint(tmp_path, model), fsdp=True)
+    assert_follows(ranks, size=4 * model.num_parameters())
+
+
+def test_asynchronous_ranks_that_hold_shards_and_a_lora(checkpoint, server):
+    ranks = run(2, train, "async", checkpoint, server.url, fsdp=True, lora=True)
     assert_follows(ranks, syncs=STEPS + 1)
     assert all(rank["is_sharded"] for rank in ranks)
 
@@ -82,23 +100,27 @@ def test_colocated_engines_share_an_endpoint_that_is_named(checkpoint):
 
 def test_a_colocated_engine_that_discards_its_weights_gets_them_back(checkpoint):
     """By TRL's own comparison of the two, since the engine is awake only while it generates."""
-    (logs,) = run(1, hard_cases.train_with_sleep, checkpoint)
+    (logs,) = run(1, other_jobs.train_with_sleep, checkpoint)
     gaps = [row[key] for row in logs for key in row if key.endswith("logp_difference/max")]
     assert len(gaps) == 2 * STEPS
     assert max(gaps) < MATCHES
 
 
+def test_distillation(checkpoint, url):
+    assert_follows(run(1, other_jobs.distil, checkpoint, url))
+
+
 def test_online_dpo(checkpoint, url):
-    assert_follows(run(1, hard_cases.train_online_dpo, checkpoint, url))
+    assert_follows(run(1, other_jobs.train_online_dpo, checkpoint, url))
 
 
 def test_online_dpo_syncs_after_every_sleep(checkpoint):
-    (rank,) = run(1, hard_cases.train_online_dpo, checkpoint, sleeps=True)
+    (rank,) = run(1, other_jobs.train_online_dpo, checkpoint, sleeps=True)
     assert len(rank["gaps"]) == 2 * STEPS
     assert max(rank["gaps"]) < MATCHES
 
 
 def test_a_colocated_trainer_that_was_not_attached_syncs_in_its_own_way(checkpoint):
-    (gaps,) = run(1, hard_cases.train_without_attach, checkpoint)
+    (gaps,) = run(1, other_jobs.train_without_attach, checkpoint)
     assert all(before > DIFFERS and after < MATCHES for before, after in gaps[1:])
     assert len(gaps) == STEPS

@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerFast
 from trl import AsyncGRPOConfig, AsyncGRPOTrainer, GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from vllm import SamplingParams
 
-from small_llama import PROMPT, small_model
+from small_llama import PROMPT
 from weightsync.integrations.trl import attach
 
 STEPS = 3
@@ -34,14 +34,14 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload([__name__])
 
 
-def save_checkpoint(folder):
+def save_checkpoint(folder, model):
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(500)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     PreTrainedTokenizerFast(
         tokenizer_object=words, eos_token="w2", pad_token="w1", chat_template=template
     ).save_pretrained(folder)
-    small_model(0).save_pretrained(folder)
+    model.save_pretrained(folder)
     return str(folder)
 
 

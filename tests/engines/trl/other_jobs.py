@@ -1,4 +1,4 @@
-"""Jobs in which the engine sleeps or something goes wrong. Each runs on every rank."""
+"""Jobs with another trainer, an engine that sleeps, or a fault. Each runs on every rank."""
 
 import os
 import socket
@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from trl import DistillationConfig, DistillationTrainer
 from trl_job import (
     common_arguments,
     engine_arguments,
@@ -17,6 +18,7 @@ from trl_job import (
 )
 
 import weightsync
+from small_llama import small_model
 from weightsync.integrations.trl import attach
 
 
@@ -36,6 +38,16 @@ def train_without_attach(checkpoint):
     gaps = watch(trainer, None, trainer.vllm_generation, "sync_weights")
     trainer.train()
     return gaps
+
+
+def distil(checkpoint, url):
+    arguments = common_arguments() | engine_arguments(url)
+    config = DistillationConfig(**arguments, max_completion_length=4, vllm_max_model_length=128)
+    trainer = DistillationTrainer(checkpoint, small_model(1), config, prompts())
+    transfer = attach(trainer)
+    gaps = watch(trainer, url, trainer.vllm_generation, "sync_weights")
+    trainer.train()
+    return {"gaps": gaps, "logs": logs_of(trainer), "report": transfer.report}
 
 
 def train_online_dpo(checkpoint, url=None, sleeps=False):
