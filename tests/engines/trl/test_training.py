@@ -22,6 +22,7 @@ def assert_follows(ranks, syncs=STEPS, size=MODEL_BYTES):
         assert max(after) < MATCHES
         assert min(before[1:]) > DIFFERS
     assert [rank["report"] is None for rank in ranks] == [False] + [True] * (len(ranks) - 1)
+    assert ranks[0]["report"].updated[0].loader_tensors == 0
     logs = ranks[0]["logs"]
     assert len(logs) == STEPS
     for row in logs:

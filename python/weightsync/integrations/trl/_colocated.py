@@ -25,6 +25,7 @@ from weightsync.integrations._driver.report import DriverReport, EngineError, En
 from weightsync.integrations._driver.threads import spawn
 from weightsync.integrations.trl._constructors import release_refusal
 from weightsync.integrations.vllm import _BACKEND
+from weightsync.sources._merged import MergedSource
 
 _POLL_SECONDS = 0.05
 
@@ -112,7 +113,7 @@ class ColocatedVllm:
 
 
 class ColocatedDriver:
-    """Has a `Driver`'s calls. Each of the producer's ranks opens one, for its own worker."""
+    """Has the calls of a `Driver` that a sync makes. Each of the producer's ranks opens one, for its own worker."""
 
     def __init__(
         self,
@@ -131,9 +132,11 @@ class ColocatedDriver:
         )
         self._engine = engine
         self._for_worker = chosen.workers
+        self._source: object = None
 
     def register(self, weights: Weights) -> None:
         self.producer.register(weights)
+        self._source = weights
 
     def connect(self) -> None:
         shared = {key: self.producer.setting(key) for key in ("security", "key_file", "timeout")}
@@ -142,9 +145,11 @@ class ColocatedDriver:
 
     def update(self, *, version: int) -> DriverReport:
         engine, started, is_published = self._engine, time.perf_counter(), threading.Event()
+        # With a list, a LoRA is merged only once, and the worker need not run its loader.
+        tensors = self._source.tensors if isinstance(self._source, MergedSource) else None
         received = spawn(bind(engine.receive, version, is_published))
         try:
-            report = self.producer.publish(version=version)
+            report = self.producer.publish(version=version, tensors=tensors)
         finally:
             is_published.set()
             wait([received])
