@@ -113,7 +113,7 @@ class ColocatedVllm:
 
 
 class ColocatedDriver:
-    """Has the calls of a `Driver` that a sync makes. Each of the producer's ranks opens one, for its own worker."""
+    """Stands in for a `Driver`. Each of the producer's ranks opens one, for its own worker."""
 
     def __init__(
         self,
