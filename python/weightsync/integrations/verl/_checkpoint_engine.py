@@ -1,41 +1,30 @@
-"""verl's checkpoint-engine backend "weightsync", which importing this module registers."""
+"""What verl makes in each of its workers. It carries the gathered sync, or hosts a direct one."""
 
 from __future__ import annotations
 
-import uuid
+import logging
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import ray
 import torch
-from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
+from verl import checkpoint_engine
 
 from weightsync._consumer.consumer import Consumer
 from weightsync._errors import InvalidError, MismatchError, SettingsError
 from weightsync._producer.producer import Producer
 from weightsync._tensors.values import Tensor
+from weightsync.integrations.verl._manager import Manager
+from weightsync.integrations.verl._metrics import metrics_of
+from weightsync.integrations.verl._settings import ANY_HOST, BACKEND, VERL_RELEASE, Settings
+from weightsync.integrations.verl._trainer import TrainerRank
 
-# verl finds the engine in its registry.
-__all__: list[str] = []
-
-_BACKEND = "weightsync"
-_ANY_HOST = "tcp://*:"
-_LAYOUT_KEYS = ("consumers", "name", "rank", "replica", "world_size")
+_log = logging.getLogger("weightsync")
 
 _Arguments = dict[str, list[Any]]
 
 
-def _endpoint_to_bind(endpoint: str | None) -> str:
-    if endpoint is None:
-        return f"verl-{uuid.uuid4().hex[:12]}"
-    if not str(endpoint).startswith(_ANY_HOST):
-        return endpoint
-    # Ray chooses the trainer's node, so a user cannot know its address.
-    host = ray.util.get_node_ip_address()
-    return endpoint.replace("*", f"[{host}]" if ":" in host else host, 1)
-
-
-class WeightsyncCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
+class WeightsyncCheckpointEngine(checkpoint_engine.CheckpointEngine):  # type: ignore[misc]
     """A producer on the trainer's rank 0, and a consumer in each rollout worker.
 
     `settings` are verl's `engine_kwargs`, and go to both. `bucket_size` is not used, since
@@ -43,21 +32,29 @@ class WeightsyncCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     """
 
     def __init__(self, bucket_size: int, is_master: bool = False, **settings: Any) -> None:
-        for key in _LAYOUT_KEYS:
-            if key in settings:
-                raise SettingsError(f"{key} comes from verl's worker groups; leave it out")
+        self.settings = Settings(settings)
         self.is_master = is_master
         self.producer: Producer | None = None
         self.consumer: Consumer | None = None
-        self._endpoint = settings.pop("endpoint", None)
-        self._settings = settings
+        self.trainer_rank: TrainerRank | None = None
         self._place: tuple[str, int] | None = None
         self._version = -1
         self._consumers = 1
+        if is_master and not issubclass(checkpoint_engine.CheckpointEngineManager, Manager):
+            _log.warning(
+                "verl has not loaded weightsync's plugin, so colocated replicas ignore this "
+                "backend and its settings, and others get gathered tensors through rank 0. The "
+                "plugin needs verl %s, and weightsync in VERL_USE_EXTERNAL_PLUGINS if that is set",
+                VERL_RELEASE,
+            )
+
+    def call_trainer_rank(self, method: str, *arguments: Any) -> Any:
+        """verl calls it on the thread that trains, which has the rank's CUDA device and stream."""
+        return getattr(self.trainer_rank, method)(*arguments)
 
     def prepare(self) -> dict[str, Any]:
         if self.is_master and self.producer is None:
-            self.producer = Producer(_endpoint_to_bind(self._endpoint), **self._settings)
+            self.producer = Producer(self.settings.endpoint_to_bind(), **self.settings.shared)
         return {
             "node": ray.get_runtime_context().get_node_id(),
             "endpoint": self.producer.endpoint if self.producer else None,
@@ -74,7 +71,7 @@ class WeightsyncCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         if not endpoint.startswith("tcp://") and any(w["node"] != master["node"] for w in workers):
             raise SettingsError(
                 f"rollout workers on other nodes cannot reach endpoint {endpoint}; "
-                f'set engine_kwargs.{_BACKEND}.endpoint to "{_ANY_HOST}0"'
+                f'set engine_kwargs.{BACKEND}.endpoint to "{ANY_HOST}0"'
             )
         return (
             {"consumers": [rollout_world_size] * actor_wg_world_size},
@@ -86,7 +83,7 @@ class WeightsyncCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
             if self.consumer is not None:
                 self.consumer.close()
             name = f"rollout-{index}"
-            self.consumer = Consumer(endpoint, framework="torch", name=name, **self._settings)
+            self.consumer = Consumer(endpoint, framework="torch", name=name, **self.settings.shared)
             self._place = endpoint, index
         # Their number is known only now, and changes when replicas come and go.
         self._consumers = consumers
@@ -104,8 +101,7 @@ class WeightsyncCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
             raise InvalidError("call prepare and init_process_group before send_weights")
         self._version = self._version + 1 if global_steps is None else global_steps
         report = self.producer.publish(weights, version=self._version, consumers=self._consumers)
-        fields = ("bytes", "wire_bytes", "seconds", "waiting_seconds")
-        return {f"{_BACKEND}/{field}": getattr(report, field) for field in fields}
+        return metrics_of(report)
 
     async def receive_weights(
         self, global_steps: int | None = None
@@ -137,6 +133,3 @@ class WeightsyncCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
                 handle.release()
         if self.consumer is not None:
             torch.cuda.empty_cache()
-
-
-CheckpointEngineRegistry.register(_BACKEND)(WeightsyncCheckpointEngine)
