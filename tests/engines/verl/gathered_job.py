@@ -10,6 +10,7 @@ from verl.single_controller.base.decorator import Dispatch, register
 from verl.utils.distributed import initialize_global_process_group_ray
 from verl.utils.import_utils import import_external_libs
 from verl.workers.rollout import BaseRollout, RolloutReplica
+from verl.workers.rollout.replica import RolloutMode
 
 
 def weights_for(seed):
@@ -91,6 +92,7 @@ class Replica(RolloutReplica):
 
     def __init__(self, workers):
         self.workers, self.servers = workers, []
+        self.rollout_mode = RolloutMode.STANDALONE
 
     async def launch_servers(self):
         pass

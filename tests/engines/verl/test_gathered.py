@@ -1,4 +1,4 @@
-"""verl's own manager, worker groups and rollout worker, in a Ray cluster on the CPU."""
+"""The gathered sync, with verl's own manager, worker groups and rollout worker, on the CPU."""
 
 import asyncio
 import subprocess
@@ -11,6 +11,7 @@ import pytest
 import ray
 import torch
 import verl
+from gathered_job import Replica, Rollout, Trainer, weights_for
 from hydra import compose, initialize_config_dir
 from verl.checkpoint_engine import (
     CheckpointEngine,
@@ -21,7 +22,6 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ra
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.import_utils import import_external_libs
 from verl.workers.config import RolloutConfig
-from verl_job import Replica, Rollout, Trainer, weights_for
 
 import weightsync
 
@@ -45,10 +45,11 @@ def cluster():
 @pytest.fixture(scope="module")
 def job(cluster):
     section = "actor_rollout_ref.rollout.checkpoint_engine"
+    settings = "chunk_size: 64KiB, timeout: 120, spare: [a], snapshots: 1"
     overrides = [
         f"{section}.backend=weightsync",
         f"{section}.custom_backend_module={MODULE}",
-        f"+{section}.engine_kwargs.weightsync={{chunk_size: 64KiB, timeout: 120}}",
+        f"+{section}.engine_kwargs.weightsync={{{settings}}}",
     ]
     with initialize_config_dir(
         str(Path(verl.__file__).parent / "trainer" / "config"), version_base=None
@@ -87,11 +88,14 @@ def test_the_module_registers_a_checkpoint_engine(backend):
     assert sys.modules[MODULE].__all__ == []
 
 
-def test_every_rollout_worker_gets_each_step_from_a_sharded_trainer(job):
+def test_every_rollout_worker_gets_each_step_from_a_sharded_trainer(job, caplog):
     for step in (0, 1, 2):
         metrics = job.sync(10 + step, step)
         assert_hold(job, [10 + step] * 2, [step] * 2)
     assert metrics["weightsync/bytes"] == sum(t.nbytes for t in weights_for(0).values())
+    assert metrics["weightsync/pause_seconds"] > metrics["weightsync/seconds"]
+    assert caplog.text.count("gathered tensors through rank 0, since the rollout is not vLLM") == 1
+    assert caplog.text.count("this job ignores spare, snapshots in engine_kwargs") == 1
 
 
 def test_a_step_may_repeat_go_back_or_be_missing(job):
@@ -150,6 +154,7 @@ def test_a_local_endpoint_is_refused_for_workers_on_other_nodes(cluster, backend
         backend.build_topology(1, 1, [master, {"node": "other", "endpoint": None}])
 
 
-def test_settings_that_verl_decides_are_refused(backend):
-    with pytest.raises(weightsync.SettingsError, match="consumers comes from verl"):
-        backend(bucket_size=1, consumers=2)
+def test_in_a_cluster_of_several_nodes_the_default_endpoint_is_tcp(cluster, backend, monkeypatch):
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True}] * 2)
+    endpoint = backend(bucket_size=1).settings.endpoint_to_bind()
+    assert endpoint == f"tcp://{ray.util.get_node_ip_address()}:0"
