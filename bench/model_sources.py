@@ -176,7 +176,7 @@ def lora_rows(trial: Trial, base: torch.nn.Module, dtype: torch.dtype) -> Iterat
     source, kind = sources.from_model(sharded(model)), str(dtype).removeprefix("torch.")
 
     def publish(version: int) -> weightsync.Report:
-        return trial.producer.publish(source, tensors=source.tensors, version=version)
+        return trial.producer.publish(source, version=version)
 
     yield trial.measure(f"{kind} LoRA merged", publish, sum_of_squares(merged_weights(model)))
     if dtype != torch.float32:

@@ -28,8 +28,8 @@ static wsync_status confirm(void *context, wsync_error *error) {
     return WSYNC_OK;
 }
 
-tensor_reader checkpoint_reader(checkpoint *self) {
-    return (tensor_reader){.read = read_tensor, .confirm = confirm, .context = self};
+tensor_file checkpoint_reader(checkpoint *self) {
+    return (tensor_file){.read = read_tensor, .confirm = confirm, .context = self};
 }
 
 static wsync_status add_shard(checkpoint *self, const char *path, wsync_error *error) {

@@ -6,7 +6,7 @@
 
 #include "checkpoint/checkpoint_file.h"
 #include "checkpoint/safetensors.h"
-#include "producer/reader.h"
+#include "producer/tensor_file.h"
 
 typedef struct checkpoint_shard {
     checkpoint_file file;
@@ -36,6 +36,6 @@ WSYNC_MUST_USE wsync_status checkpoint_open(const char *path, checkpoint **resul
 void checkpoint_close(checkpoint *self);
 
 /* Reads the views' bytes, and confirms that no file has changed or been replaced since the open. */
-tensor_reader checkpoint_reader(checkpoint *self);
+tensor_file checkpoint_reader(checkpoint *self);
 
 #endif

@@ -92,12 +92,12 @@ static bool has_next(void *context) {
 static wsync_status publish(server *self, checkpoint *model, int64_t version, wsync_error *error) {
     wsync_publish_options publishing = WSYNC_PUBLISH_OPTIONS_INIT;
     publishing.version = version;
-    tensor_reader reader = checkpoint_reader(model);
+    tensor_file reader = checkpoint_reader(model);
     wsync_report *report = NULL;
     self->bar.moving_since = 0;
     offer_policy policy = {self->catches_up, self->catches_up ? has_next : NULL, self};
-    wsync_status status = producer_publish_reader(self->producer, model->views, model->count,
-                                                  &reader, &publishing, policy, &report, error);
+    wsync_status status = producer_publish_file(self->producer, model->views, model->count, &reader,
+                                                &publishing, policy, &report, error);
     bool is_worth_printing =
         report && (!self->catches_up || report->committed + report->staged > 0);
     if (is_worth_printing && self->json && status != WSYNC_ERR_CANCELLED) {

@@ -1,7 +1,7 @@
 /* The public calls that make an update. They alone choose between sending it and a snapshot. */
 #include "common/base/log.h"
 #include "producer/producer.h"
-#include "producer/reader.h"
+#include "producer/tensor_file.h"
 
 /* The options as the first release had them. */
 #define FIRST_OPTIONS_BYTES offsetof(wsync_publish_options, before_offer)
@@ -116,10 +116,9 @@ static wsync_status list_ahead(wsync_producer *self, const wsync_view *views, si
                      "tensors that come one at a time cannot be listed with data that they share");
 }
 
-wsync_status producer_publish_reader(wsync_producer *producer, const wsync_view *views,
-                                     size_t count, const tensor_reader *reader,
-                                     const wsync_publish_options *options, offer_policy policy,
-                                     wsync_report **report, wsync_error *error) {
+wsync_status producer_publish_file(wsync_producer *producer, const wsync_view *views, size_t count,
+                                   const tensor_file *file, const wsync_publish_options *options,
+                                   offer_policy policy, wsync_report **report, wsync_error *error) {
     resources *own = &producer->resources;
     if (own->values.world_size > 1) {
         *report = NULL;
@@ -127,7 +126,7 @@ wsync_status producer_publish_reader(wsync_producer *producer, const wsync_view 
                          "a producer of several ranks plans from a list of all its tensors, so it "
                          "cannot publish a checkpoint");
     }
-    TRY(begin_send(producer, options, &(send_terms){.policy = policy, .reader = reader}, report,
+    TRY(begin_send(producer, options, &(send_terms){.policy = policy, .file = file}, report,
                    error));
     wsync_error failure = WSYNC_ERROR_INIT;
     failure.status = list_ahead(producer, views, count, &failure);

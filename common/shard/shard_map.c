@@ -7,6 +7,7 @@
 
 #include "common/shard/classes.h"
 #include "common/shard/partition.h"
+#include "common/shard/tensor_order.h"
 #include "common/tensor/view.h"
 
 static wsync_view class_view(const shard_map *self, size_t class_index) {
@@ -254,6 +255,32 @@ static wsync_status tie_tensors(shard_map *self, wsync_error *error) {
     return status;
 }
 
+/* Gives the tensors their final numbers, in place of those of their first appearance. */
+static wsync_status order_tensors(shard_map *self, wsync_error *error) {
+    size_t count = self->tensors.count;
+    uint32_t *order = calloc(2 * count + 1, sizeof(*order));
+    if (order == NULL || !tensor_order_find(self, order)) {
+        free(order);
+        return error_no_memory(error);
+    }
+    uint32_t *numbers = order + count;
+    manifest unordered = self->tensors;
+    self->tensors = (manifest){0};
+    wsync_status status = WSYNC_OK;
+    for (uint32_t i = 0; status == WSYNC_OK && i < count; i++) {
+        wsync_view whole = manifest_view(&unordered, order[i]);
+        status = manifest_add_view(&self->tensors, manifest_name_span(&unordered, order[i]), &whole,
+                                   NO_TENSOR, error);
+        numbers[order[i]] = i;
+    }
+    for (size_t i = 0; i < self->entry_count; i++) {
+        self->entries[i].tensor = numbers[self->entries[i].tensor];
+    }
+    manifest_destroy(&unordered);
+    free(order);
+    return status;
+}
+
 wsync_status shard_map_finish(shard_map *self, wsync_error *error) {
     uint64_t shards = 0;
     for (size_t rank = 0; rank < self->rank_count; rank++) {
@@ -274,6 +301,7 @@ wsync_status shard_map_finish(shard_map *self, wsync_error *error) {
     if (self->partitions == NULL) {
         return error_no_memory(error);
     }
+    TRY(self->name_list_count > 1 ? order_tensors(self, error) : WSYNC_OK);
     TRY(partitions_build(self->partitions, self, error));
     return tie_tensors(self, error);
 }

@@ -61,7 +61,7 @@ typedef struct shard_map_rank {
 
 /* Starts zeroed. Filling it again reuses its memory; a failure to do so leaves it empty. */
 typedef struct shard_map {
-    /* Whole tensors, as they first appear from rank 0 on. Two are tied if they cover the same
+    /* Whole tensors, in the order of tensor_order.h. Two are tied if they cover the same
      * regions, and every rank that lists the second ties it. */
     manifest tensors;
     size_t rank_count;

@@ -132,7 +132,7 @@ static wsync_status gather_records(rank_exchange *self, holdings_work *work, uin
     return rank_group_gather(self->group, work->record.data, longest, work->records.data, error);
 }
 
-/* Catalogs are few and large, so each is broadcast into its place rather than padded. */
+/* Name lists are few and large, so each is broadcast into its place rather than padded. */
 static wsync_status assemble(rank_exchange *self, holdings_work *work, uint64_t total,
                              wsync_error *error) {
     size_t start = self->shard_map.size;

@@ -79,6 +79,18 @@ void backlog_forget_before(backlog *self, uint32_t entry) {
     }
 }
 
+void backlog_trim(backlog *self) {
+    size_t kept = 0;
+    for (uint64_t bytes = 0; kept < self->count && bytes < 2 * FIRST_ALLOWANCE; kept++) {
+        bytes += self->blocks[kept].memory.size;
+    }
+    backlog_forget_before(self, NO_TENSOR);
+    while (self->count > kept) {
+        block_free(&self->blocks[--self->count].memory);
+    }
+    self->newest = 0;
+}
+
 void backlog_release(backlog *self) {
     for (size_t i = 0; i < self->count; i++) {
         block_free(&self->blocks[i].memory);

@@ -32,6 +32,8 @@ WSYNC_MUST_USE wsync_status backlog_keep(backlog *self, tensor_list *list, uint3
                                          wsync_error *error);
 /* The packing of all entries before this one has been queued. */
 void backlog_forget_before(backlog *self, uint32_t entry);
+/* After an update: frees what it has grown to far beyond its first allowance. */
+void backlog_trim(backlog *self);
 /* Frees its memory; it can be used again. */
 void backlog_release(backlog *self);
 

@@ -235,6 +235,16 @@ static bool has_unannounced(const chunk_loop *self, size_t index) {
     return self->machine->packers[index].announced < self->routes->packers[index]->closed;
 }
 
+static bool has_waited(const chunk_loop *self, size_t index, slot_wait limit, int64_t now) {
+    bool is_stuck = false;
+    FOR_PEERS(reader, self->machine) {
+        is_stuck |= limit.since != 0 && reader->phase == PEER_READING && reader->packer == index &&
+                    now - reader->progress_at > limit.duration / 2;
+    }
+    int64_t since = LARGER(self->routes->packers[index]->announced_at, limit.since);
+    return now - since > limit.duration * (is_stuck ? 4 : 1);
+}
+
 static bool must_wait(const chunk_loop *self, bool flushes, slot_wait wait_limit, int64_t now) {
     if (self->source->is_complete) {
         return !producer_machine_settled(self->machine);
@@ -242,7 +252,7 @@ static bool must_wait(const chunk_loop *self, bool flushes, slot_wait wait_limit
     FOR_READ_PACKERS(i, self) {
         const packer *used = self->routes->packers[i];
         bool is_unread = wait_limit.duration > 0 && !has_unannounced(self, i) &&
-                         now - LARGER(used->announced_at, wait_limit.since) > wait_limit.duration;
+                         has_waited(self, i, wait_limit, now);
         if ((packer_is_behind(used) && !is_unread) || (flushes && has_unannounced(self, i))) {
             return true;
         }

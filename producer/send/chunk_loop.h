@@ -34,7 +34,9 @@ bool chunk_loop_packs(const chunk_loop *self);
 uint32_t chunk_loop_oldest_needed(const chunk_loop *self);
 
 /* A wait for slots ends once the full rings have been left unread for `duration`, counted from
- * `since` at the earliest. Zeroed, it lasts until the readers ack or are dropped. */
+ * `since` at the earliest. With a `since`, a reader that is not at work is waited for four times as
+ * long, since it is stuck rather than reading another rank. Zeroed, it lasts until the readers ack
+ * or are dropped. */
 typedef struct slot_wait {
     int64_t duration;
     int64_t since;

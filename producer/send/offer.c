@@ -10,7 +10,7 @@ static wsync_status describe(offering *self, const tensor_list *list, const send
     const settings *values = &self->own->values;
     const rank_update *ranks = self->ranks;
     /* A reader gives each tensor from its first byte to its last, which pieces do not follow. */
-    bool cuts = list->id != 0 && terms->reader == NULL;
+    bool cuts = list->id != 0 && terms->file == NULL;
     TRY(route_table_claim_gpu(self->own, error));
     route_table_prepare(self->routes, list, cuts);
     *offer = (message){.version = terms->options.version,
@@ -50,7 +50,7 @@ static offer_rules rules_of(const offering *self, const tensor_list *list,
         .by_invitation = leads && terms->options.before_offer != NULL,
         /* If nobody waits for the publish, a newer one may come before the missing consumers do. */
         .may_withhold = terms->policy.should_withdraw == NULL,
-        .may_resume = list->has_data || terms->reader != NULL,
+        .may_resume = list->has_data || terms->file != NULL,
         .checks_reads = terms->read_check.run != NULL,
         .consumer_list = (const void *)self->ranks->readers.data,
         .consumer_list_count = self->ranks->readers.size / sizeof(uint64_t)};

@@ -39,9 +39,8 @@ struct send_state {
 
     tensor_list unlisted;      /* the tensors that are added with no list */
     uint64_t checked_manifest; /* the last that was found fit for a full update */
-    uint64_t first_update;     /* with the present contents, which catch-ups and rounds repeat */
-    atomic_bool awaits_ranks;
-    publish present;
+    uint64_t first_update;     /* with the current contents, which catch-ups and rounds repeat */
+    publish current;
 };
 
 /* ---- Between updates ---- */
@@ -61,7 +60,7 @@ static void on_message(void *context, channel_peer from, const message *received
  * it is in the caller's `before_offer`, so this says so in its place. */
 static int64_t on_tick(void *context, int64_t now) {
     send_state *self = context;
-    if (atomic_load(&self->awaits_ranks)) {
+    if (atomic_load(&self->input.awaits_ranks)) {
         producer_machine_note_work(&self->machine, now);
     }
     int64_t next = producer_machine_tick(&self->machine, now);
@@ -155,11 +154,11 @@ bool send_has_consumer_behind(send_state *self) {
 }
 
 bool send_is_open(const send_state *self) {
-    return self->present.is_open;
+    return self->current.is_open;
 }
 
 bool send_is_adding(const send_state *self) {
-    return self->present.is_open && self->present.is_adding;
+    return self->current.is_open && self->current.is_adding;
 }
 
 bool send_was_offered(const send_state *self) {
@@ -170,15 +169,15 @@ bool send_was_offered(const send_state *self) {
 
 /* Those of all ranks, once the update is listed or its last tensor has been added. */
 static const manifest *all_tensors(const send_state *self) {
-    return self->ranks.encoded_map.size > 0 ? &self->ranks.map.tensors : &self->present.list->sent;
+    return self->ranks.encoded_map.size > 0 ? &self->ranks.map.tensors : &self->current.list->sent;
 }
 
 /* Once all the names are known: checks a full update, and gives a partial one its base. */
 static wsync_status check_names(send_state *self, wsync_error *error) {
-    const publish *present = &self->present;
+    const publish *current = &self->current;
     uint64_t id =
-        self->ranks.encoded_map.size > 0 ? self->ranks.map_id : present->list->manifest_id;
-    if (!present->terms.options.partial) {
+        self->ranks.encoded_map.size > 0 ? self->ranks.map_id : current->list->manifest_id;
+    if (!current->terms.options.partial) {
         if (id == 0 || id != self->checked_manifest) {
             TRY(dtype_rules_check_full(self->rules, all_tensors(self), error));
         }
@@ -187,7 +186,7 @@ static wsync_status check_names(send_state *self, wsync_error *error) {
     }
     event_loop_lock(&self->own->event_loop);
     wsync_status status = changes_list(self->changes, all_tensors(self), id, error);
-    if (present->is_started) {
+    if (current->is_started) {
         producer_machine_set_base(&self->machine, changes_base(self->changes));
     }
     event_loop_unlock(&self->own->event_loop);
@@ -196,7 +195,7 @@ static wsync_status check_names(send_state *self, wsync_error *error) {
 
 /* The base of a partial update. With no list it is a guess, which the update's end corrects. */
 static uint64_t choose_base(send_state *self) {
-    const manifest *sent = &self->present.list->sent;
+    const manifest *sent = &self->current.list->sent;
     event_loop_lock(&self->own->event_loop);
     uint64_t base = self->changes->is_listed || sent->count == 0
                         ? changes_base(self->changes)
@@ -207,34 +206,34 @@ static uint64_t choose_base(send_state *self) {
 
 /* Offers the update and starts the packers, unless this round has done so. */
 static wsync_status start_round(send_state *self, wsync_error *error) {
-    publish *present = &self->present;
-    const send_terms *terms = &present->terms;
-    if (present->is_started) {
+    publish *current = &self->current;
+    const send_terms *terms = &current->terms;
+    if (current->is_started) {
         return WSYNC_OK;
     }
-    TRY(offering_make(&self->offering, present->list, terms,
+    TRY(offering_make(&self->offering, current->list, terms,
                       terms->options.partial ? choose_base(self) : 0, error));
-    present->is_started = true;
+    current->is_started = true;
     self->first_update = self->first_update != 0 ? self->first_update : self->machine.offer.update;
     TRY(chunk_loop_start(&self->loop, terms->read_check, self->first_update, error));
     /* The offer of a catch-up may have stood for hours, in which the files may have changed. */
-    return terms->policy.catches_up && terms->reader != NULL
-               ? terms->reader->confirm(terms->reader->context, error)
+    return terms->policy.catches_up && terms->file != NULL
+               ? terms->file->confirm(terms->file->context, error)
                : WSYNC_OK;
 }
 
 static wsync_status prepare_round(send_state *self, wsync_error *failure) {
-    publish *present = &self->present;
-    const tensor_list *list = present->list;
-    const wsync_publish_options *options = &present->terms.options;
+    publish *current = &self->current;
+    const tensor_list *list = current->list;
+    const wsync_publish_options *options = &current->terms.options;
     if (failure->status == WSYNC_OK && list->has_data) {
         failure->status =
             tensor_input_follow_stream(&self->input, list == self->routes.mappable, failure);
     }
     rank_header header = {.version = options->version,
                           .partial = options->partial,
-                          .adds = present->is_adding,
-                          .is_agreed = present->terms.is_agreed,
+                          .adds = current->is_adding,
+                          .is_agreed = current->terms.is_agreed,
                           .held = &list->sent,
                           .manifest_id = list->manifest_id};
     int64_t arrived_at = clock_now();
@@ -245,9 +244,9 @@ static wsync_status prepare_round(send_state *self, wsync_error *failure) {
     /* A catch-up sends again what has been compared. */
     bool is_alone = self->own->values.world_size == 1;
     bool compares =
-        !is_alone && !present->terms.policy.catches_up && self->ranks.exchange.wants_digests;
+        !is_alone && !current->terms.policy.catches_up && self->ranks.exchange.wants_digests;
     TRY(tensor_input_prepare(&self->input, compares, failure));
-    self->offering.planning += clock_now() - present->round_started_at - waited;
+    self->offering.planning += clock_now() - current->round_started_at - waited;
     /* A lone producer offers at its first tensor, which shows whether it has a GPU. Several ranks
      * cannot wait for each other there, since the caller's collective calls may come between. */
     return is_alone ? WSYNC_OK : start_round(self, failure);
@@ -255,15 +254,15 @@ static wsync_status prepare_round(send_state *self, wsync_error *failure) {
 
 /* With the lock held. */
 static void make_report(send_state *self) {
-    publish *present = &self->present;
-    int64_t duration = clock_now() - present->started_at;
+    publish *current = &self->current;
+    int64_t duration = clock_now() - current->started_at;
     int64_t waiting = self->offering.waiting;
     int64_t planning = self->offering.planning + self->loop.planning;
     report_facts facts = {
-        .totals = {.version = present->terms.options.version,
+        .totals = {.version = current->terms.options.version,
                    .tensors = all_tensors(self)->count,
                    .bytes = all_tensors(self)->bytes,
-                   .wire_bytes = present->wire_bytes,
+                   .wire_bytes = current->wire_bytes,
                    .seconds = clock_seconds(duration),
                    .waiting_seconds = clock_seconds(waiting),
                    .planning_seconds = clock_seconds(planning),
@@ -271,15 +270,15 @@ static void make_report(send_state *self) {
         .sent = (const void *)self->loop.sent.data,
         .sent_count = self->loop.sent.size / sizeof(consumer_bytes),
         .endpoint = channel_endpoint(self->own->event_loop.channel)};
-    present->report = report_make(&self->machine, &facts, &present->failure);
+    current->report = report_make(&self->machine, &facts, &current->failure);
 }
 
 /* If `status` is a failure, its cause is in the publish's `failure`. No copy runs afterwards. */
 static void end_round(send_state *self, wsync_status status) {
-    publish *present = &self->present;
-    wsync_error *failure = &present->failure;
+    publish *current = &self->current;
+    wsync_error *failure = &current->failure;
     event_loop *loop = &self->own->event_loop;
-    present->is_over = true;
+    current->is_over = true;
     failure->status = status;
     event_loop_set_eager(loop, false, false);
     size_t earlier = self->loop.sent.size / sizeof(consumer_bytes);
@@ -289,30 +288,31 @@ static void end_round(send_state *self, wsync_status status) {
     rank_update_add_up(&self->ranks,
                        count > 0 ? (consumer_bytes *)self->loop.sent.data + earlier : NULL, count,
                        &wire_bytes, failure);
-    present->wire_bytes += wire_bytes;
+    current->wire_bytes += wire_bytes;
     event_loop_lock(loop);
-    present->resumes = failure->status == WSYNC_OK && producer_machine_end_round(&self->machine);
-    if (!present->resumes && self->offering.is_made) {
+    current->resumes = failure->status == WSYNC_OK && producer_machine_end_round(&self->machine);
+    if (!current->resumes && self->offering.is_made) {
         if (self->own->values.rank == 0) {
             make_report(self);
         }
         producer_machine_close_update(&self->machine);
     }
     event_loop_unlock(loop);
-    rank_update_share_report(&self->ranks, &present->resumes, &present->report, failure);
+    rank_update_share_report(&self->ranks, &current->resumes, &current->report, failure);
 }
 
 /* After each step: ends the round if the step failed, or if nobody is left to send to. One of
  * several ranks goes on with no readers of its own, since the others need it until the end. */
-static wsync_status end_if_futile(send_state *self, wsync_status status, wsync_error *error) {
-    publish *present = &self->present;
+static wsync_status end_if_failed_or_unread(send_state *self, wsync_status status,
+                                            wsync_error *error) {
+    publish *current = &self->current;
     bool is_needed = self->ranks.expected == RANKS_EXPECT_PROGRESS;
     if (status != WSYNC_OK) {
         end_round(self, status);
-    } else if (present->is_started && !is_needed && !chunk_loop_has_readers(&self->loop)) {
-        end_round(self, tensor_input_finish(&self->input, &present->failure));
+    } else if (current->is_started && !is_needed && !chunk_loop_has_readers(&self->loop)) {
+        end_round(self, tensor_input_finish(&self->input, &current->failure));
     }
-    return present->failure.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &present->failure);
+    return current->failure.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &current->failure);
 }
 
 /* ---- A publish ---- */
@@ -323,7 +323,7 @@ static void reset_progress(send_state *self) {
 
 void send_begin(send_state *self, const send_terms *terms) {
     int64_t now = clock_now();
-    self->present = (publish){.terms = *terms,
+    self->current = (publish){.terms = *terms,
                               .is_open = true,
                               .started_at = now,
                               .round_started_at = now,
@@ -336,90 +336,87 @@ void send_begin(send_state *self, const send_terms *terms) {
 
 wsync_status send_list(send_state *self, tensor_list *list, const wsync_error *failure,
                        wsync_error *error) {
-    publish *present = &self->present;
+    publish *current = &self->current;
     tensor_list_clear(&self->unlisted);
-    present->list = list != NULL ? list : &self->unlisted;
-    present->is_adding = !present->list->has_data && present->terms.reader == NULL;
-    present->is_started = present->is_over = present->resumes = false;
+    current->list = list != NULL ? list : &self->unlisted;
+    current->is_adding = !current->list->has_data && current->terms.file == NULL;
+    current->is_started = current->is_over = current->resumes = false;
     if (failure->status != WSYNC_OK) {
-        present->failure = *failure;
+        current->failure = *failure;
     }
     reset_progress(self);
-    tensor_input_start(&self->input, present->list, present->terms.reader,
-                       present->list->has_data ? present->terms.options.stream : NULL);
-    return end_if_futile(self, prepare_round(self, &present->failure), error);
+    tensor_input_start(&self->input, current->list, current->terms.file,
+                       current->list->has_data ? current->terms.options.stream : NULL);
+    return end_if_failed_or_unread(self, prepare_round(self, &current->failure), error);
 }
 
 static wsync_status pack_views(send_state *self, const wsync_view *view, wsync_stream stream,
                                wsync_error *error) {
-    TRY(self->present.is_adding ? tensor_input_take(&self->input, view, stream, error) : WSYNC_OK);
+    TRY(self->current.is_adding ? tensor_input_take(&self->input, view, stream, error) : WSYNC_OK);
     TRY(start_round(self, error));
     return tensor_input_pack(&self->input, error);
 }
 
 wsync_status send_views(send_state *self, const wsync_view *view, wsync_stream stream,
                         wsync_error *error) {
-    wsync_error *failure = &self->present.failure;
-    if (self->present.is_over) {
+    wsync_error *failure = &self->current.failure;
+    if (self->current.is_over) {
         return error_copy(error, failure);
     }
-    return end_if_futile(self, pack_views(self, view, stream, failure), error);
+    return end_if_failed_or_unread(self, pack_views(self, view, stream, failure), error);
 }
 
 static wsync_status finish_round(send_state *self, wsync_error *error) {
-    const publish *present = &self->present;
-    if (present->is_adding) {
-        TRY(present->list->id != 0 ? tensor_input_check_end(&self->input, error)
+    const publish *current = &self->current;
+    if (current->is_adding) {
+        TRY(current->list->id != 0 ? tensor_input_check_end(&self->input, error)
                                    : check_names(self, error));
         TRY(start_round(self, error));
     }
     /* No consumer may commit until every rank has added all that it listed. */
     if (self->ranks.expected == RANKS_EXPECT_PROGRESS) {
-        atomic_store(&self->awaits_ranks, true);
-        wsync_status status = tensor_input_await_ranks(&self->input, error);
-        atomic_store(&self->awaits_ranks, false);
-        TRY(status);
+        TRY(tensor_input_await_ranks(&self->input, error));
     }
     return tensor_input_finish(&self->input, error);
 }
 
 void send_finish(send_state *self) {
-    if (!self->present.is_over) {
-        end_round(self, finish_round(self, &self->present.failure));
+    if (!self->current.is_over) {
+        end_round(self, finish_round(self, &self->current.failure));
     }
 }
 
 void send_abort(send_state *self, const char *reason) {
-    if (!self->present.is_over) {
-        end_round(self, error_set(&self->present.failure, WSYNC_ERR_ABORTED, "%s", reason));
+    if (!self->current.is_over) {
+        end_round(self, error_set(&self->current.failure, WSYNC_ERR_ABORTED, "%s", reason));
     }
 }
 
 wsync_status send_close(send_state *self, wsync_report **report, wsync_error *error) {
-    publish *present = &self->present;
+    publish *current = &self->current;
     if (report != NULL) {
-        *report = present->report;
+        *report = current->report;
     } else {
-        wsync_report_destroy(present->report);
+        wsync_report_destroy(current->report);
     }
-    present->is_open = false;
+    current->is_open = false;
     reset_progress(self);
-    return present->failure.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &present->failure);
+    return current->failure.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &current->failure);
 }
 
 wsync_status send_whole_list(send_state *self, tensor_list *list, const wsync_error *failure,
                              wsync_report **report, wsync_error *error) {
-    publish *present = &self->present;
+    publish *current = &self->current;
     device_trace_begin("weightsync publish");
     do {
         (void)send_list(self, list, failure, NULL);
         (void)send_views(self, NULL, NULL, NULL);
         send_finish(self);
-        present->round_started_at = clock_now();
-    } while (present->resumes && present->failure.status == WSYNC_OK);
+        current->round_started_at = clock_now();
+    } while (current->resumes && current->failure.status == WSYNC_OK);
     /* Another round was due, but the other ranks could not be told. */
-    if (present->resumes) {
-        end_round(self, present->failure.status);
+    if (current->resumes) {
+        end_round(self, current->failure.status);
     }
     device_trace_end();
     return send_close(self, report, error);

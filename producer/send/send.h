@@ -2,7 +2,7 @@
  * time.
  *
  * Every publish is send_begin, send_list, send_views until the tensors are all there, send_finish
- * and send_close. A list with data, or with a reader, needs one send_views, and an iterator one for
+ * and send_close. A list with data, or with a file, needs one send_views, and an iterator one for
  * each tensor. The event loop's lock is not held. */
 #ifndef PRODUCER_SEND_SEND_H
 #define PRODUCER_SEND_SEND_H
@@ -38,8 +38,9 @@ void send_begin(send_state *self, const send_terms *terms);
  * rank cannot publish, and all fail with it. Gives the update's status, as the next call does. */
 wsync_status send_list(send_state *self, tensor_list *list, const wsync_error *failure,
                        wsync_error *error);
-/* Packs the next tensors for every consumer: all of the list if it has data or a reader, and
- * otherwise `view`. After a failure the update is over, and further calls fail at once. */
+/* Gives the packers the next tensors: all of the list if it has data or a file, and otherwise
+ * `view`. They are packed at once, but for a list with data, which send_finish packs. After a
+ * failure the update is over, and further calls fail at once. */
 wsync_status send_views(send_state *self, const wsync_view *view, wsync_stream stream,
                         wsync_error *error);
 /* Both end the update, unless it is over. The first returns once every consumer has its outcome. */
@@ -48,7 +49,7 @@ void send_abort(send_state *self, const char *reason);
 /* Hands over the result. `report` is optional. */
 wsync_status send_close(send_state *self, wsync_report **report, wsync_error *error);
 
-/* All after send_begin, for a list with data or a reader, in as many rounds as the quorum needs. */
+/* All after send_begin, for a list with data or a file, in as many rounds as the quorum needs. */
 wsync_status send_whole_list(send_state *self, tensor_list *list, const wsync_error *failure,
                              wsync_report **report, wsync_error *error);
 

@@ -25,12 +25,12 @@ void tensor_input_release(tensor_input *self) {
     backlog_release(&self->backlog);
 }
 
-void tensor_input_start(tensor_input *self, tensor_list *list, const tensor_reader *reader,
+void tensor_input_start(tensor_input *self, tensor_list *list, const tensor_file *file,
                         wsync_stream stream) {
     self->source.list = self->list = list;
     self->source.bytes = self->source.entries = self->entries_taken = 0;
     self->source.is_complete = list->has_data;
-    self->reader = reader;
+    self->file = file;
     self->stream = stream;
     self->views_taken = 0;
     backlog_forget_before(&self->backlog, NO_TENSOR);
@@ -97,7 +97,11 @@ static wsync_status make_readable(tensor_input *self, wsync_error *error) {
         if (end < list->sent.count && quantizer_find_cut(&self->quantizer, list, end) == cut) {
             return WSYNC_OK;
         }
-        TRY(quantizer_agree(&self->quantizer, list, self->source.entries, end, self->ranks, error));
+        atomic_store(&self->awaits_ranks, true);
+        wsync_status status =
+            quantizer_agree(&self->quantizer, list, self->source.entries, end, self->ranks, error);
+        atomic_store(&self->awaits_ranks, false);
+        TRY(status);
     }
     self->source.entries = end;
     self->source.bytes = payload_range_of(&list->sent.entries[end - 1]).end;
@@ -141,10 +145,10 @@ static wsync_status pack_added(tensor_input *self, wsync_error *error) {
 wsync_status tensor_input_check_end(const tensor_input *self, wsync_error *error) {
     const view_list *given = &self->list->given;
     if (self->views_taken < given->described.count) {
-        return error_set(error, WSYNC_ERR_MISMATCH,
-                         "the tensors ended after %zu of the %zu that were listed, before %.300s",
-                         self->views_taken, given->described.count,
-                         given->views[self->views_taken].name);
+        return error_set(
+            error, WSYNC_ERR_MISMATCH,
+            "the tensors ended after %zu of the %zu that were listed, before %.300s" LIST_REMEDY,
+            self->views_taken, given->described.count, given->views[self->views_taken].name);
     }
     return WSYNC_OK;
 }
@@ -152,11 +156,14 @@ wsync_status tensor_input_check_end(const tensor_input *self, wsync_error *error
 wsync_status tensor_input_await_ranks(tensor_input *self, wsync_error *error) {
     /* The other ranks may need a consumer to move on, which first needs all that this rank has. */
     TRY(chunk_loop_flush(self->loop, error));
-    TRY(duplicates_compare(&self->duplicates, self->list, self->ranks, error));
-    return rank_update_end_adding(self->ranks, error);
+    atomic_store(&self->awaits_ranks, true);
+    wsync_status status = duplicates_compare(&self->duplicates, self->list, self->ranks, error);
+    status = status == WSYNC_OK ? rank_update_end_adding(self->ranks, error) : status;
+    atomic_store(&self->awaits_ranks, false);
+    return status;
 }
 
-/* ---- Tensors that a reader gives ---- */
+/* ---- Tensors that a file gives ---- */
 
 static wsync_status pack_until(tensor_input *self, uint64_t end, wsync_error *error) {
     self->source.bytes = end;
@@ -173,7 +180,7 @@ static wsync_status read_entry(tensor_input *self, uint32_t entry, char *window,
     uint64_t sent_bits = wsync_dtype_bits(sent->dtype);
     for (uint64_t at = 0; at < bytes && chunk_loop_has_readers(self->loop); at += WINDOW_BYTES) {
         uint64_t size = SMALLER(WINDOW_BYTES, bytes - at);
-        TRY(self->reader->read(self->reader->context, index, at, window, size, error));
+        TRY(self->file->read(self->file->context, index, at, window, size, error));
         /* Where the tensor would start, if all of it lay around the window. */
         list->views[entry].data =
             (void *)((uintptr_t)window - at); /* NOLINT(performance-no-int-to-ptr) */
@@ -199,7 +206,7 @@ static wsync_status read_entries(tensor_input *self, char *window, wsync_error *
             TRY(pack_until(self, payload_range_of(&list->sent.entries[++entry]).end, error));
         }
     }
-    return chunk_loop_has_readers(self->loop) ? self->reader->confirm(self->reader->context, error)
+    return chunk_loop_has_readers(self->loop) ? self->file->confirm(self->file->context, error)
                                               : WSYNC_OK;
 }
 
@@ -212,7 +219,7 @@ wsync_status tensor_input_pack(tensor_input *self, wsync_error *error) {
                    ? quantizer_measure_list(&self->quantizer, self->list, error)
                    : WSYNC_OK;
     }
-    if (self->reader == NULL) {
+    if (self->file == NULL) {
         return pack_added(self, error);
     }
     char *window = aligned_alloc(256, WINDOW_BYTES);
@@ -232,4 +239,5 @@ void tensor_input_stop(tensor_input *self) {
     plan_runner_drain_after_failure(&self->quantizer.runner);
     plan_runner_drain_after_failure(&self->duplicates.runner);
     plan_runner_drain_after_failure(&self->backlog.runner);
+    backlog_trim(&self->backlog);
 }

@@ -1,7 +1,9 @@
 /* Makes the tensors of an update readable for the packers, however they come: all in memory, one at
- * a time, or from a reader. The event loop's lock is not held. */
+ * a time, or from a file. The event loop's lock is not held. */
 #ifndef PRODUCER_SEND_TENSOR_INPUT_H
 #define PRODUCER_SEND_TENSOR_INPUT_H
+
+#include <stdatomic.h>
 
 #include "producer/send/backlog.h"
 #include "producer/send/chunk_loop.h"
@@ -20,10 +22,11 @@ typedef struct tensor_input {
     duplicates duplicates;
     backlog backlog;
     pack_source source;
+    atomic_bool awaits_ranks; /* for the progress thread, which then tells consumers to wait too */
 
     /* In the present round. */
     tensor_list *list;
-    const tensor_reader *reader;
+    const tensor_file *file;
     wsync_stream stream;
     size_t views_taken;
     uint32_t newest_entry;  /* the first of the last view taken, */
@@ -35,8 +38,8 @@ void tensor_input_init(tensor_input *self, resources *own, const dtype_rules *ru
 /* Frees its memory; it can be used again. */
 void tensor_input_release(tensor_input *self);
 
-/* For each round. `reader` may be NULL. */
-void tensor_input_start(tensor_input *self, tensor_list *list, const tensor_reader *reader,
+/* For each round. `file` may be NULL. */
+void tensor_input_start(tensor_input *self, tensor_list *list, const tensor_file *file,
                         wsync_stream stream);
 /* For a list with data: orders all reads of it after the caller's work on the stream. */
 WSYNC_MUST_USE wsync_status tensor_input_follow_stream(tensor_input *self, bool is_mappable,

@@ -115,24 +115,26 @@ void tensor_list_destroy(tensor_list *self) {
 static wsync_status refuse_unlisted(size_t index, const wsync_view *view, const wsync_view *listed,
                                     wsync_error *error) {
     if (!view_is_shard(view) && !view_is_shard(listed)) {
-        return error_set(error, WSYNC_ERR_MISMATCH,
-                         "tensor %zu is %.300s as %s, but the list has %.300s as %s there", index,
-                         view->name, view_describe(view).text, listed->name,
-                         view_describe(listed).text);
+        return error_set(
+            error, WSYNC_ERR_MISMATCH,
+            "tensor %zu is %.300s as %s, but the list has %.300s as %s there" LIST_REMEDY, index,
+            view->name, view_describe(view).text, listed->name, view_describe(listed).text);
     }
-    return error_set(error, WSYNC_ERR_MISMATCH,
-                     "tensor %zu is %s of %.300s as %s, but the list has %s of %.300s as %s there",
-                     index, region_describe(region_of_view(view)).text, view->name,
-                     view_describe_whole(view).text, region_describe(region_of_view(listed)).text,
-                     listed->name, view_describe_whole(listed).text);
+    return error_set(
+        error, WSYNC_ERR_MISMATCH,
+        "tensor %zu is %s of %.300s as %s, but the list has %s of %.300s as %s there" LIST_REMEDY,
+        index, region_describe(region_of_view(view)).text, view->name,
+        view_describe_whole(view).text, region_describe(region_of_view(listed)).text, listed->name,
+        view_describe_whole(listed).text);
 }
 
 wsync_status tensor_list_fill(tensor_list *self, size_t index, uint32_t entry,
                               const wsync_view *view, wsync_error *error) {
     if (index == self->given.described.count) {
-        return error_set(error, WSYNC_ERR_MISMATCH,
-                         "%.300s came after the last of the %zu tensors that were listed",
-                         view->name, index);
+        return error_set(
+            error, WSYNC_ERR_MISMATCH,
+            "%.300s came after the last of the %zu tensors that were listed" LIST_REMEDY,
+            view->name, index);
     }
     wsync_view *listed = &self->views[entry];
     if (strcmp(view->name, listed->name) != 0 || view->dtype != listed->dtype ||

@@ -6,6 +6,10 @@
 #include "common/tensor/view_list.h"
 #include "producer/send/dtype_rules.h"
 
+/* Ends each message about tensors that differ from their list. */
+#define LIST_REMEDY                                                                                \
+    "; the list (tensors= in Python) must have exactly what is given, in the same order"
+
 /* Where the FP8 scales of tensors on the host lie, and those of tensors on the GPU. */
 typedef struct scale_tables {
     uint64_t address[2];

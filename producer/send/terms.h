@@ -11,14 +11,14 @@ typedef struct read_check {
 } read_check;
 
 /* Gives the bytes of tensors that are not in memory, such as those of a checkpoint on disk. */
-typedef struct tensor_reader {
+typedef struct tensor_file {
     /* Fills `into` with `size` bytes from `offset` of row-major tensor number `tensor`. */
     wsync_status (*read)(void *context, size_t tensor, uint64_t offset, void *into, size_t size,
                          wsync_error *error);
     /* Called after the last read. A failure aborts the update before any consumer can commit. */
     wsync_status (*confirm)(void *context, wsync_error *error);
     void *context;
-} tensor_reader;
+} tensor_file;
 
 /* How long an offer stands when no caller of the library waits for it. Zeroed otherwise. */
 typedef struct offer_policy {
@@ -32,8 +32,8 @@ typedef struct send_terms {
     uint64_t revision;
     read_check read_check;
     offer_policy policy;
-    bool is_agreed;              /* the ranks have just chosen together what they send */
-    const tensor_reader *reader; /* NULL unless it gives the tensors' bytes */
+    bool is_agreed;          /* the ranks have just chosen together what they send */
+    const tensor_file *file; /* NULL unless it gives the tensors' bytes */
 } send_terms;
 
 #endif

@@ -35,10 +35,10 @@ def main(endpoint):
     with weightsync.Producer(endpoint, chunk_size=4096, slots=2, **place) as producer:
         consumer = weightsync.Consumer(endpoint) if rank == 0 else None
         items = ((name, scaled(name, tensor)) for name, tensor in model.named_parameters())
-        ways = [{"weights": items, "tensors": model}, {"weights": model, "transform": scaled}]
+        ways = [{"weights": items}, {"weights": model, "transform": scaled}]
         for version, way in enumerate(ways):
             loaded = consumer and ThreadPoolExecutor(1).submit(load, consumer)
-            producer.publish(version=version, **way)
+            producer.publish(version=version, tensors=model, **way)
             if loaded:
                 torch.testing.assert_close(loaded.result(), expected, rtol=0, atol=0)
         if consumer:

@@ -1,6 +1,7 @@
 """Iterators and transforms from several ranks, and into shards."""
 
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -201,7 +202,7 @@ def test_a_fault_of_one_rank_fails_all_and_nothing_is_committed(endpoint, fault,
 
 
 @pytest.mark.parametrize("wait", [True, False])
-def test_a_transform_needs_no_list(endpoint, wait):
+def test_a_transform_may_rename_convert_and_drop(endpoint, wait):
     weights = weights_of(SPEC, 1)
 
     def transform(name, shard):
@@ -210,17 +211,66 @@ def test_a_transform_needs_no_list(endpoint, wait):
     with Job(endpoint, 2) as job:
         consumer = job.consumer("loader")
         shares = [rows_of(weights, rank) for rank in (0, 1)]
-        sent = job.publish(shares, version=1, transform=transform, wait=wait)
+        sent = []
+        for rank, share in zip(job.ranks, shares, strict=True):
+            listed = dict(filter(None, map(transform, share, share.values()))) if wait else None
+            options = {"transform": transform, "tensors": listed, "wait": wait}
+            sent.append(job.start(rank.publish, share, version=1, **options))
         expected = {n.upper(): t.view(torch.int32) for n, t in weights.items() if "0" not in n}
         assert_same(load_all(consumer.poll()), expected)
         results(sent)
 
 
-def test_a_transform_that_works_in_place_is_not_sent_twice_over(endpoint):
+def test_a_transform_with_no_list_is_refused_and_run_only_once(endpoint):
     shares = [{"a": torch.ones(4)}, {"b": torch.ones(4)}]
     with Job(endpoint, 2) as job:
-        for error in errors(job.publish(shares, version=1, transform=lambda _, t: t.mul_(2))):
-            assert "in place" in str(error)
+        for error in errors(job.publish(shares, version=1, transform=lambda _, t: t.data.mul_(2))):
+            assert "tensors=" in str(error)
+    assert_same(shares[0], {"a": torch.full((4,), 2.0)})
+
+
+@pytest.mark.parametrize("transform", [None, lambda _, shard: shard])
+def test_a_partial_update_may_not_leave_out_a_tied_shard(endpoint, transform):
+    held = [torch.nn.Parameter(torch.ones(2, 4)) for _ in range(2)]
+
+    def publish(names, **options):
+        sent = []
+        for rank, producer in enumerate(job.ranks):
+            share = dict.fromkeys(names, Shard(held[rank], (4, 4), (2 * rank, 0)))
+            given = share if transform else iter(share.items())
+            sent.append(
+                job.start(producer.publish, given, transform=transform, tensors=share, **options)
+            )
+        return sent
+
+    with Job(endpoint, 2) as job:
+        consumer = job.consumer("loader")
+        sent = publish(["embed", "head"], version=1)
+        load_all(consumer.poll())
+        results(sent)
+        sent = publish(["embed"], version=2, partial=True)
+        with pytest.raises(weightsync.AbortedError):
+            load_all(consumer.poll())
+        assert all("not head" in str(error) for error in errors(sent))
+
+
+def test_a_rank_that_waits_for_scales_keeps_its_consumer_waiting_too(endpoint):
+    early = {f"early.{i}": torch.ones(4) for i in range(6)}
+    cut = [rows_of({"q": torch.ones(200, 8)}, rank) for rank in (0, 1)]
+
+    def slowly(share):
+        for item in share.items():
+            time.sleep(0.5 * (item[0] in early))
+            yield item
+
+    with Job(endpoint, 2, fp8="q", timeout=2) as job:
+        consumer = job.consumer("loader", timeout=2)
+        sent = [
+            job.start(rank.publish, slowly(share), tensors=share, version=1)
+            for rank, share in zip(job.ranks, (cut[0], early | cut[1]), strict=True)
+        ]
+        assert load_all(consumer.poll()).keys() == {*early, "q", "q_scale_inv"}
+        results(sent)
 
 
 def test_an_iterator_on_one_rank_and_a_mapping_on_another_is_refused(endpoint):

@@ -7,7 +7,7 @@ from collections.abc import Container
 from typing import Any
 
 from weightsync._errors import MismatchError
-from weightsync._tensors.shards import address_of
+from weightsync._tensors.shards import address_of, plain_tensor
 
 Ties = list[list[str]]
 """Each has the names that were sent for one of the trainer's tensors, which it ties."""
@@ -16,8 +16,14 @@ Ties = list[list[str]]
 def _is_models_own(tensor: Any) -> bool:
     """A parameter, or its alias in a `state_dict`, and so not a buffer or a temporary."""
     torch = sys.modules.get("torch")
-    if torch is None or type(tensor) is not torch.Tensor:
-        return torch is not None and isinstance(tensor, torch.nn.Parameter)
+    if torch is None:
+        return False
+    if not isinstance(tensor, torch.nn.Parameter):
+        tensor = plain_tensor(tensor)
+    if type(tensor) is not torch.Tensor:
+        return isinstance(tensor, torch.nn.Parameter)
+    if isinstance(tensor._base, torch.nn.Parameter):
+        return True
     # This tensor and the storage's own object are two of the users.
     storage = tensor.untyped_storage()
     return tensor._base is None and torch._C._storage_Use_Count(storage._cdata) > 2

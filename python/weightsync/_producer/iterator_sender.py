@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -39,40 +38,11 @@ def _transformed(item: Any, transform: Transform) -> Iterable[Any]:
     return result
 
 
-def _count_changes(value: Any) -> list[int]:
-    """PyTorch's counts of the changes in place to a tensor, a `DTensor` or a `Shard`."""
-    tensors = [getattr(value, inner, value) for inner in ("_local_tensor", "tensor")]
-    return [
-        each._version
-        for each in tensors
-        if hasattr(each, "is_inference") and not each.is_inference()
-    ]
-
-
-def _note_results(rows: RankRows, item: Any, transform: Transform | None) -> None:
-    name, value = _pair_of(item)
-    before = _count_changes(value)
-    for pair in (item,) if transform is None else _transformed(item, transform):
-        rows.add(*_pair_of(pair))
-        del pair
-    if _count_changes(value) != before:
-        raise InvalidError(
-            f"the transform changed {name!r} in place, so it cannot be run once more to send what "
-            "it gives; return a new tensor, or list its results in tensors="
-        )
-
-
-def list_results(items: Iterator[Any], transform: Transform | None) -> RankRows:
-    """Runs the transform, to the end whatever happens, and keeps only a list of what it gives."""
+def list_pairs(items: Iterator[Any]) -> RankRows:
+    """Keeps only a list of what the pairs hold."""
     rows = RankRows()
     for item in items:
-        try:
-            _note_results(rows, item, transform)
-        except Exception:
-            # The other ranks may be waiting in the transform's collective calls.
-            with contextlib.suppress(Exception):
-                IteratorSender(items, transform).drain()
-            raise
+        rows.add(*_pair_of(item))
     return rows
 
 

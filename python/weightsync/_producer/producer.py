@@ -20,13 +20,20 @@ from weightsync._errors import (
 from weightsync._handle import Handle, Path
 from weightsync._producer.delivery import Delivery
 from weightsync._producer.iterator_origins import Ties, check_ties
-from weightsync._producer.iterator_sender import IteratorSender, Transform, list_results
+from weightsync._producer.iterator_sender import IteratorSender, Transform, list_pairs
 from weightsync._producer.tensor_list import Declared, TensorList, TensorListReader
 from weightsync._report import Report, conclude
 from weightsync._status import ConsumerStatus, make_status
 from weightsync._tensors.values import Tensor
 from weightsync._tensors.weight_changes import checking_changes, has_other_threads
-from weightsync._tensors.weights import TensorTable, Weights, WeightsReader, is_listable, is_module
+from weightsync._tensors.weights import (
+    ComputedWeights,
+    TensorTable,
+    Weights,
+    WeightsReader,
+    is_listable,
+    is_module,
+)
 
 BeforeOffer = Callable[[int], object]
 
@@ -51,7 +58,8 @@ def _check_source(weights: object, transform: object) -> None:
 
 def _is_at_hand(weights: object) -> bool:
     """Whether all its tensors exist at once, so that it can be gone through again."""
-    return is_module(weights) or (isinstance(weights, Sized) and not isinstance(weights, Iterator))
+    comes_singly = isinstance(weights, Iterator | ComputedWeights)
+    return is_module(weights) or (isinstance(weights, Sized) and not comes_singly)
 
 
 def _check_before_offer(before_offer: object, wait: bool) -> None:
@@ -159,8 +167,7 @@ class Producer(Handle[_native.Producer]):
         pair, several pairs, or None for nothing.
         `tensors` lists what an iterator or a transform will give, in order, so that consumers know
         it in advance: rows of (name, dtype, shape), or a module or a mapping with such tensors.
-        Each of several ranks lists its own shards. There an iterator needs the list, and without it
-        a transform is run twice: once to find it.
+        Each of several ranks lists its own shards. There an iterator or a transform needs the list.
 
         `before_offer(listing)` makes the update one by invitation; see `invite`. It is called once,
         on rank 0, when the weights have been checked and nobody has been offered them. `listing`
@@ -277,17 +284,19 @@ class Producer(Handle[_native.Producer]):
             raise InvalidError(
                 "tensors= needs wait=True: a snapshot is offered with its list anyway"
             )
+        if tensors is None and transform is None and wait and isinstance(source, ComputedWeights):
+            tensors = source.tensors
         if tensors is not None:
             return self._declared.read(tensors)
         if self._is_alone or not wait:
             return None
-        if not _is_at_hand(source):
+        if transform is not None or not _is_at_hand(source):
             raise UnsupportedError(
-                "the ranks of a producer plan from a list of their tensors, and an iterator can be "
-                "run only once; list what it gives on this rank in tensors=, as tensors=model does "
-                "for the model's own shards, or publish it with wait=False"
+                "the ranks of a producer plan from a list of their tensors, and an iterator or a "
+                "transform is run only once; list what it gives on this rank in tensors=, as "
+                "tensors=model does for the model's own shards, or publish it with wait=False"
             )
-        return self._declared.read(list_results(self._iterate(source), transform))
+        return self._declared.read(list_pairs(self._iterate(source)))
 
     def _publish_iterator(
         self,
@@ -302,7 +311,7 @@ class Producer(Handle[_native.Producer]):
             with self._native as native:
                 try:
                     try:
-                        # First, since it may run a transform that every rank must run alike.
+                        # First, since listing a source may make collective calls on every rank.
                         declared = list_ahead()
                         options = *_checked_terms(*terms), 0
                         _check_before_offer(before_offer, wait)

@@ -166,9 +166,16 @@ def resolve(rows: Rows, alone: bool) -> Rows:
     return resolved
 
 
+def plain_tensor(value: Any) -> Any:
+    """What this rank holds of a `DTensor`, a `Shard`, or the first of a list with elements."""
+    if isinstance(value, list | tuple) and is_sharded(value):
+        value = next((shard for shard in value if 0 not in shard.tensor.shape), value[0])
+    return value.tensor if isinstance(value, Shard) else getattr(value, "_local_tensor", value)
+
+
 def address_of(value: Any) -> int:
     """Where the first element of a PyTorch tensor or a NumPy array is, and otherwise 0."""
-    tensor = getattr(value, "_local_tensor", value)
+    tensor = plain_tensor(value)
     try:
         return int(tensor.data_ptr() if hasattr(tensor, "data_ptr") else tensor.ctypes.data)
     except (AttributeError, RuntimeError):
@@ -191,6 +198,6 @@ def whole_tensor(name: str, value: Any) -> Tensor:
         if tuple(getattr(tensors[0], "shape", ())) == shape and not any(offset):
             return tensors[0]
     raise UnsupportedError(
-        f"tensor {name!r} is only a part of a whole, which an iterator or a transform cannot send; "
-        "publish a module or a mapping with no transform, or gather it, as with full_tensor()"
+        f"tensor {name!r} is only a part of a whole, which an iterator or a transform can "
+        "send only with a list; give one in tensors=, or gather the tensor, as with full_tensor()"
     )

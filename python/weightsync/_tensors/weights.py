@@ -27,6 +27,11 @@ class ComputedWeights(ABC):
     @abstractmethod
     def __iter__(self) -> Iterator[tuple[str, Any]]: ...
 
+    @property
+    @abstractmethod
+    def tensors(self) -> list[tuple[Any, ...]]:
+        """What this rank will give, as the argument of `publish` that has this name."""
+
 
 def is_module(value: object) -> bool:
     torch = sys.modules.get("torch")

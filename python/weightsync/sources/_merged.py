@@ -121,7 +121,6 @@ class MergedSource(ComputedWeights):
 
     @property
     def tensors(self) -> list[tuple[Any, ...]]:
-        """What this rank will give, for the argument of `publish` that has this name."""
         checkpoint, values = self._current()
         return checkpoint.listed(values)
 

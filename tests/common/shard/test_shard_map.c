@@ -59,13 +59,30 @@ START_TEST(stages_empty_shards_and_idle_ranks_all_come_back) {
     ck_assert_uint_eq(made.tensors.count, 4);
     ck_assert(!made.tensors.has_shards);
     for (size_t i = 0; i < 4; i++) {
-        ck_assert_int_eq(manifest_name(&made.tensors, i)[0], "badc"[i]);
+        ck_assert_int_eq(manifest_name(&made.tensors, i)[0], "bdac"[i]);
     }
     ck_assert(regions_equal(manifest_region(&made.tensors, 0), BLOCK(0, 3, 0, 4)));
     ck_assert_str_eq(made.rank_infos[3].endpoint, "rank-3");
     ck_assert(made.rank_infos[3].host == 4 && made.rank_infos[3].has_gpu &&
               made.rank_infos[3].gpu[15] == 3);
     ck_assert(!made.rank_infos[4].has_gpu);
+}
+END_TEST
+
+/* Digits stand for experts, which each of two ranks has some of. The third is a later stage. */
+START_TEST(the_tensors_follow_the_order_of_every_rank) {
+    const char *lists[] = {"a0b2c", "a1b3c", "xy"};
+    for (size_t rank = 0; rank < COUNT_OF(lists); rank++) {
+        for (const char *name = lists[rank]; *name != '\0'; name++) {
+            hold(&held[rank], (char[]){*name, '\0'}, SHAPE(2, 2), BLOCK(0, 2, 0, 2));
+        }
+    }
+    assert_ok(holdings_decode(&made, held, 3, &error));
+    assert_holdings_come_back(3);
+    ck_assert_uint_eq(made.tensors.count, 9);
+    for (size_t i = 0; i < 9; i++) {
+        ck_assert_int_eq(manifest_name(&made.tensors, i)[0], "a01b23cxy"[i]);
+    }
 }
 END_TEST
 
@@ -183,6 +200,7 @@ void add_tests(Suite *suite) {
     tcase_add_checked_fixture(tests, NULL, clean_up);
     tcase_add_test(tests, one_producer_without_shards_keeps_its_indices_and_ties);
     tcase_add_test(tests, stages_empty_shards_and_idle_ranks_all_come_back);
+    tcase_add_test(tests, the_tensors_follow_the_order_of_every_rank);
     tcase_add_test(tests, a_tie_counts_only_if_every_holder_has_it);
     tcase_add_loop_test(tests, a_tie_counts_only_if_both_names_cover_the_same_regions, 0, 4);
     tcase_add_loop_test(tests, a_rank_with_empty_shards_does_not_undo_a_tie, 0, 2);

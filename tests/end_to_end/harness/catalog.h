@@ -48,6 +48,7 @@ typedef struct item {
 typedef struct catalog {
     size_t count;
     item items[CATALOG_MOST_ITEMS];
+    bool is_unordered; /* a load may give them in any order */
 } catalog;
 
 /* `shape` is text, such as "2 0 3", or "" for a scalar. */

@@ -64,10 +64,13 @@ void loader_destroy(loader *self) {
     *self = (loader){0};
 }
 
-static const item *next_wanted(loader *self) {
-    while (self->next_item < self->items->count) {
-        const item *next = &self->items->items[self->next_item++];
-        if (!next->stale) {
+/* The first that has not come yet; if the order is open, the first with that name. */
+static const item *next_wanted(loader *self, const char *name) {
+    for (size_t i = 0; i < self->items->count; i++) {
+        const item *next = &self->items->items[i];
+        if (!next->stale && !self->has_come[i] &&
+            (!name || !self->items->is_unordered || strcmp(next->name, name) == 0)) {
+            self->has_come[i] = true;
             return next;
         }
     }
@@ -118,7 +121,7 @@ static wsync_status keep(loader *self, const item *wanted, const wsync_view *vie
 
 wsync_status loader_take(loader *self, const wsync_batch *batch, wsync_error *error) {
     for (size_t i = 0; i < batch->count; i++) {
-        const item *wanted = next_wanted(self);
+        const item *wanted = next_wanted(self, batch->views[i].name);
         TRY(check_description(self, wanted, &batch->views[i], error));
         TRY(keep(self, wanted, &batch->views[i], error));
     }
@@ -126,7 +129,7 @@ wsync_status loader_take(loader *self, const wsync_batch *batch, wsync_error *er
 }
 
 wsync_status loader_check(loader *self, wsync_error *error) {
-    const item *missing = next_wanted(self);
+    const item *missing = next_wanted(self, NULL);
     if (missing) {
         return error_set(error, WSYNC_ERR_CORRUPT, "loader: %s never came", missing->name);
     }

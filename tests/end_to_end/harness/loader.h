@@ -20,7 +20,7 @@ typedef struct loader {
     char *compared; /* equal to `expected` only in the bytes that belong to an element */
     uint64_t capacity;
     uint64_t used;
-    size_t next_item;
+    bool has_come[CATALOG_MOST_ITEMS];
 } loader;
 
 wsync_status loader_start(loader *self, const catalog *items, int64_t version, wsync_device device,

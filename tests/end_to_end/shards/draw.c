@@ -224,6 +224,8 @@ uint64_t draw_destinations(catalog *into, draw_terms terms) {
 
 uint64_t draw_load(catalog *into, draw_terms terms) {
     into->count = 0;
+    /* test_shard_map.c has the order of several ranks' tensors. */
+    into->is_unordered = trainers.count > 1;
     for (size_t rank = 0; rank < trainers.count; rank++) {
         const catalog *held = holdings_of((int64_t)rank);
         for (const item *next = held->items; next < held->items + held->count; next++) {
