@@ -287,7 +287,7 @@ bool module_cache_install(PyObject *module) {
                                   {Py_tp_dealloc, module_cache_dealloc},
                                   {Py_tp_methods, methods},
                                   {0}};
-    static PyType_Spec spec = {"weightsync._native.Watch", sizeof(module_cache), 0,
+    static PyType_Spec spec = {"weightsync._native.ModuleCache", sizeof(module_cache), 0,
                                Py_TPFLAGS_DEFAULT, slots};
     find_watcher();
     return module_intern(&keys.buffers, "_buffers") && module_intern(&keys.modules, "_modules") &&

@@ -157,7 +157,7 @@ class Producer(Handle[_native.Producer]):
         """Sends one version, and returns once enough consumers have committed it.
 
         `weights` is a module, a mapping, or an iterable of (name, tensor) that is run once, to its
-        end even if the update fails. Without it, the registered weights are sent. Tensors are found
+        end even if the update fails. Without it, the registered weights are sent. Tensors are read
         after the work on PyTorch's current stream. With `world_size` above 1, every rank calls it
         with its own shards, and all get the same report or all fail.
 

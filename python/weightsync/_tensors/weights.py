@@ -110,7 +110,7 @@ class _ModuleTree:
 
     def __init__(self, root: Any, writable: bool) -> None:
         self._root = weakref.ref(root)
-        self._watch = _native.Watch()
+        self._cache = _native.ModuleCache()
         self._names: list[str] = []
         self._picks: list[int] | None = None
         self._is_watched = True
@@ -129,7 +129,7 @@ class _ModuleTree:
                 hook()
 
     def _walk(self, module: Any, prefix: str) -> None:
-        members = self._watch.add(module)
+        members = self._cache.add(module)
         if (
             members is None
             or overrides_saving(module)
@@ -146,7 +146,7 @@ class _ModuleTree:
 
     def _follow_renaming(self, root: Any, writable: bool) -> None:
         names, saved = _saved_tensors(root, writable)
-        tensors = self._watch.tensors(root, False) or []
+        tensors = self._cache.tensors(root, False) or []
         positions = {id(tensor): position for position, tensor in enumerate(tensors)}
         self._is_watched = all(id(tensor) in positions for tensor in saved)
         if self._is_watched:
@@ -158,7 +158,7 @@ class _ModuleTree:
             return None
         self._reshard()
         made = hooks_made()
-        tensors = self._watch.tensors(root, self._has_hooks or made != self._hooks_made)
+        tensors = self._cache.tensors(root, self._has_hooks or made != self._hooks_made)
         if tensors is None:
             return None
         self._hooks_made = made

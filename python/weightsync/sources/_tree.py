@@ -52,7 +52,7 @@ class Tree:
         self.peft_layers: list[tuple[weakref.ref[Any], object]] = []
         self.has_merged_lora = False
         """Whether PEFT itself has added one to the weights."""
-        self._watch = _native.Watch()
+        self._cache = _native.ModuleCache()
         self._hooks_made = hooks_made()
         self._reshards: list[weakref.ref[Any]] = []
         self._fsdp1_handles: list[weakref.ref[Any]] = []
@@ -68,11 +68,11 @@ class Tree:
         """None once the entries no longer hold."""
         made = hooks_made()
         checks_hooks = bool(self._savers) or made != self._hooks_made
-        values = self._watch.tensors(root, checks_hooks)
+        values = self._cache.tensors(root, checks_hooks)
         if values is None:
             # FSDP2 may have left gathered copies in the place of its shards.
             self._reshard()
-            values = self._watch.tensors(root, checks_hooks)
+            values = self._cache.tensors(root, checks_hooks)
         if values is None or any(_peft.state_of(ref()) != old for ref, old in self.peft_layers):
             return None
         self._hooks_made = made
@@ -99,7 +99,7 @@ class _Walk:
         hooks = {id(h): h for each in modules for h in each._state_dict_pre_hooks.values()}
         tree._reshards = [weakref.ref(hook) for hook in hooks.values() if only_reshards(hook)]
         tree._reshard()
-        self._watch(root)
+        self._cache(root)
         for module in filter(_wrappers.is_fsdp1, modules):
             self._add_flat(module._handle)
         # Beside a value head, the one that generates is what the engine has a checkpoint of.
@@ -125,7 +125,7 @@ class _Walk:
         tensors = dict(module._parameters.items()) | module._buffers
         self._own[module] = {key: self._entry(key, tensors[key]) for key in keys}
         for key in children:
-            self._watch(module._modules[key])
+            self._cache(module._modules[key])
 
     def _add_flat(self, handle: Any) -> None:
         if handle is None:

@@ -31,7 +31,7 @@ class Parameters:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._watch = _native.Watch()
+        self._cache = _native.ModuleCache()
         self.names: list[str] = []
         """Of the tensors that were last read, as the model's `state_dict` has them."""
         self.outline: list[Any] = []
@@ -40,11 +40,11 @@ class Parameters:
         """It is replaced then too, and whenever one has other memory or another dtype."""
 
     def read(self) -> list[Tensor]:
-        tensors = self._watch.tensors(self._model, False)
+        tensors = self._cache.tensors(self._model, False)
         if tensors is None:
-            self._watch, self.table, self.names = _native.Watch(), None, []
+            self._cache, self.table, self.names = _native.ModuleCache(), None, []
             self._walk(self._model, "")
-            tensors = self._watch.tensors(self._model, False)
+            tensors = self._cache.tensors(self._model, False)
             if tensors is None:
                 raise InvalidError("another thread changed the model while it was being read")
         if self.table is None or not self.table.matches(self.names, tensors):
@@ -52,9 +52,9 @@ class Parameters:
         return tensors
 
     def _walk(self, module: Any, prefix: str) -> None:
-        members = self._watch.add(module)
+        members = self._cache.add(module)
         if members is None:
-            self._watch = _native.Watch()
+            self._cache = _native.ModuleCache()
             raise UnsupportedError(
                 f"the module {prefix[:-1]!r} is a {type(module).__name__}, which hides its "
                 "parameters; pass the model with that module as Megatron built it"
