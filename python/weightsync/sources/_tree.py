@@ -117,7 +117,7 @@ class _Walk:
     def _watch(self, module: Any) -> None:
         if module in self._own:
             return
-        members = self._tree._watch.add(module)
+        members = self._tree._cache.add(module)
         if members is None:
             self._own[module] = None
             return
