@@ -99,7 +99,7 @@ class _Walk:
         hooks = {id(h): h for each in modules for h in each._state_dict_pre_hooks.values()}
         tree._reshards = [weakref.ref(hook) for hook in hooks.values() if only_reshards(hook)]
         tree._reshard()
-        self._cache(root)
+        self._add_to_cache(root)
         for module in filter(_wrappers.is_fsdp1, modules):
             self._add_flat(module._handle)
         # Beside a value head, the one that generates is what the engine has a checkpoint of.
@@ -114,7 +114,7 @@ class _Walk:
         self._values.append(value)
         return Entry(key, len(self._values) - 1)
 
-    def _watch(self, module: Any) -> None:
+    def _add_to_cache(self, module: Any) -> None:
         if module in self._own:
             return
         members = self._tree._cache.add(module)
@@ -125,7 +125,7 @@ class _Walk:
         tensors = dict(module._parameters.items()) | module._buffers
         self._own[module] = {key: self._entry(key, tensors[key]) for key in keys}
         for key in children:
-            self._cache(module._modules[key])
+            self._add_to_cache(module._modules[key])
 
     def _add_flat(self, handle: Any) -> None:
         if handle is None:
