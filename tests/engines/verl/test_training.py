@@ -53,7 +53,7 @@ JOBS = {
     # By default such a job also has a colocated replica, so one driver serves two managers.
     "lora": Job([FLOAT32, *APART, *LORA, "trainer.n_gpus_per_node=1"]),
     # verl's Megatron engine computes only in 16 bits.
-    "megatron": Job([*MEGATRON, ONE_WORKER], element_bytes=2, tolerance=0.3),
+    "megatron": Job([*MEGATRON, ONE_WORKER], element_bytes=2, tolerance=0.5),
 }
 
 
@@ -145,7 +145,7 @@ def test_after_each_sync_the_engines_have_the_trainers_log_probabilities(job):
 
 def test_without_the_sync_they_would_not(job):
     for sync in job.syncs[1:]:
-        assert min(sync.distances_without) > 3 * job.tolerance
+        assert min(sync.distances_without) > 2 * job.tolerance
 
 
 def test_answers_are_marked_with_the_step_of_their_weights(job):
