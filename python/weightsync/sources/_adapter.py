@@ -40,6 +40,8 @@ def _lora_of(checkpoint: Checkpoint, row: int) -> Lora:
     name, _, _, (lora, *others) = checkpoint.entries[row]
     if others:
         raise _refusal(f"{name!r} has several active adapters")
+    if lora.is_dora:
+        raise _refusal(f"{name!r} has a DoRA, which also scales the weight")
     if lora.form == "bias":
         raise _refusal(f"{name!r} has a lora_bias")
     if lora.form == "experts" or row in checkpoint.pieces or not name.endswith(".weight"):

@@ -42,7 +42,11 @@ class Lora(NamedTuple):
     """Whether the weight has its inputs before its outputs."""
     scaling: float
     factors: tuple[Entry, ...]
-    """`a` and `b`, or for a bias only `b`."""
+    """`a` and `b`, or for a bias only `b`. A DoRA has its magnitudes after them."""
+
+    @property
+    def is_dora(self) -> bool:
+        return len(self.factors) == 3
 
 
 class Box(NamedTuple):

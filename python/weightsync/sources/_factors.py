@@ -44,6 +44,15 @@ def _sharing_of(region: Any, known: dict[Any, _Sharing]) -> _Sharing:
     return known[key]
 
 
+def sum_over_ranks(tensor: Tensor, region: Any) -> Tensor:
+    """Over those that share out the tensor of which this rank holds `region`."""
+    groups, device = _sharing_of(region, {})
+    total = tensor.to(device) if groups else tensor
+    for group in groups:
+        sys.modules["torch"].distributed.all_reduce(total, group=group)
+    return total.to(tensor.device)
+
+
 def _gather(factors: list[_Factor], sharing: _Sharing, dtype: Any) -> list[Tensor]:
     """A sum of each rank's part and zeros is exact, however the parts are cut."""
     torch = sys.modules["torch"]

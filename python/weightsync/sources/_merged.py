@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from weightsync import _native
 from weightsync._checks import Sizes
@@ -14,12 +14,22 @@ from weightsync._tensors.shards import address_of
 from weightsync._tensors.values import Tensor, torch_dtypes
 from weightsync._tensors.weight_changes import StepCheck, has_other_threads
 from weightsync._tensors.weights import ComputedWeights
+from weightsync.sources import _dora
 from weightsync.sources._checkpoint import Checkpoint, current
 from weightsync.sources._entries import Box, Entry, Lora
 from weightsync.sources._factors import whole_factors
 
 # The most elements of a product that exist in float32 at once.
 _STEP_ELEMENTS = 32 << 20
+
+
+class _Addition(NamedTuple):
+    """One adapter of a weight, with its whole factors."""
+
+    lora: Lora
+    factors: list[Tensor]
+    scales: Tensor | None
+    """Of a DoRA."""
 
 
 def _check_mergeable(entry: Entry, values: list[Any]) -> None:
@@ -59,14 +69,16 @@ def _add_product(weight: Tensor, left: Tensor, right: Tensor, scaling: float, ou
         _add_product(weight[rows], left[rows], own, scaling, out[rows])
 
 
-def _merged(box: Box, whole: Sizes, loras: list[tuple[Lora, list[Tensor]]]) -> Box:
+def _merged(box: Box, whole: Sizes, additions: list[_Addition]) -> Box:
     weight, start = box
     if not weight.numel():
         return box
     out = weight.new_empty(weight.shape)
     spans = [slice(at, at + size) for at, size in zip(start, weight.shape, strict=True)]
-    for lora, factors in loras:
-        if lora.form == "bias":
+    for lora, factors, scales in additions:
+        if scales is not None:
+            _dora.merge(Box(weight, start), lora, factors, scales, out)
+        elif lora.form == "bias":
             bias = factors[0][spans[0]].to(out.device)
             sys.modules["torch"].add(weight, bias, alpha=lora.scaling, out=out)
         else:
@@ -82,8 +94,12 @@ def _merged_rows(checkpoint: Checkpoint, values: list[Any]) -> Iterator[list[Box
     rows = checkpoint.memory.rows(values)
     for row, entry in enumerate(checkpoint.entries):
         boxes = checkpoint.memory.boxes(rows, row)
-        loras = [(lora, [next(factors) for _ in lora.factors]) for lora in entry.loras]
-        yield [_merged(box, entry.shape(values), loras) for box in boxes] if loras else boxes
+        additions = []
+        for lora in entry.loras:
+            own = [next(factors) for _ in lora.factors]
+            scales = _dora.scales_of(boxes, rows.regions[row], lora, own) if lora.is_dora else None
+            additions.append(_Addition(lora, own, scales))
+        yield [_merged(b, entry.shape(values), additions) for b in boxes] if additions else boxes
 
 
 def _merged_items(checkpoint: Checkpoint, values: list[Any]) -> Iterator[tuple[str, Any]]:

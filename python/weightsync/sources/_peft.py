@@ -1,4 +1,4 @@
-"""Reads PEFT's layers, and refuses by name whatever is more than a plain LoRA."""
+"""Reads PEFT's layers, and refuses by name whatever is more than a LoRA or a DoRA."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from weightsync.sources._entries import Entry, Lora
 from weightsync.sources._wrappers import class_names, own_class, wrapped_key
 
 _LORA_LAYERS = ("Linear", "Embedding", "ParamWrapper")
+_DORA_VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant")
 _REMEDY = "send the model that merge_and_unload() gives, or train a plain LoRA"
 
 
@@ -87,12 +88,15 @@ def loras_of(
         form, is_transposed = "experts", not getattr(layer, "_did_swap_in_out_features", False)
     found = []
     for adapter in [] if layer.disable_adapters or layer.merged_adapters else layer.active_adapters:
-        if variant := layer.lora_variant.get(adapter):
+        variant = layer.lora_variant.get(adapter)
+        if variant and type(variant).__name__ not in _DORA_VARIANTS:
             raise _refusal(name, f"the LoRA variant {type(variant).__name__}")
         if adapter + suffix not in a:
             continue
         scaling = float(layer.scaling[adapter])
-        factors = a[adapter + suffix], b[adapter + suffix]
+        factors: tuple[Entry, ...] = a[adapter + suffix], b[adapter + suffix]
+        if variant:
+            factors += (entries_of("lora_magnitude_vector")[f"{adapter}.weight"],)
         attribute = vars(layer).get("parameter_name", "weight")
         found.append((attribute, Lora(adapter, form, is_transposed, scaling, factors)))
         if bias := b.get(f"{adapter}.bias"):

@@ -133,8 +133,7 @@ def test_an_adapter_that_transformers_has_added_is_merged():
 
 LORA = partial(peft.LoraConfig, target_modules=["q_proj"], task_type="CAUSAL_LM")
 UNSUPPORTED = {
-    "q_proj' has the LoRA variant DoraLinearVariant": LORA(use_dora=True),
-    "ALoraLinearVariant": LORA(alora_invocation_tokens=[1]),
+    "q_proj' has the LoRA variant ALoraLinearVariant": LORA(alora_invocation_tokens=[1]),
     "TrainableTokensWrapper": LORA(trainable_token_indices=[1]),
     "without lora_bias": LORA(lora_bias=True),
     "is IA3": peft.IA3Config(target_modules=["q_proj"], feedforward_modules=[]),

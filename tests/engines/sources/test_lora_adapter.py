@@ -42,6 +42,7 @@ def test_ranks_send_it_with_no_collective_call(processes, endpoint, wrapping):
 
 NOT_ALONE = {
     "modules_to_save": {"modules_to_save": ["lm_head"]},
+    "has a DoRA": {"use_dora": True},
     "trains biases": {"bias": "all"},
     "has a lora_bias": {"sizes": {"attention_bias": True}, "lora_bias": True},
     "'pissa'": {"init_lora_weights": "pissa"},

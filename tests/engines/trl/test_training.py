@@ -79,8 +79,9 @@ def test_shards_of_packed_experts_and_a_tied_head(tmp_path):
     assert_follows(ranks, size=4 * model.num_parameters())
 
 
-def test_asynchronous_ranks_that_hold_shards_and_a_lora(checkpoint, server):
-    ranks = run(2, train, "async", checkpoint, server.url, fsdp=True, lora=True)
+@pytest.mark.parametrize("lora", ["lora", "dora"])
+def test_asynchronous_ranks_that_hold_shards_and_a_lora(checkpoint, server, lora):
+    ranks = run(2, train, "async", checkpoint, server.url, fsdp=True, lora=lora)
     assert_follows(ranks, syncs=STEPS + 1)
     assert all(rank["is_sharded"] for rank in ranks)
 

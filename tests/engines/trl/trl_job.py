@@ -86,7 +86,8 @@ def make_trainer(kind, checkpoint, url=None, lora=False, fsdp=False, **arguments
     if fsdp:
         stand_ins.allow_fsdp()
         arguments |= {"fsdp": True, "fsdp_config": {"version": 2}}
-    adapter = LoraConfig(r=4, lora_alpha=32, target_modules="all-linear") if lora else None
+    options = {"r": 4, "lora_alpha": 32, "target_modules": "all-linear", "use_dora": lora == "dora"}
+    adapter = LoraConfig(**options) if lora else None
     config = config_type(**arguments)
     return trainer_type(checkpoint, mean_token, config, prompts(), peft_config=adapter)
 
