@@ -2,8 +2,10 @@
 
 import gc
 import random
+import tempfile
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -273,3 +275,50 @@ def test_a_model_that_one_rank_cannot_send_fails_the_others_at_once(server, endp
         for rank in [threads.submit(update, *each) for each in enumerate(models)]:
             assert "computes the checkpoint's 'out'" in str(rank.exception(PATIENCE))
     assert not server.is_paused
+
+
+def test_a_driver_refuses_to_round_what_the_checkpoint_keeps_in_float32():
+    sizes = {"n_routed_experts": 4, "moe_intermediate_size": 10, "first_k_dense_replace": 1}
+    model, server = tiny("deepseek_v3", **sizes, q_lora_rank=8, kv_lora_rank=8), Server("engine")
+    bias = "model.layers.1.mlp.gate.e_score_correction_bias"
+    model.get_buffer(bias).fill_(1 + 2**-20)
+    exact = saved(model)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        expected = saved(type(model).from_pretrained(folder, dtype=torch.bfloat16))
+    server.weights = [{name: torch.zeros_like(each) for name, each in expected.items()}]
+    try:
+        with (
+            Driver([server.engine], dtype=torch.bfloat16) as driver,
+            pytest.raises(weightsync.SettingsError, match=r"would round model\.layers") as refusal,
+        ):
+            driver.update(model, version=1)
+        assert "pause" not in server.steps
+        remedy = str(refusal.value).split('"')[1]
+        with Driver([server.engine], dtype=torch.bfloat16, keep_dtype=remedy) as driver:
+            driver.update(model, version=1)
+    finally:
+        server.stop()
+    assert_equal(server.weights[0], expected)
+    assert torch.equal(server.weights[0][bias], exact[bias])
+
+
+@pytest.mark.parametrize(
+    ("held", "sent", "is_refused"),
+    [("float32", "float16", True), ("float32", "bfloat16", False), ("bfloat16", "float16", False)],
+)
+def test_what_transformers_keeps_only_from_float16_may_become_bfloat16(held, sent, is_refused):
+    model, server = tiny("llama").to(getattr(torch, held)), Server("engine")
+    model._keep_in_fp32_modules = {"layers.*.input_layernorm"}
+    server.weights = [saved(tiny("llama", 1).to(getattr(torch, sent)))]
+    expected = saved(tiny("llama", 1 if is_refused else 0).to(getattr(torch, sent)))
+    refusal = pytest.raises(weightsync.SettingsError, match=r"layers\.\*\.input_layernorm")
+    try:
+        with (
+            Driver([server.engine], dtype=sent) as driver,
+            refusal if is_refused else nullcontext(),
+        ):
+            driver.update(model, version=1)
+    finally:
+        server.stop()
+    assert_equal(server.weights[0], expected)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from weightsync._tensors import dtensor
 from weightsync._tensors.shards import Rows, Shard
 from weightsync.layouts._layout import _matcher
 from weightsync.sources._entries import Box, Entry, Memory
+from weightsync.sources._float32 import dtypes_to_avoid
 from weightsync.sources._pieces import Converted, Piece, Pieces
 from weightsync.sources._tree import Listing, Submodel, Tree, walk
 
@@ -38,6 +40,8 @@ class Checkpoint:
         """For the rows that are cut up or fused."""
         self.rows_by_name: dict[str, list[int]] = {}
         """For each of the checkpoint's tensors, in the order in which the rows complete them."""
+        self._avoided: dict[int, tuple[str, ...]] = {}
+        """For the rows that transformers keeps in float32, the dtypes that it keeps them from."""
         self._traces: _Traces = {}
         self._listed: tuple[object, list[tuple[Any, ...]]] = None, []
         """The layout of the rows' tensors, and what `listed` made of it."""
@@ -80,10 +84,11 @@ class Checkpoint:
         entries = listing.entries
         names: dict[int, str] = dict(enumerate(entry.name for entry in entries))
         pieces: dict[int, Pieces] = {}
+        avoided: dict[int, tuple[str, ...]] = {}
         for submodel in listing.submodels:
-            numbers = submodel.entries
+            numbers, avoided_by = submodel.entries, dtypes_to_avoid(submodel.models[0][1])
             for number in numbers:
-                del names[number]
+                avoided[number] = avoided_by(names.pop(number).removeprefix(submodel.prefix))
             for output in self._trace(listing, submodel, earlier):
                 name = submodel.prefix + output.name
                 sources = {numbers[move.source.storage] for move in output.moves or ()}
@@ -98,15 +103,17 @@ class Checkpoint:
         for number, entry in enumerate(entries):
             if number in pieces:
                 self.pieces[len(self.entries)] = pieces[number]
-                self._add(entry, list(pieces[number].by_name))
+                self._add(entry, list(pieces[number].by_name), avoided.get(number))
                 if not entry.flat:
                     value = listing.values[entry.position]
                     key = "_spec" if isinstance(value, dtensor.loaded_type()) else "shape"
                     self._shapes.append((entry.position, key, getattr(value, key)))
             if number in names and not is_ignored(names[number]):
-                self._add(entry._replace(name=names[number]), [names[number]])
+                self._add(entry._replace(name=names[number]), [names[number]], avoided.get(number))
 
-    def _add(self, entry: Entry, names: list[str]) -> None:
+    def _add(self, entry: Entry, names: list[str], avoided: tuple[str, ...] | None) -> None:
+        if avoided:
+            self._avoided[len(self.entries)] = avoided
         for name in names:
             rows = [*self.rows_by_name.pop(name, ()), len(self.entries)]
             if len(rows) > 1 and not all(row in self.pieces for row in rows):
@@ -127,6 +134,15 @@ class Checkpoint:
             if now is not old and now != old:
                 return None
         return values
+
+    def float32_names(self, values: list[Any], dtype: str) -> list[str]:
+        """Those that are float32, and that a checkpoint of this dtype would keep so."""
+        names: list[str] = []
+        for row, avoided in self._avoided.items():
+            entry = self.entries[row]
+            if dtype in avoided and values[entry.position].dtype == sys.modules["torch"].float32:
+                names += self.pieces[row].by_name if row in self.pieces else [entry.name]
+        return names
 
     def rows(self, values: list[Any]) -> Rows:
         """For a producer, which makes the views only if these differ from the last."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from weightsync._errors import InvalidError
@@ -10,6 +10,7 @@ from weightsync._tensors.weights import is_module
 from weightsync.layouts._layout import Patterns
 from weightsync.sources._adapter import AdapterSource
 from weightsync.sources._checkpoint import current
+from weightsync.sources._float32 import check_dtype
 from weightsync.sources._megatron import is_megatron, megatron
 from weightsync.sources._megatron.source import MegatronSource
 from weightsync.sources._merged import MergedSource
@@ -29,6 +30,12 @@ def _checked(model: Any, ignore: Patterns) -> tuple[str, ...]:
 def is_model(value: object) -> bool:
     """A module, or the list of a rank's virtual pipeline stages of Megatron's."""
     return is_module(value) or is_megatron(value)
+
+
+def check_rounding(weights: object, setting: Callable[[str], str]) -> None:
+    """Refuses a source that a producer with these settings would round where it must not."""
+    if isinstance(weights, ModelSource | MergedSource | MegatronSource):
+        check_dtype(weights._float32_names, setting)
 
 
 def from_model(

@@ -135,6 +135,10 @@ class MergedSource(ComputedWeights):
         checkpoint, _ = self._current()
         return checkpoint.tree.has_merged_lora or any(entry.loras for entry in checkpoint.entries)
 
+    def _float32_names(self, dtype: str) -> list[str]:
+        checkpoint, values = self._current()
+        return checkpoint.float32_names(values, dtype)
+
     @property
     def tensors(self) -> list[tuple[Any, ...]]:
         checkpoint, values = self._current()

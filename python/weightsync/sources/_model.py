@@ -35,6 +35,10 @@ class ModelSource(ShardMapping):
     def _current_rows(self, writable: bool) -> Rows:
         return self._rows_and_wrappers(writable)[0]
 
+    def _float32_names(self, dtype: str) -> list[str]:
+        checkpoint, values = self._current()
+        return checkpoint.float32_names(values, dtype)
+
     def _as_dict(self) -> dict[str, Any]:
         checkpoint, values = self._current()
         return dict(checkpoint.own_items(values))

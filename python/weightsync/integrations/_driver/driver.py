@@ -83,7 +83,7 @@ class Driver:
         self.producer = Producer(config=config, **self._settings.producer)
         self._patience = seconds_of(self.producer.setting("accept_timeout"))
         self._last: dict[Engine, Progress] = {}
-        self._outgoing = Outgoing()
+        self._outgoing = Outgoing(self.producer.setting)
         self._round: Round | None = None
         self._is_abandoned = False
 

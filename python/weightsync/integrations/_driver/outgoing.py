@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from weightsync._tensors.weights import is_module
 from weightsync.integrations._driver.engine import Engine
 from weightsync.integrations._driver.progress import Progress
 from weightsync.sources._adapter import AdapterSource
-from weightsync.sources._choose import from_model, is_model
+from weightsync.sources._choose import check_rounding, from_model, is_model
 from weightsync.sources._merged import MergedSource
 from weightsync.sources._model import ModelSource
 
@@ -39,7 +39,9 @@ class _Refused:
 
 
 class Outgoing:
-    def __init__(self) -> None:
+    def __init__(self, setting: Callable[[str], str]) -> None:
+        """`setting` is the producer's."""
+        self._setting = setting
         self._registered: tuple[Any, Any] = None, None
         """As it was given, and its source."""
         self._merged: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -69,6 +71,7 @@ class Outgoing:
             weights = source = given
         elif weights is not None:
             weights = source = source_of(weights)
+        check_rounding(source, self._setting)
         lora_name = source.name if isinstance(source, AdapterSource) else None
         merges = isinstance(source, MergedSource) and source._includes_lora()
         self._replaces_merged = not (lora_name or merges or options.get("partial"))

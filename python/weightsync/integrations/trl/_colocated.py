@@ -25,6 +25,7 @@ from weightsync.integrations._driver.report import DriverReport, EngineError, En
 from weightsync.integrations._driver.threads import spawn
 from weightsync.integrations.trl._constructors import release_refusal
 from weightsync.integrations.vllm import _BACKEND
+from weightsync.sources._choose import check_rounding
 from weightsync.sources._merged import MergedSource
 
 _POLL_SECONDS = 0.05
@@ -135,6 +136,7 @@ class ColocatedDriver:
         self._source: object = None
 
     def register(self, weights: Weights) -> None:
+        check_rounding(weights, self.producer.setting)
         self.producer.register(weights)
         self._source = weights
 

@@ -30,6 +30,8 @@ class _Chunk:
         self._rules = Rules(rules, family_rules(config.family, self._model.config))
         self._parameters = Parameters(self._model)
         self._plan = Plan([], [])
+        self.router_biases: list[str] = []
+        """The checkpoint's names for them, as of the last `read`."""
         self._planned_outline: list[Any] | None = None
         self._viewed_table: object = None
         self._kept_rows: Rows | None = None
@@ -63,6 +65,8 @@ class _Chunk:
         ]
         if is_tied(self._model) and not self._config.ties_head:
             pieces += [piece._replace(name=HEAD) for piece in pieces if piece.name == EMBEDDING]
+        own = self._parameters.names
+        self.router_biases = [p.name for p in pieces if own[p.parameter].endswith(".expert_bias")]
         return Plan(pieces, tensors)
 
     def _names_by_key(self, slices: list[Slice]) -> dict[str, list[str]]:
@@ -111,6 +115,12 @@ class MegatronSource(ShardMapping):
             for column, more in zip(rows, each, strict=True):
                 column.extend(more)
         return rows
+
+    def _float32_names(self, dtype: str) -> list[str]:
+        """Megatron makes a router's bias float32 at its first forward pass, if it is not yet."""
+        for chunk in self._chunks:
+            chunk.read()
+        return [name for chunk in self._chunks for name in chunk.router_biases]
 
     def __getitem__(self, name: str) -> list[Shard]:
         # One rank alone may be looking, so this must make no collective call.

@@ -1,0 +1,51 @@
+"""A Megatron model through a driver, into a server that holds whole tensors."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from checkpoints import random_checkpoint, small_config
+from loading import load
+from megatron_models import build
+from ranks import assert_equal, on_ranks, place
+
+from engine_server import Server
+from weightsync import Error, sources
+from weightsync.integrations import Driver
+
+
+@contextmanager
+def engines_that_end_with(expected):
+    """Only rank 0 has one."""
+    if dist.get_rank():
+        yield []
+        return
+    server = Server("engine")
+    server.weights = [{name: torch.zeros_like(each) for name, each in expected.items()}]
+    try:
+        yield [server.engine]
+    finally:
+        server.stop()
+    assert_equal(server.weights[0], expected)
+
+
+def test_a_dtype_that_would_round_one_stages_router_bias_is_refused_on_all_ranks():
+    config = small_config("deepseek_v3", num_hidden_layers=2)
+    weights, bias = random_checkpoint(config, 1), "model.layers.1.mlp.gate.e_score_correction_bias"
+    expected = {name: each.bfloat16() for name, each in weights.items()} | {bias: weights[bias]}
+    remedy = "model.layers.*.mlp.gate.e_score_correction_bias"
+
+    def job():
+        source = sources.megatron(load(build(config, pp=2), weights), config)
+        with engines_that_end_with(expected) as engines:
+            with Driver(engines, dtype="bfloat16", **place()) as driver:
+                driver.register(source)
+                with pytest.raises(Error, match=f"would round {bias}") as refusal:
+                    driver.update(version=1)
+            assert f'add "{remedy}" to keep_dtype' in str(refusal.value)
+            dist.barrier()
+            with Driver(engines, dtype="bfloat16", keep_dtype=remedy, **place()) as driver:
+                driver.update(source, version=1)
+
+    on_ranks(2, job)
