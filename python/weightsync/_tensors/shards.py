@@ -71,6 +71,9 @@ class ShardMapping(Mapping[str, list[Shard]]):
     @abstractmethod
     def _current_rows(self, writable: bool) -> Rows: ...
 
+    def _check_ranks(self, world_size: int) -> None:
+        """Raises if reading the rows takes a collective call of more ranks than the producer's."""
+
     def _rows_and_wrappers(self, writable: bool) -> tuple[Rows, list[Any]]:
         """With the tensors, such as DTensors, that count changes in the place of the rows' own."""
         return self._current_rows(writable), []

@@ -222,6 +222,8 @@ class WeightsReader:
             weights._views = views
             return views
         if isinstance(weights, ShardMapping):
+            if self._alone:
+                weights._check_ranks(1)
             return self._read_rows(*weights._rows_and_wrappers(self._writable), is_kept)
         if isinstance(weights, ComputedWeights):
             # They can be registered, but have no memory that a consumer could map.

@@ -9,10 +9,14 @@ from checkpoints import random_checkpoint, small_config
 from loading import load
 from megatron_models import build
 from ranks import assert_equal, on_ranks, place
+from training import Trainer
 
 from engine_server import Server
-from weightsync import Error, sources
+from weightsync import Error, InvalidError, Producer, sources
 from weightsync.integrations import Driver
+
+CONFIG = small_config("qwen3_moe", num_hidden_layers=2)
+WEIGHTS = random_checkpoint(CONFIG, 1)
 
 
 @contextmanager
@@ -49,3 +53,32 @@ def test_a_dtype_that_would_round_one_stages_router_bias_is_refused_on_all_ranks
                 driver.update(source, version=1)
 
     on_ranks(2, job)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_one_data_parallel_copy_is_refused_while_the_others_must_gather_with_it(endpoint, tp):
+    expected = {name: each.bfloat16() for name, each in WEIGHTS.items()}
+
+    def job():
+        trainer = Trainer(CONFIG, WEIGHTS, overlaps=True, tp=tp)
+        source = sources.megatron(trainer.model, CONFIG)
+        own = {"rank": dist.get_rank(), "world_size": tp}
+        if dist.get_rank() < tp:
+            with Driver([], endpoint, required=0, **own) as driver:
+                with pytest.raises(InvalidError, match=f"{2 * tp} ranks must gather"):
+                    driver.register(source)
+                with pytest.raises(Error, match="start_param_sync"):
+                    driver.update(source, version=1)
+        if dist.get_rank() == 0:
+            with Producer(endpoint) as alone, pytest.raises(InvalidError, match="world_size 1;"):
+                alone.publish(source, version=1)
+        dist.barrier()
+        trainer.model.start_param_sync(force_sync=True)
+        if dist.get_rank() < tp:
+            with (
+                engines_that_end_with(expected) as engines,
+                Driver(engines, endpoint, **own) as driver,
+            ):
+                driver.update(source, version=1)
+
+    on_ranks(2 * tp, job)

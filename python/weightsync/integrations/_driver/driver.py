@@ -26,7 +26,7 @@ from weightsync.integrations._driver import producer_settings
 from weightsync.integrations._driver import workers as _workers
 from weightsync.integrations._driver.deadlines import Deadline, Deadlines
 from weightsync.integrations._driver.engine import Engine
-from weightsync.integrations._driver.outgoing import Outgoing, source_of
+from weightsync.integrations._driver.outgoing import Outgoing
 from weightsync.integrations._driver.progress import Progress, side_by_side
 from weightsync.integrations._driver.report import DriverReport, EngineError
 from weightsync.integrations._driver.round import Round
@@ -107,7 +107,7 @@ class Driver:
 
         Workers on this host then copy straight from its GPU memory. See `Producer.register`.
         """
-        source = source_of(weights)
+        source = self._outgoing.source_to_register(weights)
         self.producer.register(source)
         self._outgoing.note_registered(weights, source)
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
+from weightsync._tensors.shards import ShardMapping
 from weightsync._tensors.weights import is_module
 from weightsync.integrations._driver.engine import Engine
 from weightsync.integrations._driver.progress import Progress
@@ -23,7 +24,7 @@ _APPLIED_TWICE = (
 )
 
 
-def source_of(weights: Any) -> Any:
+def _source_of(weights: Any) -> Any:
     return from_model(weights) if is_model(weights) else weights
 
 
@@ -49,6 +50,15 @@ class Outgoing:
         self._replaces_merged = False
         self._is_model = False
 
+    def _check_ranks(self, source: Any) -> None:
+        if isinstance(source, ShardMapping):
+            source._check_ranks(int(self._setting("world_size").replace("auto", "1")))
+
+    def source_to_register(self, weights: Any) -> Any:
+        source = _source_of(weights)
+        self._check_ranks(source)
+        return source
+
     def note_registered(self, weights: Any, source: Any) -> None:
         self._registered = weights, source
 
@@ -70,7 +80,8 @@ class Outgoing:
             # Whoever wrote those had the names of its state_dict in mind.
             weights = source = given
         elif weights is not None:
-            weights = source = source_of(weights)
+            weights = source = _source_of(weights)
+        self._check_ranks(source)
         check_rounding(source, self._setting)
         lora_name = source.name if isinstance(source, AdapterSource) else None
         merges = isinstance(source, MergedSource) and source._includes_lora()

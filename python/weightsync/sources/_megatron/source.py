@@ -11,7 +11,11 @@ from weightsync._tensors.values import Tensor
 from weightsync.layouts._parts import sample
 from weightsync.sources._megatron.config import Config, is_tied
 from weightsync.sources._megatron.families import EMBEDDING, FAMILIES, HEAD, family_rules
-from weightsync.sources._megatron.overlapped_gather import finish_gather, is_gather_pending
+from weightsync.sources._megatron.overlapped_gather import (
+    check_all_can_gather,
+    finish_gather,
+    is_gather_pending,
+)
 from weightsync.sources._megatron.parameters import Parameters
 from weightsync.sources._megatron.plan import Plan, check_names_differ, pieces_of, without_padding
 from weightsync.sources._megatron.rules import Rule, Rules
@@ -99,6 +103,10 @@ class MegatronSource(ShardMapping):
 
     def __init__(self, chunks: list[_Chunk]) -> None:
         self._chunks = chunks
+
+    def _check_ranks(self, world_size: int) -> None:
+        for chunk in self._chunks:
+            check_all_can_gather(chunk.wrapped, world_size)
 
     def _current_rows(self, writable: bool) -> Rows:
         if writable:
