@@ -82,3 +82,17 @@ def test_one_data_parallel_copy_is_refused_while_the_others_must_gather_with_it(
                 driver.update(source, version=1)
 
     on_ranks(2 * tp, job)
+
+
+def test_chunks_need_their_config_and_from_model_takes_it():
+    def job():
+        chunks = load(build(CONFIG, pp=2), WEIGHTS)
+        with pytest.raises(InvalidError, match="leave tensors out with rules="):
+            sources.from_model(chunks, config=CONFIG, ignore="lm_head.*")
+        with engines_that_end_with(WEIGHTS) as engines, Driver(engines, **place()) as driver:
+            for model in (chunks, chunks[0]):
+                with pytest.raises(Error, match=r"pass sources\.megatron\(model, config\)"):
+                    driver.update(model, version=1)
+            driver.update(sources.from_model(chunks, config=CONFIG), version=1)
+
+    on_ranks(2, job)
