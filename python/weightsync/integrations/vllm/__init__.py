@@ -15,7 +15,14 @@ from weightsync.integrations import _models
 from weightsync.integrations._driver.deadlines import Deadline
 from weightsync.integrations._driver.engine import Engine
 from weightsync.integrations._driver.report import EngineError
-from weightsync.integrations.vllm._core import CANCEL, CHECK, LORA_SCHEME, UPDATE, install
+from weightsync.integrations.vllm._core import (
+    CANCEL,
+    CHECK,
+    KEEP_LORAS,
+    LORA_SCHEME,
+    UPDATE,
+    install,
+)
 
 __all__ = ["Vllm", "register"]
 
@@ -55,7 +62,8 @@ class Vllm(Engine):
     `pause_mode` is what becomes of the requests in flight: they are aborted, waited for, or kept
     and continued with the new weights. `workers` is how many this server has, where that is not all
     of its data-parallel group's, as behind an external load balancer. `ignore` and `spare` are as
-    for `layouts.Recorder`.
+    for `layouts.Recorder`. Of the LoRA adapters that it has sent, it unloads all but the
+    `max_adapters` that it sent last.
     """
 
     guards_weights = True
@@ -70,6 +78,7 @@ class Vllm(Engine):
         workers: int | None = None,
         ignore: str | Iterable[str] = (),
         spare: str | Iterable[str] = (),
+        max_adapters: int = 16,
     ) -> None:
         super().__init__(url, name=name, headers=headers)
         if pause_mode not in get_args(_PauseMode):
@@ -80,6 +89,9 @@ class Vllm(Engine):
             "ignore": _models.checked_patterns("ignore", ignore),
             "spare": _models.checked_patterns("spare", spare),
         }
+        self._max_adapters = checked_integer("max_adapters", max_adapters, 1)
+        self._sent_adapters: list[str] = []
+        """Their names, from the least recently sent on."""
         self._is_cleared = self._has_ended = False
         self._world_size = 0
         self._lora_path = ""
@@ -156,6 +168,19 @@ class Vllm(Engine):
         if self.lora_name is not None:
             body = {"lora_name": self.lora_name, "lora_path": self._lora_path, "load_inplace": True}
             self.request(_LOAD_LORA, deadline, body)
+            self._free_old_adapters(self.lora_name, deadline)
+
+    def _free_old_adapters(self, newest: str, deadline: Deadline) -> None:
+        """The workers keep each adapter's tensors, and vLLM tells them of no unloading."""
+        models = self.request("/v1/models", deadline, method="GET")["data"]
+        paths = {each["id"]: each["root"] for each in models if each.get("parent")}
+        own = {name for name, path in paths.items() if path.startswith(LORA_SCHEME)} - {newest}
+        self._sent_adapters = [*(name for name in self._sent_adapters if name in own), newest]
+        for name in self._sent_adapters[: -self._max_adapters]:
+            self.request("/v1/unload_lora_adapter", deadline, {"lora_name": name})
+            del paths[name]
+        body = {"method": KEEP_LORAS, "args": [list(paths.values())]}
+        self.request("/collective_rpc", deadline, body)
 
     def cancel(self, deadline: Deadline) -> None:
         self.request("/collective_rpc", deadline, {"method": CANCEL})

@@ -17,6 +17,7 @@ from weightsync.integrations._models import DAMAGED, NO_VERSION
 CHECK = "weightsync_check"
 UPDATE = "weightsync_update"
 CANCEL = "weightsync_cancel"
+KEEP_LORAS = "weightsync_keep_loras"
 LORA_SCHEME = "weightsync:"
 """With an adapter's name, a colon and a version, it is the path that vLLM loads that from."""
 
@@ -49,6 +50,10 @@ def _drop_session(worker: Any) -> None:
 def _note_lora_manager(worker: Any) -> None:
     if manager := getattr(worker.model_runner, "lora_manager", None):
         worker.weight_transfer_engine.note_lora_manager(manager)
+
+
+def _keep_loras(worker: Any, paths: list[str]) -> list[str]:
+    return list(worker.weight_transfer_engine.keep_loras(paths))
 
 
 def _note_checkpoint(worker: Any, is_held: bool) -> None:
@@ -86,6 +91,11 @@ class _Guard:
             return []
         if method == UPDATE:
             return self._update(timeout, *args)
+        if method == KEEP_LORAS:
+            # A request that was kept through the pause may have an adapter that is unloaded.
+            requests = self._core.scheduler.requests.values()
+            in_use = {each.lora_request.lora_path for each in requests if each.lora_request}
+            return self._call(_keep_loras, timeout, ([*args[0], *in_use],))
         if method == CANCEL:
             if self._is_discarded or self._core.model_executor.is_sleeping:
                 raise AbortedError("the engine was asleep, so it has no version to go back to")

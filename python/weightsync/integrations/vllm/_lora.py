@@ -19,6 +19,13 @@ _REMEDY = (
 )
 
 
+def _name_in(path: str) -> str | None:
+    """None for an adapter that has not come as an update."""
+    return (
+        path.removeprefix(LORA_SCHEME).rpartition(":")[0] if path.startswith(LORA_SCHEME) else None
+    )
+
+
 class Adapters:
     """Keeps each adapter's tensors, since vLLM may evict an adapter and then load it again."""
 
@@ -27,14 +34,16 @@ class Adapters:
         self._manager = manager
         self._slots = manager._adapter_manager
         self._tensors: dict[str, dict[str, Any]] = {}
+        self._unused: set[str] = set()
+        """The names that the last `keep_only` was not given."""
         self._approved: object = None
         """The last list of tensors that has passed."""
         self._load_any = manager._load_adapter
         manager._load_adapter = self._load
 
     def _load(self, request: Any) -> Any:
-        name = request.lora_path.removeprefix(LORA_SCHEME).rpartition(":")[0]
-        if request.lora_path.startswith(LORA_SCHEME) and name in self._tensors:
+        name = _name_in(request.lora_path)
+        if name is not None and name in self._tensors:
             return self._build(request.lora_int_id, self._tensors[name])
         return self._load_any(request)
 
@@ -86,6 +95,18 @@ class Adapters:
         tensors = _lora.read(update, self._manager.lora_config.lora_dtype)
         update.commit()
         self._tensors[name] = tensors
+
+    def keep_only(self, paths: list[str]) -> list[str]:
+        """Frees the adapters that two calls in a row leave out. Gives the names that remain.
+
+        The server may have accepted a request just before it unloaded that request's adapter.
+        """
+        used = set(map(_name_in, paths))
+        unused = {name for name in self._tensors if name not in used}
+        for name in unused & self._unused:
+            del self._tensors[name]
+        self._unused = unused - self._unused
+        return list(self._tensors)
 
     def forget_slots(self) -> None:
         """They lie among the weights, so they are lost with them. vLLM fills them at need."""

@@ -121,6 +121,10 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         """The engine's core calls it, since vLLM gives a backend only the model."""
         self._adapters = self._adapters or Adapters(manager)
 
+    def keep_loras(self, paths: list[str]) -> list[str]:
+        """For the engine's core. See `Adapters.keep_only`."""
+        return self._adapters.keep_only(paths) if self._adapters else []
+
     def take_state(self) -> WorkerState:
         """For the engine's core."""
         state = WorkerState(self._error, self._has_written, bool(self._damaged))
