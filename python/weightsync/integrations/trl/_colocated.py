@@ -56,14 +56,7 @@ class ColocatedVllm:
         self._engine.collective_rpc(method, args=args)
 
     def connect(self, settings: Mapping[str, Any]) -> None:
-        parallel = self._worker.parallel_config
-        # vLLM gives the worker its rank in the whole job, and a replica counts from 0.
-        job_rank, parallel.rank = parallel.rank, parallel.rank % parallel.world_size
-        try:
-            init_info = {**settings, **self._patterns, "name": self.name}
-            self._call("init_weight_transfer_engine", init_info)
-        finally:
-            parallel.rank = job_rank
+        self._call("init_weight_transfer_engine", {**settings, **self._patterns, "name": self.name})
 
     def disconnect(self) -> None:
         self._worker.weight_transfer_engine.shutdown()

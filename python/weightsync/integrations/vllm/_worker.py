@@ -75,6 +75,10 @@ def _place_of(config: Any, engine: str) -> dict[str, Any]:
     """A replica is the workers that hold one model together."""
     parallel = config.parallel_config
     group, rank, size = parallel.data_parallel_index, parallel.rank, parallel.world_size
+    if parallel.distributed_executor_backend == "external_launcher":
+        # There the rank is that in the whole job, and the size includes the data-parallel groups.
+        size //= parallel.data_parallel_size
+        rank %= size
     name = f"{engine}/{group}.{rank}"
     if parallel.data_parallel_size == 1 or not config.model_config.is_moe:
         return {"name": name, "replica": f"{engine}/{group}", "rank": rank, "world_size": size}
