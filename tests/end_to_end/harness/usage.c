@@ -163,6 +163,8 @@ static segments find_segments(void) {
 
 usage usage_now(void) {
     segments shared = find_segments();
+    /* NCCL's short-lived threads leave freed pages in many of glibc's heaps, which is no leak. */
+    (void)malloc_trim(0);
     struct mallinfo2 heap = mallinfo2();
     return (usage){
         .resident_bytes = resident_bytes(),
