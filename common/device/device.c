@@ -1,5 +1,6 @@
 #include "common/device/device.h"
 
+#include "common/base/memory.h"
 #include <sched.h>
 #include <string.h>
 
@@ -62,7 +63,10 @@ wsync_status device_wait(wsync_device device, device_fence *fence, int64_t timeo
     int64_t start = clock_now();
     /* The time is read before the query, so a thread that was descheduled does not time out on
      * work that finished meanwhile. */
-    for (int64_t now = start;; now = clock_now()) {
+    for (int64_t last = start, now = start;; last = now, now = clock_now()) {
+        /* Time in which this process was stopped counts only in part, since a driver may need the
+         * process in order to get on. */
+        start += LARGER(now - last - timeout / 4, 0);
         bool passed = false;
         TRY(ops->fence_query(device, fence, &passed, error));
         if (passed) {

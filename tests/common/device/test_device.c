@@ -156,6 +156,28 @@ START_TEST(a_wait_for_a_stuck_stream_times_out_or_is_cancelled) {
 }
 END_TEST
 
+static bool stop_for_a_while(void *context, const wsync_progress *progress) {
+    (void)context, (void)progress;
+    clock_sleep(300 * MILLISECOND);
+    return true;
+}
+
+/* The fake GPU starts its work only after a few queries. */
+START_TEST(a_process_that_was_stopped_does_not_blame_the_gpu) {
+    wsync_device device = testbed_device(TESTBED_FAKE_GPU);
+    const device_ops *ops = device_ops_of(device);
+    device_fence *fence = NULL;
+    assert_ok(ops->fence_create(device, &fence, &error));
+    testbed_queue_delay(device, NULL, 0);
+    assert_ok(ops->fence_record(device, fence, NULL, &error));
+    waiter stopper;
+    waiter_init(&stopper, stop_for_a_while, NULL);
+    clock_sleep(WAITER_INTERVAL);
+    assert_ok(device_wait(device, fence, 200 * MILLISECOND, &stopper, &error));
+    ops->fence_destroy(device, fence);
+}
+END_TEST
+
 START_TEST(an_allocation_is_found_from_its_middle_and_a_reused_address_has_a_new_id) {
     wsync_device device = testbed_device(_i);
     const gpu_backend *gpus = device_gpus();
@@ -250,6 +272,7 @@ void add_tests(Suite *suite) {
     testbed_add_test(tests, gpu_tests, a_kernel_reaches_pinned_memory_until_the_last_unpin);
     testbed_add_test(tests, gpu_tests, a_fence_that_was_never_recorded_has_passed);
     testbed_add_test(tests, gpu_tests, an_impossible_allocation_is_refused_and_the_next_one_works);
+    tcase_add_test(tests, a_process_that_was_stopped_does_not_blame_the_gpu);
     for (int kind = TESTBED_FAKE_GPU; kind <= TESTBED_REAL_GPU; kind++) {
         TCase *chosen = kind == TESTBED_FAKE_GPU ? tests : gpu_tests;
         tcase_add_loop_test(chosen, a_stream_waits_for_a_fence_in_another, kind, kind + 1);

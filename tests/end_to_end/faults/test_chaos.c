@@ -30,7 +30,7 @@ static struct {
     _Atomic uint64_t failures;
     _Atomic int64_t longest_call; /* of a process that was not stopped in it */
     _Atomic uint64_t stops[ENGINES + 1];
-} * shm_rounds;
+} * shared;
 
 static child_process *cast[ENGINES + 1];
 static bool is_by_nccl;
@@ -40,11 +40,11 @@ static pid_t *processes;
 static size_t process_count;
 
 static wsync_status timed(child_process *self, child_process_step *call, wsync_error *error) {
-    uint64_t stops = shm_rounds->stops[place];
+    uint64_t stops = shared->stops[place];
     int64_t started_at = clock_now();
     wsync_status status = call(self, error);
-    int64_t duration = stops == shm_rounds->stops[place] ? clock_now() - started_at : 0;
-    shm_rounds->longest_call = LARGER(shm_rounds->longest_call, duration);
+    int64_t duration = stops == shared->stops[place] ? clock_now() - started_at : 0;
+    shared->longest_call = LARGER(shared->longest_call, duration);
     return status;
 }
 
@@ -55,8 +55,8 @@ static wsync_status take_snapshot(child_process *self, wsync_error *error) {
 }
 
 static wsync_status train(child_process *self, wsync_error *error) {
-    while (!shm_rounds->is_over) {
-        self->script.version = shm_rounds->next_version++;
+    while (!shared->is_over) {
+        self->script.version = shared->next_version++;
         self->script.in =
             fixture.taken == GPU_DIRECT ? IN_REGISTER : self->script.version % WAYS_IN;
         /* Consumers may fail it, but never its own GPU. */
@@ -76,7 +76,7 @@ static wsync_status apply_offer(child_process *self, wsync_error *error) {
 /* Whatever becomes of an update, an engine that says it is ready holds that version. */
 static wsync_status serve(child_process *self, wsync_error *error) {
     TRY(engine_bind(self, error));
-    while (!shm_rounds->is_over) {
+    while (!shared->is_over) {
         wsync_status status =
             wsync_consumer_poll(self->own.consumer, 0.05, &self->own.update, error);
         /* An atomic engine's poll tells of the garbage that an aborted NCCL rank passed on. */
@@ -88,10 +88,11 @@ static wsync_status serve(child_process *self, wsync_error *error) {
         if (wsync_consumer_state(self->own.consumer, &self->script.version) == WSYNC_READY) {
             TRY(engine_check(self, error));
         } else if (has_committed || place == ATOMIC_ENGINE) {
-            return error_set(error, WSYNC_ERR_INVALID, "it holds no whole version");
+            error_add_context(error, "it holds no whole version");
+            return WSYNC_ERR_INVALID;
         }
-        shm_rounds->commits[place] += has_committed;
-        shm_rounds->failures += !has_committed;
+        shared->commits[place] += has_committed;
+        shared->failures += !has_committed;
     }
     return WSYNC_OK;
 }
@@ -115,10 +116,10 @@ static void enter(size_t taken) {
 static void await_convergence(void) {
     uint64_t before[ENGINES];
     for (size_t i = 0; i < ENGINES; i++) {
-        before[i] = shm_rounds->commits[i];
+        before[i] = shared->commits[i];
     }
     int64_t deadline = clock_now() + PATIENCE;
-    for (size_t i = 0; i < ENGINES; i += shm_rounds->commits[i] >= before[i] + 2) {
+    for (size_t i = 0; i < ENGINES; i += shared->commits[i] >= before[i] + 2) {
         for (size_t j = 0; j <= ENGINES; j++) {
             if (sem_trywait(&cast[j]->ended) == 0) {
                 ck_abort_msg("%s gave up: %s", cast[j]->name, cast[j]->seen.error.message);
@@ -135,7 +136,7 @@ static void strike(unsigned *seed) {
     size_t victim = (size_t)rand_r(seed) % (ENGINES + 1);
     clock_sleep(rand_r(seed) % 20000 * MICROSECOND);
     if (rand_r(seed) % 2 == 0) {
-        shm_rounds->stops[victim]++;
+        shared->stops[victim]++;
         fixture_signal(cast[victim], SIGSTOP);
         clock_sleep(rand_r(seed) % (2 * TIMEOUT_MS) * MILLISECOND);
         fixture_signal(cast[victim], SIGCONT);
@@ -143,7 +144,7 @@ static void strike(unsigned *seed) {
     }
     fixture_signal(cast[victim], SIGKILL);
     /* A trainer resumes from an earlier step. */
-    shm_rounds->next_version -= victim == ENGINES ? 5 : 0;
+    shared->next_version -= victim == ENGINES ? 5 : 0;
     enter(victim);
 }
 
@@ -173,8 +174,7 @@ START_TEST(no_fault_gives_a_hang_a_wrong_commit_or_a_leak) {
     fixture_open(_i % BY_NCCL);
     unsigned seed = (unsigned)suite_number("TEST_SEED", 1) * 100 + (unsigned)_i;
     uint64_t faults = suite_number("TEST_FAULTS", 6);
-    shm_rounds =
-        mmap(NULL, sizeof *shm_rounds, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     processes = calloc(faults + ENGINES + 1, sizeof *processes);
     nccl_spies_reset();
     catalog_add_model(fixture.items);
@@ -186,15 +186,15 @@ START_TEST(no_fault_gives_a_hang_a_wrong_commit_or_a_leak) {
         strike(&seed);
         await_convergence();
     }
-    shm_rounds->is_over = true;
+    shared->is_over = true;
     for (size_t taken = 0; taken <= ENGINES; taken++) {
         fixture_expect(cast[taken], WSYNC_OK, "");
     }
     printf("%s: %" PRIu64 " faults, %" PRIu64 " commits, %" PRIu64
            " failed updates, longest call %.2f s\n",
            cast[0]->seen.transport, faults,
-           shm_rounds->commits[0] + shm_rounds->commits[1] + shm_rounds->commits[2],
-           shm_rounds->failures, clock_seconds(shm_rounds->longest_call));
+           shared->commits[0] + shared->commits[1] + shared->commits[2], shared->failures,
+           clock_seconds(shared->longest_call));
     for (size_t taken = 0; taken <= ENGINES; taken++) {
         fixture_signal(cast[taken], SIGKILL);
     }
