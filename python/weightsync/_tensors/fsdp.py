@@ -13,12 +13,16 @@ from collections.abc import Iterator
 from typing import Any
 
 
-def _shards_of(state: Any) -> Iterator[Any]:
+def parameters_of(state: Any) -> Iterator[Any]:
+    """FSDP2's own record of each parameter of one module."""
     # Older releases have one group for each module.
     groups = getattr(state, "_fsdp_param_groups", None)
     for group in [state._fsdp_param_group] if groups is None else groups:
-        for parameter in group.fsdp_params if group else ():
-            yield parameter.sharded_param._local_tensor
+        yield from group.fsdp_params if group else ()
+
+
+def _shards_of(state: Any) -> Iterator[Any]:
+    return (parameter.sharded_param._local_tensor for parameter in parameters_of(state))
 
 
 def _storage_of(tensor: Any) -> int:

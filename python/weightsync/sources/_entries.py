@@ -65,8 +65,8 @@ def boxes_of(name: str, tensor: Tensor, region: Any, alone: bool) -> list[Box]:
     ]
 
 
-def _inner_attribute(tensor: Any) -> str | None:
-    if hasattr(tensor, "ds_tensor"):
+def _inner_attribute(entry: Entry, tensor: Any) -> str | None:
+    if entry.flat and hasattr(tensor, "ds_tensor"):
         return "ds_tensor"
     names = (kind.__name__ for kind in type(tensor).__mro__)
     return next((_FLOAT8_WRAPPERS[name] for name in names if name in _FLOAT8_WRAPPERS), None)
@@ -88,7 +88,7 @@ class Memory:
             if isinstance(value, dtensor.loaded_type()):
                 self._dtensors.append(row)
                 value = value._local_tensor
-            if attribute := _inner_attribute(value):
+            if attribute := _inner_attribute(entries[row], value):
                 self._inner.append((row, attribute))
 
     def own_values(self, values: list[Any]) -> list[Any]:

@@ -12,6 +12,7 @@ from weightsync._checks import Sizes
 from weightsync._errors import InvalidError, UnsupportedError
 from weightsync._tensors.shards import Rows, Splitter, only_a_part
 from weightsync._tensors.values import Tensor
+from weightsync.sources import _gathered
 
 
 def _boxes_of_run(whole: Sizes, start: int, end: int) -> Iterator[tuple[Sizes, Sizes]]:
@@ -93,9 +94,9 @@ def fsdp1_shard(handle: Any) -> Tensor:
 
 
 def zero3_range(name: str, parameter: Any) -> FlatRange | None:
-    """None for a parameter that ZeRO-3 has not partitioned."""
+    """None for a parameter that ZeRO-3 has not partitioned, or has gathered."""
     partition = getattr(parameter, "ds_tensor", None)
-    if partition is None:
+    if partition is None or _gathered.by_zero3(parameter):
         return None
     is_quantised = hasattr(partition, "ds_quant_scale") or partition.dtype != parameter.dtype
     if partition.final_location is not None or is_quantised:

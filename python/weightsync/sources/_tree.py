@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from weightsync import _native
 from weightsync._errors import UnsupportedError
 from weightsync._tensors.weights import hooks_made, only_reshards
-from weightsync.sources import _flat, _peft, _wrappers
+from weightsync.sources import _flat, _gathered, _peft, _wrappers
 from weightsync.sources._entries import Entry
 
 
@@ -55,11 +55,19 @@ class Tree:
         self._cache = _native.ModuleCache()
         self._hooks_made = hooks_made()
         self._reshards: list[weakref.ref[Any]] = []
+        self._fsdp2_modules: list[weakref.ref[Any]] = []
         self._fsdp1_handles: list[weakref.ref[Any]] = []
+        """Those whose shards are read."""
+        self._fsdp1_gathered: list[tuple[weakref.ref[Any], bool]] = []
+        self._zero3_gathered: list[tuple[int, bool]] = []
+        """By position among the values."""
         self._savers: list[tuple[weakref.ref[Any], list[str]]] = []
         self._types: list[type] = []
 
     def _reshard(self) -> None:
+        for reference in self._fsdp2_modules:
+            if (module := reference()) is not None:
+                _gathered.check_fsdp2(module)
         for reference in self._reshards:
             if hook := reference():
                 hook()
@@ -75,6 +83,8 @@ class Tree:
             values = self._cache.tensors(root, checks_hooks)
         if values is None or any(_peft.state_of(ref()) != old for ref, old in self.peft_layers):
             return None
+        if any(_gathered.by_fsdp1(ref()) != old for ref, old in self._fsdp1_gathered):
+            return None
         self._hooks_made = made
         values += [_flat.fsdp1_shard(handle()) for handle in self._fsdp1_handles]
         for saver, keys in self._savers:
@@ -82,7 +92,10 @@ class Tree:
             if list(saved) != keys:
                 return None
             values += saved.values()
-        return values if list(map(type, values)) == self._types else None
+        if list(map(type, values)) != self._types:
+            return None
+        is_same = all(_gathered.by_zero3(values[at]) == old for at, old in self._zero3_gathered)
+        return values if is_same else None
 
 
 class _Walk:
@@ -98,6 +111,7 @@ class _Walk:
         modules = list(root.modules())
         hooks = {id(h): h for each in modules for h in each._state_dict_pre_hooks.values()}
         tree._reshards = [weakref.ref(hook) for hook in hooks.values() if only_reshards(hook)]
+        tree._fsdp2_modules = list(map(weakref.ref, filter(_wrappers.is_fsdp2, modules)))
         tree._reshard()
         self._add_to_cache(root)
         for module in filter(_wrappers.is_fsdp1, modules):
@@ -108,6 +122,11 @@ class _Walk:
         entries: list[Entry] = []
         self._name(root, "", entries)
         tree._types = list(map(type, self._values))
+        tree._zero3_gathered = [
+            (position, _gathered.by_zero3(value))
+            for position, value in enumerate(self._values)
+            if hasattr(value, "ds_tensor")
+        ]
         self.listing = Listing(entries, self._submodels, self._values)
 
     def _entry(self, key: str, value: Any) -> Entry:
@@ -129,6 +148,10 @@ class _Walk:
 
     def _add_flat(self, handle: Any) -> None:
         if handle is None:
+            return
+        is_gathered = _gathered.by_fsdp1(handle)
+        self._tree._fsdp1_gathered.append((weakref.ref(handle), is_gathered))
+        if is_gathered:
             return
         self._tree._fsdp1_handles.append(weakref.ref(handle))
         shard = self._entry("", _flat.fsdp1_shard(handle))

@@ -48,6 +48,10 @@ def is_fsdp1(module: Any) -> bool:
     return "FullyShardedDataParallel" in class_names(module)
 
 
+def is_fsdp2(module: Any) -> bool:
+    return "FSDPModule" in class_names(module)
+
+
 def is_transformers_model(module: Any) -> bool:
     return "PreTrainedModel" in class_names(module)
 

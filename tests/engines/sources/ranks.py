@@ -124,6 +124,12 @@ WRAPPINGS = {
 }
 
 
+def wrapped(model, wrapping):
+    for wrap in WRAPPINGS[wrapping]:
+        model = wrap(model)
+    return model
+
+
 def step(model):
     """All ranks have the same batch, so one process that takes this step ends as they do."""
     with torch.compiler.set_stance("force_eager"):
@@ -153,9 +159,7 @@ class Collectives(torch.utils._python_dispatch.TorchDispatchMode):
 
 def train(endpoint, build, wrapping, source_of):
     """Publishes before and after a step. Gives how much it passed to collective calls for that."""
-    model = build()
-    for wrap in WRAPPINGS[wrapping]:
-        model = wrap(model)
+    model = wrapped(build(), wrapping)
     place = {"rank": dist.get_rank(), "world_size": SIZE, "accept_timeout": PATIENCE}
     with producer_on(endpoint, **place) as producer:
         with Collectives() as before:
