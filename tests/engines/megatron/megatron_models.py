@@ -86,7 +86,7 @@ def _options(config, changes):
     return kind(**options | _attention_options(config) | _expert_options(config) | changes)
 
 
-def _chunk(config, options, stage, padding, key_map):
+def _chunk(config, options, stage, padding, key_map, positions):
     spec = get_gpt_decoder_block_spec(options, False, vp_stage=stage)
     for layer in spec.layer_specs:
         if options.multi_latent_attention:
@@ -104,16 +104,20 @@ def _chunk(config, options, stage, padding, key_map):
         post_process=parallel_state.is_pipeline_last_stage(**place),
         parallel_output=False,
         share_embeddings_and_output_weights=config.tie_word_embeddings,
-        position_embedding_type="rope",
-        rotary_base=config.rope_parameters["rope_theta"],
         mtp_block_spec=get_gpt_mtp_block_spec(options, spec, False, stage) if predicts else None,
         vp_stage=stage,
+        **{"position_embedding_type": "rope", "rotary_base": config.rope_parameters["rope_theta"]}
+        | positions,
     )
     return model.cuda().eval()
 
 
 def build(config, tp=1, pp=1, vpp=None, ep=1, etp=None, padding=64, key_map=None, **changes):
-    """Gives this rank's chunks. `key_map` replaces the renaming in each layer's spec."""
+    """Gives this rank's chunks. `key_map` replaces the renaming in each layer's spec.
+
+    `positions` has GPTModel's own arguments, and the other changes are to its TransformerConfig.
+    """
+    positions = changes.pop("positions", {})
     sizes = {
         "tensor_model_parallel_size": tp,
         "pipeline_model_parallel_size": pp,
@@ -125,9 +129,13 @@ def build(config, tp=1, pp=1, vpp=None, ep=1, etp=None, padding=64, key_map=None
         parallel_state.initialize_model_parallel(**sizes)
         if torch.cuda.is_available():
             model_parallel_cuda_manual_seed(0)
+    # Megatron reads YaRN's options from attributes that its class does not declare.
+    yarn = {key: changes.pop(key) for key in list(changes) if key.startswith("yarn_")}
     options = _options(config, sizes | changes)
+    vars(options).update(yarn)
     return [
-        _chunk(config, options, each, padding, key_map) for each in (range(vpp) if vpp else [None])
+        _chunk(config, options, each, padding, key_map, positions)
+        for each in (range(vpp) if vpp else [None])
     ]
 
 

@@ -1,5 +1,6 @@
 """Users' own rules, and all that is refused."""
 
+import re
 import subprocess
 import sys
 
@@ -102,6 +103,29 @@ def test_another_models_config_is_refused(changes, message):
             len(sources.megatron(model, CONFIG.to_dict() | changes))
 
     alone(job)
+
+
+def test_a_rule_is_refused_if_no_rank_can_have_a_key_for_it():
+    last_expert = {"decoder.layers.*.mlp.experts.experts.3.linear_fc2.weight": None}
+
+    def with_experts_apart():
+        chunks = build(CONFIG, ep=2)
+        assert len(sources.megatron(chunks, CONFIG, rules=last_expert))
+        with linked() as link:
+            for pattern in ("nothing.*", "*.experts.experts.4.*", "*.local_experts.*"):
+                source = sources.megatron(chunks, CONFIG, rules={pattern: None})
+                with pytest.raises(Error, match=re.escape(f"matches '{pattern}' in rules=")):
+                    link.producer.publish(source, version=0)
+
+    def with_stages():
+        chunks = build(CONFIG, pp=2)
+        assert len(sources.megatron(chunks, CONFIG, rules={"decoder.layers.1.mlp.*": None}))
+        source = sources.megatron(chunks, CONFIG, rules={"decoder.layers.1.mpl.*": None})
+        with linked() as link, pytest.raises(Error, match="no key of the model matches"):
+            link.producer.publish(source, version=0)
+
+    on_ranks(2, with_experts_apart)
+    on_ranks(2, with_stages)
 
 
 def test_options_that_change_what_a_weight_means_are_refused():

@@ -32,6 +32,10 @@ def _filled(name: str, texts: Sequence[str]) -> str:
     return "".join(part + text for part, text in zip(name.split("*"), [*texts, ""], strict=True))
 
 
+def expression_of(pattern: str) -> re.Pattern[str]:
+    return re.compile("(.+?)".join(map(re.escape, pattern.split("*"))))
+
+
 class Rules:
     """A * in a pattern matches any text, and a name's own stand for the same texts, in order."""
 
@@ -43,8 +47,7 @@ class Rules:
                 raise InvalidError(f"rules must be a mapping, not a {type(table).__name__}")
             for pattern, rule in table.items():
                 names = _checked_names(pattern, rule)
-                expression = re.compile("(.+?)".join(map(re.escape, pattern.split("*"))))
-                self._rules.append((expression, names))
+                self._rules.append((expression_of(pattern), names))
 
     def names(self, key: str) -> list[str] | None:
         """One for each block of rows. It is empty if the key is left out, and None if unknown."""

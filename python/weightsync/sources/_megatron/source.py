@@ -9,6 +9,7 @@ from weightsync._errors import InvalidError, MismatchError, UnsupportedError
 from weightsync._tensors.shards import Rows, Shard, ShardMapping
 from weightsync._tensors.values import Tensor
 from weightsync.layouts._parts import sample
+from weightsync.sources._megatron.checks import check_model
 from weightsync.sources._megatron.config import Config, is_tied
 from weightsync.sources._megatron.families import EMBEDDING, FAMILIES, HEAD, family_rules
 from weightsync.sources._megatron.overlapped_gather import (
@@ -20,6 +21,7 @@ from weightsync.sources._megatron.parameters import Parameters
 from weightsync.sources._megatron.plan import Plan, check_names_differ, pieces_of, without_padding
 from weightsync.sources._megatron.rules import Rule, Rules
 from weightsync.sources._megatron.slices import Slice, slices_of
+from weightsync.sources._megatron.unused_rules import check_rules_are_used
 from weightsync.sources._megatron.wrappers import buffer_addresses, checked_chunks, wrapped_modules
 
 
@@ -29,13 +31,16 @@ class _Chunk:
     def __init__(self, wrapped: Any, config: Config, rules: Mapping[str, Rule]) -> None:
         self.wrapped = wrapped
         self._model = wrapped_modules(wrapped)[-1]
-        config.check(self._model)
+        check_model(config, self._model)
+        self.options = self._model.config
         self._config = config
-        self._rules = Rules(rules, family_rules(config.family, self._model.config))
+        self._rules = Rules(rules, family_rules(config.family, self.options))
         self._parameters = Parameters(self._model)
         self._plan = Plan([], [])
         self.router_biases: list[str] = []
         """The checkpoint's names for them, as of the last `read`."""
+        self.keys: set[str] = set()
+        """All that a rule could match, as of the last `read`."""
         self._planned_outline: list[Any] | None = None
         self._viewed_table: object = None
         self._kept_rows: Rows | None = None
@@ -59,7 +64,8 @@ class _Chunk:
 
     def _make_plan(self, tensors: list[Tensor]) -> Plan:
         slices = list(slices_of(self._model, tensors))
-        self._check_all_are_described(slices, tensors)
+        undescribed = self._undescribed(slices, tensors)
+        self._check_are_left_out(undescribed)
         names = self._names_by_key(slices)
         pieces = [
             piece
@@ -70,6 +76,7 @@ class _Chunk:
         if is_tied(self._model) and not self._config.ties_head:
             pieces += [piece._replace(name=HEAD) for piece in pieces if piece.name == EMBEDDING]
         own = self._parameters.names
+        self.keys = {*names, *undescribed}
         self.router_biases = [p.name for p in pieces if own[p.parameter].endswith(".expert_bias")]
         return Plan(pieces, tensors)
 
@@ -84,14 +91,16 @@ class _Chunk:
         check_names_differ(known)
         return known
 
-    def _check_all_are_described(self, slices: list[Slice], tensors: list[Tensor]) -> None:
+    def _undescribed(self, slices: list[Slice], tensors: list[Tensor]) -> list[str]:
         described = {id(tensors[part.parameter]) for part in slices}
-        missing = [
+        return [
             name
             for name, tensor in zip(self._parameters.names, tensors, strict=True)
-            if id(tensor) not in described and tensor.numel() and self._rules.names(name) != []
+            if id(tensor) not in described and tensor.numel()
         ]
-        if missing:
+
+    def _check_are_left_out(self, names: list[str]) -> None:
+        if missing := [name for name in names if self._rules.names(name) != []]:
             raise MismatchError(
                 f"the model has {sample(missing)}, which its sharded_state_dict leaves out; if the "
                 "engine does without them, give them None in rules="
@@ -101,8 +110,17 @@ class _Chunk:
 class MegatronSource(ShardMapping):
     """Maps the checkpoint's names to shards that are views of this rank's parameters."""
 
-    def __init__(self, chunks: list[_Chunk]) -> None:
+    def __init__(self, chunks: list[_Chunk], patterns: list[str]) -> None:
         self._chunks = chunks
+        self._unchecked_patterns = patterns
+
+    def _check_rules(self) -> None:
+        if self._unchecked_patterns:
+            for chunk in self._chunks:
+                chunk.read()
+            keys = {key for chunk in self._chunks for key in chunk.keys}
+            check_rules_are_used(self._unchecked_patterns, keys, self._chunks[0].options)
+            self._unchecked_patterns = []
 
     def _check_ranks(self, world_size: int) -> None:
         for chunk in self._chunks:
@@ -114,6 +132,7 @@ class MegatronSource(ShardMapping):
                 "a Megatron source cannot be written, since the optimiser's own copy of the "
                 "weights would undo that; load a checkpoint instead"
             )
+        self._check_rules()
         # Reading comes first, since it refuses freed memory, which a gather would write to.
         found = [chunk.rows() for chunk in self._chunks]
         for chunk in self._chunks:
@@ -146,6 +165,7 @@ class MegatronSource(ShardMapping):
         return any(name in chunk.read()[0].pieces for chunk in self._chunks)
 
     def __iter__(self) -> Iterator[str]:
+        self._check_rules()
         return iter({name: None for chunk in self._chunks for name in chunk.read()[0].pieces})
 
     def __len__(self) -> int:
@@ -171,4 +191,4 @@ def megatron(model: Any, config: Any, *, rules: Mapping[str, Rule] | None = None
             f"{', '.join(FAMILIES)}; pass rules= with what differs from those, or {{}} for nothing"
         )
     own = {} if rules is None else rules
-    return MegatronSource([_Chunk(chunk, checkpoint, own) for chunk in chunks])
+    return MegatronSource([_Chunk(chunk, checkpoint, own) for chunk in chunks], list(own))
