@@ -26,7 +26,8 @@ def state_of(layer: Any) -> object:
         tuple(layer.active_adapters),
         layer.disable_adapters,
         tuple(layer.merged_adapters),
-        dict(scaling) if isinstance(scaling, dict) else None,
+        # They may be tensors, which a hot swap changes in place.
+        {key: float(each) for key, each in scaling.items()} if isinstance(scaling, dict) else None,
     )
 
 

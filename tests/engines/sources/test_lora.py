@@ -7,7 +7,8 @@ from functools import partial
 import peft
 import pytest
 import torch
-from lora_models import ATTENTION, EXPERTS, adapters_of, merged, with_lora
+from lora_models import ATTENTION, EXPERTS, adapters_of, merged, products, with_lora
+from peft.utils.hotswap import prepare_model_for_compiled_hotswap
 from ranks import assert_took_step, run, step
 
 import weightsync
@@ -119,6 +120,18 @@ def test_a_source_follows_the_state_of_the_adapters():
     assert_equal(assembled(source), expected)
     model.unload()
     assert_equal(assembled(source), expected)
+
+
+def test_a_scaling_that_a_hot_swap_changes_in_place_is_followed():
+    model = with_lora()
+    prepare_model_for_compiled_hotswap(model)
+    source, adapter = sources.from_model(model), sources.lora_adapter(model, "policy")
+    before = products(assembled(adapter.items()))
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.scaling["default"].fill_(1)
+    assert_equal(assembled(source), merged(with_lora(lora_alpha=2)))
+    assert_equal(products(assembled(adapter.items())), {n: t / 4 for n, t in before.items()})
 
 
 def test_an_adapter_that_transformers_has_added_is_merged():
