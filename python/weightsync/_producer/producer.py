@@ -24,6 +24,7 @@ from weightsync._producer.iterator_sender import IteratorSender, Transform, list
 from weightsync._producer.tensor_list import Declared, TensorList, TensorListReader
 from weightsync._report import Report, conclude
 from weightsync._status import ConsumerStatus, make_status
+from weightsync._tensors.source import Source
 from weightsync._tensors.values import Tensor
 from weightsync._tensors.weight_changes import checking_changes, has_other_threads
 from weightsync._tensors.weights import (
@@ -186,6 +187,7 @@ class Producer(Handle[_native.Producer]):
                 return self._publish_listed(weights, terms, tensors, before_offer, wait)
             try:
                 _check_source(source, transform)
+                self._ask_source(source)
                 items = self._iterate(source)
             except Exception as error:
                 with self._native:
@@ -204,6 +206,10 @@ class Producer(Handle[_native.Producer]):
             names = self._names_meant(source, sender) if partial else None
             self._native.note_failure(revision, names)
             raise
+
+    def _ask_source(self, weights: object) -> None:
+        if isinstance(weights, Source):
+            weights._check_producer(self.setting)
 
     @staticmethod
     def _names_meant(source: object, sender: IteratorSender | None) -> list[str] | None:
@@ -232,6 +238,7 @@ class Producer(Handle[_native.Producer]):
                         "tensors= lists what an iterator or a transform will give; a module or a "
                         "mapping is its own list"
                     )
+                self._ask_source(source)
                 if wait:
                     native.alert()
                 found = self._register(source) if weights is None else self._passed.read(source)
@@ -366,6 +373,7 @@ class Producer(Handle[_native.Producer]):
         are later replaced or moved are noticed, and registered anew.
         """
         with self._native:
+            self._ask_source(weights)
             self._register(weights)
             self._registered = weights
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from weightsync._checks import Sizes, checked_sizes
 from weightsync._errors import InvalidError, UnsupportedError
 from weightsync._tensors import dtensor
+from weightsync._tensors.source import Source
 from weightsync._tensors.values import Tensor
 
 Region = tuple[Sizes, Sizes]
@@ -65,14 +66,11 @@ class Splitter(ABC):
         """The shards, each with a `Region`. They may have other names than the tensor."""
 
 
-class ShardMapping(Mapping[str, list[Shard]]):
+class ShardMapping(Source, Mapping[str, list[Shard]]):
     """A mapping that keeps its rows, so that an update need not visit its values."""
 
     @abstractmethod
     def _current_rows(self, writable: bool) -> Rows: ...
-
-    def _check_ranks(self, world_size: int) -> None:
-        """Raises if reading the rows takes a collective call of more ranks than the producer's."""
 
     def _rows_and_wrappers(self, writable: bool) -> tuple[Rows, list[Any]]:
         """With the tensors, such as DTensors, that count changes in the place of the rows' own."""

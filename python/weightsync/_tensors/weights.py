@@ -12,6 +12,7 @@ from weightsync import _native
 from weightsync._errors import InvalidError
 from weightsync._tensors import dtensor, fsdp
 from weightsync._tensors.shards import FixedShards, Rows, ShardMapping, resolve, unwrap
+from weightsync._tensors.source import Source
 from weightsync._tensors.streams import PAGEABLE
 from weightsync._tensors.values import Tensor, admit
 
@@ -21,7 +22,7 @@ Weights = Any
 Listing = tuple[list[str], list[Tensor]]
 
 
-class ComputedWeights(ABC):
+class ComputedWeights(Source, ABC):
     """Weights that exist only one at a time, as an iterator's, but can be sent again and again."""
 
     @abstractmethod
@@ -222,8 +223,6 @@ class WeightsReader:
             weights._views = views
             return views
         if isinstance(weights, ShardMapping):
-            if self._alone:
-                weights._check_ranks(1)
             return self._read_rows(*weights._rows_and_wrappers(self._writable), is_kept)
         if isinstance(weights, ComputedWeights):
             # They can be registered, but have no memory that a consumer could map.

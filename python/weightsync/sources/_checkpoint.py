@@ -54,6 +54,7 @@ class Checkpoint:
         loras = (lora for entry in self.entries for lora in entry.loras)
         self.factors = [factor for lora in loras for factor in lora.factors]
         self.factor_memory = Memory(self.factors, listing.values)
+        self.lora_layer_memory = Memory(tree.lora_layers, listing.values)
         if last is not None:
             self._keep_pieces(last)
 

@@ -35,6 +35,7 @@ def is_model(value: object) -> bool:
 def check_rounding(weights: object, setting: Callable[[str], str]) -> None:
     """Refuses a source that a producer with these settings would round where it must not."""
     if isinstance(weights, ModelSource | MergedSource | MegatronSource):
+        weights._check_producer(setting)
         check_dtype(weights._float32_names, setting)
 
 

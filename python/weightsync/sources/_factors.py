@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+import zlib
 from collections.abc import Iterator
 from math import prod
 from operator import add
 from typing import Any, NamedTuple
 
 from weightsync._checks import Sizes
+from weightsync._errors import InvalidError
 from weightsync._tensors.values import Tensor
 from weightsync.sources._entries import Box, Entry, Memory
 from weightsync.sources._flat import FlatRange
@@ -42,6 +44,39 @@ def _sharing_of(region: Any, known: dict[Any, _Sharing]) -> _Sharing:
         groups = () if mesh.get_coordinate() is None else tuple(map(mesh.get_group, dims))
         known[key] = _Sharing(groups, mesh.device_type)
     return known[key]
+
+
+def _sharings(regions: list[Any]) -> list[_Sharing]:
+    known: dict[Any, _Sharing] = {}
+    distinct = dict.fromkeys(_sharing_of(region, known) for region in regions)
+    return [each for each in distinct if each.groups]
+
+
+def check_all_take_part(regions: list[Any], world_size: int) -> None:
+    """A producer of fewer ranks than share these regions' tensors would wait for the others."""
+    counts = (prod(group.size() for group in each.groups) for each in _sharings(regions))
+    if (ranks := max(counts, default=1)) > world_size:
+        raise InvalidError(
+            f"{ranks} ranks must merge the LoRA, since each holds only a part of its layers, but "
+            f"the producer has world_size {world_size}; open a Producer or a Driver on every rank, "
+            "with rank=dist.get_rank() and world_size=dist.get_world_size(), and publish on all"
+        )
+
+
+def check_all_agree(regions: list[Any], state: str) -> None:
+    """A collective call. Ranks that merge different adapters would not make the same later ones."""
+    torch, digest = sys.modules["torch"], zlib.crc32(state.encode())
+    extremes = [digest, -digest]
+    for groups, device in _sharings(regions):
+        shared = torch.tensor(extremes, device=device)
+        for group in groups:
+            torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX, group)
+        extremes = shared.tolist()
+    if extremes != [digest, -digest]:
+        raise InvalidError(
+            "the ranks differ in their active adapters or in those adapters' scalings; call "
+            "disable_adapter(), set_adapter() and merge_adapter() on all ranks or on none"
+        )
 
 
 def sum_over_ranks(tensor: Tensor, region: Any) -> Tensor:

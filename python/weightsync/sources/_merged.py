@@ -17,7 +17,7 @@ from weightsync._tensors.weights import ComputedWeights
 from weightsync.sources import _dora
 from weightsync.sources._checkpoint import Checkpoint, current
 from weightsync.sources._entries import Box, Entry, Lora
-from weightsync.sources._factors import whole_factors
+from weightsync.sources._factors import check_all_agree, check_all_take_part, whole_factors
 
 # The most elements of a product that exist in float32 at once.
 _STEP_ELEMENTS = 32 << 20
@@ -135,6 +135,10 @@ class MergedSource(ComputedWeights):
         checkpoint, _ = self._current()
         return checkpoint.tree.has_merged_lora or any(entry.loras for entry in checkpoint.entries)
 
+    def _check_ranks(self, world_size: int) -> None:
+        checkpoint, values = current(self._model, self._ignore)
+        check_all_take_part(checkpoint.lora_layer_memory.rows(values).regions, world_size)
+
     def _float32_names(self, dtype: str) -> list[str]:
         checkpoint, values = self._current()
         return checkpoint.float32_names(values, dtype)
@@ -148,7 +152,12 @@ class MergedSource(ComputedWeights):
         return len(self._current()[0].rows_by_name)
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        return _merged_items(*self._current())
+        checkpoint, values = self._current()
+        # Here, and not at the first tensor, so that it fails before an engine is paused.
+        active = [(e.name, a.adapter, a.scaling) for e in checkpoint.entries for a in e.loras]
+        state = repr((active, checkpoint.tree.has_merged_lora))
+        check_all_agree(checkpoint.lora_layer_memory.rows(values).regions, state)
+        return _merged_items(checkpoint, values)
 
     def __repr__(self) -> str:
         return f"<weightsync source of a {type(self._model).__name__}, with its LoRA merged>"

@@ -52,6 +52,8 @@ class Tree:
         self.peft_layers: list[tuple[weakref.ref[Any], object]] = []
         self.has_merged_lora = False
         """Whether PEFT itself has added one to the weights."""
+        self.lora_layers: list[Entry] = []
+        """All tensors of the layers that have a LoRA, whether or not it is active."""
         self._cache = _native.ModuleCache()
         self._hooks_made = hooks_made()
         self._reshards: list[weakref.ref[Any]] = []
@@ -212,6 +214,7 @@ class _Walk:
         def entries_of(key: str) -> dict[str, Entry]:
             found: list[Entry] = []
             self._name(layer._modules[key], f"{prefix}{key}.", found)
+            self._tree.lora_layers += found
             return {each.name.removeprefix(f"{prefix}{key}."): each for each in found}
 
         self._tree.peft_layers.append((weakref.ref(layer), _peft.state_of(layer)))
@@ -221,6 +224,7 @@ class _Walk:
         self._tree.has_merged_lora |= bool(layer.merged_adapters)
         loras, first = _peft.loras_of(prefix[:-1], layer, entries_of), len(entries)
         self._name(layer._modules["base_layer"], prefix, entries)
+        self._tree.lora_layers += entries[first:]
         rows = {entries[row].name: row for row in range(first, len(entries))}
         for attribute, lora in loras:
             if (row := rows.get(prefix + attribute)) is None:

@@ -84,6 +84,6 @@ def test_ranks_share_only_the_adapter_and_the_norms_of_outputs_that_they_cut(
     assert_close(before, merged(model))
     step(model)
     assert_took_step(before, after, merged(model))
-    most = sum(each.numel() for each in adapters_of(model)) + sums
+    most = sum(each.numel() for each in adapters_of(model)) + sums + 2
     # ZeRO-3 keeps some parameters gathered.
     assert collectives[1] <= most if wrapping == "ZeRO-3" else collectives[1] == most

@@ -194,8 +194,8 @@ def test_ranks_merge_their_own_shards_and_share_only_the_adapter(
     step(model)
     assert_took_step(before, after, merged(model))
     adapter = sum(each.numel() for name, each in model.named_parameters() if "lora_" in name)
-    # The second update was given its list.
+    # The second update was given its list. Two more elements show that the ranks agree.
     if wrapping == "ZeRO-3":  # It keeps some parameters gathered.
-        assert collectives[1] <= adapter
+        assert collectives[1] <= adapter + 2
     else:
-        assert collectives[1] == (0 if wrapping == "DDP" else adapter)
+        assert collectives[1] == (0 if wrapping == "DDP" else adapter + 2)
