@@ -75,6 +75,11 @@ def test_ignore_takes_the_checkpoints_names_and_the_models(pattern, parts):
     assert_equal(assembled(sources.from_model(model, ignore=[pattern]).items()), expected)
 
 
+def test_ignore_may_not_leave_out_everything():
+    with pytest.raises(weightsync.InvalidError, match="leaves out all"):
+        sources.from_model(tiny("llama"), ignore="*")
+
+
 def test_a_backbone_under_a_head_of_ones_own_keeps_its_prefix():
     whole, own = tiny("mixtral"), nn.Module()
     own.model, own.lm_head = whole.model, whole.lm_head

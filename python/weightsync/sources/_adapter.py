@@ -53,6 +53,11 @@ def _factors(checkpoint: Checkpoint, values: list[Any]) -> list[tuple[Entry, flo
     """The checkpoint's `factors` as PEFT's files name them, and what to multiply each by."""
     if checkpoint.tree.has_merged_lora:
         raise _refusal("the LoRA is merged into the weights", "call unmerge_adapter() first")
+    if checkpoint.ignored_loras:
+        raise InvalidError(
+            f"ignore= matches {checkpoint.ignored_loras[0]!r}, whose LoRA the engine would then "
+            "lack; narrow it to the tensors that the engine does without"
+        )
     found, adapters = [], set()
     for row, entry in enumerate(checkpoint.entries):
         if entry.loras:

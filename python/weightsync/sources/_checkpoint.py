@@ -40,6 +40,10 @@ class Checkpoint:
         """For the rows that are cut up or fused."""
         self.rows_by_name: dict[str, list[int]] = {}
         """For each of the checkpoint's tensors, in the order in which the rows complete them."""
+        self.ignored_loras: list[str] = []
+        """The weights of the served model that have a LoRA, and that `ignore` leaves out."""
+        self.all_names = [entry.name for entry in listing.entries]
+        """The model's and the checkpoint's, ignored or not."""
         self._avoided: dict[int, tuple[str, ...]] = {}
         """For the rows that transformers keeps in float32, the dtypes that it keeps them from."""
         self._traces: _Traces = {}
@@ -50,6 +54,10 @@ class Checkpoint:
         self._converted: tuple[list[Any], list[Any]] = [], []
         """The rows' last regions, without their conversions and with them."""
         self._fill(listing, _matcher(ignore), last._traces if last else {})
+        if ignore and not self.entries:
+            raise InvalidError(
+                f"ignore={','.join(ignore)!r} leaves out all of the model's tensors; narrow it"
+            )
         self.memory = Memory(self.entries, listing.values)
         loras = (lora for entry in self.entries for lora in entry.loras)
         self.factors = [factor for lora in loras for factor in lora.factors]
@@ -92,6 +100,7 @@ class Checkpoint:
                 avoided[number] = avoided_by(names.pop(number).removeprefix(submodel.prefix))
             for output in self._trace(listing, submodel, earlier):
                 name = submodel.prefix + output.name
+                self.all_names.append(name)
                 sources = {numbers[move.source.storage] for move in output.moves or ()}
                 if is_ignored(name) or any(is_ignored(entries[each].name) for each in sources):
                     continue
@@ -99,7 +108,12 @@ class Checkpoint:
                     names[numbers[output.same_as]] = name
                 else:
                     _add_pieces(name, output, numbers, listing, pieces)
-        for number in _tied_copies(listing) if self.tree.peft_layers else ():
+        names = {number: name for number, name in names.items() if not is_ignored(name)}
+        sent = names.keys() | pieces.keys()
+        self.ignored_loras = [
+            entries[n].name for n in _served(listing) if entries[n].loras and n not in sent
+        ]
+        for number in _tied_copies(listing, sent) if self.tree.peft_layers else ():
             names.pop(number, None)
         for number, entry in enumerate(entries):
             if number in pieces:
@@ -109,7 +123,7 @@ class Checkpoint:
                     value = listing.values[entry.position]
                     key = "_spec" if isinstance(value, dtensor.loaded_type()) else "shape"
                     self._shapes.append((entry.position, key, getattr(value, key)))
-            if number in names and not is_ignored(names[number]):
+            if number in names:
                 self._add(entry._replace(name=names[number]), [names[number]], avoided.get(number))
 
     def _add(self, entry: Entry, names: list[str], avoided: tuple[str, ...] | None) -> None:
@@ -201,7 +215,13 @@ class Checkpoint:
         return self._listed[1]
 
 
-def _tied_copies(listing: Listing) -> Iterator[int]:
+def _served(listing: Listing) -> range:
+    """The entries of the model that an engine has, without a value head or a critic beside it."""
+    policies = (each.entries for each in listing.submodels if not each.prefix)
+    return next(policies, range(len(listing.entries)))
+
+
+def _tied_copies(listing: Listing, sent: set[int]) -> Iterator[int]:
     """The entries that a checkpoint leaves out, such as a head that is the embedding.
 
     Tensors that go one at a time do not show their ties, so these would travel and be compared.
@@ -214,7 +234,7 @@ def _tied_copies(listing: Listing) -> Iterator[int]:
         tied = getattr(submodel.models[0][1], "_tied_weights_keys", None) or ()
         plain = {n: listing.entries[n] for n in submodel.entries if not listing.entries[n].loras}
         copies = [n for n, each in plain.items() if each.name.removeprefix(submodel.prefix) in tied]
-        kept = {identity(each) for n, each in plain.items() if n not in copies}
+        kept = {identity(each) for n, each in plain.items() if n in sent and n not in copies}
         yield from (n for n in copies if identity(plain[n]) in kept)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from weightsync._errors import InvalidError
 from weightsync._tensors.weights import is_module
-from weightsync.layouts._layout import Patterns
+from weightsync.layouts._layout import Patterns, _matcher
 from weightsync.sources._adapter import AdapterSource
 from weightsync.sources._checkpoint import current
 from weightsync.sources._float32 import check_dtype
@@ -24,7 +24,16 @@ def _checked(model: Any, ignore: Patterns) -> tuple[str, ...]:
     patterns = tuple(listed) if isinstance(listed, Iterable) else (listed,)
     if not all(isinstance(each, str) for each in patterns):
         raise InvalidError(f"ignore must be names or shell patterns, not {ignore!r}")
-    return patterns
+    return tuple(filter(None, map(str.strip, patterns)))
+
+
+def _check_all_match(model: Any, patterns: tuple[str, ...]) -> None:
+    for pattern in patterns:
+        if not any(map(_matcher([pattern]), current(model, patterns)[0].all_names)):
+            raise InvalidError(
+                f"{pattern!r} in ignore= matches none of this rank's tensors; correct or remove "
+                'it. A pattern must match a whole name, as "v_head.*" does'
+            )
 
 
 def is_model(value: object) -> bool:
@@ -67,4 +76,6 @@ def lora_adapter(model: Any, name: str, *, ignore: Patterns = ()) -> AdapterSour
     """
     if not isinstance(name, str) or not name or not name.isprintable():
         raise InvalidError(f"an adapter's name is printable text, not {name!r}")
-    return AdapterSource(model, name, _checked(model, ignore))
+    patterns = _checked(model, ignore)
+    _check_all_match(model, patterns)
+    return AdapterSource(model, name, patterns)

@@ -52,6 +52,13 @@ def test_it_is_merged_as_peft_does_and_the_model_is_untouched(link, kind, monkey
         assert_equal(model.state_dict(), before)
 
 
+def test_a_tied_head_is_sent_if_ignore_leaves_out_the_embedding():
+    model = with_lora(**KINDS["a tied head"])
+    expected = merged(model)
+    expected["lm_head.weight"] = expected.pop("model.embed_tokens.weight")
+    assert_equal(assembled(sources.from_model(model, ignore="*.embed_tokens.*")), expected)
+
+
 def test_autocast_does_not_round_the_product():
     model = with_lora(dtype=torch.bfloat16)
     for each in adapters_of(model):

@@ -2,7 +2,9 @@
 
 from functools import partial
 
+import peft
 import pytest
+import torch
 from lora_models import EXPERTS, merged, products, with_lora
 from ranks import assert_took_step, original, results, run, step, zero3
 
@@ -62,6 +64,21 @@ def test_another_trained_tensor_is_refused_unless_it_is_ignored():
     with pytest.raises(weightsync.UnsupportedError, match=r"'lm_head\.weight' is trained too"):
         list(source_of(model))
     assert len(source_of(model, ignore="lm_head.*")) == 16
+
+
+@pytest.mark.parametrize(
+    ("ignore", "message"),
+    [("*v_*", r"v_proj\.weight', whose LoRA"), ("lm_head.*,vhead.*", "'vhead.*matches none")],
+)
+def test_ignore_may_neither_drop_a_lora_nor_match_nothing(ignore, message):
+    with pytest.raises(weightsync.InvalidError, match=message):
+        list(source_of(with_lora(), ignore=ignore))
+
+
+def test_ignore_may_drop_the_lora_of_a_value_head():
+    model = torch.nn.ModuleDict({"policy": tiny("llama"), "v_head": torch.nn.Linear(32, 1)})
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj", "v_head"]), model)
+    assert len(source_of(model, ignore="v_head.*")) == 4
 
 
 def refusal_of_trained_head(wrap):
