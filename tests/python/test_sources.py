@@ -308,6 +308,33 @@ def test_a_driver_refuses_to_round_what_the_checkpoint_keeps_in_float32():
     assert torch.equal(server.weights[0][bias], exact[bias])
 
 
+def test_a_producer_refuses_to_round_what_a_source_keeps_in_float32(endpoint):
+    model = tiny("llama")
+    model._keep_in_fp32_modules_strict = {"lm_head"}
+    source = sources.from_model(model)
+    with producer_on(endpoint, dtype="bfloat16") as producer:
+        for call in (
+            lambda: producer.register(source),
+            lambda: producer.publish(source, version=1),
+            lambda: producer.publish(source, version=1, wait=False),
+            lambda: producer.publish(source, version=1, transform=lambda _, tensor: tensor),
+        ):
+            with pytest.raises(weightsync.SettingsError, match=r"would round lm_head\.weight"):
+                call()
+
+
+def test_a_producer_with_too_few_ranks_is_refused_before_it_reads_a_source(endpoint):
+    class OfFourRanks(type(sources.from_model(nn.Linear(2, 2)))):
+        def _check_ranks(self, world_size):
+            raise weightsync.InvalidError(f"{world_size} of 4 ranks")
+
+    with (
+        producer_on(endpoint, rank=0, world_size=2) as producer,
+        pytest.raises(weightsync.InvalidError, match="2 of 4 ranks"),
+    ):
+        producer.register(OfFourRanks(nn.Linear(2, 2), ()))
+
+
 @pytest.mark.parametrize(
     ("held", "sent", "is_refused"),
     [("float32", "float16", True), ("float32", "bfloat16", False), ("bfloat16", "float16", False)],

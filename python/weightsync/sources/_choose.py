@@ -10,7 +10,6 @@ from weightsync._tensors.weights import is_module
 from weightsync.layouts._layout import Patterns, _matcher
 from weightsync.sources._adapter import AdapterSource
 from weightsync.sources._checkpoint import current
-from weightsync.sources._float32 import check_dtype
 from weightsync.sources._megatron import is_megatron, megatron
 from weightsync.sources._megatron.source import MegatronSource
 from weightsync.sources._merged import MergedSource
@@ -42,10 +41,9 @@ def is_model(value: object) -> bool:
 
 
 def check_rounding(weights: object, setting: Callable[[str], str]) -> None:
-    """Refuses a source that a producer with these settings would round where it must not."""
-    if isinstance(weights, ModelSource | MergedSource | MegatronSource):
+    """A producer's check of a source, for one that it will get as an iterator and so cannot ask."""
+    if isinstance(weights, MergedSource):
         weights._check_producer(setting)
-        check_dtype(weights._float32_names, setting)
 
 
 def from_model(
