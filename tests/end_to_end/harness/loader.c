@@ -66,8 +66,9 @@ void loader_destroy(loader *self) {
 
 /* The first that has not come yet; if the order is open, the first with that name. */
 static const item *next_wanted(loader *self, const char *name) {
-    for (size_t i = 0; i < self->items->count; i++) {
+    for (size_t i = self->next_item; i < self->items->count; i++) {
         const item *next = &self->items->items[i];
+        self->next_item += i == self->next_item && (next->stale || self->has_come[i]);
         if (!next->stale && !self->has_come[i] &&
             (!name || !self->items->is_unordered || strcmp(next->name, name) == 0)) {
             self->has_come[i] = true;

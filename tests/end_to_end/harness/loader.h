@@ -20,6 +20,7 @@ typedef struct loader {
     char *compared; /* equal to `expected` only in the bytes that belong to an element */
     uint64_t capacity;
     uint64_t used;
+    size_t next_item; /* all before it have come, or are not wanted */
     bool has_come[CATALOG_MOST_ITEMS];
 } loader;
 
