@@ -207,9 +207,9 @@ class Producer(Handle[_native.Producer]):
             self._native.note_failure(revision, names)
             raise
 
-    def _ask_source(self, weights: object) -> None:
+    def _ask_source(self, weights: object, is_publish: bool = True) -> None:
         if isinstance(weights, Source):
-            weights._check_producer(self.setting)
+            weights._check_producer(self.setting, is_publish)
 
     @staticmethod
     def _names_meant(source: object, sender: IteratorSender | None) -> list[str] | None:
@@ -373,7 +373,7 @@ class Producer(Handle[_native.Producer]):
         are later replaced or moved are noticed, and registered anew.
         """
         with self._native:
-            self._ask_source(weights)
+            self._ask_source(weights, is_publish=False)
             self._register(weights)
             self._registered = weights
 

@@ -34,8 +34,10 @@ class Source:
         """The tensors that a checkpoint of this dtype keeps in float32."""
         return []
 
-    def _check_producer(self, setting: Callable[[str], str]) -> None:
+    def _check_producer(self, setting: Callable[[str], str], is_publish: bool = True) -> None:
         """Raises if a producer with these settings could not send it as it is."""
-        self._check_ranks(int(setting("world_size").replace("auto", "1")))
-        if (dtype := setting("dtype")) in HALVES:
+        world_size, dtype = int(setting("world_size").replace("auto", "1")), setting("dtype")
+        self._check_ranks(world_size)
+        # Only some ranks may hold such a tensor, and only a publish tells the others of a refusal.
+        if dtype in HALVES and (is_publish or world_size == 1):
             _check_spared(self._float32_names(dtype), setting)

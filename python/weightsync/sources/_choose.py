@@ -41,8 +41,8 @@ def is_model(value: object) -> bool:
 
 
 def check_rounding(weights: object, setting: Callable[[str], str]) -> None:
-    """A producer's check of a source, for one that it will get as an iterator and so cannot ask."""
-    if isinstance(weights, MergedSource):
+    """A producer's check of a source, for a caller that needs it earlier or passes an iterator."""
+    if isinstance(weights, ModelSource | MergedSource | MegatronSource):
         weights._check_producer(setting)
 
 
