@@ -16,7 +16,7 @@ from transformers import LlamaForCausalLM
 
 from small_llama import PROMPT, greedy, small_model
 from support import Peer
-from weightsync import sources
+from weightsync import InvalidError, UnsupportedError, sources
 from weightsync.integrations import EngineError
 
 
@@ -50,22 +50,28 @@ def refusal_of(driver, weights):
     return str(refusal.value)
 
 
-def test_an_adapter_is_refused_over_dummy_weights(server):
-    with server.drive() as driver:
-        assert "has dummy" in refusal_of(driver, sources.lora_adapter(with_lora(2), "policy"))
+def send(driver, server, model, version):
+    """Gives whether the base went too."""
+    report = driver.update(sources.lora_adapter(model, "policy"), version=version)
+    assert_computes(server, "policy", model, version)
+    return report.base_transfer is not None
+
+
+def test_an_adapter_is_refused_over_dummy_weights_that_the_user_vouches_for(server):
+    with server.drive(engines_have_base=True) as driver, pytest.raises(EngineError, match="dummy"):
+        driver.update(sources.lora_adapter(with_lora(2), "policy"), version=1)
 
 
 def test_each_version_of_an_adapter_is_served_beside_the_unchanged_model(server):
     model = with_lora(2)
     adapter, seen = sources.lora_adapter(model, "policy"), [greedy(small_model(1))]
     with server.drive() as driver:
-        with model.disable_adapter():
-            driver.update(model, version=1)
         driver.register(adapter)
         for version in (2, 3, 4):
             train(model, version)
             report = driver.update(version=version)
             assert_computes(server, "policy", model, version)
+            assert (report.base_transfer is not None) == (version == 2)
             seen.append(server.answer("policy")[0])
     assert_computes(server, None, small_model(1), 4)
     assert len(set(map(tuple, seen))) == 4
@@ -115,15 +121,74 @@ def test_an_adapter_that_does_not_fit_is_refused_and_the_last_one_is_served(serv
 
 def test_a_merged_model_is_served_and_its_adapter_is_not_applied_twice(server):
     model = with_lora(10)
-    adapter = sources.lora_adapter(model, "policy")
     with server.drive() as driver:
-        driver.update(torch.compile(model), version=1)
-        assert "apply it twice" in refusal_of(driver, adapter)
-        assert_computes(server, None, model, 1)
-        with model.disable_adapter():
+        send(driver, server, model, 1)
+        driver.update(torch.compile(model), version=2)
+        assert_computes(server, None, model, 2)
+        assert send(driver, server, model, 3)
+        driver.update(model, version=4)
+    with server.drive() as restarted:
+        assert send(restarted, server, model, 5)
+
+
+def test_the_base_goes_again_only_when_the_trainers_has_changed(server):
+    model = with_lora(13)
+    with server.drive() as driver:
+        assert send(driver, server, model, 1)
+        assert not send(driver, server, with_lora(14), 2)
+        assert send(driver, server, with_lora(15, model.merge_and_unload()), 3)
+        model = with_lora(16, small_model(2))
+        assert send(driver, server, model, 4)
+        model.base_model.model.lm_head.weight.data[7, 7] += 1
+        assert send(driver, server, model, 5)
+        assert not send(driver, server, model, 6)
+
+
+def test_the_base_goes_again_after_another_driver_has_had_the_engine(server):
+    model = with_lora(17)
+    with server.drive() as driver:
+        send(driver, server, model, 1)
+        with server.drive() as other:
+            other.update(small_model(2), version=2)
+        assert send(driver, server, model, 3)
+
+
+def test_an_engine_stays_paused_if_it_gets_a_new_base_but_not_its_adapter(server, monkeypatch):
+    model = with_lora(18, small_model(2))
+    with server.drive() as driver, monkeypatch.context() as patch:
+        send(driver, server, with_lora(18), 1)
+        (engine,) = driver.engines
+        transfer = engine.transfer
+
+        def only_the_base(version, deadline):
+            if engine.lora_name:
+                raise EngineError("no adapter")
+            transfer(version, deadline)
+
+        patch.setattr(engine, "transfer", only_the_base)
+        with pytest.raises(EngineError, match="no adapter; it stays paused"):
+            driver.update(sources.lora_adapter(model, "policy"), version=2)
+        assert server.version() == "none"
+        patch.undo()
+        assert send(driver, server, model, 3)
+
+
+def test_a_base_that_cannot_be_sent_needs_the_users_word(server):
+    model, quantised = with_lora(19), with_lora(19)
+    layer = quantised.base_model.model.model.layers[0].self_attn.q_proj.base_layer
+    layer.weight.data = layer.weight.data.to(torch.float8_e4m3fn)
+    headless = sources.lora_adapter(model, "policy", ignore="lm_head.*")
+    with server.drive() as driver:
+        send(driver, server, with_lora(1), 1)
+        with pytest.raises(UnsupportedError, match=r"is quantised.*engines_have_base=True"):
+            driver.update(sources.lora_adapter(quantised, "policy"), version=2)
+        assert "engines_have_base=True" in refusal_of(driver, headless)
+    assert_computes(server, "policy", with_lora(1), 1)
+    with server.drive(engines_have_base=True) as driver:
+        with pytest.raises(InvalidError, match="would replace the base"):
             driver.update(model, version=2)
-        driver.update(adapter, version=3)
-    assert_computes(server, "policy", model, 3)
+        assert not driver.update(sources.lora_adapter(quantised, "policy"), version=2).base_transfer
+    assert_computes(server, "policy", model, 2)
 
 
 def train_on_two_ranks(server, rank, store, is_merged):
@@ -132,9 +197,16 @@ def train_on_two_ranks(server, rank, store, is_merged):
     for module in (*model.base_model.model.model.layers, model):
         fully_shard(module, mesh=mesh)
     with server.drive(rank=rank, world_size=2) as driver:
-        with model.disable_adapter():
-            driver.update(model, version=1)
-        driver.update(model if is_merged else sources.lora_adapter(model, "sharded"), version=2)
+        weights = model if is_merged else sources.lora_adapter(model, "sharded")
+        head = model.base_model.model.lm_head.weight.to_local().data
+        reports = []
+        # Each change of the base is one that only a single rank can see.
+        for changer in (None, None, 1, 0, 1, 0):
+            if rank == changer:
+                head.neg_()
+            reports.append(driver.update(weights, version=2))
+        went = [each.base_transfer is not None for each in reports]
+        assert is_merged or went == [True, False, True, True, True, True], went
     torch.distributed.destroy_process_group()
 
 

@@ -38,10 +38,11 @@ class Layer(NamedTuple):
 
 
 def check_base(has_base: bool) -> None:
+    """Only for the transfer, since a driver checks an adapter before it sends the base."""
     if not has_base:
         raise MismatchError(
-            "the engine has dummy, discarded or partly overwritten weights, so an adapter has "
-            "nothing to build on; first update it with the model, within disable_adapter()"
+            "the engine has dummy, discarded or overwritten weights, so an adapter has nothing to "
+            "build on; update it again, from a driver without engines_have_base, to send the base"
         )
 
 

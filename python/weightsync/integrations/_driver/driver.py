@@ -6,19 +6,10 @@ import inspect
 import logging
 import time
 from collections.abc import Iterable, Mapping
-from functools import partial as bind
 from typing import Any
 
 from weightsync._checks import checked_integer
-from weightsync._errors import (
-    CorruptError,
-    InvalidError,
-    MismatchError,
-    PeerError,
-    TimeoutError,
-    TransportError,
-    reason_for_peer,
-)
+from weightsync._errors import InvalidError, reason_for_peer
 from weightsync._handle import Path, seconds_of
 from weightsync._producer.producer import Producer, _checked_version
 from weightsync._tensors.weights import Weights
@@ -28,13 +19,12 @@ from weightsync.integrations._driver.deadlines import Deadline, Deadlines
 from weightsync.integrations._driver.engine import Engine
 from weightsync.integrations._driver.outgoing import Outgoing
 from weightsync.integrations._driver.progress import Progress, side_by_side
+from weightsync.integrations._driver.publisher import CONSUMER_FAULTS, Publisher
 from weightsync.integrations._driver.report import DriverReport, EngineError
 from weightsync.integrations._driver.round import Round
 
 _log = logging.getLogger("weightsync")
 
-# What a publish raises when too few consumers commit.
-_CONSUMER_FAULTS = (CorruptError, MismatchError, PeerError, TimeoutError, TransportError)
 _PUBLISH_OPTIONS = inspect.signature(Producer.publish).parameters.keys() - {"before_offer"}
 
 
@@ -54,6 +44,9 @@ class Driver:
     private one. `engine_settings` are for the workers' consumers. An update raises unless
     `required` engines come through it, by default all. Every rank of a trainer makes the same
     calls, and only rank 0 talks to the engines. One thread at a time may use a driver.
+
+    Before `sources.lora_adapter`, it sends the base to each engine that is not known to hold it.
+    With `engines_have_base` it never does, and the caller vouches that they hold the trainer's.
     """
 
     def __init__(
@@ -64,6 +57,7 @@ class Driver:
         deadlines: Deadlines | None = None,
         required: int | None = None,
         engine_settings: Mapping[str, object] | None = None,
+        engines_have_base: bool = False,
         config: Path | None = None,
         **settings: object,
     ) -> None:
@@ -73,6 +67,8 @@ class Driver:
         """It may be changed between updates."""
         self.deadlines = deadlines or Deadlines()
         self._check_arguments()
+        if not isinstance(engines_have_base, bool):
+            raise InvalidError(f"engines_have_base is True or False, not {engines_have_base!r}")
         self._required = None if required is None else checked_integer("required", required, 0)
         self._settings = producer_settings.choose(
             config,
@@ -83,7 +79,8 @@ class Driver:
         self.producer = Producer(config=config, **self._settings.producer)
         self._patience = seconds_of(self.producer.setting("accept_timeout"))
         self._last: dict[Engine, Progress] = {}
-        self._outgoing = Outgoing(self.producer.setting)
+        self._outgoing = Outgoing(self.producer.setting, engines_have_base)
+        self._publisher = Publisher(self.producer, self._outgoing)
         self._round: Round | None = None
         self._is_abandoned = False
 
@@ -200,15 +197,12 @@ class Driver:
         if current is None or current.version is not None:
             raise InvalidError("transfer must come once after each pause")
         current.version = _check_publish(version, options)
-        offer = bind(current.offer, current.version, bool(options.get("partial")))
         try:
-            arguments = self._outgoing.choose(weights, options, current.engines)
-            report = self.producer.publish(version=version, before_offer=offer, **arguments)
-            current.end_transfer(report)
+            current.end_transfer(self._publisher.publish(current, weights, options))
         except BaseException as error:
             current.end_transfer(getattr(error, "report", None))
             # If the fault may be the engines', `resume` names them.
-            told = current.transfer if isinstance(error, _CONSUMER_FAULTS) else None
+            told = current.transfer if isinstance(error, CONSUMER_FAULTS) else None
             if told is None or not (self._settings.is_rank_0 or told.committed):
                 self._abandon(current, f"the trainer failed: {reason_for_peer(error).decode()}")
                 raise
@@ -236,7 +230,8 @@ class Driver:
         elif not self._is_abandoned:
             current.conclude()
         self._round = None
-        self._outgoing.note_outcome(current.engines)
+        if current.version is not None:
+            self._publisher.note_outcome(current.engines)
         engines = [each.report(current.transfer) for each in current.engines]
         report = DriverReport(
             version=current.version,
@@ -244,6 +239,7 @@ class Driver:
             transfer=current.transfer,
             updated=[each for each in engines if not each.step],
             failed=[each for each in engines if each.step],
+            base_transfer=current.base_transfer,
         )
         # The trainer's own failure has been raised already.
         if not self._is_abandoned:

@@ -86,7 +86,8 @@ class Engine(ABC):
     """One server. A subclass makes each step's requests, and raises if one fails.
 
     A driver calls the steps in the order below, on a thread for each engine. `name` is what reports
-    call the engine, by default its URL without the scheme. `headers` go with every request.
+    call the engine, by default its URL without the scheme. `headers` go with every request. If an
+    adapter's base goes first, `check`, `transfer` and `finish` run for both, within one pause.
     """
 
     deadlines = Deadlines()

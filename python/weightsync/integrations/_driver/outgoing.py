@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
+from weightsync._errors import InvalidError
 from weightsync._tensors.shards import ShardMapping
 from weightsync._tensors.weights import is_module
-from weightsync.integrations._driver.engine import Engine
+from weightsync.integrations._driver.lora_base import BaseSource
 from weightsync.integrations._driver.progress import Progress
 from weightsync.sources._adapter import AdapterSource
 from weightsync.sources._choose import check_rounding, from_model, is_model
@@ -18,9 +18,9 @@ from weightsync.sources._model import ModelSource
 
 # How an engine's recorder names a tensor that it has no place for.
 _UNWANTED = re.compile(r"(?:has no use for|loader fails at) ([^\s,;]+)")
-_APPLIED_TWICE = (
-    "an earlier update merged the LoRA into its weights, so it would apply it twice; first update "
-    "it with the model, within disable_adapter()"
+_BREAKS_PROMISE = (
+    "a merged LoRA would replace the base that engines_have_base=True vouches for; send "
+    "sources.lora_adapter, or leave that option out"
 )
 
 
@@ -28,7 +28,7 @@ def _source_of(weights: Any) -> Any:
     return from_model(weights) if is_model(weights) else weights
 
 
-class _Refused:
+class Refused:
     """Weights whose publish fails, so that the other ranks hear why and the failure is noted."""
 
     def __init__(self, error: Exception) -> None:
@@ -40,14 +40,12 @@ class _Refused:
 
 
 class Outgoing:
-    def __init__(self, setting: Callable[[str], str]) -> None:
+    def __init__(self, setting: Callable[[str], str], engines_have_base: bool) -> None:
         """`setting` is the producer's."""
         self._setting = setting
         self._registered: tuple[Any, Any] = None, None
         """As it was given, and its source."""
-        self._merged: weakref.WeakSet[Engine] = weakref.WeakSet()
-        """The engines whose weights may include a LoRA."""
-        self._replaces_merged = False
+        self._engines_have_base = engines_have_base
         self._is_model = False
 
     def _check_ranks(self, source: Any) -> None:
@@ -62,6 +60,12 @@ class Outgoing:
     def note_registered(self, weights: Any, source: Any) -> None:
         self._registered = weights, source
 
+    def base_under(self, weights: Any) -> BaseSource | None:
+        """None unless the weights are only an adapter, whose base the driver must see to."""
+        source = self._registered[1] if weights is None else weights
+        is_needed = isinstance(source, AdapterSource) and not self._engines_have_base
+        return BaseSource(source) if is_needed else None
+
     def choose(
         self, weights: Any, options: Mapping[str, Any], engines: list[Progress]
     ) -> dict[str, Any]:
@@ -69,7 +73,7 @@ class Outgoing:
         try:
             return self._choose(weights, options, engines)
         except Exception as error:
-            return {**options, "weights": _Refused(error)}
+            return {**options, "weights": Refused(error)}
 
     def _choose(
         self, weights: Any, options: Mapping[str, Any], engines: list[Progress]
@@ -83,24 +87,17 @@ class Outgoing:
             weights = source = _source_of(weights)
         self._check_ranks(source)
         check_rounding(source, self._setting)
-        lora_name = source.name if isinstance(source, AdapterSource) else None
-        merges = isinstance(source, MergedSource) and source._includes_lora()
-        self._replaces_merged = not (lora_name or merges or options.get("partial"))
+        if (base := self.base_under(weights)) is not None:
+            base.check_unquantised()
+        if self._engines_have_base and isinstance(source, MergedSource) and source._includes_lora():
+            raise InvalidError(_BREAKS_PROMISE)
         self._is_model = isinstance(source, ModelSource | MergedSource)
         for progress in engines:
-            progress.engine.lora_name = lora_name
-            if merges:
-                self._merged.add(progress.engine)
-            elif lora_name and progress.engine in self._merged:
-                progress.fail("check", _APPLIED_TWICE)
+            progress.engine.lora_name = source.name if isinstance(source, AdapterSource) else None
         if isinstance(source, MergedSource) and not is_reshaped:
             # As an iterator, since merged tensors that reuse an address would seem to be tied.
             return {**options, "weights": iter(source), "tensors": source.tensors}
         return {**options, "weights": weights}
-
-    def note_outcome(self, engines: list[Progress]) -> None:
-        if self._replaces_merged:
-            self._merged -= {each.engine for each in engines if not each.failure}
 
     def advice_on(self, reason: str) -> str:
         """What to add to an engine's refusal."""

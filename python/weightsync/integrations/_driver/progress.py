@@ -40,6 +40,8 @@ class Progress:
         """The step and the reason."""
         self.is_unharmed = False
         """It has failed, but is known to hold what it held before."""
+        self.has_new_base = False
+        """It has taken a base in this update, so its old adapter must not be served."""
         self.paused_at: float | None = None
         self.resumed_at: float | None = None
         self._seconds: dict[str, float] = {}

@@ -40,6 +40,8 @@ class DriverReport:
     updated: list[EngineReport]
     failed: list[EngineReport]
     """Those that wrote nothing serve their old version, and the others stay paused."""
+    base_transfer: Report | None = None
+    """The producer's report of the base, if that was offered before an adapter."""
 
 
 class EngineError(PeerError):

@@ -32,13 +32,20 @@ class Round:
         self.engines = engines
         self.version: int | None = None
         self.transfer: Report | None = None
+        self.base_transfer: Report | None = None
         self.stall = 0.0
         self._producer = producer
         self._deadlines = deadlines
         self._patience = patience
-        self._has_paused = False
+        self._is_for_base = False
         self._is_published = threading.Event()
         self._dropping = threading.Lock()
+
+    def for_base(self, engines: list[Progress]) -> Round:
+        """The part of this round in which some of its engines take the base under an adapter."""
+        part = Round(self._producer, engines, self._deadlines, self._patience)
+        part.version, part._is_for_base = self.version, True
+        return part
 
     @property
     def _alive(self) -> list[Progress]:
@@ -49,15 +56,17 @@ class Round:
             progress.paused_at = time.perf_counter()
             progress.run("pause", self._deadlines.pause, progress.engine.pause)
 
-        if not self._has_paused and self._deadlines.pause is not None:
-            side_by_side(pause, self._alive)
-        self._has_paused = True
+        if self._deadlines.pause is not None:
+            side_by_side(pause, (each for each in self._alive if each.paused_at is None))
 
-    def offer(self, version: int, is_partial: bool, listing: int) -> None:
+    def check(self, version: int, is_partial: bool, listing: int) -> None:
         """`listing` identifies the list of tensors, and is 0 if there is none."""
         if listing and self._deadlines.check is not None:
             unchecked = (each for each in self._alive if each.checked != (listing, is_partial))
             side_by_side(bind(self._check, version, (listing, is_partial)), unchecked)
+
+    def offer(self, version: int, is_partial: bool, listing: int) -> None:
+        self.check(version, is_partial, listing)
         self.pause()
         side_by_side(self._count_workers, (each for each in self._alive if not each.workers))
         for progress in self._alive:
@@ -69,7 +78,7 @@ class Round:
                 progress.transfer = spawn(bind(self._request_transfer, version, progress))
         # Such as `weightsync consume`.
         others = [row.id for row in self._producer.status() if not _workers.engine_of(row.name)]
-        self._producer.invite(others, awaited=False)
+        self._producer.invite([] if self._is_for_base else others, awaited=False)
 
     def _count_workers(self, progress: Progress) -> None:
         """Workers that connect by themselves are all there once no more have come for a while."""
@@ -150,9 +159,19 @@ class Round:
         """Resumes each engine that holds the version, or still holds the one before."""
         side_by_side(bind(self._conclude, why_abandoned), self.engines)
 
-    def _conclude(self, why_abandoned: str, progress: Progress) -> None:
-        engine, deadlines = progress.engine, self._deadlines
-        shortfall = why_abandoned
+    def conclude_base(self) -> None:
+        """Leaves each engine that has taken the base paused, and ready for another transfer."""
+
+        def conclude(progress: Progress) -> None:
+            self._await_transfer("", progress)
+            progress.run("finish", self._deadlines.finish, progress.engine.finish)
+            if not progress.failure:
+                progress.has_new_base, progress.transfer = True, None
+
+        side_by_side(conclude, self.engines)
+
+    def _await_transfer(self, why_abandoned: str, progress: Progress) -> None:
+        engine, shortfall = progress.engine, why_abandoned
         if not shortfall and self.transfer is not None:
             shortfall = _workers.shortfall(self.transfer, engine.name, progress.workers) or ""
         if shortfall:
@@ -160,6 +179,10 @@ class Round:
             progress.fail("transfer", shortfall)
         elif progress.transfer is not None:
             wait([progress.transfer])
+
+    def _conclude(self, why_abandoned: str, progress: Progress) -> None:
+        engine, deadlines = progress.engine, self._deadlines
+        self._await_transfer(why_abandoned, progress)
         if progress.failure:
             if progress.failure[0] in ("check", "pause", "transfer") and progress.paused_at:
                 self._resume_unwritten(progress)
@@ -187,6 +210,8 @@ class Round:
         def is_settled(status: list[ConsumerStatus]) -> bool:
             return all(row.state != "updating" for row in rows_of(status))
 
+        if progress.has_new_base:
+            return False
         rows = rows_of(_workers.watch(self._producer, _LINGER_SECONDS, is_settled))
         # A commit may have taken effect though the producer never heard of it.
         if progress.transfer and any(row.version == self.version for row in rows):

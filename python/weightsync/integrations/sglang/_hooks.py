@@ -142,6 +142,7 @@ def _load_from_disk(original: _Original, updater: Any, request: Any) -> Any:
     result = original(updater, request)
     if result.success:
         worker.is_damaged = worker.is_discarded = False
+        worker.is_replaced = True
         worker.note_checkpoint(request.load_format != "dummy")
     return result
 

@@ -30,6 +30,8 @@ class Worker:
         """One of SGLang's own routes has written to them since our last full update."""
         self.lora_manager: Any = None
         self._has_weights = False
+        self._has_taken_model = False
+        """Through the present consumer, whose trainer then counts on those weights."""
         self._is_from_checkpoint: bool | None = None
         self._has_defaults = True
         self._spoilt: set[str] = set()
@@ -62,7 +64,7 @@ class Worker:
         consumer = Consumer(framework="torch", **settings)
         if self._consumer is not None:
             self._consumer.close()
-        self._consumer = consumer
+        self._consumer, self._has_taken_model = consumer, False
         if self._is_from_checkpoint is None:
             self.note_checkpoint(get_model().load_format != "dummy")
         if options != self._options:
@@ -87,10 +89,11 @@ class Worker:
         with polled(self._connected(), version) as update:
             update.hold(seconds)
             self._check_weights(update)
-            check_base(self._has_weights and not self.is_damaged)
             layers = _lora.check(update, self.lora_manager)
             if not writes:
                 return
+            is_stale = self._has_taken_model and self.is_replaced
+            check_base(self._has_weights and not self.is_damaged and not is_stale)
             tensors = read(update, self.lora_manager.dtype)
             update.commit()
         # Only now have all workers got it, so that none serves another adapter than the rest.
@@ -119,7 +122,7 @@ class Worker:
                 self.has_written = update._consumer.dirty
                 self.is_damaged |= self.has_written
                 raise
-        self.has_written = self._has_weights = True
+        self.has_written = self._has_weights = self._has_taken_model = True
         self.is_damaged = self.is_discarded = self.is_replaced = False
 
     def _check_weights(self, update: Update) -> None:

@@ -106,6 +106,8 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         self._adapters: Adapters | None = None
         self._spoilt: dict[Any, set[str]] = {}
         """For each model, its recorder's, which must outlive that."""
+        self._has_taken_model = False
+        """Through the present consumer, whose trainer then counts on those weights."""
         self.note_checkpoint(self.vllm_config.load_config.load_format != "dummy")
         self._served = self.model
         self._patterns: dict[str, Any] = {}
@@ -117,6 +119,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def note_checkpoint(self, is_held: bool) -> None:
         """The engine's core calls it when the weights are discarded, or loaded from a file."""
         self._is_from_checkpoint = self._has_defaults = self._has_weights = is_held
+        self._is_replaced = True
         self._spoilt.clear()
         if self._adapters is not None:
             self._adapters.forget_slots()
@@ -163,7 +166,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         settings.setdefault("device", self.device if self.device.type == "cuda" else "cpu")
         consumer = Consumer(framework="torch", **_place_of(self.vllm_config, engine), **settings)
         self.shutdown()
-        self.consumer = consumer
+        self.consumer, self._has_taken_model = consumer, False
         if patterns != self._patterns:
             self._patterns, self._recorders = patterns, {}
 
@@ -192,7 +195,9 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         with self._reporting(update_info.raise_errors), set_current_vllm_config(self.vllm_config):
             if update_info.lora_name is not None:
                 with self._offer(update_info) as update:
-                    self._adapters_for(update, update_info).receive(update, update_info.lora_name)
+                    adapters = self._adapters_for(update, update_info)
+                    _lora.check_base(self._has_base())
+                    adapters.receive(update, update_info.lora_name)
                 self._has_written = True
                 return
             try:
@@ -204,7 +209,8 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
                 raise
             self._damaged.discard(self.model)
             self._has_written = self.model is self._served
-            self._has_weights |= self._has_written
+            if self._has_written:
+                self._has_weights, self._has_taken_model, self._is_replaced = True, True, False
             # Its ring is on the GPU, in memory that vLLM's cache or a sleep may want back.
             is_short = (
                 self.model_config.enable_sleep_mode
@@ -228,8 +234,11 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         if self._adapters is None:
             raise MismatchError("to take an adapter, start vLLM with --enable-lora")
         _check_awake()
-        _lora.check_base(self._has_weights and self._served not in self._damaged)
         return self._adapters
+
+    def _has_base(self) -> bool:
+        is_stale = self._has_taken_model and self._is_replaced
+        return self._has_weights and self._served not in self._damaged and not is_stale
 
     def _recorder(self) -> VllmRecorder:
         _check_awake()
