@@ -9,7 +9,7 @@ step simulation env TEST_RUNS=1000000 TEST_JOBS="$JOBS" "$BUILD/tests/simulation
 step "random shardings" env TEST_RUNS=2000 "$BUILD/tests/end_to_end_shards_random"
 scripts/test-environment.sh
 step "random calls" env TEST_SEQUENCES=100000 "$VENV/bin/python" -m pytest --quiet \
-    tests/python/test_random_calls.py
+    tests/python/end_to_end/test_random_calls.py
 step chaos env TEST_FAULTS=170 "$BUILD/tests/end_to_end_faults_chaos"
 step leaks env TEST_UPDATES=10000 "$BUILD/tests/end_to_end_faults_resources"
 step fuzzing env BUILD="$BUILD-fuzz" scripts/fuzz.sh -max_total_time=600
