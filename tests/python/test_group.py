@@ -36,7 +36,7 @@ def as_rank(endpoint, rank, function, *arguments):
 def test_collectives_agree_with_gloo_under_torchrun(device):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", WORLD_SIZE]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    program = Path(__file__).parent / "compare_with_gloo.py"
+    program = Path(__file__).parent / "helpers/compare_with_gloo.py"
     output = run_python(*launcher, *meeting, program, device, GLOO_SOCKET_IFNAME="lo")
     assert sorted(output.splitlines()) == [f"rank {rank} agrees" for rank in range(WORLD_SIZE)]
 

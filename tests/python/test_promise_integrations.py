@@ -8,9 +8,9 @@ import subprocess
 import sys
 
 import pytest
+from test_promise import parameters_of
 
 import weightsync
-from test_promise import parameters_of
 from weightsync import integrations
 
 ENGINE = "url, *, name=None, headers=None"

@@ -8,11 +8,11 @@ from typing import Any
 from weightsync._errors import InvalidError
 from weightsync._tensors.weights import is_module
 from weightsync.layouts._layout import Patterns, _matcher
-from weightsync.sources._adapter import AdapterSource
 from weightsync.sources._checkpoint import current
+from weightsync.sources._lora.adapter import AdapterSource
+from weightsync.sources._lora.merge import MergedSource
 from weightsync.sources._megatron import is_megatron, megatron
 from weightsync.sources._megatron.source import MegatronSource
-from weightsync.sources._merged import MergedSource
 from weightsync.sources._model import ModelSource
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from weightsync import _native
 from weightsync._errors import UnsupportedError
 from weightsync._tensors.weights import hooks_made, only_reshards
-from weightsync.sources import _flat, _gathered, _peft, _wrappers
+from weightsync.sources import _flat, _gathered, _wrappers
 from weightsync.sources._entries import Entry
+from weightsync.sources._lora import peft
 
 
 class Submodel(NamedTuple):
@@ -83,7 +84,7 @@ class Tree:
             # FSDP2 may have left gathered copies in the place of its shards.
             self._reshard()
             values = self._cache.tensors(root, checks_hooks)
-        if values is None or any(_peft.state_of(ref()) != old for ref, old in self.peft_layers):
+        if values is None or any(peft.state_of(ref()) != old for ref, old in self.peft_layers):
             return None
         if any(_gathered.by_fsdp1(ref()) != old for ref, old in self._fsdp1_gathered):
             return None
@@ -168,7 +169,7 @@ class _Walk:
         return entry._replace(name=name, flat=held)
 
     def _name(self, module: Any, prefix: str, entries: list[Entry]) -> None:
-        self._tree.peft_configs |= _peft.configs_of(module)
+        self._tree.peft_configs |= peft.configs_of(module)
         if not _wrappers.is_transformers_model(module):
             self._name_members(module, prefix, entries)
         elif self._open is not None:
@@ -183,7 +184,7 @@ class _Walk:
 
     def _name_members(self, module: Any, prefix: str, entries: list[Entry]) -> None:
         own = self._own[module]
-        if _peft.is_layer(module):
+        if peft.is_layer(module):
             self._name_peft_layer(module, prefix, entries)
         elif own is None or (_wrappers.saves_itself(module) and not self._holds_policy(module)):
             self._name_saved(module, prefix, entries)
@@ -198,7 +199,7 @@ class _Walk:
         return self._open is None and self._policy in module.modules()
 
     def _name_saved(self, module: Any, prefix: str, entries: list[Entry]) -> None:
-        if any(_wrappers.is_fsdp1(each) or _peft.is_layer(each) for each in module.modules()):
+        if any(_wrappers.is_fsdp1(each) or peft.is_layer(each) for each in module.modules()):
             raise UnsupportedError(
                 f"the module {prefix[:-1] or type(module).__name__!r} has a state_dict or a hook "
                 "of its own around layers of FSDP1 or PEFT, so its checkpoint's names are not "
@@ -217,12 +218,12 @@ class _Walk:
             self._tree.lora_layers += found
             return {each.name.removeprefix(f"{prefix}{key}."): each for each in found}
 
-        self._tree.peft_layers.append((weakref.ref(layer), _peft.state_of(layer)))
+        self._tree.peft_layers.append((weakref.ref(layer), peft.state_of(layer)))
         if "AuxiliaryTrainingWrapper" in _wrappers.class_names(layer):
-            self._name(_peft.active_copy(prefix[:-1], layer), prefix, entries)
+            self._name(peft.active_copy(prefix[:-1], layer), prefix, entries)
             return
         self._tree.has_merged_lora |= bool(layer.merged_adapters)
-        loras, first = _peft.loras_of(prefix[:-1], layer, entries_of), len(entries)
+        loras, first = peft.loras_of(prefix[:-1], layer, entries_of), len(entries)
         self._name(layer._modules["base_layer"], prefix, entries)
         self._tree.lora_layers += entries[first:]
         rows = {entries[row].name: row for row in range(first, len(entries))}

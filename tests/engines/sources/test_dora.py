@@ -11,7 +11,7 @@ from ranks import assert_took_step, run, step
 
 from saved_models import assembled, assert_equal, randomise
 from weightsync import sources
-from weightsync.sources import _dora
+from weightsync.sources._lora import dora
 
 KINDS = {
     "linear layers": {"target_modules": "all-linear"},
@@ -45,7 +45,7 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_merged_as_peft_does_and_the_model_is_untouched(link, kind, monkeypatch):
-    monkeypatch.setattr(_dora, "_STEP_ELEMENTS", 100)
+    monkeypatch.setattr(dora, "_STEP_ELEMENTS", 100)
     model = with_dora(kind)
     link.producer.register(sources.from_model(model))
     for seed in (2, 3):

@@ -16,7 +16,7 @@ from engine_server import Server
 from saved_models import assembled, assert_equal, randomise, saved, tiny
 from weightsync import sources
 from weightsync.integrations import Driver
-from weightsync.sources import _factors, _merged
+from weightsync.sources._lora import factors, merge
 
 KINDS = {
     "attention": {},
@@ -40,8 +40,8 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_merged_as_peft_does_and_the_model_is_untouched(link, kind, monkeypatch):
-    monkeypatch.setattr(_merged, "_STEP_ELEMENTS", 100)
-    monkeypatch.setattr(_factors, "_BATCH_BYTES", 1000)
+    monkeypatch.setattr(merge, "_STEP_ELEMENTS", 100)
+    monkeypatch.setattr(factors, "_BATCH_BYTES", 1000)
     model = with_lora(**KINDS[kind])
     source = sources.from_model(model)
     link.producer.register(source)

@@ -16,7 +16,7 @@ loopback.isolate()
 os.environ.update(CUDA_VISIBLE_DEVICES="-1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 _users_variables = dict(os.environ)
 # The process that jobs are forked from finds its modules only by this variable.
-_paths = [os.getenv("PYTHONPATH"), str(HERE), str(ROOT / "tests/python")]
+_paths = [os.getenv("PYTHONPATH"), str(HERE), str(ROOT / "tests/python/engine_helpers")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 sys.path.append(str(ROOT / "examples/grpo"))
 importlib.import_module("on_cpu").set_up()

@@ -299,7 +299,7 @@ def test_a_lone_producer_sends_only_the_shards_that_are_wanted(endpoint):
 
 
 def test_fsdp_ranks_yield_dtensors_between_collective_calls(endpoint):
-    job = Path(__file__).parents[1] / "fsdp_iterator_job.py"
+    job = Path(__file__).parents[1] / "helpers/fsdp_iterator_job.py"
     run_python(
         *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", job, endpoint),

@@ -24,7 +24,7 @@ def test_an_engines_shards_give_the_logits_of_a_job_under_torchrun(endpoint, tmp
     command = [
         *("-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--local-addr=127.0.0.1"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
-        *(ROOT / "tests/python/fsdp_job.py", MODEL, endpoint, RANKS, output),
+        *(ROOT / "tests/python/helpers/fsdp_job.py", MODEL, endpoint, RANKS, output),
     ]
 
     versions = []

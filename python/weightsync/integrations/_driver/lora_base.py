@@ -8,8 +8,8 @@ from typing import Any
 
 from weightsync._errors import UnsupportedError
 from weightsync._tensors.values import Tensor
-from weightsync.sources._adapter import AdapterSource
 from weightsync.sources._checkpoint import Checkpoint, current
+from weightsync.sources._lora.adapter import AdapterSource
 from weightsync.sources._model import ModelSource
 
 PROMISE = "if the engines have loaded that very base, pass engines_have_base=True to the driver"

@@ -11,9 +11,9 @@ from weightsync._tensors.shards import ShardMapping
 from weightsync._tensors.weights import is_module
 from weightsync.integrations._driver.lora_base import BaseSource
 from weightsync.integrations._driver.progress import Progress
-from weightsync.sources._adapter import AdapterSource
 from weightsync.sources._choose import check_rounding, from_model, is_model
-from weightsync.sources._merged import MergedSource
+from weightsync.sources._lora.adapter import AdapterSource
+from weightsync.sources._lora.merge import MergedSource
 from weightsync.sources._model import ModelSource
 
 # How an engine's recorder names a tensor that it has no place for.

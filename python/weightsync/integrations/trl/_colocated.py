@@ -26,7 +26,7 @@ from weightsync.integrations._driver.threads import spawn
 from weightsync.integrations.trl._constructors import release_refusal
 from weightsync.integrations.vllm import _BACKEND
 from weightsync.sources._choose import check_rounding
-from weightsync.sources._merged import MergedSource
+from weightsync.sources._lora.merge import MergedSource
 
 _POLL_SECONDS = 0.05
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from weightsync._tensors.values import Tensor
 from weightsync.sources._entries import Box, Lora
-from weightsync.sources._factors import sum_over_ranks
+from weightsync.sources._lora.factors import sum_over_ranks
 
 # The most elements of a sum that exist in float32 at once.
 _STEP_ELEMENTS = 32 << 20

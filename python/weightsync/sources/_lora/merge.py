@@ -14,10 +14,10 @@ from weightsync._tensors.shards import address_of
 from weightsync._tensors.values import Tensor, torch_dtypes
 from weightsync._tensors.weight_changes import StepCheck, has_other_threads
 from weightsync._tensors.weights import ComputedWeights
-from weightsync.sources import _dora
 from weightsync.sources._checkpoint import Checkpoint, current
 from weightsync.sources._entries import Box, Entry, Lora
-from weightsync.sources._factors import check_all_agree, check_all_take_part, whole_factors
+from weightsync.sources._lora import dora
+from weightsync.sources._lora.factors import check_all_agree, check_all_take_part, whole_factors
 
 # The most elements of a product that exist in float32 at once.
 _STEP_ELEMENTS = 32 << 20
@@ -77,7 +77,7 @@ def _merged(box: Box, whole: Sizes, additions: list[_Addition]) -> Box:
     spans = [slice(at, at + size) for at, size in zip(start, weight.shape, strict=True)]
     for lora, factors, scales in additions:
         if scales is not None:
-            _dora.merge(Box(weight, start), lora, factors, scales, out)
+            dora.merge(Box(weight, start), lora, factors, scales, out)
         elif lora.form == "bias":
             bias = factors[0][spans[0]].to(out.device)
             sys.modules["torch"].add(weight, bias, alpha=lora.scaling, out=out)
@@ -97,7 +97,7 @@ def _merged_rows(checkpoint: Checkpoint, values: list[Any]) -> Iterator[list[Box
         additions = []
         for lora in entry.loras:
             own = [next(factors) for _ in lora.factors]
-            scales = _dora.scales_of(boxes, rows.regions[row], lora, own) if lora.is_dora else None
+            scales = dora.scales_of(boxes, rows.regions[row], lora, own) if lora.is_dora else None
             additions.append(_Addition(lora, own, scales))
         yield [_merged(b, entry.shape(values), additions) for b in boxes] if additions else boxes
 

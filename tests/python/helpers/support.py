@@ -12,7 +12,7 @@ import torch
 
 import weightsync
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 PROGRAM = os.environ.get("WEIGHTSYNC_PROGRAM", Path(weightsync.__file__).parent / "bin/weightsync")
 PATIENCE = 120
 
