@@ -9,6 +9,9 @@ endpoint: my-run
 # auto takes the fastest that works with each consumer. One that you name never falls back.
 transport: auto
 
+# trusted-network lets the weights go between hosts unencrypted, which is far faster.
+security: curve
+
 timeout: 30s           # the longest wait without progress
 accept_timeout: 10min  # the longest wait for the other side to appear or accept
 

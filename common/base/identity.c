@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/memory.h"
@@ -50,4 +51,16 @@ uint64_t identity_of_host(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, find_host);
     return host_identity;
+}
+
+/* The host's name tells apart virtual machines that were restored from one running image. */
+uint64_t identity_of_network(void) {
+    struct stat namespace;
+    char name[256] = "";
+    if (stat("/proc/self/ns/net", &namespace) != 0 || gethostname(name, sizeof name - 1) != 0) {
+        return identity_of_process();
+    }
+    return hash_mix(hash_mix(identity_of_host() ^ namespace.st_ino) ^
+                    span_hash(span_of_text(name))) |
+           1;
 }

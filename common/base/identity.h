@@ -13,4 +13,8 @@ uint64_t identity_of_process(void);
 /* The same in every process and container under one running kernel. Never 0. */
 uint64_t identity_of_host(void);
 
+/* The same in processes between which a socket stays inside the kernel: those of one host that
+ * share its network namespace. Never 0. */
+uint64_t identity_of_network(void);
+
 #endif

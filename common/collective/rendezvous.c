@@ -1,7 +1,9 @@
 #include "common/collective/rendezvous.h"
 
+#include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include <weightsync/collective.h>
 
@@ -70,6 +72,22 @@ static bool is_loopback(const char *host) {
            strncmp(host, "127.", 4) == 0;
 }
 
+/* False for a name, and for an address that is only forwarded to this host. */
+static bool is_own_address(const char *host) {
+    struct addrinfo wanted = {.ai_socktype = SOCK_DGRAM, .ai_flags = AI_NUMERICHOST};
+    struct addrinfo *found = NULL;
+    if (getaddrinfo(host, NULL, &wanted, &found) != 0) {
+        return false;
+    }
+    int probe = socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool is_own = probe >= 0 && bind(probe, found->ai_addr, found->ai_addrlen) == 0;
+    if (probe >= 0) {
+        close(probe);
+    }
+    freeaddrinfo(found);
+    return is_own;
+}
+
 /* Only a group of the whole job is known to have its rank 0 at MASTER_ADDR. */
 static wsync_status may_span_hosts(const settings *values, const char *master, bool *spans,
                                    wsync_error *error) {
@@ -93,7 +111,8 @@ static wsync_status place_in_job(rendezvous *self, const char *master, wsync_err
         int step = 1 + (int)(hash % PORT_CHOICES);
         int port = master_port + (master_port + PORT_CHOICES > UINT16_MAX ? -step : step);
         /* On its own host, the master's name may stand for an address that others cannot reach. */
-        const char *host = values->rank == 0 && !is_loopback(master) ? "*" : master;
+        bool is_sure = values->rank > 0 || is_loopback(master) || is_own_address(master);
+        const char *host = is_sure ? master : "*";
         bool bracket = host[0] != '[' && strchr(host, ':') != NULL;
         self->identity = (hash + (uint64_t)master_port) | UINT64_C(1) << 63;
         length = snprintf(values->endpoint, sizeof values->endpoint, "tcp://%s%s%s:%d",

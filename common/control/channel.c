@@ -26,29 +26,39 @@ struct channel_bulk_frame {
     zmq_msg_t frame;
 };
 
+typedef enum channel_role {
+    CONNECTS,
+    LISTENS,
+    LISTENS_LATER
+} channel_role;
+
+static wsync_status listen_on_port(channel *self, const char *endpoint,
+                                   const channel_address *address, wsync_error *error) {
+    int listening = -1;
+    TRY(endpoint_lock_take(&self->lock, address, &listening, error));
+    int before_port = (int)(strrchr(endpoint, ':') - endpoint);
+    snprintf(self->endpoint, sizeof self->endpoint, "%.*s:%u", before_port, endpoint,
+             endpoint_lock_port(&self->lock));
+    return tcp_listener_start(self->tcp, listening, self->endpoint, error);
+}
+
 static wsync_status start_listener(channel *self, const settings *values,
-                                   const channel_address *address, bool is_sync,
+                                   const channel_address *address, bool is_sync, channel_role role,
                                    wsync_error *error) {
     uint64_t largest = is_sync ? CHANNEL_MAX_REQUEST_BYTES : CHANNEL_MAX_MESSAGE_BYTES;
     if (address->is_tcp) {
         TRY(tcp_listener_create(values, is_sync, largest, &self->tcp, error));
+        return role == LISTENS ? listen_on_port(self, values->endpoint, address, error) : WSYNC_OK;
     }
     int listening = -1;
     TRY(endpoint_lock_take(&self->lock, address, &listening, error));
-    if (!address->is_tcp) {
-        return local_listener_start(listening, self->endpoint, largest, &self->local, error);
-    }
-    if (address->port == 0) {
-        int before_port = (int)(strrchr(values->endpoint, ':') - values->endpoint);
-        snprintf(self->endpoint, sizeof self->endpoint, "%.*s:%u", before_port, values->endpoint,
-                 endpoint_lock_port(&self->lock));
-    }
-    return tcp_listener_start(self->tcp, listening, self->endpoint, error);
+    return local_listener_start(listening, self->endpoint, largest, &self->local, error);
 }
 
-static wsync_status open_channel(const settings *values, const char *scope, bool listens,
+static wsync_status open_channel(const settings *values, const char *scope, channel_role role,
                                  channel **opened, wsync_error *error) {
     *opened = NULL;
+    bool listens = role != CONNECTS;
     channel_address address;
     TRY(channel_address_parse(values->endpoint, scope, &address, error));
     channel *self = calloc(1, sizeof *self);
@@ -64,7 +74,7 @@ static wsync_status open_channel(const settings *values, const char *scope, bool
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     wsync_status status = listens
-                              ? start_listener(self, values, &address, is_sync, error)
+                              ? start_listener(self, values, &address, is_sync, role, error)
                               : connector_open(values, &address, is_sync, &self->connector, error);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (status != WSYNC_OK) {
@@ -73,7 +83,7 @@ static wsync_status open_channel(const settings *values, const char *scope, bool
         channel_close(self);
         return status;
     }
-    if (address.is_tcp && !values->curve) {
+    if (address.is_tcp && values->security == SECURITY_NONE) {
         log_write(WSYNC_LOG_WARNING,
                   "security = none: anyone who can reach %s can read and forge its traffic",
                   self->endpoint);
@@ -84,12 +94,32 @@ static wsync_status open_channel(const settings *values, const char *scope, bool
 
 wsync_status channel_listen(const settings *values, const char *scope, channel **self,
                             wsync_error *error) {
-    return open_channel(values, scope, true, self, error);
+    return open_channel(values, scope, LISTENS, self, error);
+}
+
+wsync_status channel_listen_later(const settings *values, const char *scope, channel **self,
+                                  wsync_error *error) {
+    return open_channel(values, scope, LISTENS_LATER, self, error);
+}
+
+wsync_status channel_start_listening(channel *self, const char *endpoint, wsync_error *error) {
+    channel_address address;
+    TRY(channel_address_parse(endpoint, "sync", &address, error));
+    wsync_status status = listen_on_port(self, endpoint, &address, error);
+    if (status != WSYNC_OK) {
+        endpoint_lock_release(&self->lock);
+        error_add_context(error, "cannot listen on endpoint %s", endpoint);
+    }
+    return status;
+}
+
+bool channel_is_listening(const channel *self) {
+    return self->lock.held;
 }
 
 wsync_status channel_connect(const settings *values, const char *scope, channel **self,
                              wsync_error *error) {
-    return open_channel(values, scope, false, self, error);
+    return open_channel(values, scope, CONNECTS, self, error);
 }
 
 wsync_status channel_add_socket(channel *self, const settings *values, const char *endpoint,

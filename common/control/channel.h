@@ -13,13 +13,22 @@
 
 typedef struct channel channel;
 
-/* Both read `endpoint`, `curve` and `key_file`. `scope` keeps the bare names of different services
- * apart: "sync" or "group". An endpoint with a live listener is WSYNC_ERR_IN_USE; what a killed one
- * left is reclaimed. A connector keeps trying in the background, also after losing its listener. */
+/* Both read `endpoint`, `security` and `key_file`. `scope` keeps the bare names of different
+ * services apart: "sync" or "group". An endpoint with a live listener is WSYNC_ERR_IN_USE; what a
+ * killed one left is reclaimed. A connector keeps trying in the background, also after losing its
+ * listener. */
 WSYNC_MUST_USE wsync_status channel_listen(const settings *values, const char *scope,
                                            channel **self, wsync_error *error);
 WSYNC_MUST_USE wsync_status channel_connect(const settings *values, const char *scope,
                                             channel **self, wsync_error *error);
+
+/* For a listener that does not know its tcp:// address yet: nobody can connect until
+ * channel_start_listening has succeeded. */
+WSYNC_MUST_USE wsync_status channel_listen_later(const settings *values, const char *scope,
+                                                 channel **self, wsync_error *error);
+WSYNC_MUST_USE wsync_status channel_start_listening(channel *self, const char *endpoint,
+                                                    wsync_error *error);
+bool channel_is_listening(const channel *self);
 
 /* On a connector of the scope "sync": opens another socket, which shares the first one's threads
  * and key. Pass the endpoint through channel_address_look_up first: with a host's name in it, one

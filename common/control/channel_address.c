@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -162,18 +161,41 @@ wsync_status channel_address_resolve(const channel_address *address, socket_addr
     return WSYNC_OK;
 }
 
+static bool label_host(const socket_address *address, host_label *label) {
+    char host[INET6_ADDRSTRLEN + IF_NAMESIZE];
+    if (getnameinfo(&address->any, address->size, host, sizeof host, NULL, 0, NI_NUMERICHOST) !=
+        0) {
+        return false;
+    }
+    snprintf(label->text, sizeof label->text, address->any.sa_family == AF_INET6 ? "[%s]" : "%s",
+             host);
+    return true;
+}
+
+wsync_status channel_address_towards(const socket_address *target, host_label *own,
+                                     wsync_error *error) {
+    socket_address found = {.size = sizeof found.ipv6};
+    int probe = socket(target->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    wsync_status status = WSYNC_OK;
+    if (probe < 0 || connect(probe, &target->any, target->size) != 0 ||
+        getsockname(probe, &found.any, &found.size) != 0 || !label_host(&found, own)) {
+        status = error_from_errno(error, "this host has no address that leads there");
+    }
+    if (probe >= 0) {
+        close(probe);
+    }
+    return status;
+}
+
 void channel_address_look_up(const char *endpoint, char found[SETTINGS_TEXT_BYTES]) {
     channel_address address = {0};
     socket_address resolved;
-    char host[INET6_ADDRSTRLEN + IF_NAMESIZE];
+    host_label host;
     if (is_tcp(endpoint) && parse_tcp(endpoint, &address, NULL) == WSYNC_OK &&
         strcmp(address.host, "*") != 0 &&
         channel_address_resolve(&address, &resolved, NULL) == WSYNC_OK &&
-        getnameinfo(&resolved.any, resolved.size, host, sizeof host, NULL, 0, NI_NUMERICHOST) ==
-            0) {
-        snprintf(found, SETTINGS_TEXT_BYTES,
-                 resolved.any.sa_family == AF_INET6 ? "tcp://[%s]:%u" : "tcp://%s:%u", host,
-                 address.port);
+        label_host(&resolved, &host)) {
+        snprintf(found, SETTINGS_TEXT_BYTES, "tcp://%s:%u", host.text, address.port);
     } else {
         snprintf(found, SETTINGS_TEXT_BYTES, "%s", endpoint);
     }

@@ -2,6 +2,7 @@
 #ifndef COMMON_CONTROL_CHANNEL_ADDRESS_H
 #define COMMON_CONTROL_CHANNEL_ADDRESS_H
 
+#include <net/if.h>
 #include <netdb.h>
 #include <sys/un.h>
 
@@ -32,6 +33,14 @@ typedef struct socket_address {
 /* A name with addresses of both families means its IPv4 one, so that both ends choose alike. */
 WSYNC_MUST_USE wsync_status channel_address_resolve(const channel_address *address,
                                                     socket_address *resolved, wsync_error *error);
+
+/* The address from which this host reaches `target`, as the HOST of an endpoint. Nothing is sent.
+ */
+typedef struct host_label {
+    char text[INET6_ADDRSTRLEN + IF_NAMESIZE + 2];
+} host_label;
+WSYNC_MUST_USE wsync_status channel_address_towards(const socket_address *target, host_label *own,
+                                                    wsync_error *error);
 
 /* The endpoint with its host's address in place of the name. Any other endpoint, and one whose host
  * cannot be found, stays as it is. It may wait long for a name server, so hold no lock. */

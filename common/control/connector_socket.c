@@ -173,7 +173,7 @@ static wsync_status start(connector_socket *self, const settings *values,
                              address->is_tcp ? values->timeout : 0, &self->socket,
                              &self->descriptor, error));
     void *socket = self->socket;
-    bool needs_key = address->is_tcp && values->curve;
+    bool needs_key = address->is_tcp && values->security != SECURITY_NONE;
     if (needs_key && first && first->address.is_tcp) {
         TRY(auth_copy_connector(&self->auth, &first->auth, first->socket, socket, error));
     } else if (needs_key) {

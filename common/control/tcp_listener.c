@@ -34,9 +34,10 @@ wsync_status tcp_listener_create(const settings *values, bool moves_bulk, uint64
     TRY(zeromq_context_create(moves_bulk, &self->context, error));
     TRY(zeromq_socket_create(self->context, ZMQ_ROUTER, CHANNEL_REQUEST_FRAME_BYTES,
                              values->timeout, &self->socket, &self->descriptor, error));
-    return values->curve ? auth_start_listener(&self->auth, values->key_file, self->context,
-                                               self->socket, error)
-                         : WSYNC_OK;
+    return values->security != SECURITY_NONE
+               ? auth_start_listener(&self->auth, values->key_file, self->context, self->socket,
+                                     error)
+               : WSYNC_OK;
 }
 
 wsync_status tcp_listener_start(tcp_listener *self, int listening, const char *endpoint,

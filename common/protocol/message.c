@@ -70,6 +70,8 @@ static const codec_field message_fields[] = {
     CODEC_FIELD(message, dropped, CODEC_BOOL),        CODEC_FIELD(message, unused, CODEC_BYTES),
     CODEC_FIELD(message, loader_tensors, CODEC_UINT), CODEC_FIELD(message, why_loader, CODEC_TEXT),
     CODEC_FIELD(message, revision, CODEC_UINT),       CODEC_FIELD(message, disjoint, CODEC_BOOL),
+    CODEC_FIELD(message, named, CODEC_BOOL),          CODEC_FIELD(message, trusted, CODEC_BOOL),
+    CODEC_FIELD(message, network, CODEC_UINT),        CODEC_FIELD(message, untrusted, CODEC_BOOL),
 };
 static const codec_schema message_schema = {message_fields, COUNT_OF(message_fields)};
 

@@ -88,6 +88,10 @@ typedef struct message {
     span ticket;
     span wants;
     span peer_info;
+    bool named; /* these three are the consumer's `trust`, in an attach */
+    bool trusted;
+    uint64_t network;
+    bool untrusted; /* in an accept: lack of trust kept it from a transport between GPUs */
     span sources;
     span body;
 

@@ -39,6 +39,12 @@ typedef enum placement {
     PLACEMENT_CUDA
 } placement;
 
+typedef enum security_kind {
+    SECURITY_CURVE,
+    SECURITY_TRUSTED_NETWORK, /* as curve, but transports that do not encrypt are allowed too */
+    SECURITY_NONE
+} security_kind;
+
 typedef struct settings {
     wsync_role role;
     char endpoint[SETTINGS_TEXT_BYTES];
@@ -68,8 +74,8 @@ typedef struct settings {
     bool verify;
     bool delta;
     placement delta_device;
-    uint32_t threads;                   /* for host copies; 0 for auto */
-    bool curve;                         /* the `security` setting */
+    uint32_t threads; /* for host copies; 0 for auto */
+    security_kind security;
     char key_file[SETTINGS_TEXT_BYTES]; /* "" for the user's own */
     bool endpoint_is_default;           /* nothing set `endpoint` */
     wsync_observer observer;

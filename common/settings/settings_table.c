@@ -152,11 +152,13 @@ const setting_row settings_table[] = {
      "how many threads copy host memory",
      AUTO_COUNT_FIELD(threads, 0, 1, 1024)},
     {"security", "KIND", "curve", ALL,
-     "for tcp:// endpoints: curve authenticates and encrypts, none does neither",
-     FIELD(curve, SETTING_WORD, .expected = "curve or none",
-           .words = WORDS({"curve", true}, {"none", false}))},
+     "curve encrypts all that leaves a host; trusted-network lets the weights go "
+     "unencrypted, by faster transports; none also uses no key",
+     FIELD(security, SETTING_WORD, .expected = "curve, trusted-network or none",
+           .words = WORDS({"curve", SECURITY_CURVE}, {"trusted-network", SECURITY_TRUSTED_NETWORK},
+                          {"none", SECURITY_NONE}))},
     {"key_file", "PATH", "", ALL,
-     "the key for curve, from weightsync keygen; this user's own if empty",
+     "the key for tcp:// endpoints, from weightsync keygen; this user's own if empty",
      TEXT_FIELD(key_file, SETTING_PATH)},
 };
 /* clang-format on */

@@ -26,6 +26,7 @@ typedef struct recipient {
     uint64_t consumer;
     size_t sequence; /* of chunks; recipients with the same number get the same bytes */
     span peer_info;
+    bool stays_on_host; /* an unencrypted transport must keep its chunks off any network */
 } recipient;
 
 typedef struct sender_owner {

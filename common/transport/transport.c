@@ -31,6 +31,24 @@ bool transport_has_receiver(transport_kind kind) {
     return kind != TRANSPORT_AUTO && transport_ops_of(kind)->receiver != NULL;
 }
 
+wsync_status transport_check_trust(transport_kind kind, trust producer, trust consumer,
+                                   wsync_error *error) {
+    const transport_ops *ops = transport_ops_of(kind);
+    if (!ops->is_unencrypted || trust_allows_cleartext(producer, consumer)) {
+        return WSYNC_OK;
+    }
+    wsync_error obstacle = WSYNC_ERROR_INIT;
+    if (ops->check_can_stay_on_host != NULL && producer.network == consumer.network &&
+        ops->check_can_stay_on_host(&obstacle) == WSYNC_OK) {
+        return WSYNC_OK;
+    }
+    return error_set(error, WSYNC_ERR_AUTH,
+                     "it does not encrypt%s%s, and the %s's security is curve; with security = "
+                     "trusted-network at both ends it could run at the network's full speed",
+                     obstacle.status != WSYNC_OK ? ", " : "", obstacle.message,
+                     consumer.trusts_network ? "producer" : "consumer");
+}
+
 unsigned transports_where(bool (*passes)(transport_kind kind)) {
     unsigned bits = 0;
     for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {

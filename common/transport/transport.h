@@ -6,6 +6,7 @@
 #ifndef COMMON_TRANSPORT_TRANSPORT_H
 #define COMMON_TRANSPORT_TRANSPORT_H
 
+#include "common/control/trust.h"
 #include "common/plan/plan.h"
 #include "common/settings/settings.h"
 #include "common/tensor/view_list.h"
@@ -57,6 +58,12 @@ typedef struct transport_ops {
     bool carries_deltas;
     bool sends_one_copy_each; /* consumers of the same chunks do not share the bytes on the wire */
 
+    /* It may put the weights on a network as they are; see transport_check_trust. */
+    bool is_unencrypted;
+    /* Optional, for such a one that can keep them off the network for a recipient that
+     * `stays_on_host`. Fails, with the reason, if it cannot do so in this process. */
+    wsync_status (*check_can_stay_on_host)(wsync_error *error);
+
     /* A transport has one of these two: consumers map the producer's tensors, or the producer packs
      * the tensors into a ring. */
     const mapping_ops *mapping;
@@ -75,6 +82,12 @@ transport_kind transport_from_name(span name);
 /* Both are false for TRANSPORT_AUTO. */
 bool transport_maps_tensors(transport_kind kind);
 bool transport_has_receiver(transport_kind kind);
+
+/* Fails with WSYNC_ERR_AUTH, and says what to set, if the transport could take the weights off
+ * their host unencrypted although the user has not allowed that. Each end asks before it runs any
+ * other of the transport's code. */
+WSYNC_MUST_USE wsync_status transport_check_trust(transport_kind kind, trust producer,
+                                                  trust consumer, wsync_error *error);
 
 /* Bit 1 << kind for each transport that passes the test, such as one of the two above. */
 unsigned transports_where(bool (*passes)(transport_kind kind));

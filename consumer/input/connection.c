@@ -9,6 +9,7 @@ connection *connection_create(resources *own, uint64_t consumer, size_t rank, ch
         self->resources = own;
         consumer_machine_init(&self->machine, &own->values, consumer, rank, socket,
                               event_loop_outbox(&own->event_loop));
+        self->machine.trust = trust_of(&own->values);
         route_set_init(&self->routes, own, &self->machine, endpoint);
     }
     return self;
@@ -128,6 +129,7 @@ wsync_status connection_accept(connection *self, const manifest *payload, const 
     terms.kind = routes->chosen;
     terms.generation = self->route->generation;
     terms.passed_over = routes->passed_over.message;
+    terms.lacks_trust = routes->lacks_trust && transport_has_receiver(routes->chosen);
     terms.peer_info = blob_span(&routes->peer_info);
     event_loop_lock(&self->resources->event_loop);
     self->at = (connection_progress){.payload = payload};

@@ -154,6 +154,16 @@ static wsync_status check_fit(const route_set *self, transport_kind kind, wsync_
                : error_set(refusal, WSYNC_ERR_TRANSPORT, "the consumer uses no GPU");
 }
 
+/* It assumes the best of what the offer does not tell, since the producer checks again. */
+static wsync_status check_trust(const route_set *self, transport_kind kind, wsync_error *refusal) {
+    const offer *taken = &self->machine->taken;
+    trust own = self->machine->trust;
+    trust producer = {.names_transport = taken->transport != TRANSPORT_AUTO,
+                      .trusts_network = true,
+                      .network = taken->host == identity_of_host() ? own.network : 0};
+    return transport_check_trust(kind, producer, own, refusal);
+}
+
 static wsync_status open_route(route_set *self, attempt *trial, const manifest *tensors) {
     receiver_owner owner = {.resources = self->resources,
                             .socket = self->machine->socket,
@@ -184,6 +194,7 @@ static wsync_status map(route_set *self, attempt *trial, const manifest *tensors
 static wsync_status try_transport(route_set *self, attempt *trial, const manifest *tensors,
                                   wsync_error *error) {
     if (check_fit(self, trial->kind, &trial->refusal) != WSYNC_OK ||
+        check_trust(self, trial->kind, &trial->refusal) != WSYNC_OK ||
         route_set_write_peer_info(self, trial->kind, NULL, &trial->refusal) != WSYNC_OK) {
         return WSYNC_OK;
     }
@@ -226,6 +237,7 @@ static wsync_status negotiate(route_set *self, transport_kind forced, const mani
                               wsync_error *error) {
     wsync_error *passed = &self->passed_over;
     *passed = (wsync_error)WSYNC_ERROR_INIT;
+    self->lacks_trust = false;
     for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
         if (forced != TRANSPORT_AUTO && kind != forced) {
             continue;
@@ -247,6 +259,8 @@ static wsync_status negotiate(route_set *self, transport_kind forced, const mani
             self->chosen = kind;
             return WSYNC_OK;
         }
+        self->lacks_trust |=
+            trial.refusal.status == WSYNC_ERR_AUTH && transport_ops_of(kind)->needs_gpus;
         error_write(passed, WSYNC_ERR_TRANSPORT, "%s%s%s: %s", passed->message,
                     passed->message[0] != '\0' ? "; " : "", transport_name(kind),
                     trial.refusal.message);

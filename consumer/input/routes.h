@@ -35,6 +35,7 @@ typedef struct route_set {
     route_needs needs;
     transport_kind chosen;
     wsync_error passed_over; /* only the message is used */
+    bool lacks_trust;        /* for a transport between GPUs that it passed over */
     blob ticket;
     blob peer_info;
     /* A transport that failed after the handshake, which `auto` then passes over. */

@@ -1,6 +1,7 @@
 /* The steps by which the caller takes an update through the machine. */
 #include <inttypes.h>
 
+#include "common/transport/transport.h"
 #include "consumer/machine/machine.h"
 
 static void send_in_update(consumer_machine *self, message sent, int64_t now) {
@@ -123,12 +124,16 @@ void consumer_machine_touch(consumer_machine *self, int64_t now) {
 void consumer_machine_attach(consumer_machine *self, transport_kind kind, uint64_t held_generation,
                              span wants, span peer_info, int64_t now) {
     self->answer.awaited = true;
+    trust shown = transport_ops_of(kind)->is_unencrypted ? self->trust : (trust){0};
     send_in_update(self,
                    (message){.type = MESSAGE_ATTACH,
                              .transport = span_of_text(transport_name(kind)),
                              .generation = held_generation,
                              .wants = wants,
-                             .peer_info = peer_info},
+                             .peer_info = peer_info,
+                             .named = shown.names_transport,
+                             .trusted = shown.trusts_network,
+                             .network = shown.network},
                    now);
 }
 
@@ -168,6 +173,7 @@ void consumer_machine_accept(consumer_machine *self, const acceptance *terms, in
                       .transport = span_of_text(transport_name(terms->kind)),
                       .generation = terms->generation,
                       .reason = span_of_text(terms->passed_over),
+                      .untrusted = terms->lacks_trust,
                       .size = terms->bytes,
                       .base = terms->base,
                       .why_full = span_of_text(terms->why_full != NULL ? terms->why_full : ""),

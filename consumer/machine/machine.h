@@ -6,6 +6,7 @@
 
 #include <weightsync/weightsync.h>
 
+#include "common/control/trust.h"
 #include "common/device/device.h"
 #include "common/protocol/message.h"
 
@@ -58,6 +59,7 @@ typedef struct acceptance {
     transport_kind kind;
     uint64_t generation;
     const char *passed_over;
+    bool lacks_trust; /* for a transport between GPUs that it passed over */
     uint64_t bytes;
     span peer_info;
     span sources;
@@ -69,6 +71,7 @@ typedef struct consumer_machine {
     const settings *values;
     outbox out;
     uint64_t id;
+    trust trust;          /* its owner sets it */
     size_t producer_rank; /* only the machine for rank 0 has the consumer's state */
     channel_peer socket;
     int64_t ticked_at;

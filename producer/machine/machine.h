@@ -6,6 +6,7 @@
 
 #include <weightsync/weightsync.h>
 
+#include "common/control/trust.h"
 #include "common/protocol/message.h"
 
 enum {
@@ -81,6 +82,7 @@ typedef struct peer {
     uint64_t held[TRANSPORT_COUNT]; /* the routes that it last accepted, by generation, */
     uint64_t granted[TRANSPORT_COUNT]; /* and those that it has been sent since */
     blob peer_info;
+    trust trust; /* as its last attach to an unencrypted transport told */
     peer_lag lag;
 
     /* In the present update. */
@@ -181,6 +183,7 @@ typedef struct producer_machine {
     uint64_t publications;
     publication history[256]; /* the latest, by their number */
 
+    bool has_advised_trust;
     wsync_error refusal; /* of the last consumer with another protocol, until an update closes */
 
     uint64_t detach_request; /* the latest */

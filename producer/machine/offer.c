@@ -57,6 +57,19 @@ static size_t find_packer(const producer_machine *self, transport_kind kind, uin
     return packer;
 }
 
+/* Such a job works, but far more slowly than its hardware allows, and nothing else would show it.
+ */
+static void advise_trust(producer_machine *self, const peer *slow) {
+    if (!self->has_advised_trust && self->values->rank <= 0) {
+        log_write(WSYNC_LOG_WARNING,
+                  "consumer %s gets its weights over %s, encrypted and through host memory; if you "
+                  "trust the network, set security = trusted-network at both ends, so that they "
+                  "go from GPU to GPU at its full speed",
+                  slow->name, transport_name(slow->transport));
+    }
+    self->has_advised_trust = true;
+}
+
 static void receive_accept(producer_machine *self, peer *from, const message *accept) {
     transport_kind kind = transport_from_name(accept->transport);
     size_t packer = find_packer(self, kind, accept->generation);
@@ -94,6 +107,9 @@ static void receive_accept(producer_machine *self, peer *from, const message *ac
                   "consumer %s uses %s%s%s", from->name, transport_name(kind),
                   accept->reason.size > 0 ? "; passed over " : "", from->passed_over.message);
     }
+    if (accept->untrusted) {
+        advise_trust(self, from);
+    }
     replica_admit(self, from);
 }
 
@@ -104,6 +120,9 @@ void peer_receive_while_offered(producer_machine *self, peer *from, const messag
         from->engaged = true;
         from->wanted = transport_from_name(received->transport);
         from->held_generation = received->generation;
+        if (received->network != 0) {
+            from->trust = (trust){received->named, received->trusted, received->network};
+        }
         if (!keep_peer_info(from, received) || !blob_assign(&from->wants, received->wants)) {
             peer_drop(self, from, WSYNC_ERR_PROTOCOL, "its request was too large");
             return;

@@ -2,7 +2,6 @@
 
 #include <arpa/inet.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "common/collective/rendezvous.h"
 #include "common/control/channel_address.h"
@@ -77,33 +76,44 @@ static bool is_wildcard(const char *host) {
     return strcmp(host, "*") == 0 || strcmp(host, "0.0.0.0") == 0 || strcmp(host, "::") == 0;
 }
 
-wsync_status rank_endpoint_own(const settings *values, char endpoint[SETTINGS_TEXT_BYTES],
-                               wsync_error *error) {
+/* A rank above 0 listens only on the address from which it reaches rank 0. */
+static wsync_status find_own_tcp(const settings *values, const channel_address *first,
+                                 char *endpoint, wsync_error *error) {
+    socket_address resolved;
+    TRY(channel_address_resolve(first, &resolved, error));
+    if (is_wildcard(first->host) || is_loopback(&resolved)) {
+        return with_port(values, further_port(values).text, endpoint, error);
+    }
+    host_label own;
+    wsync_status status = channel_address_towards(&resolved, &own, error);
+    if (status != WSYNC_OK) {
+        error_add_context(error, "cannot reach rank 0 at %s", first->host);
+        return status;
+    }
+    (void)snprintf(endpoint, SETTINGS_TEXT_BYTES, "tcp://%s:%s", own.text,
+                   further_port(values).text);
+    return WSYNC_OK;
+}
+
+wsync_status rank_endpoint_listen(const settings *values, channel **listener, wsync_error *error) {
     rendezvous place;
     TRY(rendezvous_find_standalone(&place, values, error));
-    TRY(check_ports(&place.values, error));
-    if (place.values.rank == 0) {
-        memcpy(endpoint, place.name, SETTINGS_TEXT_BYTES);
-        return WSYNC_OK;
-    }
-    /* A copy, since `endpoint` may be the setting itself. */
     values = &place.values;
+    TRY(check_ports(values, error));
+    if (values->rank == 0) {
+        return channel_listen(values, "sync", listener, error);
+    }
     channel_address first;
     TRY(channel_address_parse(values->endpoint, "sync", &first, error));
+    settings own = *values;
     if (!first.is_tcp) {
         char suffix[24];
         (void)snprintf(suffix, sizeof(suffix), "rank%d", (int)values->rank);
-        return derive_local(values, &first, suffix, endpoint, error);
+        TRY(derive_local(values, &first, suffix, own.endpoint, error));
+    } else if (find_own_tcp(values, &first, own.endpoint, NULL) != WSYNC_OK) {
+        return channel_listen_later(values, "sync", listener, error);
     }
-    socket_address resolved;
-    bool found = channel_address_resolve(&first, &resolved, NULL) == WSYNC_OK;
-    if (found && is_loopback(&resolved)) {
-        return with_port(values, further_port(values).text, endpoint, error);
-    }
-    (void)snprintf(endpoint, SETTINGS_TEXT_BYTES, "tcp://%s:%s",
-                   found && resolved.any.sa_family == AF_INET6 ? "[::]" : "*",
-                   further_port(values).text);
-    return WSYNC_OK;
+    return channel_listen(&own, "sync", listener, error);
 }
 
 wsync_status rank_endpoint_collective(const settings *values, char endpoint[SETTINGS_TEXT_BYTES],
@@ -133,55 +143,28 @@ wsync_status rank_endpoint_joining(const settings *values, span location,
     return with_port(values, told + before_port(told) + 1, endpoint, error);
 }
 
-/* The address from which this host reaches `first`. Connecting a datagram socket sends nothing. */
-static wsync_status find_own_address(const channel_address *first, socket_address *own,
-                                     wsync_error *error) {
-    socket_address target;
-    TRY(channel_address_resolve(first, &target, error));
-    int probe = socket(target.any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    own->size = sizeof(own->ipv6);
-    wsync_status status = WSYNC_OK;
-    if (probe < 0 || connect(probe, &target.any, target.size) != 0 ||
-        getsockname(probe, &own->any, &own->size) != 0) {
-        status = error_from_errno(error, "cannot find this host's address towards %s", first->host);
-    }
-    if (probe >= 0) {
-        close(probe);
-    }
+static wsync_status start_listening(resources *self, wsync_error *error) {
+    channel_address first;
+    char endpoint[SETTINGS_TEXT_BYTES];
+    TRY(channel_address_parse(self->values.endpoint, "sync", &first, error));
+    TRY(find_own_tcp(&self->values, &first, endpoint, error));
+    event_loop_lock(&self->event_loop);
+    wsync_status status = channel_start_listening(self->event_loop.channel, endpoint, error);
+    event_loop_unlock(&self->event_loop);
     return status;
 }
 
-wsync_status rank_endpoint_advertised(const resources *self, char endpoint[SETTINGS_TEXT_BYTES],
+wsync_status rank_endpoint_advertised(resources *self, char endpoint[SETTINGS_TEXT_BYTES],
                                       wsync_error *error) {
-    const settings *values = &self->values;
-    const char *listening = channel_endpoint(self->event_loop.channel);
+    const channel *listener = self->event_loop.channel;
+    TRY(channel_is_listening(listener) ? WSYNC_OK : start_listening(self, error));
     channel_address bound;
-    TRY(channel_address_parse(listening, "sync", &bound, error));
-    if (values->rank == 0 || !bound.is_tcp || !is_wildcard(bound.host)) {
-        return check_length(snprintf(endpoint, SETTINGS_TEXT_BYTES, "%s", listening), values,
-                            error);
-    }
-    channel_address first;
-    TRY(channel_address_parse(values->endpoint, "sync", &first, error));
-    if (is_wildcard(first.host)) {
+    TRY(channel_address_parse(channel_endpoint(listener), "sync", &bound, error));
+    if (self->values.rank > 0 && bound.is_tcp && is_wildcard(bound.host)) {
         /* This is rank 0's host, and only a consumer knows by which address it gets here. */
         (void)snprintf(endpoint, SETTINGS_TEXT_BYTES, "tcp://*:%u", bound.port);
         return WSYNC_OK;
     }
-    socket_address own = {0};
-    TRY(find_own_address(&first, &own, error));
-    bool is_ipv6 = own.any.sa_family == AF_INET6;
-    if (is_ipv6 != (strchr(bound.host, ':') != NULL)) {
-        return error_set(error, WSYNC_ERR_RESOURCE,
-                         "%s has no address of the IP version that this rank listens on; put an "
-                         "address in the endpoint, or open the producer once the name resolves",
-                         first.host);
-    }
-    char host[INET6_ADDRSTRLEN] = "";
-    (void)inet_ntop(own.any.sa_family,
-                    is_ipv6 ? (const void *)&own.ipv6.sin6_addr : &own.ipv4.sin_addr, host,
-                    sizeof(host));
-    (void)snprintf(endpoint, SETTINGS_TEXT_BYTES, "tcp://%s%s%s:%u", is_ipv6 ? "[" : "", host,
-                   is_ipv6 ? "]" : "", bound.port);
-    return WSYNC_OK;
+    return check_length(snprintf(endpoint, SETTINGS_TEXT_BYTES, "%s", channel_endpoint(listener)),
+                        &self->values, error);
 }

@@ -4,11 +4,10 @@
 
 #include "common/transport/resources.h"
 
-/* Where this rank listens for consumers: for rank 0, the setting itself. It does not need rank 0,
- * or its name, to exist yet. */
-WSYNC_MUST_USE wsync_status rank_endpoint_own(const settings *values,
-                                              char endpoint[SETTINGS_TEXT_BYTES],
-                                              wsync_error *error);
+/* Opens this rank's listener for consumers: for rank 0, on the endpoint itself. If rank 0's name or
+ * the way to it does not exist yet, another rank starts listening in rank_endpoint_advertised. */
+WSYNC_MUST_USE wsync_status rank_endpoint_listen(const settings *values, channel **listener,
+                                                 wsync_error *error);
 
 /* Where rank 0's group listens; for tcp, with port 0. */
 WSYNC_MUST_USE wsync_status rank_endpoint_collective(const settings *values,
@@ -18,8 +17,8 @@ WSYNC_MUST_USE wsync_status rank_endpoint_collective(const settings *values,
 WSYNC_MUST_USE wsync_status rank_endpoint_joining(const settings *values, span location,
                                                   char endpoint[SETTINGS_TEXT_BYTES],
                                                   wsync_error *error);
-/* Where consumers reach this rank, once it has reached rank 0. */
-WSYNC_MUST_USE wsync_status rank_endpoint_advertised(const resources *self,
+/* Where consumers reach this rank, once it has reached rank 0. Without the event loop's lock. */
+WSYNC_MUST_USE wsync_status rank_endpoint_advertised(resources *self,
                                                      char endpoint[SETTINGS_TEXT_BYTES],
                                                      wsync_error *error);
 

@@ -7,6 +7,7 @@
 void route_table_init(route_table *self, resources *own, producer_machine *machine) {
     self->own = self->senders.own = own;
     self->machine = self->senders.machine = machine;
+    self->senders.trust = trust_of(&own->values);
 }
 
 void route_table_destroy(route_table *self) {
@@ -145,6 +146,7 @@ void route_table_serve(route_table *self, const peer *asker) {
     /* The peer may move or change once the lock is let go. */
     uint64_t consumer = asker->id;
     transport_kind kind = asker->wanted;
+    trust consumers_trust = asker->trust;
     blob wants = {0};
     blob peer_info = {0};
     wsync_error refusal = WSYNC_ERROR_INIT;
@@ -154,11 +156,13 @@ void route_table_serve(route_table *self, const peer *asker) {
     event_loop_unlock(&self->own->event_loop);
     device_trace_begin("weightsync serve");
     size_t index = 0;
-    bool is_granted = (is_copied ? check_transport(self, kind, &refusal)
-                                 : error_no_memory(&refusal)) == WSYNC_OK &&
-                      senders_admit(&self->senders, kind, consumer, blob_span(&peer_info),
-                                    &refusal) == WSYNC_OK &&
-                      find_packer(self, kind, blob_span(&wants), &index, &refusal) == WSYNC_OK;
+    bool is_granted =
+        (is_copied ? check_transport(self, kind, &refusal) : error_no_memory(&refusal)) ==
+            WSYNC_OK &&
+        transport_check_trust(kind, self->senders.trust, consumers_trust, &refusal) == WSYNC_OK &&
+        senders_admit(&self->senders, kind, consumer, blob_span(&peer_info), &refusal) ==
+            WSYNC_OK &&
+        find_packer(self, kind, blob_span(&wants), &index, &refusal) == WSYNC_OK;
     device_trace_end();
     blob_destroy(&wants);
     blob_destroy(&peer_info);

@@ -93,9 +93,7 @@ wsync_status send_create(send_state **made, resources *own, const dtype_rules *r
     tensor_input_init(&self->input, own, rules, &self->ranks, &self->loop);
     rank_update_init(&self->ranks, own);
     channel *listener = NULL;
-    settings listening = own->values;
-    TRY(rank_endpoint_own(&own->values, listening.endpoint, error));
-    TRY(channel_listen(&listening, "sync", &listener, error));
+    TRY(rank_endpoint_listen(&own->values, &listener, error));
     event_loop_hooks hooks = {.receive = on_message, .tick = on_tick, .context = self};
     return event_loop_start(&own->event_loop, listener, &own->values, hooks, error);
 }

@@ -110,9 +110,9 @@ static wsync_status start_sender(senders *self, transport_kind kind, wsync_error
     size_t count = 0;
     FOR_PEERS(next, machine) {
         if (next->phase == PEER_READING && next->transport == kind) {
-            recipients[count++] =
-                (recipient){next->address, next->id, sequence_of(next->packer, next->gets_deltas),
-                            blob_span(&next->peer_info)};
+            recipients[count++] = (recipient){
+                next->address, next->id, sequence_of(next->packer, next->gets_deltas),
+                blob_span(&next->peer_info), !trust_allows_cleartext(self->trust, next->trust)};
         }
     }
     if (count == 0) {

@@ -12,10 +12,11 @@ typedef struct sender_refusal {
     uint64_t members; /* the sum of the ids of the consumers that it had admitted */
 } sender_refusal;
 
-/* Starts zeroed, but for its first two members. */
+/* Starts zeroed, but for its first three members. */
 typedef struct senders {
     resources *own;
     producer_machine *machine;
+    trust trust; /* the producer's */
     sender *active[TRANSPORT_COUNT];
     sender_refusal refusals[TRANSPORT_COUNT];
     uint64_t changes; /* rises whenever a consumer that was refused might now be admitted */

@@ -34,9 +34,10 @@ bool isolation_allow(void) {
 }
 
 bool isolation_enter_network(const char *address) {
-    if (!isolation_allow() || unshare(CLONE_NEWNET) != 0) {
-        return false;
-    }
+    return isolation_allow() && unshare(CLONE_NEWNET) == 0 && isolation_set_address(address);
+}
+
+bool isolation_set_address(const char *address) {
     struct ifreq up = {.ifr_name = "lo", .ifr_flags = IFF_UP};
     struct ifreq alias = {.ifr_name = "lo:1"};
     struct sockaddr_in second = {.sin_family = AF_INET, .sin_addr = {inet_addr(address)}};

@@ -10,5 +10,7 @@ bool isolation_allow(void);
 
 /* Moves it to a network with only a loopback interface, which also has this IPv4 address. */
 bool isolation_enter_network(const char *address);
+/* There: replaces that address. */
+bool isolation_set_address(const char *address);
 
 #endif

@@ -53,8 +53,8 @@ static wsync_status choose_path(gpu_collectives *self, group_algorithm algorithm
         log_write(WSYNC_LOG_INFO, "group %s uses NCCL: %s", self->link->rendezvous.name,
                   why_nccl.message);
     }
-    wsync_status status =
-        nccl_path_open(&self->nccl, self->rounds, self->device, self->status, error);
+    wsync_status status = nccl_path_open(&self->nccl, self->rounds, self->device, self->status,
+                                         algorithm == ALGORITHM_NCCL, error);
     if (status != WSYNC_OK) {
         error_add_context(error, "the group needs NCCL (%s)", why_nccl.message);
     }

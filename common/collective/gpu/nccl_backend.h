@@ -17,6 +17,9 @@ typedef struct nccl_membership {
     int rank;
     int ranks;
     int most_blocks; /* thread blocks in a kernel, the same on all ranks; 0 lets NCCL choose */
+    /* NCCL may pass bytes through the network's cards even between ranks of one host. This limits
+     * it to sockets there, which stay in the kernel. The same on all ranks. */
+    bool stays_on_host;
 } nccl_membership;
 
 typedef enum nccl_verb {

@@ -144,6 +144,7 @@ static wsync_status begin(wsync_device device, const nccl_membership *rank_slot,
                            .fewest_blocks = INT_MIN,
                            .most_blocks =
                                rank_slot->most_blocks > 0 ? rank_slot->most_blocks : INT_MIN,
+                           .network = rank_slot->stays_on_host ? "Socket" : NULL,
                            .split_share = INT_MIN,
                            .next_field = INT_MIN};
     cuda_scope scope;

@@ -20,9 +20,9 @@ typedef struct nccl_path {
     int64_t first_gone_at;
 } nccl_path;
 
-/* Collective. Close it after a failure too. */
+/* Collective. Close it after a failure too. `named` is as for nccl_trust_agree. */
 WSYNC_MUST_USE wsync_status nccl_path_open(nccl_path *self, rounds *shared, wsync_device device,
-                                           lane_status *status, wsync_error *error);
+                                           lane_status *status, bool named, wsync_error *error);
 WSYNC_MUST_USE wsync_status nccl_path_run(nccl_path *self, const gpu_call *queued,
                                           wsync_error *error);
 void nccl_path_close(nccl_path *self);

@@ -3,6 +3,7 @@
  * is odd NCCL is at work, and the link's monitor times it. */
 #include "common/collective/gpu/nccl_path.h"
 
+#include "common/collective/gpu/nccl_trust.h"
 #include "common/device/cuda_context.h"
 
 #define SCRATCH_BYTES (UINT64_C(16) << 20)
@@ -78,10 +79,12 @@ static void monitor(void *context, int64_t now) {
 }
 
 wsync_status nccl_path_open(nccl_path *self, rounds *shared, wsync_device device,
-                            lane_status *pinned, wsync_error *error) {
+                            lane_status *pinned, bool named, wsync_error *error) {
     *self = (nccl_path){shared, shared->link, device, .status = pinned};
     group_link *link = self->link;
     const group_call call = {.kind = CALL_PREPARE};
+    bool stays_on_host = false;
+    TRY(nccl_trust_agree(shared, named, &stays_on_host, error));
     nccl_info own = {0};
     TRY(nccl_load(&own.version, error));
     void *scratch = NULL;
@@ -98,7 +101,8 @@ wsync_status nccl_path_open(nccl_path *self, rounds *shared, wsync_device device
     }
     nccl_wait_limit limit = {nccl_time_to_connect(link->rendezvous.values.timeout), check_wait,
                              self};
-    nccl_membership place = {.id = first.id, .rank = link->rank, .ranks = link->ranks};
+    nccl_membership place = {
+        .id = first.id, .rank = link->rank, .ranks = link->ranks, .stays_on_host = stays_on_host};
     wsync_status status = nccl_open(&self->communicator, self->device, &place, limit, error);
     if (self->communicator) {
         link_set_monitor(link, monitor, self);

@@ -20,6 +20,7 @@ wsync_status nccl_members_add(nccl_members *self, const recipient *given,
     *added = (nccl_member){.address = given->address,
                            .consumer = given->consumer,
                            .sequence = given->sequence,
+                           .stays_on_host = given->stays_on_host,
                            .is_live = true};
     TRY(nccl_peer_info_decode(&added->peer_info, given->peer_info, error));
     TRY(nccl_peer_info_compare(&added->peer_info, producer, "the producer", error));
@@ -61,12 +62,14 @@ static uint64_t choose_first_broadcast(const nccl_members *self) {
 
 void nccl_members_assign_ranks(nccl_members *self) {
     self->ranked_count = 0;
+    self->stays_on_host = false;
     for (size_t i = 0; i < self->count; i++) {
         nccl_member *next = &self->all[i];
         next->rank = 0;
         if (next->is_live) {
             self->ranked[self->ranked_count++] = next->consumer;
             next->rank = (int)self->ranked_count;
+            self->stays_on_host |= next->stays_on_host;
         }
     }
     self->first_broadcast = choose_first_broadcast(self);

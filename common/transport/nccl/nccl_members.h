@@ -22,6 +22,7 @@ typedef struct nccl_member {
     size_t sequence;
     nccl_peer_info peer_info;
     int rank; /* 0 if it is not in the communicator */
+    bool stays_on_host;
     bool is_live;
     bool has_halted;
     nccl_chunk chunks[SETTINGS_MAX_SLOTS]; /* by index, for at least those that it has not acked */
@@ -40,6 +41,7 @@ typedef struct nccl_members {
     uint64_t *ranked;
     size_t ranked_count;
     size_t ranked_capacity;
+    bool stays_on_host; /* the communicator does, since one of those must */
 } nccl_members;
 
 void nccl_members_destroy(nccl_members *self);

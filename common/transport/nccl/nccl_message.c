@@ -10,6 +10,7 @@ static const codec_field fields[] = {
     CODEC_FIELD(nccl_message, index, CODEC_UINT),
     CODEC_FIELD(nccl_message, status, CODEC_UINT),
     CODEC_FIELD(nccl_message, reason, CODEC_TEXT),
+    CODEC_FIELD(nccl_message, stays_on_host, CODEC_BOOL),
 };
 const codec_schema nccl_message_schema = {fields, COUNT_OF(fields)};
 

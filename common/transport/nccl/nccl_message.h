@@ -21,6 +21,7 @@ typedef struct nccl_message {
     uint64_t index;
     uint64_t status;
     span reason;
+    bool stays_on_host;
 } nccl_message;
 
 extern const codec_schema nccl_message_schema;

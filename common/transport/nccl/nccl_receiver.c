@@ -267,8 +267,10 @@ static wsync_status take_invitation(receiver *self, const nccl_message *join, ws
         return error_set(error, WSYNC_ERR_PROTOCOL, "the producer's NCCL invitation is malformed");
     }
     mark_unusable(self, clock_now());
-    self->membership = (nccl_membership){
-        .rank = (int)join->rank, .ranks = (int)join->ranks, .most_blocks = (int)join->most_blocks};
+    self->membership = (nccl_membership){.rank = (int)join->rank,
+                                         .ranks = (int)join->ranks,
+                                         .most_blocks = (int)join->most_blocks,
+                                         .stays_on_host = join->stays_on_host};
     memcpy(self->membership.id.bytes, join->id.data, sizeof(nccl_id));
     self->must_open = true;
     self->close_at = 0;

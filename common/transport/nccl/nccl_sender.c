@@ -153,6 +153,7 @@ static void invite(sender *self, span id) {
                                    .rank = (uint64_t)invited->rank,
                                    .ranks = self->members.ranked_count + 1,
                                    .most_blocks = (uint64_t)most_blocks(self),
+                                   .stays_on_host = self->members.stays_on_host,
                                    .index = self->members.first_broadcast});
         }
     }
@@ -177,7 +178,7 @@ static void open_communicator(sender *self) {
               self->members.ranked_count + 1);
     invite(self, (span){self->id.bytes, sizeof(self->id)});
     nccl_membership membership = {self->id, 0, (int)self->members.ranked_count + 1,
-                                  most_blocks(self)};
+                                  most_blocks(self), self->members.stays_on_host};
     wsync_error error = WSYNC_ERROR_INIT;
     wsync_status status = nccl_worker_open(&self->worker, membership, &error);
     self->is_busy = false;

@@ -1,4 +1,5 @@
 /* The nccl transport: chunks travel between rings on GPUs. docs/nccl.md describes it. */
+#include "common/collective/gpu/nccl_variables.h"
 #include "common/transport/nccl/nccl_receiver.h"
 #include "common/transport/nccl/nccl_sender.h"
 #include "common/transport/transport.h"
@@ -12,6 +13,8 @@ static ring_shape usual_ring(const route_request *request) {
 const transport_ops nccl_transport = {.needs_gpus = true,
                                       .needs_own_gpu = true,
                                       .needs_digests = true,
+                                      .is_unencrypted = true,
+                                      .check_can_stay_on_host = nccl_check_can_stay_on_host,
                                       .usual_ring = usual_ring,
                                       .sender = &nccl_sender,
                                       .receiver = &nccl_receiver};

@@ -6,9 +6,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/collective/gpu/nccl_trust.h"
 #include "common/collective/group.h"
 #include "common/control/key.h"
 #include "tests/common/collective/exercise.h"
+#include "tests/support/isolation.h"
 
 static wsync_error error = WSYNC_ERROR_INIT;
 static char key_file[64];
@@ -77,6 +79,51 @@ START_TEST(torchruns_variables_are_enough_while_its_port_is_taken) {
     team_run((team){start_like_torchrun, 3, .unopened = true, .variant = _i});
     unlink(key_file);
     close(store);
+}
+END_TEST
+
+START_TEST(rank_0_of_a_job_listens_on_all_addresses_only_if_the_masters_is_not_its_own) {
+    if (!isolation_enter_network("10.77.0.1")) {
+        printf("skipped: this system allows no namespaces\n");
+        return;
+    }
+    const char *masters[] = {"10.77.0.1", "192.168.77.1", "trainer"};
+    setenv("MASTER_PORT", "29500", 1);
+    for (size_t i = 0; i < COUNT_OF(masters); i++) {
+        setenv("MASTER_ADDR", masters[i], 1);
+        rendezvous place;
+        assert_ok(
+            rendezvous_find(&place, &(settings){.endpoint = "name", .world_size = 2}, &error));
+        assert_contains(place.values.endpoint, i == 0 ? "tcp://10.77.0.1:" : "tcp://*:");
+    }
+}
+END_TEST
+
+/* The variant says whether rank 1 is in another network namespace. */
+static void ask_for_nccl(member *self) {
+    bool is_apart = self->team->variant;
+    expect(!is_apart || self->rank == 0 || unshare(CLONE_NEWNET) == 0, "cannot leave the network");
+    for (int trusting = 0; trusting <= self->ranks; trusting++) {
+        expect_ok(OPEN("security", self->rank < trusting ? "trusted-network" : "curve"));
+        bool is_trusted = trusting == self->ranks;
+        bool stays_on_host = false;
+        rounds *shared = &self->group->rounds;
+        if (is_apart && !is_trusted) {
+            expect_failure(nccl_trust_agree(shared, false, &stays_on_host, &self->error),
+                           WSYNC_ERR_SETTINGS, "set security = trusted-network on every rank");
+        } else {
+            expect_ok(nccl_trust_agree(shared, false, &stays_on_host, &self->error));
+            expect(stays_on_host == !is_trusted, "with %d ranks that trust the network", trusting);
+        }
+        use_and_close(self, 1);
+        team_barrier(self);
+    }
+}
+
+START_TEST(nccl_may_leave_a_host_only_if_every_rank_trusts_the_network) {
+    if (_i == 0 || isolation_allow()) {
+        team_run((team){ask_for_nccl, 2, .unopened = true, .variant = _i});
+    }
 }
 END_TEST
 
@@ -289,6 +336,9 @@ void add_tests(Suite *suite) {
     TCase *tests = suite_case(suite, "group");
     tcase_add_loop_test(tests, torchruns_variables_are_enough_while_its_port_is_taken, 0, 2);
     tcase_add_test(tests, two_jobs_with_one_name_do_not_mix);
+    tcase_add_test(tests,
+                   rank_0_of_a_job_listens_on_all_addresses_only_if_the_masters_is_not_its_own);
+    tcase_add_loop_test(tests, nccl_may_leave_a_host_only_if_every_rank_trusts_the_network, 0, 2);
     tcase_add_loop_test(tests, a_rank_may_be_in_several_groups, 0, 2);
     tcase_add_test(tests, a_name_can_be_opened_again_at_once);
     tcase_add_test(tests, ranks_that_share_no_memory_work_over_tcp);

@@ -77,7 +77,8 @@ START_TEST(the_messages_and_peer_info_of_nccl_keep_their_bytes) {
     packed = from_hex(
         "89a47479706501aa67656e65726174696f6e09a26964c4026964a472616e6b01a572616e6b73"
         "02ab6d6f73745f626c6f636b7310a5696e64657803a67374617475730ca6726561736f6ea3776879");
-    nccl_message sent = {NCCL_JOIN, 9, span_of_text("id"), 1, 2, 16, 3, 12, span_of_text("why")};
+    nccl_message sent = {NCCL_JOIN, 9,  span_of_text("id"),  1,    2, 16,
+                         3,         12, span_of_text("why"), false};
     blob encoded = {0};
     assert_ok(codec_encode(&nccl_message_schema, &sent, &encoded, &error));
     ck_assert(span_equals(blob_span(&encoded), blob_span(&packed)));

@@ -30,7 +30,8 @@ static void assert_setting(const char *key, const char *expected, const char *ex
 START_TEST(the_defaults_reach_their_fields) {
     const settings *values = settings_values(subject);
     ck_assert_str_eq(values->endpoint, "default");
-    ck_assert(values->endpoint_is_default && values->digest && values->curve);
+    ck_assert(values->endpoint_is_default && values->digest);
+    ck_assert(values->security == SECURITY_CURVE);
     ck_assert(!values->cast && !values->verify && !values->dtype && !values->chunk_size);
     ck_assert(values->transport == TRANSPORT_AUTO && values->device == DEVICE_AUTO);
     ck_assert(values->slots == 0 && values->consumers == 1 && values->threads == 0);
@@ -74,6 +75,7 @@ static const struct {
     {"device", "cpu", "cpu"},
     {"dtype", "bf16", "bfloat16"},
     {"security", "None", "none"},
+    {"security", "trusted_network", "trusted-network"},
     {"endpoint", "tcp://[::1]:0", "tcp://[::1]:0"},
     {"name", "Gen %s \xc3\xa9", "Gen %s \xc3\xa9"},
     {"key_file", "~/key", "/home/someone/key"},

@@ -98,7 +98,8 @@ START_TEST(peer_info_is_checked_at_admission_and_again_at_the_start) {
         const char *reason = is_whole ? "two ranks on one GPU" : "peer info is malformed";
         assert_fails(nccl_sender.admit(end, peer_info[i], NULL, 0, &error), status, reason);
         loss.status = WSYNC_OK;
-        assert_ok(nccl_sender.start(end, 1, i + 1, &(recipient){1, 7, 0, peer_info[i]}, 1, &error));
+        assert_ok(nccl_sender.start(end, 1, i + 1, &(recipient){1, 7, 0, peer_info[i], false}, 1,
+                                    &error));
         assert_fails(error_copy(&error, &loss), status, reason);
     }
     event_loop_unlock(&own.event_loop);

@@ -74,6 +74,7 @@ typedef struct child_process_seen {
     int64_t held; /* the version, if ready */
     char transport[32];
     size_t batches;
+    size_t warnings;     /* that a test's own log sink has counted */
     char differing[256]; /* the names that verify gave, each followed by a space */
     _Atomic size_t observations;
     wsync_progress progress;

@@ -1,17 +1,20 @@
 #include "tests/end_to_end/harness/nccl_spy.h"
 
+#include <arpa/inet.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "common/base/memory.h"
 #include "common/collective/gpu/nccl_backend.h"
 #include "tests/support/fake_gpu.h"
 #include "tests/support/fake_nccl.h"
 #include "tests/support/testbed.h"
 
 enum {
-    MOST_SPIES = 4096
+    MOST_SPIES = 4096,
+    DATAGRAM_BYTES = 1024
 };
 
 static struct post {
@@ -60,8 +63,20 @@ static wsync_status load(int *version, wsync_error *error) {
 
 static wsync_status begin(wsync_device device, const nccl_membership *rank_slot, void **handle,
                           wsync_error *error) {
+    own->stays_on_host = rank_slot->stays_on_host;
     hold(&own->held_open, ++own->opens);
     return inner->open(device, rank_slot, handle, error);
+}
+
+static void put_on_wire(const nccl_call *call) {
+    const char *bytes = fake_gpu_host_address(call->input ? call->input : call->output);
+    struct sockaddr_in to = {AF_INET, htons(9), {inet_addr(own->wire_address)}, {0}};
+    int wire = socket(AF_INET, SOCK_DGRAM, 0);
+    for (uint64_t at = 0; at < call->size; at += DATAGRAM_BYTES) {
+        sendto(wire, bytes + at, SMALLER(call->size - at, DATAGRAM_BYTES), 0,
+               (struct sockaddr *)&to, sizeof to);
+    }
+    close(wire);
 }
 
 static wsync_status queue(wsync_device device, void *handle, const nccl_call *calls, size_t count,
@@ -74,6 +89,9 @@ static wsync_status queue(wsync_device device, void *handle, const nccl_call *ca
     for (size_t i = 0; i < count; i++) {
         own->broadcasts += calls[i].verb == NCCL_CALL_BROADCAST;
         own->sends += calls[i].verb == NCCL_CALL_SEND;
+        if (own->wire_address[0] != '\0') {
+            put_on_wire(&calls[i]);
+        }
     }
     return inner->queue(device, handle, calls, count, stream, is_busy, error);
 }

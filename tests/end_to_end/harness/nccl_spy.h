@@ -12,6 +12,9 @@ typedef struct nccl_spy {
     char host[32]; /* NCCL_HOSTID; "" for one of its own */
     int version_offset;
     bool reports_deaths; /* for the fake */
+    /* The fake moves its bytes through shared memory. With an IPv4 address here, each call's bytes
+     * also go there as they are, as NCCL's would go over its sockets. */
+    char wire_address[16];
 
     _Atomic int held_open; /* these two wait, before NCCL sees them, until they are set to 0 */
     _Atomic int held_call;
@@ -23,7 +26,8 @@ typedef struct nccl_spy {
     _Atomic int calls;
     _Atomic int broadcasts;
     _Atomic int sends;
-    uint64_t card_bytes; /* that all processes use on a real card, after nccl_spy_measure */
+    _Atomic bool stays_on_host; /* its last communicator was made to */
+    uint64_t card_bytes;        /* that all processes use on a real card, after nccl_spy_measure */
 } nccl_spy;
 
 /* Before any child process starts. */

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "tests/support/fake_gpu.h"
+
 static bool reports_deaths;
 
 void fleet_open_fixture(variant chosen) {
@@ -11,9 +13,17 @@ void fleet_open_fixture(variant chosen) {
     catalog_add_model(fixture.items);
 }
 
+/* Otherwise `auto` would take cuda-ipc between two fake cards. */
+static wsync_status refuse_peers(child_process *self, wsync_error *error) {
+    (void)self, (void)error;
+    fake_gpu_set_faults((fake_gpu_faults){.refuse_peers = true});
+    return WSYNC_OK;
+}
+
 child_process *fleet_equip(child_process *self, child_process_step *open) {
     nccl_spy_of(self)->reports_deaths = reports_deaths;
     fixture_do(self, nccl_spy_plant);
+    fixture_do(self, refuse_peers);
     fixture_do(self, open);
     return self;
 }

@@ -1,4 +1,5 @@
 /* Each rank is a process with a listener and an event loop, as in a producer, and no consumers. */
+#include <arpa/inet.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -58,12 +59,10 @@ static void open_rank(member *self, const char *endpoint) {
     snprintf(own.values.endpoint, sizeof(own.values.endpoint), "%s", endpoint);
     snprintf(own.values.key_file, sizeof(own.values.key_file), "key");
     own.values.accept_timeout = accept_timeout;
-    settings listening = own.values;
     channel *listener = NULL;
-    expect_ok(rank_endpoint_own(&own.values, listening.endpoint, &self->error));
     exchanged = (rank_exchange){.group = ranks};
     rank_group_init(ranks, &own);
-    expect_ok(channel_listen(&listening, "sync", &listener, &self->error));
+    expect_ok(rank_endpoint_listen(&own.values, &listener, &self->error));
     event_loop_hooks hooks = {.receive = on_message, .tick = on_tick};
     expect_ok(event_loop_start(&own.event_loop, listener, &own.values, hooks, &self->error));
     snprintf(shared->listening[self->rank], SETTINGS_TEXT_BYTES, "%s", channel_endpoint(listener));
@@ -209,17 +208,21 @@ START_TEST(only_the_settings_give_a_rank_and_its_endpoint) {
     setenv("RANK", "1", 1);
     setenv("WORLD_SIZE", "2", 1);
     wsync_error error = WSYNC_ERROR_INIT;
-    char endpoint[SETTINGS_TEXT_BYTES];
-    settings values = {.endpoint = "tcp://127.0.0.1:5555", .rank = -1, .world_size = -1};
-    assert_ok(rank_endpoint_own(&values, endpoint, &error));
-    ck_assert_str_eq(endpoint, values.endpoint);
+    channel *listener = NULL;
+    settings values = {.rank = -1, .world_size = -1};
+    snprintf(values.endpoint, sizeof values.endpoint, "test-%d", (int)getpid());
+    assert_ok(rank_endpoint_listen(&values, &listener, &error));
+    ck_assert_str_eq(channel_endpoint(listener), values.endpoint);
+    channel_close(listener);
     values.world_size = 2;
-    assert_fails(rank_endpoint_own(&values, endpoint, &error), WSYNC_ERR_SETTINGS, "needs `rank`");
+    assert_fails(rank_endpoint_listen(&values, &listener, &error), WSYNC_ERR_SETTINGS,
+                 "needs `rank`");
     values.rank = 2;
-    assert_fails(rank_endpoint_own(&values, endpoint, &error), WSYNC_ERR_SETTINGS, "only 2");
+    assert_fails(rank_endpoint_listen(&values, &listener, &error), WSYNC_ERR_SETTINGS, "only 2");
     values.rank = 1;
-    assert_ok(rank_endpoint_own(&values, endpoint, &error));
-    ck_assert_str_eq(endpoint, "tcp://127.0.0.1:0");
+    assert_ok(rank_endpoint_listen(&values, &listener, &error));
+    assert_contains(channel_endpoint(listener), "@rank1");
+    channel_close(listener);
 }
 END_TEST
 
@@ -537,21 +540,51 @@ static bool is_possible(bool allowed) {
     return allowed;
 }
 
-START_TEST(a_rank_that_listens_on_all_addresses_gives_one_that_others_reach) {
+START_TEST(a_rank_gives_an_address_that_others_reach) {
     if (is_possible(isolation_enter_network("10.77.0.1"))) {
         run((team){.body = publish_and_change, .endpoint = _i ? "tcp://*:0" : "tcp://10.77.0.1:0"});
     }
 }
 END_TEST
 
-START_TEST(a_rank_can_listen_before_the_name_of_rank_0_resolves) {
-    if (is_possible(isolation_enter_network("10.77.0.1"))) {
-        wsync_error error = WSYNC_ERROR_INIT;
-        char endpoint[SETTINGS_TEXT_BYTES];
-        settings values = {.endpoint = "tcp://trainer.invalid:5555", .rank = 1, .world_size = 2};
-        assert_ok(rank_endpoint_own(&values, endpoint, &error));
-        ck_assert_str_eq(endpoint, "tcp://*:0");
+static bool accepts(const char *host, const char *endpoint) {
+    struct sockaddr_in address = {AF_INET,
+                                  htons((uint16_t)strtol(strrchr(endpoint, ':') + 1, NULL, 10)),
+                                  {inet_addr(host)},
+                                  {0}};
+    int probe = socket(AF_INET, SOCK_STREAM, 0);
+    bool is_accepted = connect(probe, (struct sockaddr *)&address, sizeof address) == 0;
+    close(probe);
+    return is_accepted;
+}
+
+/* The loop index says whether the way to rank 0 appears only after the rank has opened. */
+START_TEST(a_rank_listens_only_on_the_address_that_leads_to_rank_0) {
+    if (!is_possible(isolation_enter_network(_i ? "192.168.77.1" : "10.77.0.1"))) {
+        return;
     }
+    wsync_error error = WSYNC_ERROR_INIT;
+    own.values = (settings){.endpoint = "tcp://10.77.0.1:5555",
+                            .rank = 1,
+                            .world_size = 2,
+                            .base_port = 7000,
+                            .timeout = 60 * SECOND,
+                            .security = SECURITY_NONE};
+    channel *listener = NULL;
+    assert_ok(rank_endpoint_listen(&own.values, &listener, &error));
+    event_loop_hooks hooks = {.receive = on_message, .tick = on_tick};
+    assert_ok(event_loop_start(&own.event_loop, listener, &own.values, hooks, &error));
+    char endpoint[SETTINGS_TEXT_BYTES];
+    if (_i) {
+        ck_assert(!accepts("192.168.77.1", ":7001"));
+        assert_fails(rank_endpoint_advertised(&own, endpoint, &error), WSYNC_ERR_RESOURCE,
+                     "cannot reach rank 0 at 10.77.0.1");
+        ck_assert(isolation_set_address("10.77.0.1"));
+    }
+    assert_ok(rank_endpoint_advertised(&own, endpoint, &error));
+    ck_assert_str_eq(endpoint, "tcp://10.77.0.1:7001");
+    ck_assert(accepts("10.77.0.1", endpoint) && !accepts("127.0.0.1", endpoint));
+    event_loop_destroy(&own.event_loop);
 }
 END_TEST
 
@@ -592,8 +625,7 @@ void add_tests(Suite *suite) {
     tcase_add_test(tests, a_joining_rank_follows_a_restarted_rank_0_to_its_new_port);
     tcase_add_test(tests, a_rank_that_is_cancelled_or_fails_tells_the_others);
     tests = suite_case(suite, "hosts");
-    tcase_add_loop_test(tests, a_rank_that_listens_on_all_addresses_gives_one_that_others_reach, 0,
-                        2);
-    tcase_add_test(tests, a_rank_can_listen_before_the_name_of_rank_0_resolves);
+    tcase_add_loop_test(tests, a_rank_gives_an_address_that_others_reach, 0, 2);
+    tcase_add_loop_test(tests, a_rank_listens_only_on_the_address_that_leads_to_rank_0, 0, 2);
     tcase_add_loop_test(tests, ranks_that_share_no_memory_behave_the_same, 0, 8);
 }
