@@ -46,6 +46,12 @@ def check_rounding(weights: object, setting: Callable[[str], str]) -> None:
         weights._check_producer(setting)
 
 
+def source_without(model: Any, patterns: tuple[str, ...]) -> ModelSource | MergedSource:
+    """As `from_model`, for patterns that are not the user's, and so need not match anything."""
+    checkpoint, _ = current(model, patterns)
+    return (MergedSource if checkpoint.tree.peft_layers else ModelSource)(model, patterns)
+
+
 def from_model(
     model: Any, *, ignore: Patterns = (), config: Any = None
 ) -> ModelSource | MergedSource | MegatronSource:
@@ -63,8 +69,8 @@ def from_model(
             )
         return megatron(model, config)
     patterns = _checked(model, ignore)
-    checkpoint, _ = current(model, patterns)
-    return (MergedSource if checkpoint.tree.peft_layers else ModelSource)(model, patterns)
+    _check_all_match(model, patterns)
+    return source_without(model, patterns)
 
 
 def lora_adapter(model: Any, name: str, *, ignore: Patterns = ()) -> AdapterSource:

@@ -80,6 +80,11 @@ def test_ignore_may_not_leave_out_everything():
         sources.from_model(tiny("llama"), ignore="*")
 
 
+def test_a_pattern_to_ignore_must_match_something():
+    with pytest.raises(weightsync.InvalidError, match="'v_head' in ignore= matches none"):
+        sources.from_model(WithValueHead(tiny("llama")), ignore="lm_head.*,v_head")
+
+
 def test_a_backbone_under_a_head_of_ones_own_keeps_its_prefix():
     whole, own = tiny("mixtral"), nn.Module()
     own.model, own.lm_head = whole.model, whole.lm_head

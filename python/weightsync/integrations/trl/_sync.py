@@ -7,12 +7,12 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
-from weightsync import sources
 from weightsync._errors import InvalidError
 from weightsync.integrations.trl._colocated import ColocatedVllm
 from weightsync.integrations.trl._constructors import has_our_backend
 from weightsync.integrations.trl._ranks import place_of, together
 from weightsync.integrations.trl._transfer import WeightTransfer, generator_of
+from weightsync.sources._choose import source_without
 
 
 class Sync:
@@ -47,7 +47,7 @@ class Sync:
             return
         driver, model = self.transfer.driver, self._trainer.model
         if self._registered != (driver, model):
-            driver.register(sources.from_model(model, ignore=self._preserved or ()))
+            driver.register(source_without(model, tuple(self._preserved or ())))
             driver.connect()
             self._registered = driver, model
         if isinstance(self.transfer._engines, ColocatedVllm):
