@@ -32,3 +32,13 @@ void producer_note_failure(wsync_producer *producer, uint64_t revision, const ch
 void producer_set_read_check(wsync_producer *producer, read_check check) {
     producer->read_check = check;
 }
+
+wsync_status producer_meet_ranks(wsync_producer *producer, bool partial, wsync_error *error) {
+    TRY(producer_check_process(producer, error));
+    TRY(snapshots_stop(&producer->snapshots, partial ? STOP_FOR_PARTIAL : STOP_FOR_PUBLISH, error));
+    return send_meet_ranks(producer->send, error);
+}
+
+void producer_allow_unused_patterns(wsync_producer *producer, bool allows) {
+    producer->rules.allows_unused = allows;
+}

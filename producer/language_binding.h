@@ -18,4 +18,14 @@ void producer_note_failure(wsync_producer *producer, uint64_t revision, const ch
  * each commit is granted, and before a snapshot is kept. It runs on the publishing thread. */
 void producer_set_read_check(wsync_producer *producer, read_check check);
 
+/* Before a publish that waits, and whose tensors take a framework's collective calls, which a rank
+ * could not leave: returns once every rank has called it. It fails on all if one declines or
+ * publishes instead, or has not come within `accept_timeout`. */
+WSYNC_MUST_USE wsync_status producer_meet_ranks(wsync_producer *producer, bool partial,
+                                                wsync_error *error);
+
+/* While this is set, a pattern of `fp8` or `keep_dtype` need not match a tensor of an update, since
+ * the binding has checked it against a model of which that is only a part. Any thread. */
+void producer_allow_unused_patterns(wsync_producer *producer, bool allows);
+
 #endif

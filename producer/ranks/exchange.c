@@ -14,6 +14,8 @@ enum {
     VOTE_WHOLE,
     VOTE_ADDS,
     VOTE_NOT_ADDS,
+    VOTE_MEETS,
+    VOTE_NOT_MEETS,
     VOTE_FP8,
     VOTE_NOT_FP8,
     VOTE_DIGEST,
@@ -34,7 +36,7 @@ static wsync_status describe(rank_exchange *self, const rank_header *header, wsy
     if (header->failure != NULL) {
         return error_copy(error, header->failure);
     }
-    if (is_as_described(self, header)) {
+    if (header->only_meets || is_as_described(self, header)) {
         return WSYNC_OK;
     }
     self->is_described = false;
@@ -241,6 +243,8 @@ static wsync_status vote(void *context, wsync_error *error) {
     votes[VOTE_WHOLE] = !header->partial;
     votes[VOTE_ADDS] = header->adds;
     votes[VOTE_NOT_ADDS] = !header->adds;
+    votes[VOTE_MEETS] = header->only_meets;
+    votes[VOTE_NOT_MEETS] = !header->only_meets;
     votes[VOTE_FP8] = (int64_t)span_hash(span_of_text(self->group->join.own->values.fp8));
     votes[VOTE_NOT_FP8] = ~votes[VOTE_FP8];
     votes[VOTE_DIGEST] = self->group->join.own->values.digest;
@@ -262,6 +266,13 @@ static wsync_status compare_headers(rank_exchange *self, const rank_header *head
     TRY(rank_group_arrive(self->group, !header->is_agreed, vote, &job, error));
     if (votes[VOTE_FAILED] != 0) {
         return explain_failure(self, &job.outcome, error);
+    }
+    if (votes[VOTE_MEETS] != 0) {
+        return votes[VOTE_NOT_MEETS] == 0
+                   ? WSYNC_OK
+                   : error_set(error, WSYNC_ERR_MISMATCH,
+                               "some producer ranks compute their tensors together, as to merge a "
+                               "LoRA, and others do not; give every rank the same kind of source");
     }
     if (votes[VOTE_VERSION] != ~votes[VOTE_NOT_VERSION] ||
         votes[VOTE_PARTIAL] == votes[VOTE_WHOLE]) {
@@ -289,6 +300,11 @@ wsync_status rank_exchange_run(rank_exchange *self, const rank_header *header, s
     self->has_shard_map = true;
     *encoded = blob_span(&self->shard_map);
     return WSYNC_OK;
+}
+
+wsync_status rank_exchange_meet(rank_exchange *self, wsync_error *error) {
+    bool changed = false;
+    return compare_headers(self, &(rank_header){.only_meets = true}, &changed, error);
 }
 
 void rank_exchange_destroy(rank_exchange *self) {

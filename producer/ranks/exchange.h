@@ -9,6 +9,7 @@
 /* What one rank is about to publish. */
 typedef struct rank_header {
     const wsync_error *failure; /* NULL unless this rank cannot publish; all then fail, naming it */
+    bool only_meets;            /* see rank_exchange_meet */
     int64_t version;
     bool partial;
     bool adds;            /* its tensors come one at a time */
@@ -44,6 +45,9 @@ typedef struct rank_exchange {
  */
 WSYNC_MUST_USE wsync_status rank_exchange_run(rank_exchange *self, const rank_header *header,
                                               span *encoded, bool *changed, wsync_error *error);
+/* Waits likewise, and exchanges nothing. It fails on all ranks if one is in rank_exchange_run, with
+ * that one's failure if it has any. */
+WSYNC_MUST_USE wsync_status rank_exchange_meet(rank_exchange *self, wsync_error *error);
 void rank_exchange_destroy(rank_exchange *self);
 
 #endif

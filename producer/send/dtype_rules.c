@@ -50,6 +50,9 @@ wsync_status dtype_rules_check_full(const dtype_rules *self, const manifest *ten
                                             : "it has no tensors; if they come from an iterator, "
                                               "make a new one for each version");
     }
+    if (self->allows_unused) {
+        return WSYNC_OK;
+    }
     TRY(check_patterns("fp8", &self->quantized, tensors, error));
     return self->dtype != 0 ? check_patterns("keep_dtype", &self->kept, tensors, error) : WSYNC_OK;
 }

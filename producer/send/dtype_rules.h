@@ -10,6 +10,7 @@ typedef struct dtype_rules {
     wsync_dtype dtype;
     name_filter kept;
     name_filter quantized;
+    _Atomic bool allows_unused; /* patterns; the snapshot thread reads it too */
 } dtype_rules;
 
 WSYNC_MUST_USE wsync_status dtype_rules_init(dtype_rules *self, const settings *values,
@@ -20,7 +21,7 @@ void dtype_rules_destroy(dtype_rules *self);
 WSYNC_MUST_USE wsync_status dtype_rules_apply(const dtype_rules *self, const wsync_view *view,
                                               wsync_dtype *dtype, wsync_error *error);
 
-/* A full update must have some bytes, and a tensor for each pattern. */
+/* A full update must have some bytes, and unless `allows_unused` a tensor for each pattern. */
 WSYNC_MUST_USE wsync_status dtype_rules_check_full(const dtype_rules *self, const manifest *tensors,
                                                    wsync_error *error);
 

@@ -319,6 +319,10 @@ static void reset_progress(send_state *self) {
     self->own->event_loop.waiter.progress = (wsync_progress){.struct_size = sizeof(wsync_progress)};
 }
 
+wsync_status send_meet_ranks(send_state *self, wsync_error *error) {
+    return rank_exchange_meet(&self->ranks.exchange, error);
+}
+
 void send_begin(send_state *self, const send_terms *terms) {
     int64_t now = clock_now();
     self->current = (publish){.terms = *terms,

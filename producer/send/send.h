@@ -33,6 +33,9 @@ rank_group *send_rank_group(send_state *self);
 /* Any thread: whether some consumer lacks the latest update, and can be offered it now. */
 bool send_has_consumer_behind(send_state *self);
 
+/* Between updates. See rank_exchange_meet. */
+WSYNC_MUST_USE wsync_status send_meet_ranks(send_state *self, wsync_error *error);
+
 void send_begin(send_state *self, const send_terms *terms);
 /* Says what the tensors will be: `list`, or with NULL whatever is added. If `failure` is one, this
  * rank cannot publish, and all fail with it. Gives the update's status, as the next call does. */

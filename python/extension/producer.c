@@ -1,5 +1,5 @@
-/* The producer's calls, one for one. All here but `endpoint`, `revision` and `note_failure` need
- * the handle held. */
+/* The producer's calls, one for one. All here but `endpoint`, `revision`, `note_failure` and
+ * `allow_unused_patterns` need the handle held. */
 #include "python/extension/producer.h"
 
 #include "python/extension/handle.h"
@@ -463,6 +463,25 @@ static PyObject *producer_decline(PyObject *object, PyObject *arguments) {
     return give_up(object, arguments, wsync_producer_decline);
 }
 
+static PyObject *meet_ranks(PyObject *object, PyObject *partial) {
+    handle *self = (handle *)object;
+    if (!handle_check(self)) {
+        return NULL;
+    }
+    wsync_error error = WSYNC_ERROR_INIT;
+    handle_begin_call(self);
+    wsync_status status = producer_meet_ranks(self->pointer, partial == Py_True, &error);
+    return handle_end_call(self, status, &error);
+}
+
+static PyObject *allow_unused_patterns(PyObject *object, PyObject *allows) {
+    handle *self = (handle *)object;
+    if (handle_is_usable(self)) {
+        producer_allow_unused_patterns(self->pointer, allows == Py_True);
+    }
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *producer_release(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     handle *self = (handle *)object;
     if (!handle_check(self)) {
@@ -481,6 +500,8 @@ bool producer_install(PyObject *module) {
         {"unregister", producer_unregister, METH_NOARGS, NULL},
         {"revision", give_revision, METH_NOARGS, NULL},
         {"note_failure", note_failure, METH_VARARGS, NULL},
+        {"allow_unused_patterns", allow_unused_patterns, METH_O, NULL},
+        {"meet_ranks", meet_ranks, METH_O, NULL},
         {"alert", producer_alert, METH_NOARGS, NULL},
         {"publish", producer_publish, METH_VARARGS, NULL},
         {"decline", producer_decline, METH_VARARGS, NULL},

@@ -185,14 +185,15 @@ class Producer(Handle[_native.Producer]):
         try:
             if transform is None and is_listable(source):
                 return self._publish_listed(weights, terms, tensors, before_offer, wait)
-            try:
+            with self._declining(version, wait):
                 _check_source(source, transform)
                 self._ask_source(source)
+            if isinstance(source, ComputedWeights) and wait and not self._is_alone:
+                # A rank that had failed above would leave the others in a collective call.
+                with self._native as native:
+                    native.meet_ranks(bool(partial))
+            with self._declining(version, wait):
                 items = self._iterate(source)
-            except Exception as error:
-                with self._native:
-                    self._decline(error, version, wait)
-                raise
             sender = IteratorSender(
                 items,
                 transform,
@@ -210,6 +211,18 @@ class Producer(Handle[_native.Producer]):
     def _ask_source(self, weights: object, is_publish: bool = True) -> None:
         if isinstance(weights, Source):
             weights._check_producer(self.setting, is_publish)
+        if is_publish:
+            is_part = isinstance(weights, Source) and weights._is_part_of_model
+            self._native.allow_unused_patterns(is_part)
+
+    @contextlib.contextmanager
+    def _declining(self, version: int, wait: bool) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            with self._native:
+                self._decline(error, version, wait)
+            raise
 
     @staticmethod
     def _names_meant(source: object, sender: IteratorSender | None) -> list[str] | None:

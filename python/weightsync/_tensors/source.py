@@ -27,6 +27,9 @@ def _check_spared(names: list[str], setting: Callable[[str], str]) -> None:
 class Source:
     """Weights that know more of themselves than their tensors show."""
 
+    _is_part_of_model = False
+    """If so, `_check_producer` checks the settings' patterns in the library's place."""
+
     def _check_ranks(self, world_size: int) -> None:
         """Raises if reading the tensors takes a collective call of more ranks than that."""
 

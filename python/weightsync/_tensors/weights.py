@@ -23,7 +23,10 @@ Listing = tuple[list[str], list[Tensor]]
 
 
 class ComputedWeights(Source, ABC):
-    """Weights that exist only one at a time, as an iterator's, but can be sent again and again."""
+    """Weights that exist only one at a time, as an iterator's, but can be sent again and again.
+
+    Iterating may make collective calls, so `_check_producer` raises all that a rank finds alone.
+    """
 
     @abstractmethod
     def __iter__(self) -> Iterator[tuple[str, Any]]: ...

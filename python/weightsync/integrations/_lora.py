@@ -53,6 +53,8 @@ def layers_of(update: Update) -> list[Layer]:
     found: dict[str, dict[str, TensorInfo]] = {}
     for tensor in tensors:
         match = _FACTOR.fullmatch(tensor.name)
+        if tensor.name.endswith("_scale_inv"):
+            raise MismatchError(f"an adapter cannot be FP8, but has {tensor.name}; narrow fp8")
         if match is None or len(tensor.shape) != 2:
             raise MismatchError(f"{tensor.name} is not a LoRA's matrix; send sources.lora_adapter")
         found.setdefault(match[1], {})[match[2] or match[3]] = tensor

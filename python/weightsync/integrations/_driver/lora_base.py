@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from weightsync._errors import UnsupportedError
@@ -17,8 +17,17 @@ PROMISE = "if the engines have loaded that very base, pass engines_have_base=Tru
 _STEP_ELEMENTS = 64 << 20
 
 
-def _row_sums(tensor: Tensor) -> Iterator[Tensor]:
+def _row_sums(tensor: Tensor) -> Iterable[Tensor]:
     """Of the bits, as words of 64. In narrower ones, a change to every exponent would wrap to 0."""
+    try:
+        words = tensor.view(sys.modules["torch"].int64)
+    except RuntimeError:
+        return _copied_row_sums(tensor)
+    return [words.sum(-1).reshape(-1)]
+
+
+def _copied_row_sums(tensor: Tensor) -> Iterator[Tensor]:
+    """For a tensor whose rows are not whole, aligned words."""
     torch = sys.modules["torch"]
     tensor = torch.atleast_2d(tensor)
     width = tensor.shape[-1] * tensor.element_size()
@@ -41,8 +50,12 @@ def _mixed(sums: list[Tensor]) -> int:
 class BaseSource(ModelSource):
     """An adapter's model with no LoRA added, in the model's own memory."""
 
+    # The adapter is always offered first, and its source checks the patterns.
+    _is_part_of_model = True
+
     def __init__(self, adapter: AdapterSource) -> None:
         super().__init__(adapter._model, adapter._ignore)
+        self.adapter_name = adapter.name
 
     def _current(self) -> tuple[Checkpoint, list[Any]]:
         return current(self._model, self._ignore)

@@ -94,9 +94,6 @@ class Outgoing:
         self._is_model = isinstance(source, ModelSource | MergedSource)
         for progress in engines:
             progress.engine.lora_name = source.name if isinstance(source, AdapterSource) else None
-        if isinstance(source, MergedSource) and not is_reshaped:
-            # As an iterator, since merged tensors that reuse an address would seem to be tied.
-            return {**options, "weights": iter(source), "tensors": source.tensors}
         return {**options, "weights": weights}
 
     def advice_on(self, reason: str) -> str:

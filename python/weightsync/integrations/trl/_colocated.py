@@ -26,7 +26,6 @@ from weightsync.integrations._driver.threads import spawn
 from weightsync.integrations.trl._constructors import release_refusal
 from weightsync.integrations.vllm import _BACKEND
 from weightsync.sources._choose import check_rounding
-from weightsync.sources._lora.merge import MergedSource
 
 _POLL_SECONDS = 0.05
 
@@ -126,12 +125,10 @@ class ColocatedDriver:
         )
         self._engine = engine
         self._for_worker = chosen.workers
-        self._source: object = None
 
     def register(self, weights: Weights) -> None:
         check_rounding(weights, self.producer.setting)
         self.producer.register(weights)
-        self._source = weights
 
     def connect(self) -> None:
         shared = {key: self.producer.setting(key) for key in ("security", "key_file", "timeout")}
@@ -140,11 +137,9 @@ class ColocatedDriver:
 
     def update(self, *, version: int) -> DriverReport:
         engine, started, is_published = self._engine, time.perf_counter(), threading.Event()
-        # With a list, a LoRA is merged only once, and the worker need not run its loader.
-        tensors = self._source.tensors if isinstance(self._source, MergedSource) else None
         received = spawn(bind(engine.receive, version, is_published))
         try:
-            report = self.producer.publish(version=version, tensors=tensors)
+            report = self.producer.publish(version=version)
         finally:
             is_published.set()
             wait([received])

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import ItemsView, Iterator, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, ValuesView
 from typing import Any
 
 from weightsync._errors import InvalidError, UnsupportedError
 from weightsync._tensors.shards import Rows, Shard, ShardMapping
 from weightsync._tensors.values import Tensor
+from weightsync.layouts._layout import _matcher
 from weightsync.sources._checkpoint import Checkpoint, current
 from weightsync.sources._entries import Entry, Lora
 
@@ -80,6 +81,8 @@ def _factors(checkpoint: Checkpoint, values: list[Any]) -> list[tuple[Entry, flo
 class AdapterSource(ShardMapping):
     """Each B has been multiplied by its scaling, so the tensors need no configuration."""
 
+    _is_part_of_model = True
+
     def __init__(self, model: Any, name: str, ignore: tuple[str, ...]) -> None:
         self.name = name
         """What requests to an engine call the adapter."""
@@ -87,6 +90,26 @@ class AdapterSource(ShardMapping):
         self._ignore = ignore
         self._scaled: dict[int, Tensor] = {}
         """By row. They keep their addresses, so that a producer keeps its plan."""
+        self._checked_patterns: tuple[Checkpoint, dict[str, str]] | None = None
+
+    def _check_producer(self, setting: Callable[[str], str], is_publish: bool = True) -> None:
+        """One producer sends the adapter and its base, so a pattern may match either."""
+        super()._check_producer(setting, is_publish)
+        texts = {"fp8": setting("fp8"), "keep_dtype": setting("keep_dtype")}
+        if not is_publish or not any(texts.values()):
+            return
+        checkpoint, _ = current(self._model, self._ignore)
+        if self._checked_patterns == (checkpoint, texts):
+            return
+        names = [*checkpoint.rows_by_name, *self]
+        for key, text in texts.items():
+            for pattern in filter(None, map(str.strip, text.split(","))):
+                if not any(map(_matcher([pattern]), names)):
+                    raise InvalidError(
+                        f'the {key} pattern "{pattern}" matches no tensor of this rank\'s adapter '
+                        "or of its base; correct or remove it"
+                    )
+        self._checked_patterns = checkpoint, texts
 
     def _scale(self, row: int, tensor: Tensor, scaling: float) -> Tensor:
         torch = sys.modules["torch"]

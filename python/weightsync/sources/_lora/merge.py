@@ -89,7 +89,10 @@ def _merged(box: Box, whole: Sizes, additions: list[_Addition]) -> Box:
     return Box(out, start)
 
 
-def _merged_rows(checkpoint: Checkpoint, values: list[Any]) -> Iterator[list[Box]]:
+def _unmerged_rows(
+    checkpoint: Checkpoint, values: list[Any]
+) -> Iterator[tuple[list[Box], Sizes, list[_Addition]]]:
+    """It makes all of a merge's collective calls."""
     factors = whole_factors(checkpoint.factors, checkpoint.factor_memory, values)
     rows = checkpoint.memory.rows(values)
     for row, entry in enumerate(checkpoint.entries):
@@ -99,7 +102,19 @@ def _merged_rows(checkpoint: Checkpoint, values: list[Any]) -> Iterator[list[Box
             own = [next(factors) for _ in lora.factors]
             scales = dora.scales_of(boxes, rows.regions[row], lora, own) if lora.is_dora else None
             additions.append(_Addition(lora, own, scales))
-        yield [_merged(b, entry.shape(values), additions) for b in boxes] if additions else boxes
+        yield boxes, entry.shape(values), additions
+
+
+def _merged_rows(checkpoint: Checkpoint, values: list[Any]) -> Iterator[list[Box]]:
+    rows = _unmerged_rows(checkpoint, values)
+    try:
+        for boxes, whole, additions in rows:
+            yield [_merged(box, whole, additions) for box in boxes] if additions else boxes
+    except Exception:
+        # Such as a lack of memory. The other ranks would wait in the remaining collective calls.
+        for _ in rows:
+            pass
+        raise
 
 
 def _merged_items(checkpoint: Checkpoint, values: list[Any]) -> Iterator[tuple[str, Any]]:
@@ -136,7 +151,7 @@ class MergedSource(ComputedWeights):
         return checkpoint.tree.has_merged_lora or any(entry.loras for entry in checkpoint.entries)
 
     def _check_ranks(self, world_size: int) -> None:
-        checkpoint, values = current(self._model, self._ignore)
+        checkpoint, values = self._current()
         check_all_take_part(checkpoint.lora_layer_memory.rows(values).regions, world_size)
 
     def _float32_names(self, dtype: str) -> list[str]:
