@@ -1,5 +1,10 @@
 """A LoRA alone. The engines' own tests take it into real servers."""
 
+import fnmatch
+import socket
+import threading
+import time
+from contextlib import suppress
 from functools import partial
 
 import peft
@@ -9,8 +14,11 @@ from lora_models import EXPERTS, merged, products, with_lora
 from ranks import assert_took_step, original, results, run, step, zero3
 
 import weightsync
+from engine_server import CheckingClient, Server
 from saved_models import assert_equal, saved, tiny
+from support import load_all, producer_on
 from weightsync import sources
+from weightsync.integrations import Driver
 
 source_of = partial(sources.lora_adapter, name="policy")
 build = partial(with_lora, use_rslora=True, r=4, rank_pattern={"k_proj": 1})
@@ -104,3 +112,75 @@ def test_an_adapter_that_is_absent_disabled_or_merged_is_refused():
     model.merge_adapter()
     with pytest.raises(weightsync.UnsupportedError, match="unmerge_adapter"):
         list(source_of(model))
+
+
+@pytest.mark.parametrize(
+    ("settings", "pattern", "dtype"),
+    [
+        ({"dtype": "bfloat16", "keep_dtype": "*norm.weight"}, "model.norm.weight", torch.float32),
+        ({"dtype": "bfloat16", "keep_dtype": "*.lora_*"}, "*.0.*.q_proj.lora_A.*", torch.float32),
+        ({"fp8": "*_proj.weight"}, "*.0.*.q_proj.weight", torch.float8_e4m3fn),
+    ],
+)
+def test_a_settings_pattern_may_match_only_the_base_or_only_the_adapter(settings, pattern, dtype):
+    server, received = Server("engine"), {}
+    server.receive = lambda rank: received.update(load_all(server.consumers[rank].poll()))
+    try:
+        with Driver([server.engine], **settings) as driver:
+            assert driver.update(source_of(with_lora()), version=1).base_transfer
+            with pytest.raises(weightsync.InvalidError, match="matches no tensor"):
+                driver.update({"other": torch.ones(2, 2)}, version=2)
+    finally:
+        server.stop()
+    assert [received[name].dtype for name in fnmatch.filter(received, pattern)] == [dtype]
+
+
+def test_a_settings_pattern_that_matches_neither_is_refused(endpoint):
+    with (
+        producer_on(endpoint, fp8="*.typo") as producer,
+        pytest.raises(weightsync.InvalidError, match=r"fp8 pattern .*typo.* matches no tensor"),
+    ):
+        producer.publish(source_of(with_lora()), version=1)
+
+
+def relay_slowly(listener, port):
+    """Takes one connection to that port, and delays all that passes."""
+
+    def forward(source, target):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                time.sleep(0.05)
+                target.sendall(data)
+
+    with listener.accept()[0] as near, socket.create_connection(("127.0.0.1", port)) as far:
+        threading.Thread(target=forward, args=(near, far), daemon=True).start()
+        forward(far, near)
+
+
+def test_a_worker_is_not_asked_to_check_the_base_while_it_still_has_the_adapters_offer():
+    server, checked = Server("engine", client=CheckingClient), []
+
+    def check(rank):
+        update = server.consumers[rank].poll()
+        checked.append("lora_" in update.tensors[0].name)
+        update.hold(60)
+        update.find_unused([])
+
+    def receive(rank):
+        update = server.consumers[rank].poll()
+        update.hold(60)
+        load_all(update)
+        update.commit()
+
+    server.check, server.receive = check, receive
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        relay = {"endpoint": f"tcp://127.0.0.1:{listener.getsockname()[1]}"}
+        options = {"engine_settings": relay, "security": "none"}
+        try:
+            with Driver([server.engine], "tcp://127.0.0.1:0", **options) as driver:
+                port = int(driver.producer.endpoint.rpartition(":")[2])
+                threading.Thread(target=relay_slowly, args=(listener, port), daemon=True).start()
+                driver.update(source_of(with_lora()), version=1)
+        finally:
+            server.stop()
+    assert checked[:2] == [True, False]

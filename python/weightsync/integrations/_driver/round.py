@@ -96,7 +96,16 @@ class Round:
             progress.fail("transfer", "none of its workers connected")
 
     def _invite(self, progress: Progress) -> None:
-        rows = _workers.connected(self._producer.status(), progress.engine.name)
+        def rows_of(status: list[ConsumerStatus]) -> list[ConsumerStatus]:
+            return _workers.connected(status, progress.engine.name)
+
+        def have_left_last_update(status: list[ConsumerStatus]) -> bool:
+            return not any(
+                row.step == "none" and row.state == "updating" for row in rows_of(status)
+            )
+
+        # A request may overtake an abort, and the worker's poll would then give the aborted offer.
+        rows = rows_of(_workers.watch(self._producer, _LINGER_SECONDS, have_left_last_update))
         progress.workers = max(progress.workers, len(rows))
         progress.consumers = [row.id for row in rows]
         if len(rows) < progress.workers:
