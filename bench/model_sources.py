@@ -7,6 +7,8 @@ figure is the median of the whole publish call, after two updates to warm up. Th
 of the model's bytes. "full" is Qwen3-8B and 16 layers of Qwen3-30B-A3B in bfloat16. "many" has as
 many tensors as both whole models, but tiny ones, so it shows the host's time.
 The dense model is then given a LoRA of rank 32 on all its linear layers, which needs PEFT.
+Its adapter also goes through a driver, whose engine does nothing but receive. That driver reads the
+base for a checksum in every update, unless it has `engines_have_base`.
 """
 
 import argparse
@@ -29,6 +31,7 @@ from torch.distributed.tensor import init_device_mesh
 
 import weightsync
 from weightsync import sources
+from weightsync.integrations import Deadlines, Driver, Engine
 
 WARM_UPDATES = 2
 LORA_RANK = 32
@@ -58,22 +61,44 @@ def sum_of_squares(tensors: Iterable[torch.Tensor]) -> float:
     return float(sum(each.float().square().sum(dtype=torch.float64) for each in tensors))
 
 
-def consume(endpoint: str, pipe: Connection) -> None:
+def consume(settings: dict[str, Any], pipe: Connection) -> None:
     torch.set_num_threads(1)
-    with weightsync.Consumer(endpoint, timeout=300, framework="torch") as consumer:
+    with weightsync.Consumer(framework="torch", **settings) as consumer:
         for updates in iter(pipe.recv, None):
             targets: dict[str, torch.Tensor] = {}
             for _ in range(updates):
                 update = consumer.poll()
-                targets = targets or {
-                    name: torch.empty(shape, dtype=getattr(torch, dtype), device=DEVICE)
-                    for name, dtype, shape in update.tensors
-                }
+                # An adapter may follow its base.
+                if update.tensors[0].name not in targets:
+                    targets = {
+                        name: torch.empty(shape, dtype=getattr(torch, dtype), device=DEVICE)
+                        for name, dtype, shape in update.tensors
+                    }
                 update.apply(targets)
             pipe.send(sum_of_squares(targets.values()))
             del targets, update
             consumer.release()
             torch.cuda.empty_cache()
+
+
+def start_consumer(**settings: Any) -> Connection:
+    context = multiprocessing.get_context("spawn")
+    pipe, theirs = context.Pipe()
+    context.Process(target=consume, args=(settings, theirs), daemon=True).start()
+    return pipe
+
+
+class Receiver(Engine):
+    """One consumer that polls by itself, so no step makes a request."""
+
+    def connect(self, settings: Any, deadline: Any) -> int:
+        self.pipe = start_consumer(**{**settings, "name": f"{self.name}/0"})
+        return 1
+
+    def pause(self, *_: Any) -> None:
+        pass
+
+    transfer = reset_cache = resume = pause
 
 
 def outline(kind: str, size: str) -> torch.nn.Module:
@@ -115,9 +140,11 @@ class Trial:
     def __init__(self, producer: weightsync.Producer, pipe: Connection, runs: int) -> None:
         self.producer, self._pipe, self.runs, self._version = producer, pipe, runs, 0
 
-    def measure(self, case: str, publish: Callable[..., weightsync.Report], total: float) -> Row:
+    def measure(
+        self, case: str, publish: Callable[..., weightsync.Report], total: float, bases: int = 0
+    ) -> Row:
         """`total` is the sum of squares that the consumer must end with."""
-        self._pipe.send(WARM_UPDATES + self.runs)
+        self._pipe.send(bases + WARM_UPDATES + self.runs)
         if DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()
         held, times, reports = torch.cuda.memory_allocated(), [], []
@@ -168,6 +195,24 @@ def merged_weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
             yield local(parameter)
 
 
+def driver_row(case: str, adapter: Any, total: float, runs: int, has_base: bool) -> Row:
+    engine, deadlines = (
+        Receiver("http://127.0.0.1", name="engine"),
+        Deadlines(connect=300, transfer=None),
+    )
+    with Driver([engine], deadlines=deadlines, engines_have_base=has_base, timeout=300) as driver:
+        driver.register(adapter)
+        driver.connect()
+        row = Trial(driver.producer, engine.pipe, runs).measure(
+            case,
+            lambda version: driver.update(version=version).transfer,
+            total,
+            0 if has_base else 1,
+        )
+        engine.pipe.send(None)
+    return row
+
+
 def lora_rows(trial: Trial, base: torch.nn.Module, dtype: torch.dtype) -> Iterator[Row]:
     import peft
 
@@ -187,6 +232,8 @@ def lora_rows(trial: Trial, base: torch.nn.Module, dtype: torch.dtype) -> Iterat
         total = sum_of_squares(parameters.values()) - adapter
         yield trial.measure("LoRA disabled", publish, total)
     yield trial.registered("adapter alone", lambda: sources.lora_adapter(model, "policy"), adapter)
+    for case, has_base in (("driver, base vouched", True), ("driver, base checked", False)):
+        yield driver_row(case, sources.lora_adapter(model, "policy"), adapter, trial.runs, has_base)
 
 
 def rows_of(kind: str, size: str, trial: Trial) -> list[Row]:
@@ -226,9 +273,8 @@ def main() -> None:
     if options.runs < 1:
         parser.error("--runs must be at least 1")
 
-    endpoint, context = f"model-sources-{os.getpid()}", multiprocessing.get_context("spawn")
-    pipe, theirs = context.Pipe()
-    context.Process(target=consume, args=(endpoint, theirs), daemon=True).start()
+    endpoint = f"model-sources-{os.getpid()}"
+    pipe = start_consumer(endpoint=endpoint, timeout=300)
     torch.set_num_threads(1)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     results = {}
