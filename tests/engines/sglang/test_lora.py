@@ -10,8 +10,10 @@ pytestmark = pytest.mark.timeout(2 * PATIENCE)
 
 
 class LoraClient(Client):
-    def answer(self, adapter):
-        sampling = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
+    keeps_requests = "retract"
+
+    def answer(self, adapter, tokens=6):
+        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
         body = {"input_ids": PROMPT, "sampling_params": sampling, "return_logprob": True}
         answer = self.call("/generate", body | {"lora_path": adapter})
         logprobs = [each[0] for each in answer["meta_info"]["output_token_logprobs"]]

@@ -62,8 +62,8 @@ class Client:
     def __init__(self, url):
         self.server = Server(url)
 
-    def drive(self, *endpoint, **options):
-        return Driver([Vllm(self.server.url)], *endpoint, **options)
+    def drive(self, *endpoint, pause_mode="abort", **options):
+        return Driver([Vllm(self.server.url, pause_mode=pause_mode)], *endpoint, **options)
 
     def generate(self):
         body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "ignore_eos": True}

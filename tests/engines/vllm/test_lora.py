@@ -18,8 +18,10 @@ pytestmark = pytest.mark.timeout(3 * PATIENCE)
 
 
 class LoraClient(Client):
-    def answer(self, adapter):
-        body = {"model": adapter, "prompt": PROMPT, "max_tokens": 6, "temperature": 0}
+    keeps_requests = "keep"
+
+    def answer(self, adapter, tokens=6):
+        body = {"model": adapter, "prompt": PROMPT, "max_tokens": tokens, "temperature": 0}
         body |= {"ignore_eos": True, "return_token_ids": True, "logprobs": 0}
         choice = self.server.call("/v1/completions", body | {"return_tokens_as_token_ids": True})
         return choice["choices"][0]["token_ids"], choice["choices"][0]["logprobs"]["token_logprobs"]
@@ -67,7 +69,7 @@ def test_a_new_name_for_each_version_leaves_the_workers_only_the_last_few(server
     with server.drive() as other:
         other.update(small_model(1), version=0)
         other.update(sources.lora_adapter(with_lora(20), "another"), version=0)
-    with Driver([engine]) as driver, ThreadPoolExecutor(1) as thread:
+    with Driver([engine], engines_have_base=True) as driver, ThreadPoolExecutor(1) as thread:
         for step in range(1, 6):
             send(step)
         assert engine.kept == [["step3", "step4", "step5"]] * 2

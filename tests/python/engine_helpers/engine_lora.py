@@ -2,10 +2,12 @@
 
 An engine's test module imports these tests, and has a `server` fixture that starts with dummy
 weights for `small_model`, and takes adapters up to rank 8. The server has `drive()`, `version()`,
-and `answer(adapter)`, which gives the greedy tokens and their log-probabilities.
+and `answer(adapter, tokens=6)`, which gives the greedy tokens and their log-probabilities. Its
+`keeps_requests` is a `pause_mode` for `drive` that lets requests in flight go on.
 """
 
-from concurrent.futures import as_completed
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import peft
 import pytest
@@ -18,6 +20,9 @@ from small_llama import PROMPT, greedy, small_model
 from support import Peer
 from weightsync import InvalidError, UnsupportedError, sources
 from weightsync.integrations import EngineError
+
+# An answer of this many tokens takes long enough for a pause to come within it.
+LONG = 80
 
 
 def with_lora(seed, base=None, **options):
@@ -142,6 +147,47 @@ def test_the_base_goes_again_only_when_the_trainers_has_changed(server):
         model.base_model.model.lm_head.weight.data[7, 7] += 1
         assert send(driver, server, model, 5)
         assert not send(driver, server, model, 6)
+
+
+def assert_unloaded(server, adapter):
+    with pytest.raises(EngineError, match=adapter):
+        server.answer(adapter)
+
+
+def test_an_adapter_is_unloaded_once_its_base_has_been_replaced(server):
+    critic, model = with_lora(20), with_lora(21, small_model(2))
+    with server.drive() as driver:
+        driver.update(sources.lora_adapter(critic, "critic"), version=1)
+        # After a failure the base goes again, but it is the same.
+        refusal_of(driver, sources.lora_adapter(with_lora(22, r=16), "policy"))
+        assert send(driver, server, with_lora(22), 2)
+        assert_computes(server, "critic", critic, 2)
+
+        assert send(driver, server, model, 3)
+        assert_unloaded(server, "critic")
+        driver.update(model, version=4)
+        assert_unloaded(server, "policy")
+
+        driver.update(sources.lora_adapter(critic, "critic"), version=5)
+        assert_computes(server, "critic", critic, 5)
+    with server.drive() as other:
+        assert send(other, server, model, 6)
+    assert_unloaded(server, "critic")
+
+
+def test_a_request_in_flight_is_aborted_if_its_adapter_loses_its_base(server):
+    model = with_lora(24, small_model(2))
+    with server.drive(pause_mode=server.keeps_requests) as driver, ThreadPoolExecutor(2) as threads:
+        for name in ("critic", "policy"):
+            driver.update(sources.lora_adapter(with_lora(23), name), version=1)
+        requests = [threads.submit(server.answer, name, LONG) for name in ("critic", "policy")]
+        time.sleep(0.2)
+        driver.pause()
+        assert not any(each.done() for each in requests)
+        driver.transfer(sources.lora_adapter(model, "policy"), version=2)
+        driver.resume()
+        lengths = [len(each.result()[0]) for each in requests]
+    assert lengths[0] < LONG == lengths[1]
 
 
 def test_the_base_goes_again_after_another_driver_has_had_the_engine(server):

@@ -11,7 +11,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from weightsync._errors import InvalidError
@@ -82,6 +82,15 @@ def _quote(answer: bytes) -> str:
     return " ".join(text.split())[:_LONGEST_QUOTE]
 
 
+class Base(NamedTuple):
+    """Weights that are sent for an adapter to build on."""
+
+    identity: str
+    """The same only for weights that are known to be the same."""
+    adapter: str
+    """The name of the one that follows them, within the same pause."""
+
+
 class Engine(ABC):
     """One server. A subclass makes each step's requests, and raises if one fails.
 
@@ -94,6 +103,8 @@ class Engine(ABC):
     """Those of the driver, from when it begins an update."""
     lora_name: str | None = None
     """From the check on: the name to serve it under, if the update is only a LoRA adapter."""
+    _base: Base | None = None
+    """While the update is the base under an adapter."""
     guards_weights = False
     """Whether `cancel` itself raises for weights that any update, even of another trainer, has left
     partly overwritten. Otherwise a driver cancels only while every worker says that it is ready."""

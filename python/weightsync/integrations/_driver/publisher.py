@@ -6,6 +6,7 @@ rank gives up fails on all of them with its reason, so that is how they come to 
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -24,6 +25,7 @@ from weightsync._errors import (
 from weightsync._producer.producer import BeforeOffer, Producer
 from weightsync._report import Report
 from weightsync.integrations._driver import workers as _workers
+from weightsync.integrations._driver.engine import Base
 from weightsync.integrations._driver.lora_base import PROMISE, BaseSource
 from weightsync.integrations._driver.outgoing import Outgoing, Refused
 from weightsync.integrations._driver.progress import Progress
@@ -42,6 +44,8 @@ class Publisher:
         self._outgoing = outgoing
         self._checksum: object = None
         """Of this rank's part of the base, at the last update of an adapter."""
+        self._identity = ""
+        """Of that base, for the engines. It is new unless all ranks have found theirs unchanged."""
         self._holders: set[int] = set()
         """The consumers whose workers hold that base. A restarted worker has another consumer."""
 
@@ -58,6 +62,7 @@ class Publisher:
     def publish(self, current: Round, weights: Any, options: Mapping[str, Any]) -> Report:
         assert current.version is not None
         holders, self._holders = self._holders, set()
+        identity, self._identity = self._identity, uuid.uuid4().hex
         terms = current.version, bool(options.get("partial"))
         publish = bind(self._publish, current, weights, options)
         base = self._outgoing.base_under(weights)
@@ -66,6 +71,7 @@ class Publisher:
         lacking: list[Progress] = []
 
         def offer_if_held(listing: int) -> None:
+            self._identity = identity
             # An adapter that does not fit must be refused before its base is written.
             current.check(*terms, listing)
             lacking.extend(self._lacking(current, holders))
@@ -89,6 +95,7 @@ class Publisher:
             if _NEW_BASE not in str(error):
                 raise
             holders.clear()
+            identity = uuid.uuid4().hex
             report = publish_if_held()
         if report is None:
             self._publish_base(current, base, lacking)
@@ -118,6 +125,7 @@ class Publisher:
         deadlines = [each.engine.deadlines for each in lacking]
         for each in lacking:
             each.engine.deadlines = replace(each.engine.deadlines, set_version=None)
+            each.engine._base = Base(self._identity, base.adapter_name)
         report = None
         try:
             report = self._publish(part, base, {}, bind(part.offer, current.version, False))
@@ -128,7 +136,7 @@ class Publisher:
         finally:
             part.end_transfer(report)
             for each, own in zip(lacking, deadlines, strict=True):
-                each.engine.deadlines = own
+                each.engine.deadlines, each.engine._base = own, None
         current.base_transfer = report
         part.conclude_base()
         for each in lacking:

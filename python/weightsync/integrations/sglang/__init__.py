@@ -118,7 +118,9 @@ class Sglang(Engine):
         return workers
 
     def _ask_to_poll(self, step: str, version: int, deadline: Deadline) -> None:
-        lora = {} if self.lora_name is None else {"lora_name": self.lora_name}
+        lora: dict[str, Any] = (
+            {"base": self._base} if self.lora_name is None else {"lora_name": self.lora_name}
+        )
         self._send(deadline, step=step, version=version, seconds=deadline.left(), **lora)
 
     def check(self, version: int, deadline: Deadline) -> None:

@@ -6,12 +6,14 @@ every layer, which scrambles those that were not written just before.
 
 from __future__ import annotations
 
+import asyncio
 import json
 import logging
 from collections.abc import Callable
 from typing import Any
 
 from weightsync._errors import Error, reason_for_peer
+from weightsync.integrations._loaded_adapters import LoadedAdapters
 from weightsync.integrations._models import DAMAGED, NO_VERSION
 from weightsync.integrations.sglang._worker import worker
 
@@ -23,6 +25,10 @@ _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWei
 _log = logging.getLogger("weightsync")
 
 _Original = Callable[..., Any]
+
+# Of the front, which is a process.
+_adapters = LoadedAdapters()
+_unloading: set[asyncio.Task[None]] = set()
 
 
 def request_for(**ticket: Any) -> dict[str, Any]:
@@ -71,8 +77,8 @@ def _serve_in_worker(original: _Original, updater: Any, request: Any) -> Any:
     return UpdateWeightsFromTensorReqOutput(success=True, message=json.dumps(outcome))
 
 
-async def _ask_workers(front: Any, request: Any, writes: bool) -> tuple[str, bool]:
-    """Gives their error, and whether the model is damaged."""
+async def _ask_workers(front: Any, request: Any, writes: bool) -> tuple[str, bool, bool]:
+    """Gives their error, whether they have written, and whether the model is damaged."""
     front.auto_create_handle_loop()
     send = front.update_weights_from_tensor_communicator
     # Only a write waits for the requests in flight, if the engine is not paused.
@@ -82,7 +88,7 @@ async def _ask_workers(front: Any, request: Any, writes: bool) -> tuple[str, boo
     error, has_written, is_damaged = json.loads(reply.message)
     if has_written:
         front._update_weight_version_if_provided(NO_VERSION)
-    return error, is_damaged
+    return error, has_written, is_damaged
 
 
 async def _transfer_adapter(front: Any, request: Any, ticket: dict[str, Any]) -> str:
@@ -95,14 +101,39 @@ async def _transfer_adapter(front: Any, request: Any, ticket: dict[str, Any]) ->
         old = front.lora_registry.get_all_adapters().get(name)
         identity = old.lora_id if old else LoRARef().lora_id
         request.load_format = request_for(**ticket, lora_id=identity)["load_format"]
-        error, _ = await _ask_workers(front, request, writes=True)
+        error, _, _ = await _ask_workers(front, request, writes=True)
         if not error:
+            _adapters.names.add(name)
             # With this path, SGLang never takes an evicted adapter from an older file.
             new = LoRARef(identity, name, TENSOR_LORA_PATH, bool(old and old.pinned))
             front.lora_ref_cache[name] = new
             if old is None:
                 await front.lora_registry.register(new)
     return error
+
+
+async def _unload_adapter(front: Any, name: str) -> None:
+    """SGLang's own route would wait for the adapter's requests, which a pause may hold."""
+    from sglang.srt.managers.io_struct import TENSOR_LORA_PATH, UnloadLoRAAdapterReqInput
+
+    # The user may have unloaded it since, or loaded a file under its name.
+    is_loaded = name in front.lora_registry.get_all_adapters()
+    if not is_loaded or front.lora_ref_cache[name].lora_path != TENSOR_LORA_PATH:
+        return
+    identity = await front.lora_registry.unregister(name)
+    for request_id, state in list(front.rid_to_state.items()):
+        if getattr(state.obj, "lora_id", None) == identity:
+            front.abort_request(request_id)
+
+    async def free() -> None:
+        await front.lora_registry.wait_for_unload(identity)
+        async with front.lora_update_lock:
+            request = UnloadLoRAAdapterReqInput(lora_name=name, lora_id=identity)
+            await front.update_lora_adapter_communicator(request)
+
+    # The event loop keeps no task alive.
+    _unloading.add(task := asyncio.create_task(free()))
+    task.add_done_callback(_unloading.discard)
 
 
 async def _serve_in_front(original: _Original, front: Any, request: Any, *rest: Any) -> Any:
@@ -113,7 +144,11 @@ async def _serve_in_front(original: _Original, front: Any, request: Any, *rest: 
     if writes and "lora_name" in fields:
         error = await _transfer_adapter(front, request, fields)
     else:
-        error, _ = await _ask_workers(front, request, writes)
+        base = fields.pop("base", None)
+        request.load_format = request_for(**fields)["load_format"]
+        error, has_written, _ = await _ask_workers(front, request, writes)
+        for name in _adapters.note_weights(base) if has_written else ():
+            await _unload_adapter(front, name)
     return not error, error or "Success"
 
 
@@ -122,7 +157,7 @@ async def _continue(original: _Original, front: Any, request: Any) -> Any:
 
     if LOADER in (front.server_args.custom_weight_loader or ()):
         question = UpdateWeightsFromTensorReqInput(**request_for())
-        _, is_damaged = await _ask_workers(front, question, writes=False)
+        _, _, is_damaged = await _ask_workers(front, question, writes=False)
         if is_damaged:
             raise ValueError(DAMAGED)
     return await original(front, request)

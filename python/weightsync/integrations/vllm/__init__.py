@@ -95,6 +95,8 @@ class Vllm(Engine):
         self._is_cleared = self._has_ended = False
         self._world_size = 0
         self._lora_path = ""
+        self._valid_adapters: list[str] | None = None
+        """Those that the last transfer has left their base. None if the server takes none."""
 
     def connect(self, settings: Mapping[str, Any], deadline: Deadline) -> int:
         try:
@@ -154,9 +156,13 @@ class Vllm(Engine):
         self._lora_path = f"{LORA_SCHEME}{self.lora_name}:{version}"
         # The producer hears of each worker's failure.
         update_info = self._update_info(version, deadline)
-        body = {"method": UPDATE, "args": [update_info, self._world_size if may_end else 0]}
+        body = {
+            "method": UPDATE,
+            "args": [update_info, self._world_size if may_end else 0, self._base],
+        }
         answer = self.request("/collective_rpc", deadline, body)
         self._has_ended = answer["results"][0]["has_ended"]
+        self._valid_adapters = answer["results"][0]["adapters"]
 
     @property
     def _has_cache(self) -> bool:
@@ -168,15 +174,18 @@ class Vllm(Engine):
         if self.lora_name is not None:
             body = {"lora_name": self.lora_name, "lora_path": self._lora_path, "load_inplace": True}
             self.request(_LOAD_LORA, deadline, body)
-            self._free_old_adapters(self.lora_name, deadline)
+        if self._valid_adapters is not None:
+            self._unload_adapters(self._valid_adapters, deadline)
 
-    def _free_old_adapters(self, newest: str, deadline: Deadline) -> None:
+    def _unload_adapters(self, valid: list[str], deadline: Deadline) -> None:
         """The workers keep each adapter's tensors, and vLLM tells them of no unloading."""
         models = self.request("/v1/models", deadline, method="GET")["data"]
         paths = {each["id"]: each["root"] for each in models if each.get("parent")}
-        own = {name for name, path in paths.items() if path.startswith(LORA_SCHEME)} - {newest}
-        self._sent_adapters = [*(name for name in self._sent_adapters if name in own), newest]
-        for name in self._sent_adapters[: -self._max_adapters]:
+        updated = {name for name, path in paths.items() if path.startswith(LORA_SCHEME)}
+        stale, newest = updated.difference(valid), [self.lora_name] if self.lora_name else []
+        older = updated.difference(stale, newest)
+        self._sent_adapters = [name for name in self._sent_adapters if name in older] + newest
+        for name in [*stale, *self._sent_adapters[: -self._max_adapters]]:
             self.request("/v1/unload_lora_adapter", deadline, {"lora_name": name})
             del paths[name]
         body = {"method": KEEP_LORAS, "args": [list(paths.values())]}

@@ -7,11 +7,12 @@ with the wrong calls for good. So workers only note their errors, and the core r
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, NamedTuple
 
 from weightsync._errors import AbortedError
+from weightsync.integrations._loaded_adapters import LoadedAdapters
 from weightsync.integrations._models import DAMAGED, NO_VERSION
 
 CHECK = "weightsync_check"
@@ -20,6 +21,13 @@ CANCEL = "weightsync_cancel"
 KEEP_LORAS = "weightsync_keep_loras"
 LORA_SCHEME = "weightsync:"
 """With an adapter's name, a colon and a version, it is the path that vLLM loads that from."""
+
+
+def adapter_in(path: str) -> str | None:
+    """Its name, or None for an adapter that has not come as an update."""
+    return (
+        path.removeprefix(LORA_SCHEME).rpartition(":")[0] if path.startswith(LORA_SCHEME) else None
+    )
 
 
 class WorkerState(NamedTuple):
@@ -69,6 +77,7 @@ class _Guard:
         self._session: str | None = None
         self._is_damaged = False
         self._is_discarded = False
+        self._adapters = LoadedAdapters()
 
     def discard(self) -> None:
         """A sleep of level 2 frees the weights, and keeps no copy."""
@@ -95,7 +104,9 @@ class _Guard:
             # A request that was kept through the pause may have an adapter that is unloaded.
             requests = self._core.scheduler.requests.values()
             in_use = {each.lora_request.lora_path for each in requests if each.lora_request}
-            return self._call(_keep_loras, timeout, ([*args[0], *in_use],))
+            kept = self._call(_keep_loras, timeout, ([*args[0], *in_use],))
+            self._adapters.names &= set(kept[0])
+            return kept
         if method == CANCEL:
             if self._is_discarded or self._core.model_executor.is_sleeping:
                 raise AbortedError("the engine was asleep, so it has no version to go back to")
@@ -119,14 +130,17 @@ class _Guard:
         self._session = method
         return results
 
-    def _update(self, timeout: Any, info: dict[str, Any], workers: int) -> list[dict[str, bool]]:
+    def _update(
+        self, timeout: Any, info: dict[str, Any], workers: int, base: list[str] | None
+    ) -> list[dict[str, Any]]:
         """Several of vLLM's calls in one request, since each costs a good part of the copy.
 
         It ends the update too, and names the version, if it has that many `workers` and all commit.
+        It gives the names of the adapters that the server may go on serving, if it takes any.
         """
         needs_memory = self._call(_needs_memory, timeout, (info,))
         if self._hear():
-            return [{"has_ended": False}]
+            return [{"has_ended": False, "adapters": None}]
         if not any(needs_memory):
             # Lending the cache's memory, and taking it back, would cost several times the copy.
             self._core._set_kv_cache_reclaimable(False)
@@ -134,11 +148,12 @@ class _Guard:
         self._call("update_weights", timeout, ({**info, "raise_errors": False},))
         # Only the driver knows how the workers of other data-parallel cores have fared.
         is_alone = len(needs_memory) == workers
-        has_ended = not self._hear() and is_alone
+        has_ended = not self._hear(info, base) and is_alone
         if has_ended:
             self._finish(timeout)
             self._core.set_weight_version(str(info["version"]))
-        return [{"has_ended": has_ended}]
+        adapters = list(self._adapters.names) if self._core.vllm_config.lora_config else None
+        return [{"has_ended": has_ended, "adapters": adapters}]
 
     def _request(self, method: str, timeout: Any, info: dict[str, Any]) -> Any:
         if method == "update_weights":
@@ -146,20 +161,36 @@ class _Guard:
         else:
             self._call(_note_lora_manager, timeout)
         results = self._call(method, timeout, ({**info, "raise_errors": False},))
-        errors = self._hear()
+        errors = self._hear(info)
         if errors and info.get("raise_errors", True):
             raise AbortedError(min(errors, key=len))
         return results
 
-    def _hear(self) -> list[str]:
+    def _hear(self, info: dict[str, Any] | None = None, base: list[str] | None = None) -> list[str]:
         states: list[WorkerState] = self._call(_state_of)
         if any(state.has_written for state in states):
             self._is_damaged = any(state.is_damaged for state in states)
             self._is_discarded = False
             self._core.set_weight_version(NO_VERSION)
+            if name := (info or {}).get("lora_name"):
+                self._adapters.names.add(name)
+            elif self._adapters.note_weights(base):
+                self.abort_if_stale(self._core.scheduler.requests.values())
         elif self._session == "start_draft_weight_update":
             self._is_damaged = any(state.is_damaged for state in states)
         return [state.error for state in states if state.error]
+
+    def abort_if_stale(self, requests: Iterable[Any]) -> None:
+        """Those whose adapter came as an update, for other weights than the model now has."""
+        paths = ((each, each.lora_request.lora_path) for each in requests if each.lora_request)
+        stale = [each for each, path in paths if self._is_stale(adapter_in(path))]
+        if stale:
+            self._core.abort_requests([each.request_id for each in stale])
+            # A core in its client's process has no such call, and sends nothing.
+            getattr(self._core, "_send_abort_outputs", list)(stale)
+
+    def _is_stale(self, adapter: str | None) -> bool:
+        return adapter is not None and adapter not in self._adapters.names
 
     def _finish(self, timeout: Any) -> Any:
         if self._is_damaged:
@@ -189,7 +220,7 @@ def _guard_of(core: Any, backend: str) -> _Guard | None:
 
 
 def install(core_type: Any, backend: str) -> None:
-    """Wraps three methods of `EngineCore`. An engine with another backend is left as it is."""
+    """Wraps four methods of `EngineCore`. An engine with another backend is left as it is."""
 
     def wrap(wrapper: Callable[..., Any]) -> None:
         original = getattr(core_type, wrapper.__name__)
@@ -207,6 +238,14 @@ def install(core_type: Any, backend: str) -> None:
         guard: _Guard, _: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
     ) -> Any:
         return guard.call(method, timeout, args, kwargs)
+
+    @wrap
+    def add_request(
+        guard: _Guard, original: Callable[[], Any], request: Any, *_: Any, **__: Any
+    ) -> None:
+        """The server may have accepted it just before it unloaded that adapter."""
+        original()
+        guard.abort_if_stale([request])
 
     @wrap
     def resume_scheduler(guard: _Guard, original: Callable[[], Any]) -> Any:

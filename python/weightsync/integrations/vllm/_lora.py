@@ -11,19 +11,12 @@ from vllm.lora.utils import parse_fine_tuned_lora_name
 from weightsync._consumer.update import Update
 from weightsync._errors import MismatchError
 from weightsync.integrations import _lora
-from weightsync.integrations.vllm._core import LORA_SCHEME
+from weightsync.integrations.vllm._core import LORA_SCHEME, adapter_in
 
 _REMEDY = (
     "leave it out of target_modules, check --lora-target-modules and "
     "--enable-lora-embedding-modules, or send the model itself, which merges the adapter"
 )
-
-
-def _name_in(path: str) -> str | None:
-    """None for an adapter that has not come as an update."""
-    return (
-        path.removeprefix(LORA_SCHEME).rpartition(":")[0] if path.startswith(LORA_SCHEME) else None
-    )
 
 
 class Adapters:
@@ -42,7 +35,7 @@ class Adapters:
         manager._load_adapter = self._load
 
     def _load(self, request: Any) -> Any:
-        name = _name_in(request.lora_path)
+        name = adapter_in(request.lora_path)
         if name is not None and name in self._tensors:
             return self._build(request.lora_int_id, self._tensors[name])
         return self._load_any(request)
@@ -101,7 +94,7 @@ class Adapters:
 
         The server may have accepted a request just before it unloaded that request's adapter.
         """
-        used = set(map(_name_in, paths))
+        used = set(map(adapter_in, paths))
         unused = {name for name in self._tensors if name not in used}
         for name in unused & self._unused:
             del self._tensors[name]
