@@ -7,8 +7,8 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 export BUILD VENV PYTHON JOBS CMAKE_FLAGS
 
-.PHONY: build demo test test-engines sanitize races fuzz soak bench compare docs lint wheel install \
-	clean
+.PHONY: build demo test test-engines test-rdma sanitize races fuzz soak bench compare docs lint wheel \
+	install clean
 # The targets share one build folder, and each is parallel within.
 .NOTPARALLEL:
 
@@ -24,6 +24,9 @@ test:
 
 test-engines:
 	@scripts/test-engines.sh $(ENGINES)
+
+test-rdma:
+	@scripts/test-rdma.sh
 
 sanitize:
 	@BUILD=$(BUILD)-sanitize scripts/sanitize.sh

@@ -23,7 +23,8 @@ ORDERS = [
     """common/collective < common/collective/host < common/collective/buffer_set
        < common/collective/gpu < common/collective/group""",
     """common/transport
-       < common/transport/direct common/transport/ipc common/transport/nccl common/transport/tcp""",
+       < common/transport/direct common/transport/ipc common/transport/nccl
+         common/transport/rdma common/transport/tcp""",
     "producer/machine < producer/ranks < producer/send < producer/snapshot < producer",
     """consumer/machine < consumer/input < consumer/output < consumer/transfer < consumer/atomic
        < consumer""",

@@ -4,6 +4,7 @@ source "$(dirname "$0")/common.sh"
 
 CMAKE_FLAGS+=" -DWEIGHTSYNC_CUDA=OFF -DWEIGHTSYNC_SANITIZE=address,undefined -DWEIGHTSYNC_WERROR=ON"
 CMAKE_FLAGS+=" -DCMAKE_C_FLAGS_RELEASE=-O1"
+scripts/test-ucx.sh
 scripts/build.sh all
 
 export UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: setup.sh GROUP...
-# Installs what the groups (build, python, network, lint, fuzz) need and is missing.
+# Installs what the groups (build, python, network, guest, lint, fuzz) need and is missing.
 source "$(dirname "$0")/common.sh"
 
 # Each is the Debian packages that would do, with | between, best first.
@@ -19,6 +19,8 @@ offers() { [[ $(LC_ALL=C apt-cache policy "$1" 2>/dev/null) =~ Candidate:\ [0-9]
 
 # Another release will do only where the system does not offer the chosen one.
 has_llvm_tool() { has "$1-$LLVM_RELEASE" || { has "$1" && ! offers "$1-$LLVM_RELEASE"; }; }
+
+has_static_busybox() { [[ -x /bin/busybox ]] && ! ldd /bin/busybox; }
 
 has_libfuzzer() { compgen -G "$("$(llvm_tool clang)" -print-runtime-dir)/libclang_rt.fuzzer*"; }
 
@@ -45,6 +47,15 @@ for group; do
         # The tests between network namespaces run only as root.
         if (($(id -u) == 0)); then need iproute2 has ip; fi
         ;;
+    guest)
+        need qemu-system-x86 has qemu-system-x86_64
+        need busybox-static has_static_busybox
+        need iproute2 env PATH="$PATH:/usr/sbin" rdma -V
+        need cpio has cpio
+        need xz-utils has xz
+        # Its kernel is downloaded, for which apt needs its lists of packages.
+        need apt compgen -G "/var/lib/apt/lists/*_Packages*"
+        ;;
     lint)
         need "clang-format-$LLVM_RELEASE|clang-format" has_llvm_tool clang-format
         need "clang-tidy-$LLVM_RELEASE|clang-tidy" has_llvm_tool clang-tidy
@@ -54,7 +65,7 @@ for group; do
         need "libclang-rt-$LLVM_RELEASE-dev|libclang-rt-dev" has_libfuzzer
         ;;
     *)
-        echo "setup.sh: unknown group \"$group\"; the groups are build, python, network, lint and fuzz" >&2
+        echo "setup.sh: unknown group \"$group\"; the groups are build, python, network, guest, lint and fuzz" >&2
         exit 2
         ;;
     esac

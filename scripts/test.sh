@@ -3,6 +3,7 @@
 source "$(dirname "$0")/common.sh"
 
 scripts/setup.sh build python network
+scripts/test-ucx.sh
 scripts/build.sh all
 step "C tests" run_c_tests
 

@@ -79,6 +79,7 @@ typedef struct message {
     uint64_t routes;
     uint64_t host;
     bool cuts;
+    bool broadcast; /* suits the consumers that want the whole model */
     bool shard_map; /* `entries` is one */
     uint64_t rank0_epoch;
     uint64_t rank0_update;

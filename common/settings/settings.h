@@ -12,13 +12,14 @@ enum {
     SETTINGS_MAX_STRIPES = 64
 };
 
-/* In the order in which `auto` tries them. */
+/* In the order in which `auto` usually tries them; see transport_order. */
 typedef enum transport_kind {
     TRANSPORT_AUTO = -1,
     TRANSPORT_CUDA_DIRECT,
     TRANSPORT_CUDA_IPC,
     TRANSPORT_NCCL,
     TRANSPORT_SHM,
+    TRANSPORT_RDMA,
     TRANSPORT_TCP,
     TRANSPORT_COUNT
 } transport_kind;
@@ -54,6 +55,9 @@ typedef struct settings {
     uint64_t chunk_size; /* 0 for auto: each transport has its own */
     uint32_t slots;      /* 0 for auto */
     uint32_t stripes;    /* 0 for auto */
+    placement rdma_memory;
+    char ucx_library[SETTINGS_TEXT_BYTES];    /* "" to search for it */
+    char ucx_transports[SETTINGS_TEXT_BYTES]; /* "" for those of RDMA cards */
     uint32_t consumers;
     int64_t timeout; /* nanoseconds, like the next two */
     int64_t accept_timeout;

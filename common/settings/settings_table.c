@@ -45,13 +45,10 @@ _Static_assert(SETTINGS_MAX_STRIPES == 64, "so does the row for stripes");
 _Static_assert(SETTINGS_MAX_CONSUMERS == 65536, "and that for consumers");
 
 static const setting_word transports[] = {
-    {"auto", TRANSPORT_AUTO},
-    {"cuda-direct", TRANSPORT_CUDA_DIRECT},
-    {"cuda-ipc", TRANSPORT_CUDA_IPC},
-    {"nccl", TRANSPORT_NCCL},
-    {"shm", TRANSPORT_SHM},
-    {"tcp", TRANSPORT_TCP},
-    {0},
+    {"auto", TRANSPORT_AUTO},         {"cuda-direct", TRANSPORT_CUDA_DIRECT},
+    {"cuda-ipc", TRANSPORT_CUDA_IPC}, {"nccl", TRANSPORT_NCCL},
+    {"shm", TRANSPORT_SHM},           {"rdma", TRANSPORT_RDMA},
+    {"tcp", TRANSPORT_TCP},           {0},
 };
 
 /* clang-format off */
@@ -69,9 +66,9 @@ const setting_row settings_table[] = {
      "what reports call this consumer; made from the host's name if empty",
      TEXT_FIELD(name, SETTING_TEXT)},
     {"transport", "KIND", "auto", PRODUCER | CONSUMER,
-     "cuda-direct, cuda-ipc, nccl, shm or tcp; auto takes the first of them that works",
-     FIELD(transport, SETTING_WORD, .expected = "auto, cuda-direct, cuda-ipc, nccl, shm or tcp",
-           .words = transports)},
+     "cuda-direct, cuda-ipc, nccl, shm, rdma or tcp; auto takes the fastest that works",
+     FIELD(transport, SETTING_WORD,
+           .expected = "auto, cuda-direct, cuda-ipc, nccl, shm, rdma or tcp", .words = transports)},
     {"device", "DEVICE", "auto", ALL,
      "where this side's buffers live: auto, cpu, cuda or cuda:N",
      FIELD(device, SETTING_DEVICE, .expected = "auto, cpu, cuda or cuda:N", .most = 1023,
@@ -87,6 +84,15 @@ const setting_row settings_table[] = {
     {"stripes", "N", "auto", CONSUMER,
      "how many connections tcp uses to each producer; auto shares 8 among them",
      AUTO_COUNT_FIELD(stripes, 0, 1, 64)},
+    {"rdma_memory", "PLACE", "auto", PRODUCER | CONSUMER,
+     "where rdma's rings live: cpu or cuda; auto is this side's GPU if UCX can register its memory",
+     PLACEMENT_FIELD(rdma_memory)},
+    {"ucx_library", "PATH", "", PRODUCER | CONSUMER,
+     "the libucp.so.0 that rdma loads; the dynamic loader searches for it if empty",
+     TEXT_FIELD(ucx_library, SETTING_PATH)},
+    {"ucx_transports", "NAMES", "", PRODUCER | CONSUMER,
+     "comma-separated transports of UCX for rdma, in place of UCX_TLS; rc and srd if empty",
+     TEXT_FIELD(ucx_transports, SETTING_LIST)},
     {"consumers", "N", "1", PRODUCER,
      "how many consumers an update waits for, and how many must commit it",
      COUNT_FIELD(consumers, 1, 65536)},

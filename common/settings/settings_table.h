@@ -8,7 +8,7 @@
 #define SETTING_ROLE(role) (1U << (role))
 
 enum {
-    SETTINGS_COUNT = 30
+    SETTINGS_COUNT = 33
 };
 
 extern const setting_row settings_table[SETTINGS_COUNT];

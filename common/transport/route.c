@@ -8,7 +8,7 @@
 #define LARGEST_OWN_RING_BYTES (UINT64_C(32) << 30)
 
 typedef struct ring_ticket {
-    span buffer; /* empty if the consumer makes a ring of its own */
+    span buffer; /* to map or to read the producer's ring by; empty if its chunks are sent */
     uint64_t chunk_bytes;
     uint64_t slots;
 } ring_ticket;
@@ -46,6 +46,16 @@ static uint64_t choose_chunk_bytes(const route_request *request, ring_shape usua
     return bytes - bytes % (bytes >= 4096 ? 256 : 16);
 }
 
+/* Gives the ring its memory, and appends whatever consumers need to reach that. */
+static wsync_status share_ring(route *self, sender *carrier, blob *buffer, wsync_error *error) {
+    const sender_ops *ops = self->transport->sender;
+    if (ops != NULL && ops->expose != NULL) {
+        return ops->expose(carrier, self->ring, &self->exposed, buffer, error);
+    }
+    TRY(ring_allocate(self->ring, error));
+    return ops == NULL ? shared_buffer_ticket(&self->ring->buffer, buffer, error) : WSYNC_OK;
+}
+
 static wsync_status serve_ring(route *self, const route_request *request, blob *ticket,
                                wsync_error *error) {
     bool has_receiver = self->transport->receiver != NULL;
@@ -54,10 +64,8 @@ static wsync_status serve_ring(route *self, const route_request *request, blob *
                         .slots =
                             request->values->slots != 0 ? request->values->slots : usual.slots};
     TRY(make_ring(self, request->gpu, &sent, error));
-    TRY(ring_allocate(self->ring, error));
     blob buffer = {0};
-    wsync_status status =
-        has_receiver ? WSYNC_OK : shared_buffer_ticket(&self->ring->buffer, &buffer, error);
+    wsync_status status = share_ring(self, request->sender, &buffer, error);
     if (status == WSYNC_OK) {
         sent.buffer = blob_span(&buffer);
         status = codec_encode(&ticket_schema, &sent, ticket, error);
@@ -78,8 +86,9 @@ static wsync_status open_ring(route *self, span ticket, receiver_owner owner, ws
                          "the producer's chunk_size and slots make a ring of more than %d GiB",
                          (int)(LARGEST_OWN_RING_BYTES >> 30));
     }
-    TRY(ring_allocate(self->ring, error));
+    TRY(self->transport->sender->expose == NULL ? ring_allocate(self->ring, error) : WSYNC_OK);
     owner.ring = self->ring;
+    owner.exposed = received.buffer;
     return self->transport->receiver->create(&self->receiver, owner, error);
 }
 
@@ -111,6 +120,9 @@ wsync_status route_open(route *self, transport_kind kind, uint64_t generation, s
 void route_close(route *self) {
     if (self->receiver != NULL) {
         self->transport->receiver->destroy(self->receiver);
+    }
+    if (self->exposed != NULL) {
+        self->transport->sender->revoke(self->exposed);
     }
     if (self->mapping != NULL) {
         self->transport->mapping->close(self->mapping);

@@ -12,7 +12,8 @@ typedef struct route {
     uint64_t generation; /* the producer's name for it; 0 if it is closed */
     chunk_ring *ring;    /* exactly one of these two is set */
     tensor_mapping *mapping;
-    receiver *receiver; /* on a consumer, if the transport has one */
+    receiver *receiver;    /* on a consumer, if the transport has one */
+    exposed_ring *exposed; /* on the producer, if receivers read its ring themselves */
 } route;
 
 /* Both leave the route closed if they fail. */

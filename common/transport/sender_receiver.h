@@ -19,6 +19,7 @@ enum {
 /* ---- The producer's end: one for each transport, which outlasts updates and routes. ---- */
 
 typedef struct sender sender;
+typedef struct exposed_ring exposed_ring;
 
 /* A consumer that has accepted. Its `peer_info` is not trusted, and is borrowed for the call. */
 typedef struct recipient {
@@ -53,6 +54,14 @@ typedef struct sender_ops {
     wsync_status (*create)(sender **self, sender_owner owner, wsync_error *error);
     void (*destroy)(sender *self);
 
+    /* Optional, both without the lock, for a transport whose receivers read the producer's ring
+     * themselves. `expose` gives the ring, which has only a shape, its memory, and appends what a
+     * receiver needs to read it. `revoke` comes before the ring is closed, and may follow
+     * `destroy`. */
+    wsync_status (*expose)(sender *self, chunk_ring *ring, exposed_ring **exposed, blob *ticket,
+                           wsync_error *error);
+    void (*revoke)(exposed_ring *exposed);
+
     /* Optional. Fails, with the reason, if the consumer cannot join those already admitted. */
     wsync_status (*admit)(sender *self, span peer_info, const span *admitted, size_t count,
                           wsync_error *error);
@@ -85,7 +94,10 @@ typedef struct receiver_owner {
     uint64_t consumer;
     size_t producers; /* that this consumer reads at once */
 
-    const chunk_ring *ring; /* the consumer's own, which outlives the receiver */
+    /* The consumer's own, which outlives the receiver. If the producer's is exposed, it has only a
+     * shape, and `create` gives it its memory. */
+    chunk_ring *ring;
+    span exposed; /* the ticket from `expose`; not trusted, and borrowed for the call */
 } receiver_owner;
 
 typedef struct receiver_ops {

@@ -1,7 +1,7 @@
 #include "common/transport/transport.h"
 
 extern const transport_ops cuda_direct_transport, cuda_ipc_transport, nccl_transport, shm_transport,
-    tcp_transport;
+    rdma_transport, tcp_transport;
 
 const transport_ops *transport_ops_of(transport_kind kind) {
     static const transport_ops *const table[TRANSPORT_COUNT] = {
@@ -9,6 +9,7 @@ const transport_ops *transport_ops_of(transport_kind kind) {
         [TRANSPORT_CUDA_IPC] = &cuda_ipc_transport,
         [TRANSPORT_NCCL] = &nccl_transport,
         [TRANSPORT_SHM] = &shm_transport,
+        [TRANSPORT_RDMA] = &rdma_transport,
         [TRANSPORT_TCP] = &tcp_transport,
     };
     return table[kind];
@@ -47,6 +48,20 @@ wsync_status transport_check_trust(transport_kind kind, trust producer, trust co
                      "trusted-network at both ends it could run at the network's full speed",
                      obstacle.status != WSYNC_OK ? ", " : "", obstacle.message,
                      consumer.trusts_network ? "producer" : "consumer");
+}
+
+void transport_order(bool prefers_reading, transport_kind order[TRANSPORT_COUNT]) {
+    size_t first_sent = 0;
+    while (!transport_has_receiver((transport_kind)first_sent)) {
+        first_sent++;
+    }
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        bool moves_up = prefers_reading && transport_has_receiver(kind) &&
+                        transport_ops_of(kind)->sender->expose != NULL;
+        size_t place = moves_up ? first_sent++ : (size_t)kind;
+        memmove(&order[place + 1], &order[place], ((size_t)kind - place) * sizeof(*order));
+        order[place] = kind;
+    }
 }
 
 unsigned transports_where(bool (*passes)(transport_kind kind)) {

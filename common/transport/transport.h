@@ -19,6 +19,7 @@ typedef struct route_request {
     const manifest *sent;   /* of the registered tensors */
     const wsync_view *held; /* one for each of its entries */
     const manifest *pieces; /* all that the route will ever carry; NULL if that is not known */
+    sender *sender;         /* the transport's, if it has one */
 } route_request;
 
 /* The producer's registered tensors, as it shares them or as a consumer has mapped them. */
@@ -51,7 +52,8 @@ typedef struct ring_shape {
 } ring_shape;
 
 typedef struct transport_ops {
-    /* Both ends have a GPU, and that is where the bytes are. Otherwise a ring is in host memory. */
+    /* Both ends have a GPU, and that is where the bytes are. Otherwise a ring is in host memory,
+     * unless the sender exposes it. */
     bool needs_gpus;
     bool needs_own_gpu; /* a consumer cannot use it from the producer's GPU */
     bool needs_digests; /* wrong bytes can seem to have arrived, so they are always checked */
@@ -88,6 +90,10 @@ bool transport_has_receiver(transport_kind kind);
  * other of the transport's code. */
 WSYNC_MUST_USE wsync_status transport_check_trust(transport_kind kind, trust producer,
                                                   trust consumer, wsync_error *error);
+
+/* The order in which `auto` tries them. A consumer that `prefers_reading` tries those that expose
+ * the producer's ring before any other that has a receiver. */
+void transport_order(bool prefers_reading, transport_kind order[TRANSPORT_COUNT]);
 
 /* Bit 1 << kind for each transport that passes the test, such as one of the two above. */
 unsigned transports_where(bool (*passes)(transport_kind kind));

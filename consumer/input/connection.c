@@ -151,6 +151,13 @@ static wsync_status note_arrivals(connection *self, int64_t now, wsync_error *er
     }
     wsync_status status =
         receiver_of(self)->arrived(self->route->receiver, now, &self->at.ready, error);
+    int64_t silence = now - self->machine.heard_at;
+    if (status == WSYNC_ERR_DEVICE && silence > self->resources->values.timeout / 2) {
+        /* No transport could have brought anything, so this one is not to blame. */
+        return error_set(error, WSYNC_ERR_TIMEOUT,
+                         "the producer on endpoint %s was silent for %.3g s", self->routes.endpoint,
+                         clock_seconds(silence));
+    }
     if (status == WSYNC_ERR_DEVICE) {
         route_set_mark_broken(&self->routes, error);
     }

@@ -107,6 +107,15 @@ static wsync_status request_pieces(producer_input *self, const want_list *wants,
     return WSYNC_OK;
 }
 
+/* On one host a card is slower than any other way. Across hosts, only a broadcast beats reading,
+ * and only for a consumer that wants the same as the others: the whole model, or nearly. */
+static bool prefers_reading(const producer_input *self) {
+    const offer *taken = &self->base.offer;
+    bool wants_all =
+        !self->is_in_pieces || self->request.bytes >= self->base.tensors->bytes / 10 * 9;
+    return taken->host != identity_of_host() && !(taken->broadcast && wants_all);
+}
+
 static input_source source_of(const connection *from, const manifest *pieces,
                               const uint32_t *wants) {
     return (input_source){.pieces = pieces,
@@ -121,7 +130,8 @@ static wsync_status open_payload(producer_input *self, const want_list *wants,
     connection *from = self->connections.connections[0];
     const manifest *tensors = self->base.tensors;
     route_needs for_route = {.against_mapping = needs->against_mapping,
-                             .against_casts = needs->against_casts};
+                             .against_casts = needs->against_casts,
+                             .prefers_reading = prefers_reading(self)};
     TRY(connection_choose_route(from, for_route, tensors, error));
     self->base.transport = transport_name(from->routes.chosen);
     self->base.sources[0] = source_of(from, tensors, NULL);
@@ -141,8 +151,9 @@ static wsync_status open_rank(producer_input *self, size_t index, const input_ne
     }
     const rank_request *asked = &self->request.ranks[rank];
     const piece_list *list = &self->request.choice.lists[rank];
-    route_needs for_route = {needs->against_mapping, needs->against_casts,
-                             blob_span(&asked->encoded), self->requested, self->connections.count};
+    route_needs for_route = {needs->against_mapping,     needs->against_casts,
+                             blob_span(&asked->encoded), self->requested,
+                             self->connections.count,    prefers_reading(self)};
     TRY(connection_choose_route(from, for_route, &asked->held, error));
     self->base.sources[index] = source_of(from, &list->pieces, list->wants);
     acceptance terms = {.bytes = list->pieces.bytes};

@@ -238,7 +238,10 @@ static wsync_status negotiate(route_set *self, transport_kind forced, const mani
     wsync_error *passed = &self->passed_over;
     *passed = (wsync_error)WSYNC_ERROR_INIT;
     self->lacks_trust = false;
-    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+    transport_kind order[TRANSPORT_COUNT];
+    transport_order(self->needs.prefers_reading, order);
+    for (size_t turn = 0; turn < TRANSPORT_COUNT; turn++) {
+        transport_kind kind = order[turn];
         if (forced != TRANSPORT_AUTO && kind != forced) {
             continue;
         }
@@ -282,7 +285,8 @@ wsync_status route_set_choose(route_set *self, route_needs needs, const manifest
     uint64_t offered = self->machine->taken.routes;
     if (self->has_choice && self->offered_routes == offered && self->gpu == self->resources->gpu &&
         self->needs.against_mapping == needs.against_mapping &&
-        self->needs.against_casts == needs.against_casts && self->needs.plan == needs.plan) {
+        self->needs.against_casts == needs.against_casts && self->needs.plan == needs.plan &&
+        self->needs.prefers_reading == needs.prefers_reading) {
         return WSYNC_OK;
     }
     self->offered_routes = offered;

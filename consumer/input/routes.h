@@ -14,6 +14,7 @@ typedef struct route_needs {
     span wants;                  /* empty for the whole payload */
     uint64_t plan;               /* differs whenever `wants` may; 0 with none */
     size_t producers;            /* that are read together; 0 for one */
+    bool prefers_reading;        /* see transport_order */
 } route_needs;
 
 typedef struct route_set {

@@ -159,6 +159,7 @@ static void receive_offer(consumer_machine *self, const message *received) {
                             .manifest = received->manifest,
                             .shard_map = received->shard_map && received->manifest != 0,
                             .cuts = received->cuts && received->manifest != 0,
+                            .broadcast = received->broadcast,
                             .chunk_size = received->size,
                             .delta = received->delta,
                             .rank0_epoch = received->rank0_epoch,

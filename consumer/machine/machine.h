@@ -21,6 +21,7 @@ typedef struct offer {
     uint64_t manifest;    /* 0 if tensors are listed as they arrive */
     bool shard_map;       /* the manifest is one */
     bool cuts;            /* the producer can send pieces */
+    bool broadcast;       /* suits the consumers that want the whole model */
     uint64_t chunk_size;  /* the producer's setting; 0 for auto */
     bool delta;           /* it can send deltas */
     uint64_t rank0_epoch; /* from a rank above 0: the update of rank 0 that it is part of */

@@ -5,6 +5,28 @@
 /* Long enough for a consumer that waits in a poll to take an offer that is outdated at once. */
 #define SHORTEST_OFFER (20 * MILLISECOND)
 
+/* The ranks of a replica each want a part of the model, so they do not count. Nor does a broadcast
+ * suit a late joiner, whose communicator would replace the others'. */
+static bool suits_broadcast(offering *self, const tensor_list *list, const send_terms *terms) {
+    const settings *values = &self->own->values;
+    if (values->rank != 0 || self->own->gpu == WSYNC_CPU || terms->policy.catches_up) {
+        return false;
+    }
+    uint64_t consumers = 0;
+    uint64_t members = 0;
+    event_loop_lock(&self->own->event_loop);
+    FOR_PEERS(next, self->machine) {
+        bool counts = !next->gone && !next->silent && next->ranks <= 1;
+        consumers += counts;
+        members += counts ? next->id : 0;
+    }
+    event_loop_unlock(&self->own->event_loop);
+    /* The consumers that the update waits for may not have connected yet. */
+    uint64_t awaited = terms->options.consumers != 0 ? terms->options.consumers : values->consumers;
+    return broadcast_choice_next(&self->broadcast, LARGER(consumers, awaited), members,
+                                 list->id != 0 ? list->sent.bytes : UINT64_MAX);
+}
+
 static wsync_status describe(offering *self, const tensor_list *list, const send_terms *terms,
                              message *offer, wsync_error *error) {
     const settings *values = &self->own->values;
@@ -22,6 +44,7 @@ static wsync_status describe(offering *self, const tensor_list *list, const send
                        .routes = route_table_changes(self->routes),
                        .host = identity_of_host(),
                        .cuts = cuts,
+                       .broadcast = suits_broadcast(self, list, terms),
                        .size = list->id != 0 ? values->chunk_size : 0,
                        .manifest = list->manifest_id};
     if (values->rank == 0 && ranks->encoded_map.size > 0) {

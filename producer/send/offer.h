@@ -4,6 +4,7 @@
 #define PRODUCER_SEND_OFFER_H
 
 #include "producer/ranks/rank_update.h"
+#include "producer/send/broadcast_choice.h"
 #include "producer/send/route_table.h"
 #include "producer/send/terms.h"
 
@@ -12,6 +13,7 @@ typedef struct offering {
     producer_machine *machine;
     route_table *routes;
     rank_update *ranks;
+    broadcast_choice broadcast;
 
     /* In the present publish. Its owner zeroes them. */
     bool is_made; /* in any round */

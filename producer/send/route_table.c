@@ -132,8 +132,12 @@ static wsync_status find_packer(route_table *self, transport_kind kind, span wan
     *index = vacant;
     packer *made = self->packers[vacant];
     TRY(packer_assign(made, kind, self->list, wants, error));
-    route_request request = {&self->own->values, self->own->gpu, &self->list->sent,
-                             self->list->views, wants.size > 0 ? &made->pieces.pieces : NULL};
+    route_request request = {&self->own->values,
+                             self->own->gpu,
+                             &self->list->sent,
+                             self->list->views,
+                             wants.size > 0 ? &made->pieces.pieces : NULL,
+                             self->senders.active[kind]};
     made->ticket.size = 0;
     wsync_status status =
         route_serve(&made->route, kind, ++self->last_generation, &request, &made->ticket, error);

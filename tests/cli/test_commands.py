@@ -1,5 +1,6 @@
 """Usage, settings, and the commands that need no checkpoint."""
 
+import glob
 import json
 
 import pytest
@@ -85,6 +86,8 @@ def test_the_two_example_files_mean_the_same(start, role):
 def test_doctor_says_what_works_and_why_the_rest_does_not(start):
     found = start("doctor", "--json").finish().next_result()
     gpus = torch.cuda.device_count()
+    rdma = found["transports"].pop("rdma")
+    assert glob.glob("/dev/infiniband/uverbs*") or "no RDMA card" in rdma["reason"]
     assert {name: each["works"] for name, each in found["transports"].items()} == {
         "cuda-direct": gpus > 0,
         "cuda-ipc": gpus > 0,

@@ -8,7 +8,7 @@ from program import PATIENCE, await_status
 SETTINGS = """endpoint name transport device chunk_size slots stripes consumers timeout
     accept_timeout accept_grace snapshots snapshot_device rank world_size base_port replica apply
     spare_device cast dtype keep_dtype fp8 digest verify delta delta_device threads security
-    key_file"""
+    key_file rdma_memory ucx_library ucx_transports"""
 
 # Besides --json, --quiet, --verbose and --help. One that ends in = takes a value.
 FLAGS = {
@@ -43,7 +43,7 @@ KEYS = {
     "demo": {"": "version bytes consumers transport seconds verified"},
     "doctor": {
         "": "release gpus auto",
-        "transports": "cuda-direct cuda-ipc nccl shm tcp",
+        "transports": "cuda-direct cuda-ipc nccl shm rdma tcp",
         "transports.shm": "works reason",
     },
     "config": {"": SETTINGS},

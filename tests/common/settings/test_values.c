@@ -114,7 +114,7 @@ static const struct {
     {"cast", "-1", "true or false"},
     {"device", "cuda:-1", "cuda:N"},
     {"device", "1", "cuda:N"},
-    {"transport", "0", "auto, cuda-direct, cuda-ipc, nccl, shm or tcp"},
+    {"transport", "0", "auto, cuda-direct, cuda-ipc, nccl, shm, rdma or tcp"},
     {"dtype", "int8", "float32, bfloat16 or float16"},
     {"endpoint", "", "a name, ipc://PATH or tcp://HOST:PORT"},
     {"endpoint", "localhost:5555", "tcp://HOST:PORT"},

@@ -11,6 +11,7 @@
 #include "common/base/memory.h"
 #include "tests/end_to_end/harness/fp8_model.h"
 #include "tests/support/fake_gpu.h"
+#include "tests/support/real_ucx.h"
 
 enum {
     MOST_RANKS = 4
@@ -319,6 +320,18 @@ START_TEST(one_rank_may_hold_several_parts_of_a_block) {
 }
 END_TEST
 
+START_TEST(ranks_that_cut_blocks_are_read_over_rdma) {
+    real_ucx_enter();
+    setenv("WEIGHTSYNC_TRANSPORT", "rdma", 1);
+    setenv("WEIGHTSYNC_RDMA_MEMORY", _i == TESTBED_REAL_GPU ? "cuda" : "auto", 1);
+    play(_i, (scenario){.more_ranks = 1,
+                        .held = {{false, 0, 50}, {false, 50, 999}},
+                        .chunk_size = "20000",
+                        .transport = "rdma",
+                        .wanted = {true, 100, 290}});
+}
+END_TEST
+
 void add_tests(Suite *suite) {
     TCase *tests = suite_case(suite, "fp8");
     TCase *gpu = suite_gpu_case(suite, "gpu", 1);
@@ -333,4 +346,10 @@ void add_tests(Suite *suite) {
     testbed_add_test(tests, gpu, blocks_that_ranks_cut_are_as_those_of_the_whole_tensor);
     testbed_add_test(tests, gpu, ranks_that_add_their_tensors_may_cut_blocks_too);
     testbed_add_test(tests, gpu, one_rank_may_hold_several_parts_of_a_block);
+    const TTest *over_rdma = ranks_that_cut_blocks_are_read_over_rdma;
+    if (real_ucx_is_installed()) {
+        tcase_add_loop_test(suite_case(suite, "rdma"), over_rdma, TESTBED_HOST, TESTBED_REAL_GPU);
+        tcase_add_loop_test(suite_gpu_case(suite, "rdma", 1), over_rdma, TESTBED_REAL_GPU,
+                            TESTBED_REAL_GPU + 1);
+    }
 }

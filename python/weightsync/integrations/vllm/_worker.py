@@ -216,7 +216,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
                 self.model_config.enable_sleep_mode
                 or self.vllm_config.cache_config.enable_extensible_kv_cache
             )
-            if consumer.transport == "nccl" and is_short:
+            if consumer.transport in ("nccl", "rdma") and is_short:
                 consumer.release()
 
     def _offer(self, wanted: UpdateInfo) -> AbstractContextManager[Update]:
