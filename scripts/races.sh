@@ -5,8 +5,8 @@ source "$(dirname "$0")/common.sh"
 programs=(end_to_end_atomic_faults end_to_end_atomic_replicas end_to_end_atomic_staging
     common_collective_group common_control_connector kernels_copy_edges producer_ranks_rank_group
     end_to_end_faults_peers end_to_end_nccl_faults end_to_end_nccl_members end_to_end_nccl_shards
-    end_to_end_nccl_choice end_to_end_updates_late_joiners end_to_end_updates_snapshots
-    end_to_end_updates_ways end_to_end_rdma_faults)
+    end_to_end_nccl_choice end_to_end_nccl_fallback end_to_end_updates_late_joiners
+    end_to_end_updates_snapshots end_to_end_updates_ways end_to_end_rdma_faults)
 
 CMAKE_FLAGS+=" -DWEIGHTSYNC_CUDA=OFF -DWEIGHTSYNC_SANITIZE=thread -DCMAKE_C_FLAGS_RELEASE=-O1"
 scripts/test-ucx.sh

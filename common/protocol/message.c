@@ -40,6 +40,7 @@ static const char *const type_names[MESSAGE_TYPE_COUNT] = {
     [MESSAGE_CHECK] = "check",
     [MESSAGE_CHECKED] = "checked",
     [MESSAGE_ABORTED] = "aborted",
+    [MESSAGE_FALLBACK] = "fallback",
 };
 
 static const codec_field message_fields[] = {

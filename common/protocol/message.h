@@ -47,6 +47,8 @@ typedef enum message_type {
     MESSAGE_LOCATED,
     /* From either side's end of a transport, which alone reads its `body`. */
     MESSAGE_TRANSPORT,
+    /* From either side, when a transport has failed during an update. */
+    MESSAGE_FALLBACK,
     MESSAGE_TYPE_COUNT
 } message_type;
 

@@ -12,6 +12,8 @@ typedef struct resources {
     wsync_device gpu; /* WSYNC_CPU until it is given one; then it never changes */
     copy_pool *pool;
     event_loop event_loop; /* the owner starts it */
+    /* For a transport whose receivers act together. Under the event loop's lock. */
+    void *shared_by_receivers[TRANSPORT_COUNT];
 } resources;
 
 WSYNC_MUST_USE wsync_status resources_init(resources *self, const wsync_settings *source,

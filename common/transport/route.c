@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/control/codec.h"
+#include "common/transport/fallback_receiver.h"
 
 /* That a consumer allocates on the producer's word. */
 #define LARGEST_OWN_RING_BYTES (UINT64_C(32) << 30)
@@ -22,7 +23,7 @@ static const codec_schema ticket_schema = {ticket_fields, COUNT_OF(ticket_fields
 
 static wsync_status make_ring(route *self, wsync_device gpu, const ring_ticket *shape,
                               wsync_error *error) {
-    self->ring = calloc(1, sizeof(*self->ring));
+    self->ring = self->ring != NULL ? self->ring : calloc(1, sizeof(*self->ring));
     return self->ring == NULL ? error_no_memory(error)
                               : ring_init(self->ring, self->transport->needs_gpus ? gpu : WSYNC_CPU,
                                           shape->chunk_bytes, shape->slots, error);
@@ -89,7 +90,8 @@ static wsync_status open_ring(route *self, span ticket, receiver_owner owner, ws
     TRY(self->transport->sender->expose == NULL ? ring_allocate(self->ring, error) : WSYNC_OK);
     owner.ring = self->ring;
     owner.exposed = received.buffer;
-    return self->transport->receiver->create(&self->receiver, owner, error);
+    return self->receiver == NULL ? self->transport->receiver->create(&self->receiver, owner, error)
+                                  : WSYNC_OK;
 }
 
 static wsync_status close_on_failure(route *self, wsync_status status) {
@@ -110,16 +112,46 @@ wsync_status route_serve(route *self, transport_kind kind, uint64_t generation,
 
 wsync_status route_open(route *self, transport_kind kind, uint64_t generation, span ticket,
                         const manifest *tensors, receiver_owner owner, wsync_error *error) {
-    *self = (route){.transport = transport_ops_of(kind), .generation = generation};
+    self->transport = transport_ops_of(kind);
+    self->generation = generation;
     const mapping_ops *mapping = self->transport->mapping;
     return close_on_failure(self, mapping != NULL ? mapping->open(&self->mapping, ticket, tensors,
                                                                   owner.resources->gpu, error)
                                                   : open_ring(self, ticket, owner, error));
 }
 
+const receiver_ops *route_receiver_ops(const route *self) {
+    return self->has_fallen_back ? &fallback_receiver : self->transport->receiver;
+}
+
+wsync_status route_fall_back(route *self, receiver_owner owner, uint64_t first,
+                             wsync_error *error) {
+    /* Only then is it sure to write to the ring no more. */
+    route_receiver_ops(self)->destroy(self->receiver);
+    self->receiver = NULL;
+    self->has_fallen_back = true;
+    owner.ring = self->ring;
+    return fallback_receiver_create(&self->receiver, owner, first, error);
+}
+
+void route_release(route *self, event_loop *loop) {
+    bool keeps_receiver = false;
+    if (self->receiver != NULL && route_receiver_ops(self)->is_worth_keeping != NULL) {
+        event_loop_lock(loop);
+        keeps_receiver = route_receiver_ops(self)->is_worth_keeping(self->receiver);
+        event_loop_unlock(loop);
+    }
+    if (keeps_receiver) {
+        ring_close(self->ring);
+        self->generation = 0;
+    } else {
+        route_close(self);
+    }
+}
+
 void route_close(route *self) {
     if (self->receiver != NULL) {
-        self->transport->receiver->destroy(self->receiver);
+        route_receiver_ops(self)->destroy(self->receiver);
     }
     if (self->exposed != NULL) {
         self->transport->sender->revoke(self->exposed);

@@ -14,6 +14,7 @@ typedef struct route {
     tensor_mapping *mapping;
     receiver *receiver;    /* on a consumer, if the transport has one */
     exposed_ring *exposed; /* on the producer, if receivers read its ring themselves */
+    bool has_fallen_back;  /* so `receiver` is a fallback_receiver, for this update only */
 } route;
 
 /* Both leave the route closed if they fail. */
@@ -25,6 +26,15 @@ WSYNC_MUST_USE wsync_status route_open(route *self, transport_kind kind, uint64_
                                        span ticket, const manifest *tensors, receiver_owner owner,
                                        wsync_error *error);
 
+/* Those of a consumer's `receiver`. */
+const receiver_ops *route_receiver_ops(const route *self);
+/* Without the lock, once the receiver is stopped: replaces it with one that gets the chunks from
+ * `first` on by TRANSPORT_FALLBACK. It fills in the owner's ring. */
+WSYNC_MUST_USE wsync_status route_fall_back(route *self, receiver_owner owner, uint64_t first,
+                                            wsync_error *error);
+
+/* As route_close, but keeps a receiver that is worth keeping, for the next route_open. */
+void route_release(route *self, event_loop *loop);
 /* After the device has finished with it, and without the event loop's lock. Leaves it zeroed. */
 void route_close(route *self);
 

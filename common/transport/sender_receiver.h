@@ -13,7 +13,7 @@
 
 enum {
     /* Peer info is what a consumer's end tells the producer's, in each attach and accept. */
-    MAX_PEER_INFO_BYTES = 256
+    MAX_PEER_INFO_BYTES = 4096
 };
 
 /* ---- The producer's end: one for each transport, which outlasts updates and routes. ---- */
@@ -32,7 +32,9 @@ typedef struct recipient {
 
 typedef struct sender_owner {
     resources *resources;
-    /* Takes a consumer out of the update, with the lock held. `drop` follows, at any later time. */
+    /* With the lock held: this sender can serve the consumer no more in this update. `drop`
+     * follows, at any later time. The consumer may get the rest over tcp (see
+     * transport_can_fall_back), and then keeps the chunks that its receiver has counted. */
     void (*lose)(void *context, uint64_t consumer, const wsync_error *cause);
     void *context;
 } sender_owner;
@@ -66,7 +68,8 @@ typedef struct sender_ops {
     wsync_status (*admit)(sender *self, span peer_info, const span *admitted, size_t count,
                           wsync_error *error);
 
-    /* Once for each update that has recipients, before its first chunk. */
+    /* Once for each update that has recipients, before its first chunk. TRANSPORT_FALLBACK's is
+     * also called later, to add one. */
     wsync_status (*start)(sender *self, uint64_t epoch, uint64_t update,
                           const recipient *recipients, size_t count, wsync_error *error);
     /* Just after the chunk's announcement. A failure is reported through `lose`. */
@@ -77,6 +80,9 @@ typedef struct sender_ops {
     /* Without the lock, after every `start`, once all have been dropped. It may wait, within
      * `timeout`, until no work of its own on a GPU reads a ring. */
     void (*finish)(sender *self);
+    /* Optional, between updates. True if it reads no ring, and holds what is slow to make again. It
+     * then outlasts a release of the rings. */
+    bool (*is_worth_keeping)(const sender *self);
 
     /* For each MESSAGE_TRANSPORT of the present update, from a consumer that is in it. The body is
      * not trusted. */
@@ -113,9 +119,9 @@ typedef struct receiver_ops {
     void (*start)(receiver *self, uint64_t epoch, uint64_t update);
     /* The next chunk has been announced. Its slot is free, and 0 < size <= chunk_bytes. */
     void (*expect)(receiver *self, uint64_t index, uint64_t size);
-    /* Gives how many chunks have arrived whole, or the failure that ends the update, as when an
-     * expected one is overdue. Called often while the caller waits. A thread that sees a chunk
-     * arrive calls event_loop_wake. */
+    /* Gives how many chunks have arrived whole, or the failure that ends its part in the update, as
+     * when an expected one is overdue. Called often while the caller waits. A thread that sees a
+     * chunk arrive calls event_loop_wake. */
     wsync_status (*arrived)(receiver *self, int64_t now, uint64_t *count, wsync_error *error);
     /* Optional, without the lock, on the caller's thread: completes an arrived chunk in its
      * slot. */
@@ -123,9 +129,10 @@ typedef struct receiver_ops {
     /* The update is over for this consumer, for whatever reason, though the caller may not know
      * yet, and may be in `collect`. Work that is still queued on a GPU must end soon by itself. */
     void (*stop)(receiver *self);
-    /* Optional, after `stop`. Fails if the producer has ended the update because the transport does
-     * not work, which `auto` then passes over. */
-    wsync_status (*verdict)(receiver *self, wsync_error *error);
+    /* Optional, between updates. True if it writes to no ring, and holds what is slow to make
+     * again. It then outlasts a release of the ring's memory, and serves the next ring at that
+     * address. */
+    bool (*is_worth_keeping)(const receiver *self);
 
     /* For each MESSAGE_TRANSPORT between `start` and `stop`. The body is not trusted. */
     void (*receive)(receiver *self, const message *received);

@@ -32,6 +32,11 @@ bool transport_has_receiver(transport_kind kind) {
     return kind != TRANSPORT_AUTO && transport_ops_of(kind)->receiver != NULL;
 }
 
+bool transport_can_fall_back(transport_kind kind, wsync_status failure) {
+    return transport_has_receiver(kind) && kind != TRANSPORT_FALLBACK &&
+           failure != WSYNC_ERR_PEER && failure != WSYNC_ERR_PROTOCOL;
+}
+
 wsync_status transport_check_trust(transport_kind kind, trust producer, trust consumer,
                                    wsync_error *error) {
     const transport_ops *ops = transport_ops_of(kind);

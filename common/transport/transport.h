@@ -12,6 +12,9 @@
 #include "common/tensor/view_list.h"
 #include "common/transport/sender_receiver.h"
 
+/* It needs nothing but the endpoint, so it finishes an update for a transport that has failed. */
+#define TRANSPORT_FALLBACK TRANSPORT_TCP
+
 /* What the producer needs a route for. */
 typedef struct route_request {
     const settings *values;
@@ -84,6 +87,10 @@ transport_kind transport_from_name(span name);
 /* Both are false for TRANSPORT_AUTO. */
 bool transport_maps_tensors(transport_kind kind);
 bool transport_has_receiver(transport_kind kind);
+
+/* Whether a consumer whose transport fails in this way during an update can get the rest over tcp.
+ * It cannot if a peer is at fault. */
+bool transport_can_fall_back(transport_kind kind, wsync_status failure);
 
 /* Fails with WSYNC_ERR_AUTH, and says what to set, if the transport could take the weights off
  * their host unencrypted although the user has not allowed that. Each end asks before it runs any

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "common/base/log.h"
+
 connection *connection_create(resources *own, uint64_t consumer, size_t rank, channel_peer socket,
                               const char *endpoint) {
     connection *self = calloc(1, sizeof(*self));
@@ -28,26 +30,24 @@ void connection_free_memory(connection *self) {
 }
 
 static const receiver_ops *receiver_of(const connection *self) {
-    return self->route->transport->receiver;
+    return route_receiver_ops(self->route);
 }
 
 static void stop_receiving(connection *self) {
-    if (!self->is_receiving) {
-        return;
-    }
-    self->is_receiving = false;
-    const receiver_ops *ops = receiver_of(self);
-    ops->stop(self->route->receiver);
-    wsync_error cause = WSYNC_ERROR_INIT;
-    if (ops->verdict != NULL && ops->verdict(self->route->receiver, &cause) != WSYNC_OK) {
-        route_set_mark_broken(&self->routes, &cause);
+    if (self->is_receiving) {
+        self->is_receiving = false;
+        receiver_of(self)->stop(self->route->receiver);
     }
 }
 
 void connection_review(connection *self) {
-    if (self->machine.phase != CONSUMER_READING) {
+    if (self->machine.phase != CONSUMER_READING || self->machine.fallback == FALLBACK_DUE) {
         stop_receiving(self);
     }
+}
+
+transport_kind connection_transport(const connection *self) {
+    return self->route->has_fallen_back ? TRANSPORT_FALLBACK : self->routes.chosen;
 }
 
 void connection_stop_reading(connection *self) {
@@ -82,7 +82,7 @@ void connection_receive(connection *self, const message *received, int64_t now) 
             expect_chunk(self);
         }
     } else if (self->is_receiving &&
-               transport_from_name(received->transport) == self->routes.chosen &&
+               transport_from_name(received->transport) == connection_transport(self) &&
                received->update == machine->taken.update) {
         receiver_of(self)->receive(self->route->receiver, received);
     }
@@ -144,24 +144,45 @@ wsync_status connection_accept(connection *self, const manifest *payload, const 
     return WSYNC_OK;
 }
 
+/* Chunks that have arrived but are not started come again, so the old receiver can go at once. */
+wsync_status connection_fall_back(connection *self, wsync_error *error) {
+    consumer_machine *machine = &self->machine;
+    log_write(WSYNC_LOG_WARNING, "%s has failed, so the rest of this update comes over %s: %s",
+              transport_name(self->routes.chosen), transport_name(TRANSPORT_FALLBACK),
+              machine->why_fallback.message);
+    stop_receiving(self);
+    event_loop_unlock(&self->resources->event_loop);
+    wsync_error cause = WSYNC_ERROR_INIT;
+    wsync_status status = route_set_fall_back(&self->routes, self->at.started, &cause);
+    event_loop_lock(&self->resources->event_loop);
+    if (status != WSYNC_OK) {
+        consumer_machine_fail(machine, &cause);
+    }
+    TRY(consumer_machine_check(machine, error));
+    self->at.expected = self->at.ready = self->at.started;
+    self->is_receiving = true;
+    receiver_of(self)->start(self->route->receiver, machine->taken.epoch, machine->taken.update);
+    consumer_machine_fall_back(machine, self->at.started, clock_now());
+    connection_review(self);
+    while (self->is_receiving && self->at.expected < machine->announced) {
+        expect_chunk(self);
+    }
+    return WSYNC_OK;
+}
+
 static wsync_status note_arrivals(connection *self, int64_t now, wsync_error *error) {
     if (self->route->receiver == NULL) {
         self->at.ready = self->machine.announced;
         return WSYNC_OK;
     }
-    wsync_status status =
-        receiver_of(self)->arrived(self->route->receiver, now, &self->at.ready, error);
-    int64_t silence = now - self->machine.heard_at;
-    if (status == WSYNC_ERR_DEVICE && silence > self->resources->values.timeout / 2) {
-        /* No transport could have brought anything, so this one is not to blame. */
-        return error_set(error, WSYNC_ERR_TIMEOUT,
-                         "the producer on endpoint %s was silent for %.3g s", self->routes.endpoint,
-                         clock_seconds(silence));
+    wsync_error cause = WSYNC_ERROR_INIT;
+    if (!connection_must_fall_back(self) &&
+        receiver_of(self)->arrived(self->route->receiver, now, &self->at.ready, &cause) !=
+            WSYNC_OK) {
+        consumer_machine_lose_transport(&self->machine, &cause, now);
+        connection_review(self);
     }
-    if (status == WSYNC_ERR_DEVICE) {
-        route_set_mark_broken(&self->routes, error);
-    }
-    return status;
+    return consumer_machine_check(&self->machine, error);
 }
 
 wsync_status connection_advance(connection *self, int64_t now, wsync_error *error) {

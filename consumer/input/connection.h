@@ -45,7 +45,7 @@ void connection_destroy(connection *self);
 void connection_free_memory(connection *self);
 
 void connection_receive(connection *self, const message *received, int64_t now);
-/* Stops the receiver if the update is over. */
+/* Stops the receiver if the update is over, or if its transport has failed. */
 void connection_review(connection *self);
 
 /* The next two are called in turn, without the lock. `held` is that rank's own manifest. */
@@ -59,6 +59,13 @@ WSYNC_MUST_USE wsync_status connection_accept(connection *self, const manifest *
 
 /* Acks what the device has read, and sees what has arrived. */
 WSYNC_MUST_USE wsync_status connection_advance(connection *self, int64_t now, wsync_error *error);
+static inline bool connection_must_fall_back(const connection *self) {
+    return self->machine.phase == CONSUMER_READING && self->machine.fallback == FALLBACK_DUE;
+}
+/* Then, on the caller's thread: goes on by TRANSPORT_FALLBACK. It lets go of the lock meanwhile. */
+WSYNC_MUST_USE wsync_status connection_fall_back(connection *self, wsync_error *error);
+/* That now carries the chunks. The caller's thread needs no lock for it. */
+transport_kind connection_transport(const connection *self);
 /* Whether a chunk, or the end, can be started. */
 bool connection_has_chunk(const connection *self);
 /* That chunk's announced size; 0 for the end. */

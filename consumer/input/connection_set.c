@@ -6,6 +6,9 @@
 #include "common/control/channel_address.h"
 #include "consumer/machine/ranks.h"
 
+/* Longer than NCCL gets for an abort. */
+#define TIME_TO_FALL_BACK (15 * SECOND)
+
 static event_loop *event_loop_of(const connection_set *self) {
     return &self->connections[0]->resources->event_loop;
 }
@@ -221,6 +224,15 @@ wsync_status connection_set_take_offer(connection_set *self, connection *other,
     return status;
 }
 
+/* With the lock held. The producer waits while the failed transport is ended, but not for ever. */
+static wsync_status fall_back(connection_set *self, connection *failed, wsync_error *error) {
+    int64_t held_until = rank0_of(self)->held_until;
+    consumer_machine_hold(rank0_of(self), LARGER(held_until, clock_now() + TIME_TO_FALL_BACK));
+    wsync_status status = connection_fall_back(failed, error);
+    consumer_machine_hold(rank0_of(self), held_until);
+    return status;
+}
+
 /* With the lock held. *since is when a GPU last finished a chunk, or 0 if all are acked. */
 static wsync_status advance_all(connection_set *self, int64_t *since, wsync_error *error) {
     int64_t now = clock_now();
@@ -228,6 +240,10 @@ static wsync_status advance_all(connection_set *self, int64_t *since, wsync_erro
     for (size_t i = 0; i < self->count; i++) {
         connection *next = self->connections[i];
         TRY(connection_advance(next, now, error));
+        if (connection_must_fall_back(next)) {
+            TRY(fall_back(self, next, error));
+            now = clock_now();
+        }
         *since = connection_is_all_acked(next) ? *since : LARGER(*since, next->at.device_moved_at);
     }
     return WSYNC_OK;

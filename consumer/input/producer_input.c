@@ -263,6 +263,7 @@ static wsync_status finish(input *base, wsync_error *error) {
     for (size_t i = 0; self->is_applied && i < self->connections.count; i++) {
         connection_note_applied(self->connections.connections[i]);
     }
+    base->transport = transport_name(connection_transport(self->connections.connections[0]));
     stop_reading(self);
     return connection_set_commit_other_ranks(&self->connections, error);
 }

@@ -29,9 +29,16 @@ void route_set_unmap_stale(route_set *self) {
     self->closing = true;
     event_loop_unlock(&self->resources->event_loop);
     for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
-        route_close(&stale[kind]);
+        if (request.number != 0) {
+            route_release(&stale[kind], &self->resources->event_loop);
+        } else {
+            route_close(&stale[kind]);
+        }
     }
     event_loop_lock(&self->resources->event_loop);
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        self->open[kind] = stale[kind].receiver != NULL ? stale[kind] : self->open[kind];
+    }
     self->closing = false;
     consumer_machine_unmapped(machine, request);
 }
@@ -72,11 +79,17 @@ wsync_status route_set_write_peer_info(route_set *self, transport_kind kind, rec
                : WSYNC_OK;
 }
 
-void route_set_mark_broken(route_set *self, const wsync_error *cause) {
-    self->broken = self->chosen;
-    self->broken_epoch = self->machine->taken.epoch;
-    self->why_broken = *cause;
+static receiver_owner owner_of(const route_set *self) {
+    return (receiver_owner){.resources = self->resources,
+                            .socket = self->machine->socket,
+                            .endpoint = self->endpoint,
+                            .consumer = self->machine->id,
+                            .producers = LARGER(self->needs.producers, 1)};
+}
+
+wsync_status route_set_fall_back(route_set *self, uint64_t first, wsync_error *error) {
     self->has_choice = false;
+    return route_fall_back(&self->open[self->chosen], owner_of(self), first, error);
 }
 
 void route_set_stop_using(route_set *self) {
@@ -99,7 +112,10 @@ void route_set_free_own_rings(route_set *self) {
             self->has_choice = false;
         }
         event_loop_unlock(&self->resources->event_loop);
-        route_close(&own);
+        route_release(&own, &self->resources->event_loop);
+        event_loop_lock(&self->resources->event_loop);
+        self->open[kind] = own.receiver != NULL ? own : self->open[kind];
+        event_loop_unlock(&self->resources->event_loop);
     }
 }
 
@@ -165,19 +181,14 @@ static wsync_status check_trust(const route_set *self, transport_kind kind, wsyn
 }
 
 static wsync_status open_route(route_set *self, attempt *trial, const manifest *tensors) {
-    receiver_owner owner = {.resources = self->resources,
-                            .socket = self->machine->socket,
-                            .endpoint = self->endpoint,
-                            .consumer = self->machine->id,
-                            .producers = LARGER(self->needs.producers, 1)};
     return route_open(&self->open[trial->kind], trial->kind, trial->generation,
-                      blob_span(&self->ticket), tensors, owner, &trial->refusal);
+                      blob_span(&self->ticket), tensors, owner_of(self), &trial->refusal);
 }
 
 static wsync_status map(route_set *self, attempt *trial, const manifest *tensors) {
     route *mapped = &self->open[trial->kind];
     if (mapped->generation != trial->generation) {
-        route_close(mapped);
+        route_release(mapped, &self->resources->event_loop);
         self->changes++;
         device_trace_begin("weightsync map");
         wsync_status status = open_route(self, trial, tensors);
@@ -246,12 +257,7 @@ static wsync_status negotiate(route_set *self, transport_kind forced, const mani
             continue;
         }
         attempt trial = {.kind = kind, .refusal = WSYNC_ERROR_INIT};
-        if (forced == TRANSPORT_AUTO && kind == self->broken &&
-            self->broken_epoch == self->machine->taken.epoch) {
-            trial.refusal = self->why_broken;
-        } else {
-            TRY(try_transport(self, &trial, tensors, error));
-        }
+        TRY(try_transport(self, &trial, tensors, error));
         if (trial.refusal.status == WSYNC_OK) {
             if (kind != self->chosen) {
                 self->changes++;
@@ -288,6 +294,9 @@ wsync_status route_set_choose(route_set *self, route_needs needs, const manifest
         self->needs.against_casts == needs.against_casts && self->needs.plan == needs.plan &&
         self->needs.prefers_reading == needs.prefers_reading) {
         return WSYNC_OK;
+    }
+    if (self->chosen != TRANSPORT_AUTO && self->open[self->chosen].has_fallen_back) {
+        route_close(&self->open[self->chosen]);
     }
     self->offered_routes = offered;
     self->gpu = self->resources->gpu;

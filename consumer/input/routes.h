@@ -39,10 +39,6 @@ typedef struct route_set {
     bool lacks_trust;        /* for a transport between GPUs that it passed over */
     blob ticket;
     blob peer_info;
-    /* A transport that failed after the handshake, which `auto` then passes over. */
-    transport_kind broken;
-    uint64_t broken_epoch;
-    wsync_error why_broken;
 } route_set;
 
 void route_set_init(route_set *self, resources *own, consumer_machine *machine,
@@ -60,14 +56,15 @@ void route_set_stop_using(route_set *self);
 /* With the lock held. While a batch is lent, the routes stay mapped even if the update ends. */
 void route_set_lend(route_set *self, bool is_lent);
 
-/* On the caller's thread, between reads: closes the routes whose rings are the consumer's own. */
+/* On the caller's thread, between reads: releases the routes whose rings are the consumer's own. */
 void route_set_free_own_rings(route_set *self);
 
 /* Replaces `peer_info`. `opened` is NULL before an attach. */
 WSYNC_MUST_USE wsync_status route_set_write_peer_info(route_set *self, transport_kind kind,
                                                       receiver *opened, wsync_error *error);
-/* The chosen transport has turned out not to work with this producer. */
-void route_set_mark_broken(route_set *self, const wsync_error *cause);
+/* See route_fall_back. The next update chooses its route afresh. */
+WSYNC_MUST_USE wsync_status route_set_fall_back(route_set *self, uint64_t first,
+                                                wsync_error *error);
 
 /* With the lock held, on any thread: unmaps what the producer wants back, unless it is in use. It
  * lets go of the lock meanwhile. */

@@ -71,6 +71,7 @@ bool consumer_machine_take(consumer_machine *self) {
     self->announced = self->acked = 0;
     self->entries.size = self->digests.size = 0;
     self->done = false;
+    self->fallback = FALLBACK_NONE;
     return true;
 }
 
@@ -167,6 +168,7 @@ void consumer_machine_accept(consumer_machine *self, const acceptance *terms, in
         start_updating(self);
         self->phase = CONSUMER_READING;
         self->base = terms->base;
+        self->transport = terms->kind;
         send_in_update(
             self,
             (message){.type = MESSAGE_ACCEPT,
@@ -181,6 +183,15 @@ void consumer_machine_accept(consumer_machine *self, const acceptance *terms, in
                       .sources = terms->sources},
             now);
     }
+}
+
+void consumer_machine_fall_back(consumer_machine *self, uint64_t first, int64_t now) {
+    self->fallback = FALLBACK_ASKED;
+    send_in_update(self,
+                   (message){.type = MESSAGE_FALLBACK,
+                             .index = first,
+                             .reason = span_of_text(self->why_fallback.message)},
+                   now);
 }
 
 void consumer_machine_ack(consumer_machine *self, int64_t now) {

@@ -210,6 +210,35 @@ static bool receive_done(consumer_machine *self, const message *received) {
     return keep_entries(self, received->entries) && blob_assign(&self->digests, received->digests);
 }
 
+void consumer_machine_lose_transport(consumer_machine *self, const wsync_error *cause,
+                                     int64_t now) {
+    bool is_named =
+        self->values->transport != TRANSPORT_AUTO || self->taken.transport != TRANSPORT_AUTO;
+    bool may_fall_back = transport_can_fall_back(self->transport, cause->status);
+    if (may_fall_back && now - self->heard_at > self->values->timeout / 2) {
+        /* No transport could have brought anything, so this one is not to blame. */
+        wsync_error silence = WSYNC_ERROR_INIT;
+        error_write(&silence, WSYNC_ERR_TIMEOUT, "%s was silent for %.3g s",
+                    name_producer(self).text, clock_seconds(now - self->heard_at));
+        consumer_machine_fail(self, &silence);
+    } else if (may_fall_back && !is_named && self->phase == CONSUMER_READING &&
+               self->fallback == FALLBACK_NONE) {
+        self->fallback = FALLBACK_DUE;
+        self->why_fallback = *cause;
+    } else {
+        consumer_machine_fail(self, cause);
+    }
+}
+
+/* It may cross this consumer's own request, or its last ack. */
+static void receive_fallback(consumer_machine *self, const message *received) {
+    if (self->phase == CONSUMER_READING && self->fallback == FALLBACK_NONE) {
+        wsync_error cause = WSYNC_ERROR_INIT;
+        (void)message_failure(received, &cause);
+        consumer_machine_lose_transport(self, &cause, self->heard_at);
+    }
+}
+
 static void receive_in_update(consumer_machine *self, const message *received) {
     bool expects_chunk =
         self->phase == CONSUMER_READING && !self->done && received->index == self->announced;
@@ -236,6 +265,8 @@ static void receive_in_update(consumer_machine *self, const message *received) {
         kept = receive_done(self, received);
     } else if (received->type == MESSAGE_COMMIT && self->phase == CONSUMER_PREPARED) {
         commit(self);
+    } else if (received->type == MESSAGE_FALLBACK) {
+        receive_fallback(self, received);
     } else if (received->type != MESSAGE_PING) {
         fail_because(self, WSYNC_ERR_PROTOCOL, "the producer spoke out of turn");
     }

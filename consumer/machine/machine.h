@@ -68,6 +68,13 @@ typedef struct acceptance {
     const char *why_full; /* optional */
 } acceptance;
 
+/* Whether the rest of the update comes by TRANSPORT_FALLBACK. */
+typedef enum fallback_step {
+    FALLBACK_NONE,
+    FALLBACK_DUE, /* the transport has failed, and the owner must ask */
+    FALLBACK_ASKED
+} fallback_step;
+
 typedef struct consumer_machine {
     const settings *values;
     outbox out;
@@ -127,7 +134,10 @@ typedef struct consumer_machine {
     uint64_t sizes[SETTINGS_MAX_SLOTS];       /* of the chunks not yet acked, by index */
     uint64_t delta_sizes[SETTINGS_MAX_SLOTS]; /* the same; 0 for one that comes whole */
     uint64_t base;                            /* of its acceptance */
-    blob entries; /* that came with chunks, until the owner takes them */
+    blob entries;             /* that came with chunks, until the owner takes them */
+    transport_kind transport; /* of its acceptance */
+    fallback_step fallback;
+    wsync_error why_fallback;
     bool done;
     blob digests;
     bool confirms_later;
@@ -202,6 +212,11 @@ void consumer_machine_report_loader(consumer_machine *self, uint64_t tensors, co
 /* Names the tensors that this rank does not use. In a replica it then `awaits_unused`. */
 void consumer_machine_name_unused(consumer_machine *self, span unused, int64_t now);
 void consumer_machine_accept(consumer_machine *self, const acceptance *terms, int64_t now);
+/* Its transport has failed. The fallback becomes due if that can help, and otherwise the update
+ * fails. */
+void consumer_machine_lose_transport(consumer_machine *self, const wsync_error *cause, int64_t now);
+/* Once that is due: asks for the chunks from `first` on. */
+void consumer_machine_fall_back(consumer_machine *self, uint64_t first, int64_t now);
 /* The device has finished reading the oldest chunk. */
 void consumer_machine_ack(consumer_machine *self, int64_t now);
 /* Asks for the grant, after `done` and the last ack. The update commits when that comes, and the

@@ -326,8 +326,8 @@ WSYNC_API WSYNC_MUST_USE wsync_status wsync_consumer_verify(
     void *context, wsync_error *error);
 
 /* Frees the scratch memory that loading took, this consumer's own rings for tcp and nccl, and the
- * spare copy unless a version is in it or on its way there. The next update allocates them again,
- * and over nccl makes a new communicator. */
+ * spare copy unless a version is in it or on its way there. The next update allocates them again.
+ * NCCL's communicators are kept. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_consumer_release(wsync_consumer *consumer,
                                                              wsync_error *error);
 

@@ -32,6 +32,7 @@ void producer_machine_destroy(producer_machine *self) {
         destroy_peer(&self->peers[i]);
     }
     free(self->peers);
+    free(self->failed);
     *self = (producer_machine){0};
 }
 

@@ -55,6 +55,21 @@ typedef enum peer_read_check {
     READ_CHECK_RUNNING
 } peer_read_check;
 
+/* A consumer whose transport has failed gets the rest of the update by TRANSPORT_FALLBACK. */
+typedef struct peer_fallback {
+    bool has_begun; /* so its own transport sends it nothing more */
+    bool is_asked;  /* the consumer is ready for the chunks from `first` on */
+    uint64_t first;
+    wsync_error cause; /* only the message is used */
+} peer_fallback;
+
+/* A transport that `auto` does not take again for consumers of this name. */
+typedef struct failed_transport {
+    char consumer[SETTINGS_NAME_BYTES];
+    transport_kind kind;
+    char reason[384];
+} failed_transport;
+
 /* One session of a consumer, as the producer knows it. */
 typedef struct peer {
     uint64_t number; /* unlike its id, no other session has it */
@@ -89,6 +104,7 @@ typedef struct peer {
     peer_phase phase;
     peer_invitation invitation;
     peer_check check;
+    peer_fallback fallback;
     peer_read_check read_check;
     bool is_dropped;        /* by the caller */
     bool answered;          /* it has refused, or accepted with all its replica */
@@ -120,6 +136,7 @@ typedef struct packer_state {
     transport_kind kind;
     uint64_t generation; /* of its route; 0 if that is not on offer */
     uint64_t announced;
+    uint64_t last_size; /* of the last chunk announced; all before it are full */
     bool done;
 } packer_state;
 
@@ -182,6 +199,10 @@ typedef struct producer_machine {
     /* Attempts in a row at one version count as one publication. */
     uint64_t publications;
     publication history[256]; /* the latest, by their number */
+
+    failed_transport *failed;
+    size_t failed_count;
+    size_t failed_capacity;
 
     bool has_advised_trust;
     wsync_error refusal; /* of the last consumer with another protocol, until an update closes */
@@ -279,7 +300,7 @@ void producer_machine_pass_read_check(producer_machine *self, int64_t now);
 
 /* The session of this consumer that is in the update, or NULL. */
 const peer *producer_machine_member(const producer_machine *self, uint64_t consumer);
-/* Its transport has failed. */
+/* Its transport has failed. It is told to fall back if that can help, and is otherwise dropped. */
 void producer_machine_lose(producer_machine *self, uint64_t consumer, const wsync_error *cause);
 /* Fails these consumers and their replicas, short of a grant, and ends their polls. */
 void producer_machine_drop(producer_machine *self, const uint64_t *ids, size_t count,
@@ -356,6 +377,14 @@ uint64_t replica_missing_rank(producer_machine *self, peer *member,
 void check_receive(producer_machine *self, peer *from, const message *received, int64_t now);
 /* Fails a rank that waits for an answer which cannot come, or is overdue. */
 void check_review(producer_machine *self, peer *member, int64_t now);
+
+/* ---- fallback.c takes a consumer off a transport that has failed, and remembers that ---- */
+void fallback_receive(producer_machine *self, peer *from, const message *received);
+/* It has committed. */
+void fallback_remember(producer_machine *self, const peer *member);
+/* Fails if the transport has failed for a consumer of this name, unless that insists on it. */
+WSYNC_MUST_USE wsync_status fallback_check(const producer_machine *self, const peer *asker,
+                                           transport_kind kind, wsync_error *refusal);
 
 /* ---- invitation.c lets the caller choose who takes part ---- */
 /* When an offer by invitation ends, unless something happens first. */

@@ -113,28 +113,36 @@ static void receive_accept(producer_machine *self, peer *from, const message *ac
     replica_admit(self, from);
 }
 
+static void receive_attach(producer_machine *self, peer *from, const message *attach) {
+    transport_kind kind = transport_from_name(attach->transport);
+    from->engaged = true;
+    from->held_generation = attach->generation;
+    if (attach->network != 0) {
+        from->trust = (trust){attach->named, attach->trusted, attach->network};
+    }
+    if (!keep_peer_info(from, attach) || !blob_assign(&from->wants, attach->wants)) {
+        peer_drop(self, from, WSYNC_ERR_PROTOCOL, "its request was too large");
+        return;
+    }
+    wsync_error refusal = WSYNC_ERROR_INIT;
+    refusal.status = kind == TRANSPORT_AUTO ? error_set(&refusal, WSYNC_ERR_TRANSPORT,
+                                                        "the producer's release lacks it")
+                                            : fallback_check(self, from, kind, &refusal);
+    from->wanted = refusal.status == WSYNC_OK ? kind : TRANSPORT_AUTO;
+    if (refusal.status != WSYNC_OK) {
+        peer_send_in_update(self, from,
+                            (message){.type = MESSAGE_ROUTE,
+                                      .transport = attach->transport,
+                                      .status = refusal.status,
+                                      .reason = span_of_text(refusal.message)});
+    }
+}
+
 void peer_receive_while_offered(producer_machine *self, peer *from, const message *received) {
     if (received->type == MESSAGE_ACCEPT) {
         receive_accept(self, from, received);
     } else if (received->type == MESSAGE_ATTACH) {
-        from->engaged = true;
-        from->wanted = transport_from_name(received->transport);
-        from->held_generation = received->generation;
-        if (received->network != 0) {
-            from->trust = (trust){received->named, received->trusted, received->network};
-        }
-        if (!keep_peer_info(from, received) || !blob_assign(&from->wants, received->wants)) {
-            peer_drop(self, from, WSYNC_ERR_PROTOCOL, "its request was too large");
-            return;
-        }
-        if (from->wanted == TRANSPORT_AUTO) {
-            peer_send_in_update(
-                self, from,
-                (message){.type = MESSAGE_ROUTE,
-                          .transport = received->transport,
-                          .status = WSYNC_ERR_TRANSPORT,
-                          .reason = span_of_text("the producer's release lacks it")});
-        }
+        receive_attach(self, from, received);
     } else if (received->type == MESSAGE_WITHDRAWN && self->is_withdrawing) {
         from->phase = PEER_IDLE;
         from->lag.gave_back = true;

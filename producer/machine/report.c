@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/base/log.h"
+#include "common/transport/transport.h"
 
 /* A report is one allocation: itself, the pointers to its rows, and the rows. */
 typedef struct row {
@@ -61,13 +62,14 @@ static void add_peer(wsync_report *report, const peer *member, const report_fact
     for (size_t i = 0; has_accepted && i < facts->sent_count; i++) {
         sent = facts->sent[i].peer_number == member->number ? facts->sent[i] : sent;
     }
+    transport_kind finished_by = member->fallback.is_asked ? TRANSPORT_FALLBACK : member->transport;
     bool committed = member->phase == PEER_COMMITTED;
     wsync_consumer_report shown = {
         .outcome = committed ? (member->is_staged ? WSYNC_STAGED : WSYNC_COMMITTED)
                    : member->phase == PEER_BUSY ? WSYNC_BUSY
                                                 : WSYNC_FAILED,
         .status = committed ? WSYNC_OK : member->failure.status,
-        .transport = has_accepted ? transport_name(member->transport) : "",
+        .transport = has_accepted ? transport_name(finished_by) : "",
         .bytes = sent.bytes,
         .loader_tensors = member->loader_tensors};
     report_add(

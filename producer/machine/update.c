@@ -111,6 +111,8 @@ static void receive_while_reading(producer_machine *self, peer *from, const mess
         } else {
             replica_prepare(self, from);
         }
+    } else if (received->type == MESSAGE_FALLBACK) {
+        fallback_receive(self, from, received);
     } else if (received->type != MESSAGE_PING) {
         peer_drop(self, from, WSYNC_ERR_PROTOCOL, "it spoke out of turn");
     }
@@ -145,6 +147,7 @@ void peer_receive_update(producer_machine *self, peer *from, const message *rece
         from->lag.holds = self->offer.update;
         from->is_staged = received->staged;
         from->publications = self->publications;
+        fallback_remember(self, from);
     }
     (void)producer_machine_tick_update(self, now);
 }
@@ -243,6 +246,7 @@ void producer_machine_announce(producer_machine *self, size_t packer, uint64_t s
                      .entries = entries};
     send_to_readers(self, packer, chunk, now);
     state->announced++;
+    state->last_size = size;
 }
 
 void producer_machine_set_base(producer_machine *self, uint64_t base) {
@@ -299,14 +303,6 @@ const peer *producer_machine_member(const producer_machine *self, uint64_t consu
     return NULL;
 }
 
-void producer_machine_lose(producer_machine *self, uint64_t consumer, const wsync_error *cause) {
-    FOR_OWN_PEERS(known, self) {
-        if (known->id == consumer) {
-            peer_drop(self, known, cause->status, "%s", cause->message);
-        }
-    }
-}
-
 void producer_machine_abort(producer_machine *self, const wsync_error *cause) {
     bool unsent = self->phase == PRODUCER_OFFERING;
     self->is_inviting = false;
@@ -330,7 +326,7 @@ void peer_clear_outcome(peer *member) {
     member->why_loader.message[0] = '\0';
     member->answered = member->is_settled = false;
     member->engaged = member->is_duplicate_rank = false;
-    member->gets_deltas = false;
+    member->gets_deltas = member->fallback.has_begun = member->fallback.is_asked = false;
     member->why_full[0] = '\0';
     member->transport = TRANSPORT_AUTO;
     member->passed_over.message[0] = '\0';

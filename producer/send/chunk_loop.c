@@ -375,6 +375,7 @@ uint64_t chunk_loop_stop(chunk_loop *self, const wsync_error *failure) {
     senders_review(&self->routes->senders);
     uint64_t wire_bytes = count_bytes(self);
     event_loop_unlock(&self->own->event_loop);
+    fallback_sender_stop(&self->fallback);
     senders_finish(&self->routes->senders);
     for (size_t i = 0; i < self->routes->count; i++) {
         self->routes->packers[i]->has_readers = false;

@@ -4,7 +4,7 @@
 #define PRODUCER_SEND_CHUNK_LOOP_H
 
 #include "producer/ranks/rank_update.h"
-#include "producer/send/route_table.h"
+#include "producer/send/fallback_sender.h"
 #include "producer/send/terms.h"
 
 typedef struct chunk_loop {
@@ -13,6 +13,7 @@ typedef struct chunk_loop {
     route_table *routes;
     rank_update *ranks;
     const pack_source *source;
+    fallback_sender fallback;
 
     read_check read_check;
     int64_t advanced_at; /* since when it has waited for nothing but the GPU */

@@ -27,7 +27,7 @@ typedef struct route_table {
 } route_table;
 
 void route_table_init(route_table *self, resources *own, producer_machine *machine);
-/* After senders_release, and once the event loop has stopped. */
+/* After senders_close, and once the event loop has stopped. */
 void route_table_destroy(route_table *self);
 
 /* Takes the thread's current GPU if the `transport` setting needs a ring on one. */

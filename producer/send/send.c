@@ -65,6 +65,7 @@ static int64_t on_tick(void *context, int64_t now) {
     }
     int64_t next = producer_machine_tick(&self->machine, now);
     senders_review(&self->routes.senders);
+    fallback_sender_review(&self->loop.fallback);
     if (self->machine.is_inviting) {
         rank_group_keep_waiting(&self->ranks.group);
     }
@@ -86,7 +87,8 @@ wsync_status send_create(send_state **made, resources *own, const dtype_rules *r
                               .machine = &self->machine,
                               .routes = &self->routes,
                               .ranks = &self->ranks,
-                              .source = &self->input.source};
+                              .source = &self->input.source,
+                              .fallback.routes = &self->routes};
     producer_machine_init(&self->machine, &own->values, identity_random(),
                           event_loop_outbox(&own->event_loop));
     route_table_init(&self->routes, own, &self->machine);
@@ -114,7 +116,7 @@ void send_shut_down(send_state *self) {
 }
 
 void send_destroy(send_state *self) {
-    senders_release(&self->routes.senders, ALL_TRANSPORTS);
+    senders_close(&self->routes.senders);
     rank_update_destroy(&self->ranks);
     event_loop_destroy(&self->own->event_loop);
     route_table_destroy(&self->routes);

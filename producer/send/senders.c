@@ -6,15 +6,32 @@ static const sender_ops *ops_of(transport_kind kind) {
     return transport_ops_of(kind)->sender;
 }
 
+static void end_sender(senders *self, transport_kind kind, bool may_keep) {
+    const sender_ops *ops = ops_of(kind);
+    sender *active = self->active[kind];
+    if (active == NULL) {
+        return;
+    }
+    event_loop_lock(&self->own->event_loop);
+    bool is_kept = may_keep && ops->is_worth_keeping != NULL && ops->is_worth_keeping(active);
+    self->active[kind] = is_kept ? active : NULL;
+    event_loop_unlock(&self->own->event_loop);
+    if (!is_kept) {
+        ops->destroy(active);
+    }
+}
+
 void senders_release(senders *self, unsigned transports) {
     for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
-        sender *active = self->active[kind];
-        if (active != NULL && (transports >> kind & 1) != 0) {
-            event_loop_lock(&self->own->event_loop);
-            self->active[kind] = NULL;
-            event_loop_unlock(&self->own->event_loop);
-            ops_of(kind)->destroy(active);
+        if ((transports >> kind & 1) != 0) {
+            end_sender(self, kind, true);
         }
+    }
+}
+
+void senders_close(senders *self) {
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        end_sender(self, kind, false);
     }
 }
 
@@ -62,18 +79,27 @@ static wsync_status admit(senders *self, transport_kind kind, uint64_t consumer,
     return status;
 }
 
+static wsync_status make_sender(senders *self, transport_kind kind, wsync_error *error) {
+    sender *active = self->active[kind];
+    if (active == NULL) {
+        TRY(ops_of(kind)->create(&active, (sender_owner){self->own, lose, self}, error));
+        event_loop_lock(&self->own->event_loop);
+        self->active[kind] = active;
+        event_loop_unlock(&self->own->event_loop);
+    }
+    return WSYNC_OK;
+}
+
 wsync_status senders_admit(senders *self, transport_kind kind, uint64_t consumer, span peer_info,
                            wsync_error *error) {
     const sender_ops *ops = ops_of(kind);
     if (ops == NULL) {
         return WSYNC_OK;
     }
-    sender *active = self->active[kind];
-    if (active == NULL) {
-        TRY(ops->create(&active, (sender_owner){self->own, lose, self}, error));
-    }
+    TRY(make_sender(self, kind, error));
+    /* A consumer that falls back sends that sender messages before it asks. */
+    TRY(make_sender(self, TRANSPORT_FALLBACK, error));
     event_loop_lock(&self->own->event_loop);
-    self->active[kind] = active;
     wsync_status status =
         ops->admit != NULL ? admit(self, kind, consumer, peer_info, error) : WSYNC_OK;
     event_loop_unlock(&self->own->event_loop);
@@ -101,6 +127,15 @@ static size_t sequence_of(size_t packer, bool gets_deltas) {
     return packer + (gets_deltas ? PRODUCER_MOST_PACKERS : 0);
 }
 
+/* A consumer that has fallen back has one of its own. */
+static size_t fallback_sequence_of(const peer *reader) {
+    return (size_t)2 * PRODUCER_MOST_PACKERS + reader->number;
+}
+
+static bool is_carried(const peer *member) {
+    return member->phase == PEER_READING && !member->fallback.has_begun;
+}
+
 static wsync_status start_sender(senders *self, transport_kind kind, wsync_error *error) {
     const producer_machine *machine = self->machine;
     recipient *recipients = scratch_for_peers(self, sizeof(recipient));
@@ -109,7 +144,7 @@ static wsync_status start_sender(senders *self, transport_kind kind, wsync_error
     }
     size_t count = 0;
     FOR_PEERS(next, machine) {
-        if (next->phase == PEER_READING && next->transport == kind) {
+        if (is_carried(next) && next->transport == kind) {
             recipients[count++] = (recipient){
                 next->address, next->id, sequence_of(next->packer, next->gets_deltas),
                 blob_span(&next->peer_info), !trust_allows_cleartext(self->trust, next->trust)};
@@ -125,7 +160,7 @@ static wsync_status start_sender(senders *self, transport_kind kind, wsync_error
 
 wsync_status senders_start(senders *self, wsync_error *error) {
     FOR_PEERS(next, self->machine) {
-        if (next->phase == PEER_READING && self->active[next->transport] != NULL) {
+        if (is_carried(next) && self->active[next->transport] != NULL) {
             if (!array_reserve(&self->carried, &self->carried_capacity, self->carried_count + 1,
                                sizeof(uint64_t))) {
                 return error_no_memory(error);
@@ -145,6 +180,23 @@ void senders_send(senders *self, transport_kind kind, size_t packer, bool gets_d
     ops_of(kind)->send(self->active[kind], &chunk);
 }
 
+wsync_status senders_start_fallback(senders *self, const peer *reader, wsync_error *error) {
+    if (self->active[TRANSPORT_FALLBACK] == NULL) {
+        return error_set(error, WSYNC_ERR_PROTOCOL, "it was never granted its route");
+    }
+    recipient added = {.address = reader->address,
+                       .consumer = reader->id,
+                       .sequence = fallback_sequence_of(reader)};
+    return ops_of(TRANSPORT_FALLBACK)
+        ->start(self->active[TRANSPORT_FALLBACK], self->machine->epoch, self->machine->offer.update,
+                &added, 1, error);
+}
+
+void senders_send_fallback(senders *self, const peer *reader, outgoing_chunk chunk) {
+    chunk.sequence = fallback_sequence_of(reader);
+    ops_of(TRANSPORT_FALLBACK)->send(self->active[TRANSPORT_FALLBACK], &chunk);
+}
+
 void senders_review(senders *self) {
     size_t seen = 0;
     size_t kept = 0;
@@ -155,7 +207,7 @@ void senders_review(senders *self) {
         seen++;
         const packer_state *state = &self->machine->packers[next->packer];
         bool finished = state->done && next->acked == state->announced;
-        if (!finished && next->phase == PEER_READING) {
+        if (!finished && is_carried(next)) {
             self->carried[kept++] = next->number;
         } else if ((self->started >> next->transport & 1) != 0) {
             ops_of(next->transport)->drop(self->active[next->transport], next->id, finished);

@@ -28,8 +28,10 @@ typedef struct senders {
     blob scratch;
 } senders;
 
-/* Without the lock: ends the senders of the transports in the mask. */
+/* Without the lock: ends the senders of the transports in the mask, but for those that are worth
+ * keeping. The second ends all. */
 void senders_release(senders *self, unsigned transports);
+void senders_close(senders *self);
 void senders_destroy(senders *self);
 
 /* Without the lock: makes the transport's sender, if it needs one, and asks it whether this
@@ -45,6 +47,11 @@ WSYNC_MUST_USE wsync_status senders_start(senders *self, wsync_error *error);
  * to the others. */
 void senders_send(senders *self, transport_kind kind, size_t packer, bool gets_deltas,
                   outgoing_chunk chunk);
+/* The same two for a consumer that has asked to fall back. Its chunks are counted from its first.
+ */
+WSYNC_MUST_USE wsync_status senders_start_fallback(senders *self, const peer *reader,
+                                                   wsync_error *error);
+void senders_send_fallback(senders *self, const peer *reader, outgoing_chunk chunk);
 /* Tells the senders of each consumer that reads no more. */
 void senders_review(senders *self);
 /* Without the lock, after the last review. */

@@ -116,12 +116,12 @@ static bool is_welcomed_by_all_ranks(const world *all, const engine *self) {
 
 static void join_next_rank(world *all, engine *self) {
     static const acceptance terms = {
-        .kind = TRANSPORT_SHM, .generation = ROUTE_GENERATION, .passed_over = ""};
+        .kind = SIMULATED_TRANSPORT, .generation = ROUTE_GENERATION, .passed_over = ""};
     const consumer_machine *lead = self->machines;
     consumer_machine *machine = &self->machines[self->joined];
     bool is_first = self->joined == 0;
     if (!self->has_attached && (is_first || consumer_ranks_take(lead, machine))) {
-        consumer_machine_attach(machine, TRANSPORT_SHM, 0, (span){0}, (span){0}, all->now);
+        consumer_machine_attach(machine, SIMULATED_TRANSPORT, 0, (span){0}, (span){0}, all->now);
         self->has_attached = true;
     } else if (self->has_attached && machine->phase == CONSUMER_IDLE) {
         fail(all, self, &machine->outcome);
@@ -130,6 +130,7 @@ static void join_next_rank(world *all, engine *self) {
         self->waited_since = all->now;
     } else if (self->has_attached && (!is_first || is_welcomed_by_all_ranks(all, self))) {
         consumer_machine_accept(machine, &terms, all->now);
+        self->is_cut_off[self->joined] = false;
         self->readings[self->joined++] = (reading){0};
         self->has_attached = false;
         self->waited_since = all->now;
@@ -154,12 +155,49 @@ static void finish_read(world *all, engine *self, size_t rank) {
     }
 }
 
+/* Either side may notice, or both at once. */
+static void break_transport(world *all, engine *self, size_t rank) {
+    static const wsync_error cause = {.status = WSYNC_ERR_TRANSPORT, .message = "a link broke"};
+    consumer_machine *machine = &self->machines[rank];
+    producer_machine *producer = &all->ranks[rank].machine;
+    uint64_t noticed = 1 + world_pick(all, 3);
+    self->is_cut_off[rank] = true;
+    if (noticed & 1) {
+        producer_machine_lose(producer, machine->id, &cause);
+    }
+    if (noticed & 2) {
+        consumer_machine_lose_transport(machine, &cause, all->now);
+    }
+}
+
+/* Whether the next chunk can be read. A transport that has failed leaves that to the fallback. */
+static bool has_arrived(world *all, engine *self, size_t rank) {
+    consumer_machine *machine = &self->machines[rank];
+    uint64_t next = self->readings[rank].started;
+    const producer_machine *producer = &all->ranks[rank].machine;
+    const peer *known = producer_machine_member(producer, machine->id);
+    bool is_served = known != NULL && producer->offer.update == machine->taken.update;
+    if (is_served && !self->is_cut_off[rank] && world_has_fault(all, 40)) {
+        break_transport(all, self, rank);
+    }
+    if (machine->fallback == FALLBACK_DUE) {
+        consumer_machine_fall_back(machine, next + (all->bug == FALLBACK_SKIPS_CHUNK), all->now);
+    }
+    if (!self->is_cut_off[rank] || !is_served) {
+        return next < machine->announced;
+    }
+    if (known->fallback.is_asked && known->fallback.first > next) {
+        world_violate(all, "%s is not sent a chunk that it lacks", self->values.name);
+    }
+    return known->fallback.is_asked && next < machine->announced;
+}
+
 static void read_on(world *all, engine *self) {
     bool is_over = true;
     for (size_t rank = 0; rank < all->rank_count; rank++) {
         consumer_machine *machine = &self->machines[rank];
         reading *copy = &self->readings[rank];
-        if (!copy->is_running && copy->started < machine->announced) {
+        if (has_arrived(all, self, rank) && !copy->is_running) {
             consumer_machine_touch(self->machines, all->now);
             *copy =
                 (reading){copy->started + 1, true, all->now + (int64_t)world_pick(all, 5) * STEP,
@@ -201,6 +239,8 @@ static void conclude(world *all, engine *self) {
         all->attempts[self->machines->taken.revision].was_withdrawn) {
         world_violate(all, "a withdrawal failed %s, which had taken the offer", self->values.name);
     }
+    world_count(all, COMMITS_AFTER_A_FALLBACK,
+                has_committed && self->machines->fallback == FALLBACK_ASKED);
     world_count(all, has_committed ? COMMITS : FAILED_UPDATES, true);
     if (self->values.atomic) {
         atomic_engine_end_fill(all, self);

@@ -9,6 +9,7 @@
     PATH(PUBLISHES)                                                                                \
     PATH(COMMITS)                                                                                  \
     PATH(FAILED_UPDATES)                                                                           \
+    PATH(COMMITS_AFTER_A_FALLBACK)                                                                 \
     PATH(FURTHER_ROUNDS)                                                                           \
     PATH(CATCH_UPS)                                                                                \
     PATH(CATCH_UPS_FROM_SEVERAL_RANKS)                                                             \

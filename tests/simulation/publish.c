@@ -3,7 +3,7 @@
 #include "tests/simulation/world.h"
 
 enum {
-    PACKER = TRANSPORT_SHM
+    PACKER = SIMULATED_TRANSPORT
 };
 
 static const wsync_error rank_failure = {.status = WSYNC_ERR_PEER, .message = "a rank failed"};
@@ -60,6 +60,8 @@ static const attempt *attempt_of(const trainer_rank *self) {
 }
 
 static void make_offer(trainer_rank *self) {
+    /* There is no other transport here for an engine to take once this one has failed. */
+    self->machine.failed_count = 0;
     rank_publish *present = &self->publish;
     const attempt *sent = attempt_of(self);
     bool leads = self->index == 0;
@@ -76,7 +78,7 @@ static void make_offer(trainer_rank *self) {
         rules.consumer_list = present->accepted.ids;
         rules.consumer_list_count = present->accepted.count;
     }
-    producer_machine_set_packer(&self->machine, PACKER, TRANSPORT_SHM, ROUTE_GENERATION);
+    producer_machine_set_packer(&self->machine, PACKER, SIMULATED_TRANSPORT, ROUTE_GENERATION);
     if (producer_machine_offer(&self->machine, &offered, rules, self->world->now, NULL) !=
         WSYNC_OK) {
         world_violate(self->world, "rank %zu could not offer", self->index);

@@ -89,6 +89,7 @@ static const char *const symptoms[BUG_COUNT] = {
     [POLL_VOTES_IGNORED] = "serve different versions",
     [END_VOTES_IGNORED] = "serve different versions",
     [DIRTY_ENGINE_HIDDEN] = "do not converge",
+    [FALLBACK_SKIPS_CHUNK] = "is not sent a chunk that it lacks",
 };
 
 START_TEST(a_planted_bug_is_caught) {

@@ -51,8 +51,10 @@ static void start_processes(world *self) {
     self->chunks = 1 + world_pick(self, MOST_CHUNKS);
     self->slots = 1 + world_pick(self, MOST_SLOTS);
     self->snapshot_eighths = snapshot_eighths[world_pick(self, COUNT_OF(snapshot_eighths))];
-    settings common = {
-        .timeout = TIMEOUT, .accept_timeout = ACCEPT_TIMEOUT, .accept_grace = TIMEOUT / 2};
+    settings common = {.transport = TRANSPORT_AUTO,
+                       .timeout = TIMEOUT,
+                       .accept_timeout = ACCEPT_TIMEOUT,
+                       .accept_grace = TIMEOUT / 2};
     common.consumers = 1 + (uint32_t)world_pick(self, self->engine_count);
     common.snapshots = world_pick(self, 4) == 0 ? 1 : 2;
     for (size_t first = 0; first < self->engine_count;) {

@@ -44,9 +44,13 @@ typedef enum planted_bug {
     SPARE_UNGUARDED,   /* the receive thread does not wait for the spare */
     POLL_VOTES_IGNORED,
     END_VOTES_IGNORED,
-    DIRTY_ENGINE_HIDDEN, /* the producer is told only of the spare */
+    DIRTY_ENGINE_HIDDEN,  /* the producer is told only of the spare */
+    FALLBACK_SKIPS_CHUNK, /* an engine asks for the chunks after the one that it needs */
     BUG_COUNT
 } planted_bug;
+
+/* One that can fail during an update. */
+#define SIMULATED_TRANSPORT TRANSPORT_NCCL
 
 /* ---- Connections ---- */
 
@@ -249,6 +253,7 @@ typedef struct engine {
     int64_t began_at; /* or last woke */
     int64_t waited_since;
     reading readings[MOST_RANKS];
+    bool is_cut_off[MOST_RANKS]; /* that rank's transport brings it nothing more in this update */
     bool is_torn;                /* a slot changed under a read of this update */
     contents memory[MOST_RANKS]; /* the model, or the spare if it is atomic */
     uint64_t newest;             /* attempt that it has served since it started */

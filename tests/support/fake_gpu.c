@@ -491,7 +491,12 @@ void fake_gpu_queue_delay(wsync_device device, wsync_stream stream, int64_t dura
 
 void fake_gpu_queue_kernel(wsync_device device, wsync_stream stream, bool (*advance)(void *owned),
                            void *owned) {
-    queue(device, stream, (fake_work){.advance = advance, .owned = owned});
+    static fake_point last_kernel;
+    lock();
+    fake_stream *found = fake_stream_find(device, stream);
+    fake_stream_add(found, (fake_work){.after = last_kernel, .advance = advance, .owned = owned});
+    last_kernel = fake_stream_end(found);
+    unlock();
 }
 
 void *fake_gpu_host_address(const void *memory) {

@@ -38,7 +38,8 @@ void fake_gpu_set_faults(fake_gpu_faults faults);
 void fake_gpu_queue_delay(wsync_device device, wsync_stream stream, int64_t duration);
 
 /* For the fake NCCL, whose kernels wait for other processes. `advance` is called with `owned`, one
- * call at a time, until it gives true; then that is freed. */
+ * call at a time, until it gives true; then that is freed. Such kernels run in the order in
+ * which they were queued, whatever their streams, as on a GPU with one hardware queue. */
 void fake_gpu_queue_kernel(wsync_device device, wsync_stream stream, bool (*advance)(void *owned),
                            void *owned);
 /* Where such a kernel finds device memory. */

@@ -78,6 +78,13 @@ static wsync_status load(int *version, wsync_error *error) {
     return version_code != 0 ? WSYNC_OK : error_set(error, WSYNC_ERR_DEVICE, "cannot load NCCL");
 }
 
+static wsync_status identify_card(wsync_device device, uint64_t *card, wsync_error *error) {
+    gpu_uuid uuid;
+    TRY(device_gpus()->describe(device, &uuid, NULL, 0, error));
+    *card = uuid.bytes[0];
+    return WSYNC_OK;
+}
+
 static wsync_status make_id(wsync_device device, nccl_id *id, wsync_error *error) {
     (void)device;
     void *memory = NULL;
@@ -225,6 +232,7 @@ static void end(wsync_device device, void *handle) {
 
 void fake_nccl_install(int version) {
     static const nccl_backend fake = {.load = load,
+                                      .identify_card = identify_card,
                                       .make_id = make_id,
                                       .open = begin,
                                       .queue = queue,

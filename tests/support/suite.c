@@ -15,7 +15,7 @@ static Suite *skipped_cases;
 static bool missing_required_gpu;
 
 /* Asks in a child, because a process that has used CUDA cannot fork tests that use it. */
-static int count_gpus(void) {
+int suite_count_gpus(void) {
     static int count = -1;
     if (count < 0) {
         pid_t child = fork();
@@ -43,7 +43,7 @@ TCase *suite_case(Suite *suite, const char *name) {
 }
 
 TCase *suite_gpu_case(Suite *suite, const char *name, int gpus) {
-    if (count_gpus() < gpus) {
+    if (suite_count_gpus() < gpus) {
         const char *required = getenv("WEIGHTSYNC_REQUIRE_GPU");
         bool fail = gpus == 1 && required && strcmp(required, "1") == 0;
         printf("%s: %s needs %d GPU(s)\n", fail ? "FAILED" : "skipped", name, gpus);

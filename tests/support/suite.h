@@ -16,6 +16,9 @@ TCase *suite_case(Suite *suite, const char *name);
  * one and WEIGHTSYNC_REQUIRE_GPU=1, the program fails instead. */
 TCase *suite_gpu_case(Suite *suite, const char *name, int gpus);
 
+/* Real ones. */
+int suite_count_gpus(void);
+
 /* A variable of the environment, by which a run is repeated or made longer. */
 uint64_t suite_number(const char *name, uint64_t usual);
 

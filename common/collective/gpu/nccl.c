@@ -34,6 +34,10 @@ wsync_status nccl_load(int *version, wsync_error *error) {
     return installed->load(version, error);
 }
 
+wsync_status nccl_identify_card(wsync_device device, uint64_t *card, wsync_error *error) {
+    return installed->identify_card(device, card, error);
+}
+
 int64_t nccl_time_to_connect(int64_t timeout) {
     return LARGER(timeout, installed->time_to_connect);
 }

@@ -19,6 +19,10 @@ typedef struct nccl_communicator nccl_communicator;
 /* Fails, with the reason, if there is no usable NCCL. All ranks need the same version code. */
 WSYNC_MUST_USE wsync_status nccl_load(int *version, wsync_error *error);
 
+/* After nccl_load: a hash of the GPU's place on its host's bus. */
+WSYNC_MUST_USE wsync_status nccl_identify_card(wsync_device device, uint64_t *card,
+                                               wsync_error *error);
+
 /* How long to give ranks to connect: on a large machine that takes seconds, however short `timeout`
  * is. Two ranks connect in the first call that needs them to. */
 int64_t nccl_time_to_connect(int64_t timeout);

@@ -43,6 +43,7 @@ typedef struct nccl_call {
 
 typedef struct nccl_backend {
     wsync_status (*load)(int *version, wsync_error *error);
+    wsync_status (*identify_card)(wsync_device device, uint64_t *card, wsync_error *error);
     wsync_status (*make_id)(wsync_device device, nccl_id *id, wsync_error *error);
     /* These two only begin: `progress` says when the handle is no longer busy. *handle may be set
      * on failure too. */

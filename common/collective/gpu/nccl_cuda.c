@@ -110,6 +110,16 @@ static wsync_status load(int *version, wsync_error *error) {
     return load_failure.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &load_failure);
 }
 
+static wsync_status identify_card(wsync_device device, uint64_t *card, wsync_error *error) {
+    char place[32] = "";
+    cuda_scope scope;
+    TRY(cuda_enter(device, &scope, error));
+    TRY(cuda_finish(&scope, cudaDeviceGetPCIBusId(place, sizeof place, WSYNC_CUDA_ORDINAL(device)),
+                    device, "find the GPU's bus", error));
+    *card = span_hash(span_of_text(place));
+    return WSYNC_OK;
+}
+
 static bool is_failure(int result) {
     return result != RESULT_SUCCESS && result != RESULT_IN_PROGRESS;
 }
@@ -216,6 +226,7 @@ static void end(wsync_device device, void *handle) {
 }
 
 const nccl_backend built_in_nccl = {.load = load,
+                                    .identify_card = identify_card,
                                     .make_id = make_id,
                                     .open = begin,
                                     .queue = queue,

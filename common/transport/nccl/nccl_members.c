@@ -66,6 +66,7 @@ void nccl_members_assign_ranks(nccl_members *self) {
     for (size_t i = 0; i < self->count; i++) {
         nccl_member *next = &self->all[i];
         next->rank = 0;
+        next->proposed = next->agreed = next->told = next->sent;
         if (next->is_live) {
             self->ranked[self->ranked_count++] = next->consumer;
             next->rank = (int)self->ranked_count;
@@ -93,7 +94,7 @@ bool nccl_members_add_chunk(nccl_members *self, const outgoing_chunk *chunk) {
         nccl_member *next = &self->all[i];
         if (next->is_live && next->sequence == chunk->sequence) {
             next->chunks[chunk->index % SETTINGS_MAX_SLOTS] =
-                (nccl_chunk){chunk->data, chunk->size};
+                (nccl_chunk){chunk->data, chunk->size, 0};
             next->announced = chunk->index + 1;
             have_ranks = have_ranks && next->rank != 0;
         }
@@ -114,28 +115,86 @@ bool nccl_members_lack_chunks(const nccl_members *self) {
     return false;
 }
 
+static nccl_chunk *chunk_of(nccl_member *self, uint64_t index) {
+    return &self->chunks[index % SETTINGS_MAX_SLOTS];
+}
+
+bool nccl_member_propose(nccl_member *self, uint64_t index, uint64_t turn) {
+    if (index != self->proposed || index >= self->announced) {
+        return false;
+    }
+    chunk_of(self, self->proposed++)->turn = turn;
+    return true;
+}
+
+static bool awaits_turn(const nccl_member *self) {
+    return self->is_live && self->agreed < self->announced;
+}
+
+/* One turn is for the next chunk of every member that has one, so that their sends run side by
+ * side. Members that must catch up before a broadcast go first. */
+static bool agree_on_one_turn(nccl_members *self, bool needs_proposals) {
+    bool has_chunk = false;
+    bool has_send = false;
+    uint64_t turn = self->last_turn + 1;
+    for (nccl_member *next = self->all; next < self->all + self->count; next++) {
+        if (!awaits_turn(next)) {
+            continue;
+        }
+        if (needs_proposals && next->proposed == next->agreed) {
+            return false;
+        }
+        has_chunk = true;
+        has_send |= next->agreed < self->first_broadcast;
+        turn = LARGER(turn, chunk_of(next, next->agreed)->turn);
+    }
+    for (nccl_member *next = self->all; next < self->all + self->count; next++) {
+        if (awaits_turn(next) && (next->agreed < self->first_broadcast) == has_send) {
+            self->last_turn = chunk_of(next, next->agreed++)->turn = turn;
+        }
+    }
+    return has_chunk;
+}
+
+void nccl_members_agree(nccl_members *self, bool needs_proposals) {
+    while (agree_on_one_turn(self, needs_proposals)) {
+    }
+}
+
+static bool has_call(const nccl_member *self) {
+    return self->is_live && self->sent < self->agreed;
+}
+
+bool nccl_members_have_call(const nccl_members *self) {
+    for (size_t i = 0; i < self->count; i++) {
+        if (has_call(&self->all[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
 size_t nccl_members_plan(nccl_members *self, nccl_call *calls) {
+    uint64_t turn = UINT64_MAX;
+    for (nccl_member *next = self->all; next < self->all + self->count; next++) {
+        turn = has_call(next) ? SMALLER(turn, chunk_of(next, next->sent)->turn) : turn;
+    }
     size_t count = 0;
-    for (size_t i = 0; i < self->count; i++) {
-        nccl_member *next = &self->all[i];
-        if (lacks_chunks(next) && next->sent < self->first_broadcast) {
-            nccl_chunk chunk = next->chunks[next->sent++ % SETTINGS_MAX_SLOTS];
+    for (nccl_member *next = self->all; next < self->all + self->count; next++) {
+        const nccl_chunk *chunk = chunk_of(next, next->sent);
+        if (!has_call(next) || chunk->turn != turn) {
+            continue;
+        }
+        if (next->sent++ < self->first_broadcast) {
             calls[count++] = (nccl_call){.verb = NCCL_CALL_SEND,
-                                         .input = chunk.data,
-                                         .size = chunk.size,
+                                         .input = chunk->data,
+                                         .size = chunk->size,
                                          .peer = next->rank};
+        } else {
+            *calls = (nccl_call){
+                .verb = NCCL_CALL_BROADCAST, .output = chunk->data, .size = chunk->size};
+            count = 1;
         }
     }
-    if (count > 0) {
-        return count;
-    }
-    for (size_t i = 0; i < self->count; i++) {
-        nccl_member *next = &self->all[i];
-        if (lacks_chunks(next)) {
-            nccl_chunk chunk = next->chunks[next->sent++ % SETTINGS_MAX_SLOTS];
-            *calls =
-                (nccl_call){.verb = NCCL_CALL_BROADCAST, .output = chunk.data, .size = chunk.size};
-        }
-    }
-    return 1;
+    return count;
 }

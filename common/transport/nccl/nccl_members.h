@@ -13,6 +13,7 @@
 typedef struct nccl_chunk {
     char *data;
     uint64_t size;
+    uint64_t turn; /* its member's proposal, and then that of its call; see nccl_turns.h */
 } nccl_chunk;
 
 /* A recipient of this update. */
@@ -26,7 +27,12 @@ typedef struct nccl_member {
     bool is_live;
     bool has_halted;
     nccl_chunk chunks[SETTINGS_MAX_SLOTS]; /* by index, for at least those that it has not acked */
+
+    /* Counts of chunks. */
     uint64_t announced;
+    uint64_t proposed;
+    uint64_t agreed;
+    uint64_t told; /* of its turn */
     uint64_t sent;
 } nccl_member;
 
@@ -36,6 +42,7 @@ typedef struct nccl_members {
     size_t count;
     size_t capacity;
     uint64_t first_broadcast; /* earlier chunks go by send and receive */
+    uint64_t last_turn;
 
     /* The consumer of each rank from 1 on. It outlasts updates. */
     uint64_t *ranked;
@@ -64,8 +71,14 @@ bool nccl_members_restore_ranks(nccl_members *self, uint64_t generation);
 /* False if the chunk is for a member that has no rank. */
 bool nccl_members_add_chunk(nccl_members *self, const outgoing_chunk *chunk);
 bool nccl_members_lack_chunks(const nccl_members *self);
-/* While they lack chunks: fills in the next calls, at most one for each member, and counts those
- * chunks as sent. */
+
+/* False, with no effect, unless it is for the member's next chunk. */
+bool nccl_member_propose(nccl_member *self, uint64_t index, uint64_t turn);
+/* Groups chunks into calls, and gives each its turn, as far as the proposals allow. */
+void nccl_members_agree(nccl_members *self, bool needs_proposals);
+bool nccl_members_have_call(const nccl_members *self);
+/* While they have one: fills in the earliest turn's calls, at most one for each member, and counts
+ * those chunks as sent. */
 size_t nccl_members_plan(nccl_members *self, nccl_call *calls);
 
 #endif

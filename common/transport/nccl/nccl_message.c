@@ -11,6 +11,8 @@ static const codec_field fields[] = {
     CODEC_FIELD(nccl_message, status, CODEC_UINT),
     CODEC_FIELD(nccl_message, reason, CODEC_TEXT),
     CODEC_FIELD(nccl_message, stays_on_host, CODEC_BOOL),
+    CODEC_FIELD(nccl_message, takes_turns, CODEC_BOOL),
+    CODEC_FIELD(nccl_message, turn, CODEC_UINT),
 };
 const codec_schema nccl_message_schema = {fields, COUNT_OF(fields)};
 

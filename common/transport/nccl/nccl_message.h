@@ -8,7 +8,9 @@
 enum {
     NCCL_JOIN = 1,
     NCCL_HALT,
-    NCCL_HALTED
+    NCCL_HALTED,
+    NCCL_PROPOSAL,
+    NCCL_TURN
 };
 
 typedef struct nccl_message {
@@ -22,6 +24,8 @@ typedef struct nccl_message {
     uint64_t status;
     span reason;
     bool stays_on_host;
+    bool takes_turns;
+    uint64_t turn;
 } nccl_message;
 
 extern const codec_schema nccl_message_schema;

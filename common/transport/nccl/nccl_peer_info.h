@@ -4,12 +4,15 @@
 
 #include "common/base/memory.h"
 #include "common/device/device.h"
+#include "common/transport/nccl/nccl_settings.h"
 
 typedef struct nccl_peer_info {
     uint64_t version;
     uint64_t host; /* a hash of what NCCL tells hosts apart by */
     gpu_uuid gpu;
     uint64_t generation; /* of the communicator that it is in; 0 for none */
+    uint64_t card;       /* a hash of the GPU's place on its bus, which MIG's slices share */
+    nccl_settings settings;
 } nccl_peer_info;
 
 /* This process's, with no generation. Fails, with the reason, if it cannot use the transport. */

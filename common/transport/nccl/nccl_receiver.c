@@ -6,7 +6,7 @@
 
 #include "common/transport/nccl/nccl_message.h"
 #include "common/transport/nccl/nccl_peer_info.h"
-#include "common/transport/nccl/nccl_worker.h"
+#include "common/transport/nccl/nccl_turns.h"
 
 /* A rank that aborts passes garbage on, and ends others' connecting. So a consumer that leaves by
  * itself first gives the producer time to halt the others. */
@@ -18,12 +18,14 @@ struct receiver {
     receiver_owner owner;
     char endpoint[SETTINGS_TEXT_BYTES];
     nccl_worker worker;
+    nccl_turns turns;
     bool is_closing;
 
     /* From the last join. */
     uint64_t generation;
     nccl_membership membership;
     uint64_t first_broadcast;
+    bool takes_turns;
     bool must_open;
 
     bool is_usable;   /* the communicator is open, and has met no error */
@@ -34,6 +36,7 @@ struct receiver {
     uint64_t update;
     bool is_in_update; /* until it stops or fails */
     bool has_joined;   /* in this update */
+    bool is_halted;    /* since the last join */
     uint64_t sizes[SETTINGS_MAX_SLOTS];
     uint64_t expected;
     uint64_t posted;
@@ -41,7 +44,6 @@ struct receiver {
     int64_t arrived_at;
     int64_t deadline; /* for the next sign of progress, while a chunk is expected */
     wsync_error failure;
-    wsync_error verdict; /* the producer's */
 };
 
 static int64_t timeout_of(const receiver *self) {
@@ -58,25 +60,42 @@ static void mark_unusable(receiver *self, int64_t interrupt_at) {
     self->must_open = false;
     self->resets++;
     self->posted = self->arrived;
+    nccl_turns_restart(&self->turns, self->epoch, self->arrived);
     nccl_worker_interrupt(&self->worker, interrupt_at);
 }
 
+static void send_to_producer(receiver *self, nccl_message sent) {
+    message envelope = {
+        .epoch = self->epoch, .update = self->update, .consumer = self->owner.consumer};
+    sent.generation = self->generation;
+    nccl_message_send(&sent, envelope, &self->owner.resources->event_loop, self->owner.socket);
+}
+
+/* It must not wait for the thread or the GPU, since other consumers hold back calls meanwhile. */
+static void propose_turns(receiver *self) {
+    while (self->takes_turns && self->is_in_update && self->has_joined && !self->is_halted &&
+           self->turns.proposed < self->expected) {
+        nccl_message proposal = {.type = NCCL_PROPOSAL, .index = self->turns.proposed};
+        proposal.turn = nccl_turns_propose(&self->turns);
+        send_to_producer(self, proposal);
+    }
+}
+
 static void halt(receiver *self, const wsync_error *cause) {
+    self->is_halted = true;
     mark_unusable(self, clock_now());
     set_deadline(self, timeout_of(self));
-    nccl_message halted = {
-        .type = NCCL_HALTED, .generation = self->generation, .index = self->arrived};
+    nccl_message halted = {.type = NCCL_HALTED, .index = self->arrived};
     if (cause != NULL) {
         halted.status = cause->status;
         halted.reason = span_of_text(cause->message);
     }
-    message envelope = {
-        .epoch = self->epoch, .update = self->update, .consumer = self->owner.consumer};
-    nccl_message_send(&halted, envelope, &self->owner.resources->event_loop, self->owner.socket);
+    send_to_producer(self, halted);
 }
 
 static void stop(receiver *self) {
     self->is_in_update = false;
+    nccl_turns_restart(&self->turns, self->epoch, self->arrived);
     if (self->close_at == 0 && (!self->is_usable || self->posted > self->arrived)) {
         self->close_at = clock_now() + (self->membership.ranks > 2 ? GRACE : 0);
         mark_unusable(self, self->close_at);
@@ -142,6 +161,7 @@ static void post(receiver *self) {
     set_deadline(self, nccl_time_to_connect(timeout_of(self)));
     if (note_result(self, resets, nccl_worker_queue(&self->worker, &call, 1, &error), &error)) {
         set_deadline(self, timeout_of(self));
+        nccl_turns_note_posted(&self->turns);
     }
 }
 
@@ -174,10 +194,13 @@ static int64_t run_step(void *context) {
         return NCCL_WORKER_DONE;
     } else if (!can_receive) {
         return is_waiting(self) ? self->deadline - now : LONGEST_DURATION;
-    } else if (self->posted < self->expected) {
+    } else if (self->takes_turns ? nccl_turns_is_due(&self->turns)
+                                 : self->posted < self->expected) {
         post(self);
-    } else {
+    } else if (self->arrived < self->posted) {
         watch(self);
+    } else {
+        return self->deadline - now;
     }
     return 0;
 }
@@ -201,6 +224,7 @@ static void destroy(receiver *self) {
         self->close_at = LARGER(self->arrived_at + (self->membership.ranks > 2 ? LINGER : 0), 1);
     }
     self->is_closing = true;
+    nccl_turns_leave(&self->turns);
     nccl_worker_wake(&self->worker);
     event_loop_unlock(&self->owner.resources->event_loop);
     nccl_worker_join(&self->worker);
@@ -213,10 +237,13 @@ static wsync_status create(receiver **made, receiver_owner owner, wsync_error *e
         return error_no_memory(error);
     }
     self->owner = owner;
-    self->failure = self->verdict = (wsync_error)WSYNC_ERROR_INIT;
+    self->failure = (wsync_error)WSYNC_ERROR_INIT;
     (void)snprintf(self->endpoint, sizeof(self->endpoint), "%s", owner.endpoint);
     wsync_status status = nccl_worker_start(&self->worker, owner.resources, NCCL_CONSUMER_MARGIN,
                                             run_step, self, error);
+    event_loop_lock(&owner.resources->event_loop);
+    nccl_turns_join(&self->turns, &self->worker);
+    event_loop_unlock(&owner.resources->event_loop);
     if (status != WSYNC_OK) {
         destroy(self);
         return status;
@@ -232,7 +259,8 @@ static void start(receiver *self, uint64_t epoch, uint64_t update) {
     self->has_joined = false;
     self->expected = self->posted = self->arrived = 0;
     self->deadline = 0;
-    self->failure.status = self->verdict.status = WSYNC_OK;
+    self->failure.status = WSYNC_OK;
+    nccl_turns_restart(&self->turns, epoch, 0);
 }
 
 static void expect(receiver *self, uint64_t index, uint64_t size) {
@@ -242,6 +270,7 @@ static void expect(receiver *self, uint64_t index, uint64_t size) {
     }
     self->sizes[index % SETTINGS_MAX_SLOTS] = size;
     self->expected = index + 1;
+    propose_turns(self);
     nccl_worker_wake(&self->worker);
 }
 
@@ -252,8 +281,8 @@ static wsync_status count_arrived(receiver *self, int64_t now, uint64_t *count,
     return self->failure.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &self->failure);
 }
 
-static wsync_status give_verdict(receiver *self, wsync_error *error) {
-    return self->verdict.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &self->verdict);
+static bool is_worth_keeping(const receiver *self) {
+    return self->is_usable && !self->is_in_update;
 }
 
 static wsync_status take_invitation(receiver *self, const nccl_message *join, wsync_error *error) {
@@ -277,6 +306,15 @@ static wsync_status take_invitation(receiver *self, const nccl_message *join, ws
     return WSYNC_OK;
 }
 
+static void receive_turn(receiver *self, const nccl_message *told) {
+    if (!self->is_halted && !nccl_turns_agree(&self->turns, told->index, told->turn)) {
+        wsync_error cause = WSYNC_ERROR_INIT;
+        error_write(&cause, WSYNC_ERR_PROTOCOL,
+                    "the producer's order of NCCL's calls is malformed");
+        fail_with(self, &cause);
+    }
+}
+
 static void receive(receiver *self, const message *envelope) {
     nccl_message received;
     if (!self->is_in_update ||
@@ -286,20 +324,22 @@ static void receive(receiver *self, const message *envelope) {
     if (received.type == NCCL_HALT) {
         self->generation = received.generation;
         halt(self, NULL);
-        if (received.status != WSYNC_OK) {
-            (void)nccl_message_failure(&received, &self->verdict);
-        }
+    } else if (received.type == NCCL_TURN) {
+        receive_turn(self, &received);
     } else if (received.type == NCCL_JOIN) {
         wsync_error error = WSYNC_ERROR_INIT;
         wsync_status status = take_invitation(self, &received, &error);
         self->generation = received.generation;
         self->first_broadcast = received.index;
+        self->takes_turns = received.takes_turns;
         self->has_joined = true;
+        self->is_halted = false;
         set_deadline(self, timeout_of(self));
         nccl_worker_wake(&self->worker);
         if (status != WSYNC_OK) {
             fail_with(self, &error);
         }
+        propose_turns(self);
     }
 }
 
@@ -310,5 +350,5 @@ const receiver_ops nccl_receiver = {.peer_info = show_peer_info,
                                     .expect = expect,
                                     .arrived = count_arrived,
                                     .stop = stop,
-                                    .verdict = give_verdict,
+                                    .is_worth_keeping = is_worth_keeping,
                                     .receive = receive};

@@ -95,26 +95,15 @@ static void lose(sender *self, nccl_member *lost, const wsync_error *cause) {
     }
 }
 
-/* Tells the member that NCCL itself has failed, so that `auto` may take another transport next
- * time. */
-static void give_up_on(sender *self, nccl_member *lost, const wsync_error *cause) {
-    if (lost->is_live) {
-        send_to(self, lost,
-                (nccl_message){.type = NCCL_HALT,
-                               .status = WSYNC_ERR_DEVICE,
-                               .reason = span_of_text(cause->message)});
-        lose(self, lost, cause);
-    }
-}
-
 static void give_up(sender *self, const wsync_error *cause) {
     for (size_t i = 0; i < self->members.count; i++) {
-        give_up_on(self, &self->members.all[i], cause);
+        lose(self, &self->members.all[i], cause);
     }
     halt(self);
 }
 
-/* NCCL often sees a death before the state machine does, so no member is dropped for this yet. */
+/* No member is lost for this yet. NCCL often sees a death before the state machine does, and one
+ * that goes on over tcp must first have stopped trusting the communicator. */
 static void note_error(sender *self, nccl_member *reporter, const wsync_error *cause) {
     if (self->first_error.status == WSYNC_OK) {
         (void)error_copy(&self->first_error, cause);
@@ -126,10 +115,8 @@ static void note_error(sender *self, nccl_member *reporter, const wsync_error *c
 /* Whether work that began in that phase has succeeded, and still matters. */
 static bool note_result(sender *self, sender_phase phase, wsync_status status, wsync_error *error) {
     error->status = status;
-    if (self->phase == phase && status == WSYNC_ERR_TRANSPORT) {
+    if (self->phase == phase && status != WSYNC_OK) {
         note_error(self, NULL, error);
-    } else if (self->phase == phase && status != WSYNC_OK) {
-        give_up(self, error);
     }
     return self->phase == phase && status == WSYNC_OK;
 }
@@ -138,6 +125,30 @@ static bool note_result(sender *self, sender_phase phase, wsync_status status, w
 static int most_blocks(const sender *self) {
     int producers = self->owner.resources->values.world_size;
     return producers > 2 ? LARGER(NCCL_MAX_BLOCKS / producers, 1) : 0;
+}
+
+/* Only with several producers does a consumer have the calls of several communicators to order. */
+static bool takes_turns(const sender *self) {
+    return self->owner.resources->values.world_size > 1;
+}
+
+/* It must not wait for the thread, which may be inside a call that a consumer has put behind these.
+ */
+static void tell_turns(sender *self) {
+    if (!takes_turns(self) || (self->phase != SENDER_OPENING && self->phase != SENDER_UP)) {
+        return;
+    }
+    nccl_members_agree(&self->members, true);
+    for (nccl_member *next = self->members.all; next < self->members.all + self->members.count;
+         next++) {
+        for (; next->told < next->agreed; next->told++) {
+            send_to(self, next,
+                    (nccl_message){.type = NCCL_TURN,
+                                   .index = next->told,
+                                   .turn = next->chunks[next->told % SETTINGS_MAX_SLOTS].turn});
+        }
+    }
+    nccl_worker_wake(&self->worker);
 }
 
 /* Tells each member with a rank to join. An empty id stands for the communicator that it is in. */
@@ -154,6 +165,7 @@ static void invite(sender *self, span id) {
                                    .ranks = self->members.ranked_count + 1,
                                    .most_blocks = (uint64_t)most_blocks(self),
                                    .stays_on_host = self->members.stays_on_host,
+                                   .takes_turns = takes_turns(self),
                                    .index = self->members.first_broadcast});
         }
     }
@@ -214,16 +226,17 @@ static void watch(sender *self) {
     }
 }
 
-/* With everyone halted: an error that no departure explains is retried, but not for ever. */
+/* With everyone halted. A broken connection that no departure explains is retried, but not for
+ * ever. */
 static void retry_or_give_up(sender *self) {
     self->phase = SENDER_DOWN;
     if (self->has_shrunk || self->first_error.status == WSYNC_OK) {
         self->retries = 0;
-    } else if (self->retries++ < MOST_RETRIES) {
+    } else if (self->first_error.status == WSYNC_ERR_TRANSPORT && self->retries++ < MOST_RETRIES) {
         log_write(WSYNC_LOG_WARNING, "trying a new communicator: %s", self->first_error.message);
     } else if (self->reporter != NULL) {
         self->retries = 0;
-        give_up_on(self, self->reporter, &self->first_error);
+        lose(self, self->reporter, &self->first_error);
     } else {
         give_up(self, &self->first_error);
     }
@@ -254,12 +267,16 @@ static int64_t run_step(void *context) {
     if (self->phase == SENDER_HALTING) {
         return await_halts(self);
     }
+    if (self->phase == SENDER_UP && !takes_turns(self)) {
+        nccl_members_agree(&self->members, false);
+    }
     if (self->phase == SENDER_DOWN && has_chunks) {
         (self->has_id ? open_communicator : make_id)(self);
     } else if (self->phase == SENDER_DOWN && worker->communicator != NULL) {
         nccl_worker_close(worker);
         self->is_busy = false;
-    } else if (has_chunks && worker->queued - worker->finished < NCCL_WORKER_DEPTH) {
+    } else if (nccl_members_have_call(&self->members) &&
+               worker->queued - worker->finished < NCCL_WORKER_DEPTH) {
         post(self);
     } else if (worker->finished < worker->queued) {
         watch(self);
@@ -364,6 +381,7 @@ static void drop(sender *self, uint64_t consumer, bool finished) {
     nccl_member *gone = nccl_members_find(&self->members, consumer);
     if (gone != NULL) {
         remove_member(self, gone, finished);
+        tell_turns(self);
     }
 }
 
@@ -380,6 +398,24 @@ static void finish(sender *self) {
         }
         clock_sleep(SMALLER(now - start, MILLISECOND));
     }
+}
+
+static bool is_worth_keeping(const sender *self) {
+    return self->phase == SENDER_UP && !self->is_busy;
+}
+
+static void receive_proposal(sender *self, nccl_member *from, const nccl_message *proposal) {
+    if (proposal->generation != self->generation ||
+        (self->phase != SENDER_OPENING && self->phase != SENDER_UP)) {
+        return;
+    }
+    if (proposal->turn > NCCL_MAX_TURN ||
+        !nccl_member_propose(from, proposal->index, proposal->turn)) {
+        wsync_error cause = WSYNC_ERROR_INIT;
+        error_write(&cause, WSYNC_ERR_PROTOCOL, "it miscounted its chunks");
+        lose(self, from, &cause);
+    }
+    tell_turns(self);
 }
 
 static void receive_halted(sender *self, nccl_member *from, const nccl_message *halted) {
@@ -407,14 +443,16 @@ static void receive_halted(sender *self, nccl_member *from, const nccl_message *
 }
 
 static void receive(sender *self, channel_peer from, const message *received) {
-    nccl_message halted;
-    if (codec_decode(&nccl_message_schema, received->body, &halted, NULL) != WSYNC_OK ||
-        halted.type != NCCL_HALTED) {
+    nccl_message told;
+    if (codec_decode(&nccl_message_schema, received->body, &told, NULL) != WSYNC_OK) {
         return;
     }
-    for (size_t i = 0; i < self->members.count; i++) {
-        if (self->members.all[i].is_live && self->members.all[i].address == from) {
-            receive_halted(self, &self->members.all[i], &halted);
+    for (nccl_member *next = self->members.all; next < self->members.all + self->members.count;
+         next++) {
+        if (next->is_live && next->address == from && told.type == NCCL_HALTED) {
+            receive_halted(self, next, &told);
+        } else if (next->is_live && next->address == from && told.type == NCCL_PROPOSAL) {
+            receive_proposal(self, next, &told);
         }
     }
 }
@@ -426,4 +464,5 @@ const sender_ops nccl_sender = {.create = create,
                                 .send = send_chunk,
                                 .drop = drop,
                                 .finish = finish,
+                                .is_worth_keeping = is_worth_keeping,
                                 .receive = receive};

@@ -16,6 +16,9 @@
 #define NCCL_PRODUCER_MARGIN (2 * SECOND)
 #define NCCL_CONSUMER_MARGIN (3 * SECOND)
 
+/* No honest peer counts this far, so adding to a turn cannot overflow. */
+#define NCCL_MAX_TURN (UINT64_C(1) << 62)
+
 enum {
     NCCL_MAX_RANKS = 65536,
     NCCL_MAX_BLOCKS = 64,

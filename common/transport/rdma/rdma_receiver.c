@@ -118,7 +118,6 @@ static void expect(receiver *self, uint64_t index, uint64_t size) {
     rdma_reader_add(self->reader, size);
 }
 
-/* Its failures are WSYNC_ERR_DEVICE, after which `auto` passes over the transport. */
 static wsync_status count_arrived(receiver *self, int64_t now, uint64_t *count,
                                   wsync_error *error) {
     wsync_error cause = WSYNC_ERROR_INIT;

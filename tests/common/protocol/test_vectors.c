@@ -15,6 +15,8 @@ static const char *const packed_messages[] = {
     "82a474797065aa6f666665725f736f6f6ea870726f746f636f6c02",
     /* keep_awake */
     "82a474797065aa6b6565705f6177616b65a870726f746f636f6c02",
+    /* fallback, from a consumer that has 3 chunks */
+    "84a474797065a866616c6c6261636ba870726f746f636f6c02a5696e64657803a6726561736f6ea3776879",
 };
 
 static blob from_hex(const char *hex) {
@@ -77,8 +79,8 @@ START_TEST(the_messages_and_peer_info_of_nccl_keep_their_bytes) {
     packed = from_hex(
         "89a47479706501aa67656e65726174696f6e09a26964c4026964a472616e6b01a572616e6b73"
         "02ab6d6f73745f626c6f636b7310a5696e64657803a67374617475730ca6726561736f6ea3776879");
-    nccl_message sent = {NCCL_JOIN, 9,  span_of_text("id"),  1,    2, 16,
-                         3,         12, span_of_text("why"), false};
+    nccl_message sent = {NCCL_JOIN, 9,  span_of_text("id"),  1,     2,     16,
+                         3,         12, span_of_text("why"), false, false, 0};
     blob encoded = {0};
     assert_ok(codec_encode(&nccl_message_schema, &sent, &encoded, &error));
     ck_assert(span_equals(blob_span(&encoded), blob_span(&packed)));

@@ -33,7 +33,8 @@ typedef struct child_process child_process;
 typedef wsync_status child_process_step(child_process *self, wsync_error *error);
 
 typedef struct child_process_script {
-    char settings[512]; /* such as "slots=2 chunk_size=100" */
+    char settings[512];  /* such as "slots=2 chunk_size=100" */
+    char variables[512]; /* for a step that sets them, in the same form */
     wsync_device device;
     catalog *items;
     int64_t version;
@@ -95,6 +96,7 @@ typedef struct child_process_own {
 
 struct child_process {
     char name[16];
+    int number; /* of child processes that the test had cast before it */
     child_process_script script;
     child_process_seen seen;
     child_process_own own;

@@ -43,13 +43,34 @@ void fixture_open(int index) {
     snprintf(fixture.endpoint, sizeof fixture.endpoint, "test-%016" PRIx64, identity_random());
 }
 
-static void choose_gpus(void) {
+/* Makes another of the visible cards cuda:0, and leaves all visible. */
+static void rotate_cards(int first) {
+    const char *given = getenv("CUDA_VISIBLE_DEVICES");
+    char names[1024] = "";
+    for (int card = 0; !given && card < suite_count_gpus(); card++) {
+        snprintf(names + strlen(names), sizeof names - strlen(names), "%s%d", card ? "," : "",
+                 card);
+    }
+    const char *all = given ? given : names;
+    const char *rest = all;
+    for (int card = 0; card < first; card++) {
+        rest = strchr(rest, ',') + 1;
+    }
+    char rotated[sizeof names + 1];
+    snprintf(rotated, sizeof rotated, "%s,%.*s", rest, (int)(rest - all - 1), all);
+    setenv("CUDA_VISIBLE_DEVICES", rotated, 1);
+}
+
+/* Unless the test names real cards, its processes take them in turn. */
+static void choose_gpus(const child_process *self) {
     static bool chosen;
     if (!chosen && !fixture.is_real) {
         fake_gpu_install(fixture.cards);
     } else if (!chosen && strlen(fixture.cards) > 1) {
         char visible[] = {fixture.cards[0], ',', fixture.cards[1], '\0'};
         setenv("CUDA_VISIBLE_DEVICES", visible, 1);
+    } else if (!chosen && self->number % LARGER(suite_count_gpus(), 1) != 0) {
+        rotate_cards(self->number % suite_count_gpus());
     }
     chosen = true;
     usage_count_gpu_calls();
@@ -60,14 +81,14 @@ static void start(child_process *self) {
     sem_init(&self->ended, 1, 0);
     self->alive = true;
     if (fixture.uses_threads) {
-        choose_gpus();
+        choose_gpus(self);
         ck_assert_int_eq(pthread_create(&self->thread, NULL, child_process_serve, self), 0);
         return;
     }
     pid_t process = fork();
     if (process == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        choose_gpus();
+        choose_gpus(self);
         child_process_serve(self);
         exit(EXIT_SUCCESS);
     }
@@ -87,6 +108,7 @@ static child_process *cast(const char *name, bool on_gpu, const char *more) {
     child_process *self = share(sizeof *self);
     snprintf(self->name, sizeof self->name, "%s", name);
     self->script.device = on_gpu ? WSYNC_CUDA(0) : WSYNC_CPU;
+    self->number = fixture.cast_count++;
     self->script.items = fixture.items;
     snprintf(self->script.settings, sizeof self->script.settings,
              "endpoint=%s name=%s transport=%s chunk_size=4096 timeout=60 %s", fixture.endpoint,

@@ -22,7 +22,7 @@ typedef enum path {
 
 enum {
     MOST_ENGINES = 5,
-    MOST_CATALOGS = 16
+    MOST_CATALOGS = 24
 };
 
 typedef struct stage {
@@ -35,6 +35,7 @@ typedef struct stage {
     child_process *trainer;
     child_process *engines[MOST_ENGINES];
     size_t engine_count;
+    int cast_count;
 } stage;
 
 /* Valid from fixture_open to the end of the test. */

@@ -61,6 +61,12 @@ static wsync_status load(int *version, wsync_error *error) {
     return WSYNC_OK;
 }
 
+static wsync_status identify_card(wsync_device device, uint64_t *card, wsync_error *error) {
+    TRY(inner->identify_card(device, card, error));
+    *card = own->is_mig_slice ? 0 : *card;
+    return WSYNC_OK;
+}
+
 static wsync_status begin(wsync_device device, const nccl_membership *rank_slot, void **handle,
                           wsync_error *error) {
     own->stays_on_host = rank_slot->stays_on_host;
@@ -96,11 +102,17 @@ static wsync_status queue(wsync_device device, void *handle, const nccl_call *ca
     return inner->queue(device, handle, calls, count, stream, is_busy, error);
 }
 
+static void end(wsync_device device, void *handle) {
+    own->aborts++;
+    inner->abort(device, handle);
+}
+
 wsync_status nccl_spy_plant(child_process *self, wsync_error *error) {
     (void)error;
     own = nccl_spy_of(self);
     if (own->host[0] == '\0') {
-        snprintf(own->host, sizeof own->host, "host-%d", (int)getpid());
+        int cards = fake_gpu_is_installed() ? 1 : suite_count_gpus();
+        snprintf(own->host, sizeof own->host, "host-%d", self->number / cards);
     }
     setenv("NCCL_HOSTID", own->host, 1);
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);
@@ -112,6 +124,8 @@ wsync_status nccl_spy_plant(child_process *self, wsync_error *error) {
     inner = nccl_installed();
     spying = *inner;
     spying.load = load;
+    spying.identify_card = identify_card;
+    spying.abort = end;
     spying.open = begin;
     spying.queue = queue;
     nccl_install(&spying);
@@ -119,6 +133,7 @@ wsync_status nccl_spy_plant(child_process *self, wsync_error *error) {
 }
 
 wsync_status nccl_spy_measure(child_process *self, wsync_error *error) {
-    own->card_bytes = fake_gpu_is_installed() ? 0 : testbed_real_gpu_bytes(self->script.device);
+    own->card_bytes = fake_gpu_is_installed() ? fake_gpu_count().live_bytes
+                                              : testbed_real_gpu_bytes(self->script.device);
     return child_process_measure(self, error);
 }

@@ -9,8 +9,9 @@
  * none. */
 typedef struct nccl_spy {
     /* Set before it is planted. */
-    char host[32]; /* NCCL_HOSTID; "" for one of its own */
+    char host[32]; /* NCCL_HOSTID; "" for one that it shares with no process on its card */
     int version_offset;
+    bool is_mig_slice;   /* all such GPUs are parts of one card */
     bool reports_deaths; /* for the fake */
     /* The fake moves its bytes through shared memory. With an IPv4 address here, each call's bytes
      * also go there as they are, as NCCL's would go over its sockets. */
@@ -23,11 +24,13 @@ typedef struct nccl_spy {
     _Atomic int failures;
 
     _Atomic int opens;
+    _Atomic int aborts;
     _Atomic int calls;
     _Atomic int broadcasts;
     _Atomic int sends;
     _Atomic bool stays_on_host; /* its last communicator was made to */
-    uint64_t card_bytes;        /* that all processes use on a real card, after nccl_spy_measure */
+    uint64_t card_bytes; /* after nccl_spy_measure: its own on a fake card, and everyone's on a real
+                            one */
 } nccl_spy;
 
 /* Before any child process starts. */

@@ -76,12 +76,6 @@ static wsync_status watch_log(child_process *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
-static wsync_status choose_fabric(child_process *self, wsync_error *error) {
-    (void)self, (void)error;
-    setenv("NCCL_NET", "IB", 1);
-    return WSYNC_OK;
-}
-
 /* ---- The capture ---- */
 
 static int start_capture(void) {
@@ -195,9 +189,9 @@ START_TEST(within_a_host_nccl_is_kept_off_the_fabric_or_passed_over) {
               nccl_spy_of(engine)->stays_on_host == !_i);
 
     fixture_do(engine, child_process_close_handle);
-    fixture_do(engine, choose_fabric);
+    fleet_set_variables(engine, "NCCL_NET=IB");
     fixture_do(fixture.trainer, child_process_close_handle);
-    fixture_do(fixture.trainer, choose_fabric);
+    fleet_set_variables(fixture.trainer, "NCCL_NET=IB");
     fixture_do(fixture.trainer, trainer_open_handle);
     fixture_do(engine, engine_open_handle);
     fixture_sync(2);

@@ -31,12 +31,10 @@ START_TEST(engines_come_and_go_between_updates) {
     fleet_sync_thrice();
     child_process *second = fleet_add_engine("");
     fleet_sync_thrice();
-    fixture_do(fixture.trainer, child_process_release);
-    fleet_sync_thrice();
     fixture_do(second, child_process_close_handle);
     fixture_signal(second, SIGKILL);
     fleet_sync_thrice();
-    ck_assert_int_eq(fleet_trainer_spy()->opens, 4);
+    ck_assert_int_eq(fleet_trainer_spy()->opens, 3);
     ck_assert_int_eq(fleet_trainer_spy()->sends, 0);
 }
 END_TEST
@@ -86,15 +84,29 @@ START_TEST(twenty_rebuilds_leave_memory_descriptors_and_threads_flat) {
 }
 END_TEST
 
-START_TEST(an_engine_that_releases_frees_its_ring_and_joins_a_new_communicator) {
-    fleet_open(_i, "digest=false", 2);
-    child_process *engine = fixture.engines[0];
-    usage before = fleet_usage_of(engine);
-    fleet_sync_thrice();
-    fixture_do(engine, child_process_release);
-    ck_assert_int_eq(fleet_usage_of(engine).gpu_objects, before.gpu_objects);
-    fleet_sync_thrice();
-    ck_assert_int_eq(fleet_trainer_spy()->opens, 2);
+START_TEST(a_release_at_either_end_frees_the_rings_and_keeps_the_communicator) {
+    fleet_open(_i, "digest=false chunk_size=16MiB", 2);
+    child_process *ends[] = {fixture.engines[0], fixture.trainer};
+    usage before = fleet_usage_of(ends[0]);
+    for (int64_t version = 0; version < 4; version++) {
+        child_process *end = ends[version % 2];
+        fleet_sync(version);
+        int64_t in_use = fleet_usage_of(end).gpu_objects;
+        fixture_do(end, child_process_release);
+        ck_assert_int_lt(fleet_usage_of(end).gpu_objects, in_use);
+        ck_assert(_i == REAL || nccl_spy_of(end)->card_bytes < 16 << 20);
+    }
+    fleet_sync(4);
+    ck_assert_int_eq(fleet_trainer_spy()->opens, 1);
+
+    /* What was kept goes with the producer. */
+    fixture_do(fixture.trainer, child_process_close_handle);
+    fixture_do(ends[0], engine_connect);
+    fixture_do(ends[0], child_process_release);
+    for (int64_t start = clock_now(); fleet_usage_of(ends[0]).gpu_objects > before.gpu_objects;
+         clock_sleep(10 * MILLISECOND)) {
+        ck_assert_int_lt(clock_now() - start, 30 * SECOND);
+    }
 }
 END_TEST
 
@@ -106,6 +118,5 @@ void add_tests(Suite *suite) {
     fleet_add_test(suite, "flat", twenty_rebuilds_leave_memory_descriptors_and_threads_flat, FAKE,
                    true);
     fleet_add_test(suite, "release",
-                   an_engine_that_releases_frees_its_ring_and_joins_a_new_communicator, both,
-                   false);
+                   a_release_at_either_end_frees_the_rings_and_keeps_the_communicator, both, true);
 }

@@ -5,39 +5,15 @@
 #include "common/base/memory.h"
 #include "tests/end_to_end/nccl/fleet.h"
 
-/* The first `rows` of each of these tensors of the model. */
-static catalog *part_of_model(size_t first, size_t end, int64_t rows) {
-    catalog *part = fixture_catalog();
-    for (size_t i = first; i < end; i++) {
-        item *kept = &part->items[part->count++];
-        *kept = fixture.items->items[i];
-        kept->shape[0] = SMALLER(kept->shape[0], rows);
-    }
-    return part;
-}
-
-static wsync_status open_with_shards(child_process *self, wsync_error *error) {
-    TRY(engine_open(self, error));
-    for (size_t i = 0; i < self->own.tensors.count; i++) {
-        wsync_view *view = &self->own.tensors.views[i];
-        view->global_shape = catalog_find(fixture.items, view->name)->shape;
-    }
-    return WSYNC_OK;
-}
-
 static child_process *add_engine_for(catalog *wanted) {
-    child_process *self = fixture_cast_engine("");
-    self->script.items = wanted;
-    self->script.bind_flags = WSYNC_ALLOW_UNEXPECTED;
-    fixture_do(fleet_equip(self, open_with_shards), engine_connect);
-    return self;
+    return fleet_open_engine_for(fixture_cast_engine(""), wanted);
 }
 
 START_TEST(engines_that_want_different_bytes_are_each_sent_their_own) {
     fleet_open(_i, "digest=false", 0);
     child_process *victim = add_engine_for(fixture.items);
-    add_engine_for(part_of_model(0, fixture.items->count, 90));
-    add_engine_for(part_of_model(1, 5, INT64_MAX));
+    add_engine_for(fleet_part_of_model(0, fixture.items->count, 90));
+    add_engine_for(fleet_part_of_model(1, 5, INT64_MAX));
     fleet_sync_thrice();
     uint64_t wanted = 0;
     for (size_t i = 0; i < fixture.engine_count; i++) {
@@ -53,68 +29,99 @@ START_TEST(engines_that_want_different_bytes_are_each_sent_their_own) {
 }
 END_TEST
 
-enum {
-    STAGES = 3
-};
-
-/* The other ranks publish in step with `fixture.trainer`, which is rank 0. */
-static void post_to_followers(child_process **ranks, int64_t version) {
-    for (int rank = 1; rank < STAGES; rank++) {
-        ranks[rank]->script.version = version;
-        fixture_post(ranks[rank], trainer_publish);
-    }
-}
-
-static void expect_followers(child_process **ranks) {
-    for (int rank = 1; rank < STAGES; rank++) {
-        fixture_expect(ranks[rank], WSYNC_OK, "");
-    }
-}
-
-static void sync_from_stages(child_process **ranks) {
-    for (int64_t turn = 1; turn <= 3; turn++) {
-        post_to_followers(ranks, turn % 2);
-        fleet_sync(turn % 2);
-        expect_followers(ranks);
-    }
-}
-
 START_TEST(pipeline_stages_each_have_a_communicator_and_all_survive_a_death) {
     fleet_open_fixture(_i);
     catalog_add_vector(fixture.items, WSYNC_INT64, _i == REAL ? 10 << 20 : 5000);
-    child_process *ranks[STAGES];
-    for (int rank = STAGES - 1; rank >= 0; rank--) {
-        char more[128];
-        snprintf(more, sizeof more, "transport=nccl accept_grace=60 rank=%d world_size=%d %s", rank,
-                 STAGES, _i == REAL ? "chunk_size=16MiB" : "");
-        ranks[rank] = fixture_cast_trainer(more);
-        size_t first = 2 * (size_t)rank;
-        ranks[rank]->script.items =
-            part_of_model(first, rank == STAGES - 1 ? fixture.items->count : first + 2, INT64_MAX);
-        fleet_equip(ranks[rank], trainer_open);
-    }
+    fleet_open_ranks(3, _i == REAL ? "transport=nccl chunk_size=16MiB" : "transport=nccl", "");
     child_process *victim = add_engine_for(fixture.items);
     add_engine_for(fixture.items);
-    sync_from_stages(ranks);
-    ck_assert_int_eq(nccl_spy_of(ranks[2])->sends, 0);
+    fleet_sync_thrice();
+    ck_assert_int_eq(nccl_spy_of(fleet_rank(2))->sends, 0);
 
     /* It wants nothing of rank 0, and other bytes than the rest of rank 2. */
-    add_engine_for(part_of_model(2, 6, INT64_MAX));
-    sync_from_stages(ranks);
-    for (int rank = 0; rank < STAGES; rank++) {
-        ck_assert_int_eq(nccl_spy_of(ranks[rank])->opens, rank == 0 ? 1 : 2);
+    add_engine_for(fleet_part_of_model(2, 6, INT64_MAX));
+    fleet_sync_thrice();
+    for (int rank = 0; rank < 3; rank++) {
+        ck_assert_int_eq(nccl_spy_of(fleet_rank(rank))->opens, rank == 0 ? 1 : 2);
     }
-    ck_assert_int_gt(nccl_spy_of(ranks[2])->sends, 0);
+    ck_assert_int_gt(nccl_spy_of(fleet_rank(2))->sends, 0);
 
-    post_to_followers(ranks, 7);
+    fleet_post_to_followers(7);
     fleet_start_and_hold(7, victim);
     fixture_signal(victim, SIGKILL);
     fleet_expect_commits(7, NULL);
-    expect_followers(ranks);
-    sync_from_stages(ranks);
-    for (int rank = 1; rank < STAGES; rank++) {
-        fixture_do(ranks[rank], child_process_close);
+    fleet_expect_followers();
+    fleet_sync_thrice();
+}
+END_TEST
+
+/* Each rank's share is a few chunks, which are larger than NCCL's buffers. */
+static void open_with_one_queue(bool is_real, int ranks, const char *more) {
+    const char *one_queue = "CUDA_DEVICE_MAX_CONNECTIONS=1";
+    fleet_open_fixture(is_real ? REAL : FAKE);
+    fixture.items->count = 0;
+    fixture.items->is_unordered = true;
+    for (int rank = 0; rank < ranks; rank++) {
+        catalog_add_vector(fixture.items, WSYNC_INT64, is_real ? 5 << 19 : 9000);
     }
+    char joined[128];
+    snprintf(joined, sizeof joined, "transport=nccl chunk_size=%s %s", is_real ? "16MiB" : "16KiB",
+             more);
+    fleet_open_ranks(ranks, joined, one_queue);
+    for (int i = 0; i < (is_real ? 2 : 3); i++) {
+        child_process *engine = fixture_cast_engine("");
+        fleet_set_variables(engine, one_queue);
+        fixture_do(fleet_equip(engine, engine_open), engine_connect);
+    }
+}
+
+/* An engine that loads reads one rank to its end while the
+ * next one's ring is full, so an order by chunk and rank would wait for ever. */
+static void sync_with_one_queue(bool is_real, int ranks) {
+    open_with_one_queue(is_real, ranks, is_real ? "slots=1" : "slots=2");
+    fleet_sync(1);
+    fixture.engines[0]->script.out = OUT_LOAD_OWNED;
+    fleet_sync(2);
+    for (int rank = 0; rank < ranks; rank++) {
+        ck_assert_int_eq(nccl_spy_of(fleet_rank(rank))->opens, 1);
+        ck_assert_int_eq(nccl_spy_of(fleet_rank(rank))->sends, 0);
+    }
+}
+
+/* In these two, the loop index is the number of ranks. */
+START_TEST(engines_post_the_calls_of_many_ranks_in_one_order) {
+    sync_with_one_queue(false, _i);
+    fixture.engines[1]->script.out = OUT_NEXT_BATCH;
+    for (int rank = 0; rank < _i; rank++) {
+        fleet_rank(rank)->script.in = IN_ADD;
+        fleet_rank(rank)->script.lists_ahead = true;
+    }
+    fleet_sync(3);
+
+    /* From here on each engine is sent its own bytes. */
+    add_engine_for(fleet_part_of_model(1, fixture.items->count, 7000));
+    fleet_sync(4);
+    ck_assert_int_gt(nccl_spy_of(fleet_rank(1))->sends, 0);
+}
+END_TEST
+
+START_TEST(one_hardware_queue_serves_many_ranks) {
+    sync_with_one_queue(true, _i);
+}
+END_TEST
+
+/* Its open proposals hold back the other engines' calls, of every rank. */
+START_TEST(an_engine_that_is_stopped_costs_the_others_only_the_wait) {
+    open_with_one_queue(false, 3, "timeout=2");
+    child_process *sleeper = fixture.engines[1];
+    fleet_sync(1);
+    fleet_post_to_followers(2);
+    fleet_start_and_hold(2, sleeper);
+    fixture_signal(sleeper, SIGSTOP);
+    fleet_expect_commits(2, sleeper);
+    fleet_expect_followers();
+    fixture_signal(sleeper, SIGKILL);
+    fleet_sync(3);
 }
 END_TEST
 
@@ -124,4 +131,12 @@ void add_tests(Suite *suite) {
                    true);
     fleet_add_test(suite, "stages",
                    pipeline_stages_each_have_a_communicator_and_all_survive_a_death, both, true);
+    tcase_add_loop_test(fleet_case(suite, "order", false),
+                        engines_post_the_calls_of_many_ranks_in_one_order, 8, 9);
+    tcase_add_loop_test(fleet_case(suite, "queue8", true), one_hardware_queue_serves_many_ranks, 8,
+                        9);
+    tcase_add_loop_test(fleet_case(suite, "queue16", true), one_hardware_queue_serves_many_ranks,
+                        16, 17);
+    fleet_add_test(suite, "stopped", an_engine_that_is_stopped_costs_the_others_only_the_wait, FAKE,
+                   false);
 }

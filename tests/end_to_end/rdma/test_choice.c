@@ -122,6 +122,26 @@ START_TEST(a_bad_key_another_release_or_a_first_read_that_fails_is_a_reason_to_p
 }
 END_TEST
 
+START_TEST(an_update_whose_reads_begin_to_fail_is_finished_over_tcp) {
+    open_fixture(GPU_TO_HOST);
+    ucx_spy *spy = ucx_spy_create();
+    fixture_trainer(TRUSTING "slots=2")->script.in = IN_ADD;
+    child_process *engine = add_engine(TRUSTING);
+    fixture_do(engine, ucx_spy_plant);
+    engine->script.out = OUT_NEXT_BATCH;
+    fixture_set_version(1);
+    fixture_post(fixture.trainer, trainer_publish);
+    fixture_do(engine, engine_read_first_batch);
+    spy->failures = 1000;
+    fixture_post(engine, engine_read_rest);
+    fixture_expect_ready(engine, 1);
+    fixture_expect(fixture.trainer, WSYNC_OK, "");
+    expect_transport(engine, "tcp", "rdma: it failed during this update");
+    fixture_sync(2);
+    expect_transport(engine, "tcp", "rdma: it failed in an earlier update");
+}
+END_TEST
+
 void add_tests(Suite *suite) {
     fabric_add_test(suite, "trust", it_is_taken_only_where_both_ends_trust_the_network, false);
     fabric_add_test(suite, "broadcast",
@@ -130,6 +150,8 @@ void add_tests(Suite *suite) {
         return;
     }
     fabric_add_test(suite, "tcp", it_is_never_taken_over_tcp, false);
+    fabric_add_test(suite, "midway", an_update_whose_reads_begin_to_fail_is_finished_over_tcp,
+                    false);
     fabric_add_test(suite, "one host", on_one_host_shared_memory_is_faster, false);
     fabric_add_test(
         suite, "fallback",

@@ -1,4 +1,7 @@
-"""The nccl transport in processes that use PyTorch's NCCL too. Each poses as a host of its own."""
+"""The nccl transport in processes that use PyTorch's NCCL too.
+
+They take the cards in turn, and those that share one pose as different hosts.
+"""
 
 import os
 from contextlib import ExitStack
@@ -53,7 +56,9 @@ def serve(endpoint, rank):
 
 
 def run_rank(rank, endpoint, store):
-    os.environ |= {"NCCL_HOSTID": f"host-{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+    host, card = divmod(rank, torch.cuda.device_count())
+    torch.cuda.set_device(card)
+    os.environ |= {"NCCL_HOSTID": f"host-{host}", "NCCL_SOCKET_IFNAME": "lo"}
     dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=RANKS)
     check_all_reduce(rank)
     if rank == 0:
