@@ -19,6 +19,9 @@ extern "C" {
 bool copy_table_add(copy_table *table, const copy_box *box);
 /* Ends the open batch. */
 copy_batch copy_table_cut(copy_table *table);
+/* After the last batch: adds the shifts that boxes name, from `shift_start` on. False if memory
+ * runs out. */
+bool copy_table_add_shifts(copy_table *table, const copy_shift *shifts, size_t count);
 /* Empties the table and keeps its memory. */
 void copy_table_clear(copy_table *table);
 void copy_table_destroy(copy_table *table);

@@ -49,7 +49,8 @@ typedef struct copy_head {
     uint8_t target_type;
     uint8_t layout;
     uint8_t axis_count;
-    bool store;
+    bool store : 1;
+    uint32_t shift : 31;
 } copy_head;
 
 /* No tile crosses from one plane of rows into the next. */
@@ -107,6 +108,23 @@ COPY_INLINE copy_place copy_advance(copy_place place, copy_place step, uint64_t 
     place.target += step.target * count;
     place.position += step.position * count;
     return place;
+}
+
+/* Where a box begins in one launch. */
+COPY_INLINE copy_place copy_origin(const copy_head *head, uint64_t source_base,
+                                   uint64_t target_base, const copy_shift *shifts) {
+    copy_place origin = head->origin;
+    origin.source += source_base;
+    origin.target += target_base;
+    if (head->shift != 0) {
+        origin.target += shifts[head->shift - 1].target;
+        origin.position += shifts[head->shift - 1].position;
+    }
+    return origin;
+}
+
+COPY_INLINE const copy_shift *copy_shifts_at(const void *table_bytes, size_t start) {
+    return (const copy_shift *)((const char *)table_bytes + start);
 }
 
 /* Leaves the quotient in *number and gives the remainder. Narrow division is much the faster. */

@@ -37,7 +37,8 @@ static copy_head make_head(const copy_box *box) {
                       .target_digest = box->target_digest,
                       .source_type = (uint8_t)box->source_type,
                       .target_type = (uint8_t)box->target_type,
-                      .store = box->store};
+                      .store = box->store,
+                      .shift = box->shift & INT32_MAX};
     if (box->source_type == box->target_type) {
         head.source_type = (uint8_t)(COPY_BITS8 + __builtin_ctz(copy_type_size(box->source_type)));
         head.target_type = head.source_type;
@@ -183,13 +184,12 @@ static uint64_t write_records(const copy_box *box, copy_record *records) {
     return tiles;
 }
 
-/* Grows the buffer once, which is enough since `needed` exceeds its capacity by at most a few
- * records. */
 static bool grow(void **bytes, size_t *capacity, size_t needed) {
     if (*capacity >= needed) {
         return true;
     }
     size_t larger = *capacity ? 2 * *capacity : FIRST_CAPACITY;
+    larger = larger > needed ? larger : needed;
     void *moved = realloc(*bytes, larger);
     if (!moved) {
         return false;
@@ -250,6 +250,16 @@ copy_batch copy_table_cut(copy_table *table) {
     table->batch_tiles = table->fp8_tiles = 0;
     table->fp8_size = 0;
     return batch;
+}
+
+bool copy_table_add_shifts(copy_table *table, const copy_shift *shifts, size_t count) {
+    if (!grow(&table->bytes, &table->capacity, table->size + count * sizeof(*shifts))) {
+        return false;
+    }
+    memcpy((char *)table->bytes + table->size, shifts, count * sizeof(*shifts));
+    table->shift_start = table->size;
+    table->size += count * sizeof(*shifts);
+    return true;
 }
 
 void copy_table_clear(copy_table *table) {

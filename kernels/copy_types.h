@@ -32,12 +32,19 @@ typedef struct copy_box {
     uint32_t source_digest; /* the launch's digest that values read are added to */
     uint32_t target_digest; /* the same for values after the cast; either may be COPY_NO_DIGEST */
     uint64_t position;      /* of the first element in the whole row-major tensor */
+    uint32_t shift;         /* 1 + the launch's shift that moves it, or 0 for none */
     int ndim;               /* 0 for one element */
     int64_t shape[COPY_MAX_DIMS];
     int64_t source_strides[COPY_MAX_DIMS];
     int64_t target_strides[COPY_MAX_DIMS];
     int64_t position_strides[COPY_MAX_DIMS];
 } copy_box;
+
+/* What a launch adds to a box, modulo 2^64, so that one table can fill many parts of a tensor. */
+typedef struct copy_shift {
+    uint64_t target;   /* bytes */
+    uint64_t position; /* elements */
+} copy_shift;
 
 /* Starts zeroed. `bytes` holds no pointer into itself, so a copy of it on a GPU works there. */
 typedef struct copy_table {
@@ -50,6 +57,7 @@ typedef struct copy_table {
     size_t fp8_size;
     size_t fp8_capacity;
     uint64_t fp8_tiles;
+    size_t shift_start; /* where the shifts begin in `bytes` */
 } copy_table;
 
 typedef struct copy_batch {
@@ -69,6 +77,8 @@ typedef struct copy_launch {
     uint64_t source_base; /* multiples of 16 */
     uint64_t target_base;
     uint64_t *digests; /* in the memory of the device that runs; NULL skips all digests */
+    /* Where its first shift is in the table's bytes. On a GPU, shifts need `uploaded`. */
+    size_t shift_start;
 } copy_launch;
 
 #endif

@@ -157,31 +157,40 @@ wsync_status plan_runner_keep(plan_runner *self, kept_plan *kept, const chunk_ri
         TRY(plan_visit(tensors, &cursor, range, add, context, error));
         TRY(plan_cut(&kept->plan, error));
     }
+    TRY(plan_finish(&kept->plan, error));
     TRY(upload(self, kept, error));
     kept->is_built = true;
     return WSYNC_OK;
 }
 
+/* A plan as one run sees it. */
+typedef struct plan_run {
+    const plan *plan;
+    const void *uploaded;
+    uint32_t offset; /* which of its copies' offsets */
+} plan_run;
+
 /* `base` is where the payload's offset 0 would be. */
 static copy_launch launch_of(const plan_runner *self, const copy_table *table,
-                             const plan_step *step, uint64_t base) {
+                             const plan_step *step, uint64_t base, uint32_t offset) {
     return (copy_launch){.table = table,
                          .batch = step->batch,
                          .source_base = self->packs ? 0 : base,
-                         .target_base = self->packs ? base : 0};
+                         .target_base = self->packs ? base : 0,
+                         .shift_start = table->shift_start + offset * sizeof(copy_shift)};
 }
 
-static wsync_status run_on_host(plan_runner *self, const plan *steps, const plan_step *step,
+static wsync_status run_on_host(plan_runner *self, const plan_run *job, const plan_step *step,
                                 uint64_t base, wsync_error *error) {
-    copy_launch launch = launch_of(self, &steps->host_table, step, base);
+    copy_launch launch = launch_of(self, &job->plan->host_table, step, base, job->offset);
     launch.digests = self->digests.count > 0 ? self->digests.sums : NULL;
     return device_ops_of(WSYNC_CPU)->launch(WSYNC_CPU, &launch, self->pool, NULL, error);
 }
 
-static wsync_status run_on_gpu(plan_runner *self, const plan *steps, const void *uploaded,
-                               const plan_step *step, uint64_t base, wsync_error *error) {
-    copy_launch launch = launch_of(self, &steps->gpu_table, step, base);
-    launch.uploaded = uploaded;
+static wsync_status run_on_gpu(plan_runner *self, const plan_run *job, const plan_step *step,
+                               uint64_t base, wsync_error *error) {
+    copy_launch launch = launch_of(self, &job->plan->gpu_table, step, base, job->offset);
+    launch.uploaded = job->uploaded;
     if (digests_outgrow_gpu(&self->digests)) {
         TRY(plan_runner_fetch_digests(self, error));
         TRY(plan_runner_drain(self, error));
@@ -194,7 +203,7 @@ static wsync_status run_on_gpu(plan_runner *self, const plan *steps, const void 
 }
 
 /* `in_ring` is the start of the step's range, on the GPU. */
-static wsync_status run_bounced(plan_runner *self, const plan *steps, const plan_step *step,
+static wsync_status run_bounced(plan_runner *self, const plan_run *job, const plan_step *step,
                                 char *in_ring, wsync_error *error) {
     TRY(block_allocate_pinned(&self->bounce, self->gpu, 2 * PLAN_BOUNCE_BYTES, error));
     const device_ops *ops = device_ops_of(self->gpu);
@@ -208,19 +217,20 @@ static wsync_status run_bounced(plan_runner *self, const plan *steps, const plan
         if (*fence != NULL) {
             TRY(device_wait(self->gpu, *fence, self->timeout, self->cancel, error));
         }
-        TRY(run_on_host(self, steps, step, base, error));
+        TRY(run_on_host(self, job, step, base, error));
         TRY(ops->copy(self->gpu, in_ring, half, size, self->stream, error));
         return record(self, fence, error);
     }
     TRY(ops->copy(self->gpu, half, in_ring, size, self->stream, error));
     TRY(record(self, fence, error));
     TRY(device_wait(self->gpu, *fence, self->timeout, self->cancel, error));
-    return run_on_host(self, steps, step, base, error);
+    return run_on_host(self, job, step, base, error);
 }
 
 /* Runs part number `part` of a plan. */
-static wsync_status run(plan_runner *self, const plan *steps, const void *uploaded, size_t part,
-                        chunk_ring *over, uint64_t chunk, wsync_error *error) {
+static wsync_status run(plan_runner *self, const plan_run *job, size_t part, chunk_ring *over,
+                        uint64_t chunk, wsync_error *error) {
+    const plan *steps = job->plan;
     uint64_t begin = over != NULL ? chunk * over->chunk_bytes : 0;
     char *slot = over != NULL ? ring_slot(over, chunk) : NULL;
     for (size_t i = part > 0 ? steps->chunk_ends[part - 1] : 0; i < steps->chunk_ends[part]; i++) {
@@ -229,11 +239,11 @@ static wsync_status run(plan_runner *self, const plan *steps, const void *upload
             uint64_t address = 0;
             TRY(over != NULL ? ring_slot_on_gpu(over, chunk, self->gpu, &address, error)
                              : WSYNC_OK);
-            TRY(run_on_gpu(self, steps, uploaded, step, address - begin, error));
+            TRY(run_on_gpu(self, job, step, address - begin, error));
         } else if (over != NULL && over->device != WSYNC_CPU) {
-            TRY(run_bounced(self, steps, step, slot + (step->range.begin - begin), error));
+            TRY(run_bounced(self, job, step, slot + (step->range.begin - begin), error));
         } else {
-            TRY(run_on_host(self, steps, step, (uintptr_t)slot - begin, error));
+            TRY(run_on_host(self, job, step, (uintptr_t)slot - begin, error));
         }
     }
     return WSYNC_OK;
@@ -241,7 +251,12 @@ static wsync_status run(plan_runner *self, const plan *steps, const void *upload
 
 wsync_status plan_runner_replay(plan_runner *self, const kept_plan *kept, chunk_ring *over,
                                 uint64_t chunk, wsync_error *error) {
-    return run(self, &kept->plan, kept->uploaded, chunk, over, chunk, error);
+    return plan_runner_replay_at(self, kept, 0, over, chunk, error);
+}
+
+wsync_status plan_runner_replay_at(plan_runner *self, const kept_plan *kept, uint32_t offset,
+                                   chunk_ring *over, uint64_t chunk, wsync_error *error) {
+    return run(self, &(plan_run){&kept->plan, kept->uploaded, offset}, chunk, over, chunk, error);
 }
 
 plan *plan_runner_start_once(plan_runner *self, const chunk_ring *over) {
@@ -252,5 +267,5 @@ plan *plan_runner_start_once(plan_runner *self, const chunk_ring *over) {
 wsync_status plan_runner_run_once(plan_runner *self, chunk_ring *over, uint64_t chunk,
                                   wsync_error *error) {
     TRY(plan_cut(&self->once, error));
-    return run(self, &self->once, NULL, 0, over, chunk, error);
+    return run(self, &(plan_run){.plan = &self->once}, 0, over, chunk, error);
 }

@@ -67,6 +67,10 @@ WSYNC_MUST_USE wsync_status plan_runner_keep(plan_runner *self, kept_plan *kept,
 WSYNC_MUST_USE wsync_status plan_runner_replay(plan_runner *self, const kept_plan *kept,
                                                chunk_ring *over, uint64_t chunk,
                                                wsync_error *error);
+/* For a plan whose copies have several offsets: moves the chunk to offset number `offset`. */
+WSYNC_MUST_USE wsync_status plan_runner_replay_at(plan_runner *self, const kept_plan *kept,
+                                                  uint32_t offset, chunk_ring *over, uint64_t chunk,
+                                                  wsync_error *error);
 WSYNC_MUST_USE wsync_status plan_runner_run_once(plan_runner *self, chunk_ring *over,
                                                  uint64_t chunk, wsync_error *error);
 /* Empties `once`, to be built for a ring or for none. */

@@ -72,7 +72,7 @@ static void set_axes(whole_box *whole, const plan_copy *copy, region entry, int6
 
 static void set_dims(whole_box *whole, const plan_copy *copy, bool as_bytes) {
     const manifest_entry *entry = &copy->tensors->entries[copy->tensor];
-    region part = manifest_region(copy->tensors, copy->tensor);
+    region part = plan_copy_region(copy);
     copy_box *box = &whole->box;
     int64_t scale = as_bytes ? (int64_t)whole->payload_word_size : 1;
     if (as_bytes) {
@@ -108,6 +108,7 @@ static wsync_status describe(whole_box *whole, const plan_copy *copy, wsync_erro
     box->source_type = type_of(copy->source.dtype, casts);
     box->target_type = type_of(target, casts && whole->quantized == NULL);
     box->store = copy->store;
+    box->shift = 0;
     box->source_digest = copy->source_digest;
     box->target_digest = copy->target_digest;
     /* A view into a file whose header is not padded can be misaligned. It is then copied as
@@ -217,6 +218,10 @@ wsync_status plan_add(plan *self, const plan_copy *copy, byte_range range, wsync
     }
     whole_box whole;
     TRY(describe(&whole, copy, error));
+    if (copy->offsets.count > 1 && entry->is_shard &&
+        !plan_shifts_assign(&self->shifts, copy, whole.target_size, &whole.box)) {
+        return error_no_memory(error);
+    }
     if (copy->source.fp8.pass == FP8_FUSED &&
         !plan_fp8_fuse(&self->fused, &self->gpu_table, copy,
                        part.end - part.begin == entry->bytes)) {
@@ -241,6 +246,13 @@ wsync_status plan_cut(plan *self, wsync_error *error) {
     }
     self->chunk_ends[self->chunk_count++] = self->step_count;
     return WSYNC_OK;
+}
+
+wsync_status plan_finish(plan *self, wsync_error *error) {
+    return plan_shifts_write(&self->shifts, &self->host_table) &&
+                   plan_shifts_write(&self->shifts, &self->gpu_table)
+               ? WSYNC_OK
+               : error_no_memory(error);
 }
 
 wsync_status plan_visit(const manifest *tensors, size_t *cursor, byte_range range,
@@ -271,12 +283,14 @@ void plan_reset(plan *self, bool bounces) {
     self->step_count = 0;
     self->chunk_count = 0;
     self->fused.count = 0;
+    plan_shifts_clear(&self->shifts);
     self->open_range = (byte_range){0, 0};
 }
 
 void plan_destroy(plan *self) {
     copy_table_destroy(&self->host_table);
     copy_table_destroy(&self->gpu_table);
+    plan_shifts_destroy(&self->shifts);
     free(self->steps);
     free(self->chunk_ends);
     *self = (plan){0};

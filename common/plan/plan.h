@@ -6,6 +6,7 @@
 #define COMMON_PLAN_PLAN_H
 
 #include "common/plan/plan_fp8.h"
+#include "common/plan/plan_shifts.h"
 
 /* Host tensors reach a ring on a GPU through a pinned bounce buffer, this much at a time. */
 #define PLAN_BOUNCE_BYTES (UINT64_C(8) << 20)
@@ -36,6 +37,7 @@ typedef struct plan {
     size_t chunk_capacity;
     byte_range open_range; /* of the host step being built; empty if there is none */
     plan_fused_scales fused;
+    plan_shifts shifts;
 } plan;
 
 static inline byte_range payload_range_of(const manifest_entry *entry) {
@@ -57,6 +59,9 @@ WSYNC_MUST_USE wsync_status plan_add(plan *self, const plan_copy *copy, byte_ran
 
 /* Ends the open chunk. */
 WSYNC_MUST_USE wsync_status plan_cut(plan *self, wsync_error *error);
+
+/* After the last chunk, if any copy had several offsets. */
+WSYNC_MUST_USE wsync_status plan_finish(plan *self, wsync_error *error);
 
 /* Calls `visit` for every name whose bytes meet `range`, tied ones too. Ranges must come in order,
  * with a *cursor that starts at 0. */

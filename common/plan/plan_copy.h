@@ -21,6 +21,15 @@ typedef struct plan_side {
     plan_fp8 fp8;
 } plan_side;
 
+/* Where an entry lies in its whole tensor, in place of what its manifest says. With several
+ * offsets, a kept plan can be replayed for any one of them; the source must then be the payload,
+ * and the target must cover the entry at each. */
+typedef struct plan_offsets {
+    const int64_t *all; /* `count` offsets in a row; NULL for the manifest's */
+    uint32_t count;     /* the same for all copies of a plan */
+    uint32_t number;    /* a small one, which is equal exactly if `all` is */
+} plan_offsets;
+
 /* The copy of one manifest entry. The source covers all of the entry, and whatever the target does
  * not cover is skipped. Digests weigh each element by its position in the whole tensor, so the
  * digests of shards add up. */
@@ -33,7 +42,15 @@ typedef struct plan_copy {
     bool store; /* false to compute digests only */
     uint32_t source_digest;
     uint32_t target_digest;
+    plan_offsets offsets;
 } plan_copy;
+
+/* Where its entry lies in the whole tensor, at the first offset. */
+static inline region plan_copy_region(const plan_copy *copy) {
+    region part = manifest_region(copy->tensors, copy->tensor);
+    part.offset = copy->offsets.all != NULL ? copy->offsets.all : part.offset;
+    return part;
+}
 
 static inline plan_side plan_side_of_view(const wsync_view *view) {
     return (plan_side){

@@ -25,7 +25,7 @@ static void locate(fp8_box *box, region held, const int64_t *first) {
 bool plan_fp8_add_box(copy_table *table, const plan_copy *copy, const copy_box *values,
                       const int64_t *first) {
     const plan_side *source = &copy->source;
-    region entry = manifest_region(copy->tensors, copy->tensor);
+    region entry = plan_copy_region(copy);
     int64_t in_whole[WSYNC_MAX_DIMS] = {0};
     for (int axis = 0; axis < entry.ndim; axis++) {
         in_whole[axis] = entry.offset[axis] + first[axis];
@@ -37,7 +37,7 @@ bool plan_fp8_add_box(copy_table *table, const plan_copy *copy, const copy_box *
 
 /* The part of the entry that the target covers. */
 static blocks part_copied(const plan_copy *copy) {
-    region entry = manifest_region(copy->tensors, copy->tensor);
+    region entry = plan_copy_region(copy);
     region target = copy->target.covers.ndim > 0 ? copy->target.covers : entry;
     blocks part = {.ndim = entry.ndim};
     for (int axis = 0; axis < entry.ndim; axis++) {

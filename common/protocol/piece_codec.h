@@ -3,11 +3,12 @@
 #ifndef COMMON_PROTOCOL_PIECE_CODEC_H
 #define COMMON_PROTOCOL_PIECE_CODEC_H
 
-#include "common/shard/source_choice.h"
+#include "common/shard/piece_list.h"
 
-/* Appends at least one byte. Lists with the same pieces give the same bytes. */
-WSYNC_MUST_USE wsync_status piece_list_encode(const piece_list *self, blob *out,
-                                              wsync_error *error);
+/* Appends each of its ranks' lists, of at least one byte, to by_rank[rank]. Consumers that want the
+ * same give the same bytes. */
+WSYNC_MUST_USE wsync_status shared_list_encode(const shared_list *self, blob *by_rank,
+                                               wsync_error *error);
 
 /* Replaces the list. The input is not trusted: each piece must lie in its entry of `held`, and be
  * all of it if the dtype is narrower than a byte. Anything else is WSYNC_ERR_PROTOCOL, and leaves

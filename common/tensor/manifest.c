@@ -8,11 +8,25 @@
 
 #define MAX_PAYLOAD_BYTES (UINT64_C(1) << 60)
 
+/* Eight bytes at a time, since hashing names is much of the time that a first update takes. */
+static uint64_t hash_of_name(span name) {
+    uint64_t hash = name.size;
+    uint64_t word = 0;
+    if (name.size < sizeof(word)) {
+        return hash_mix(span_hash(name));
+    }
+    for (size_t at = 0; at + sizeof(word) < name.size; at += sizeof(word)) {
+        memcpy(&word, name.data + at, sizeof(word));
+        hash = hash_mix(hash) ^ word;
+    }
+    memcpy(&word, name.data + name.size - sizeof(word), sizeof(word));
+    return hash_mix(hash_mix(hash) ^ word);
+}
+
 /* The bucket that holds `name`, or the empty one where it belongs. */
 static uint32_t *bucket_of(const manifest *self, span name) {
     size_t mask = self->bucket_count - 1;
-    uint64_t hash = span_hash(name);
-    size_t at = (size_t)(hash ^ (hash >> 32)) & mask;
+    size_t at = (size_t)hash_of_name(name) & mask;
     while (self->buckets[at] != 0 &&
            !span_equals(manifest_name_span(self, self->buckets[at] - 1), name)) {
         at = (at + 1) & mask;

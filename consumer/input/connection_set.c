@@ -150,7 +150,7 @@ wsync_status connection_set_arrange(connection_set *self, const shard_map *holde
     for (size_t rank = 1; holders != NULL && rank < holders->rank_count; rank++) {
         char endpoint[SETTINGS_TEXT_BYTES];
         shard_map_endpoint(holders, rank, self->connections[0]->routes.endpoint, endpoint);
-        bool is_wanted = sourced->lists[rank].pieces.count > 0;
+        bool is_wanted = source_choice_payload(sourced, rank)->count > 0;
         bool is_there =
             index < self->count && self->connections[index]->machine.producer_rank == rank;
         bool is_kept = is_there && is_wanted &&

@@ -17,11 +17,15 @@
 #define ANY_SOURCE SIZE_MAX
 
 typedef struct input_source {
-    const manifest *pieces; /* its chunks are ranges of this manifest's payload */
-    const uint32_t *wants;  /* that each piece is part of; NULL if piece i is want i */
-    chunk_ring *ring;       /* NULL if `locate` gives addresses; there are then no digests */
-    uint64_t layout;        /* changes whenever a plan no longer holds; 0 if none can be kept */
-    bool can_lend;          /* a loader may be given a tensor where it lies */
+    /* Its chunks are ranges of this manifest's payload. Sources may share it, so only source_region
+     * says where a piece lies in its tensor. */
+    const manifest *pieces;
+    rank_list list;        /* that has the pieces; or zeroed */
+    size_t like;           /* the first source with the same `pieces` */
+    const uint32_t *wants; /* that each piece is part of; NULL if piece i is want i */
+    chunk_ring *ring;      /* NULL if `locate` gives addresses; there are then no digests */
+    uint64_t layout;       /* changes whenever a plan no longer holds; 0 if none can be kept */
+    bool can_lend;         /* a loader may be given a tensor where it lies */
     bool needs_digests;
     span digests; /* after its end: the sender's, one for each piece, or none */
 } input_source;
@@ -109,6 +113,11 @@ static inline bool input_has_manifest(const input *self) {
 
 static inline uint32_t source_want(const input_source *self, uint32_t piece) {
     return self->wants != NULL ? self->wants[piece] : piece;
+}
+
+static inline region source_region(const input_source *self, uint32_t piece) {
+    return self->list.shared != NULL ? rank_list_region(self->list, piece)
+                                     : manifest_region(self->pieces, piece);
 }
 
 /* Runs a statement on the machine with the lock held. */

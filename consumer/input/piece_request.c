@@ -9,11 +9,13 @@
 
 static void forget_ranks(piece_request *self) {
     for (size_t rank = 0; rank < self->rank_count; rank++) {
-        blob_destroy(&self->ranks[rank].encoded);
+        blob_destroy(&self->encoded[rank]);
         manifest_destroy(&self->ranks[rank].held);
     }
     free(self->ranks);
+    free(self->encoded);
     self->ranks = NULL;
+    self->encoded = NULL;
     self->rank_count = 0;
 }
 
@@ -37,15 +39,14 @@ static wsync_status choose_sources(piece_request *self, const want_list *wants, 
     return status;
 }
 
-static wsync_status add_rank(piece_request *self, size_t rank, wsync_error *error) {
-    blob *encoded = &self->ranks[rank].encoded;
-    TRY(piece_list_encode(&self->choice.lists[rank], encoded, error));
-    if (encoded->size > CHANNEL_MAX_REQUEST_BYTES - (1 << 16)) {
+static wsync_status add_rank(piece_request *self, size_t rank, size_t source, wsync_error *error) {
+    if (self->encoded[rank].size > CHANNEL_MAX_REQUEST_BYTES - (1 << 16)) {
         return error_set(error, WSYNC_ERR_INVALID,
                          "the list of pieces wanted from rank %zu takes more than %d MiB", rank,
                          (int)(CHANNEL_MAX_REQUEST_BYTES >> 20));
     }
-    self->bytes += self->choice.lists[rank].pieces.bytes;
+    self->ranks[rank].source = source;
+    self->bytes += source_choice_payload(&self->choice, rank)->bytes;
     return blob_set_bit(&self->read_ranks, rank) ? WSYNC_OK : error_no_memory(error);
 }
 
@@ -56,15 +57,28 @@ wsync_status piece_request_build(piece_request *self, const shard_map *holders,
     self->read_ranks.size = self->bytes = 0;
     TRY(choose_sources(self, wants, gpu, error));
     self->ranks = calloc(holders->rank_count, sizeof(*self->ranks));
-    if (self->ranks == NULL) {
+    self->encoded = calloc(holders->rank_count, sizeof(*self->encoded));
+    if (self->ranks == NULL || self->encoded == NULL) {
         return error_no_memory(error);
     }
     self->rank_count = holders->rank_count;
-    for (size_t rank = 0; rank < self->rank_count; rank++) {
-        TRY(rank == 0 || self->choice.lists[rank].pieces.count > 0 ? add_rank(self, rank, error)
-                                                                   : WSYNC_OK);
+    for (size_t i = 0; i < self->choice.list_count; i++) {
+        TRY(shared_list_encode(&self->choice.lists[i], self->encoded, error));
+    }
+    for (size_t rank = 0, source = 0; rank < self->rank_count; rank++) {
+        if (rank == 0 || source_choice_payload(&self->choice, rank)->count > 0) {
+            TRY(add_rank(self, rank, source++, error));
+        }
     }
     return WSYNC_OK;
+}
+
+input_source piece_request_source(const piece_request *self, size_t rank) {
+    rank_list list = self->choice.ranks[rank];
+    return (input_source){.pieces = &list.shared->first.pieces,
+                          .wants = list.shared->first.wants,
+                          .list = list,
+                          .like = self->ranks[list.shared->ranks[0]].source};
 }
 
 wsync_status piece_request_list_held(piece_request *self, size_t rank, wsync_error *error) {

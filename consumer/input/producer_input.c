@@ -116,13 +116,11 @@ static bool prefers_reading(const producer_input *self) {
     return taken->host != identity_of_host() && !(taken->broadcast && wants_all);
 }
 
-static input_source source_of(const connection *from, const manifest *pieces,
-                              const uint32_t *wants) {
-    return (input_source){.pieces = pieces,
-                          .wants = wants,
-                          .ring = from->route->ring,
-                          .layout = from->routes.changes,
-                          .needs_digests = from->route->transport->needs_digests};
+static input_source with_route(input_source source, const connection *from) {
+    source.ring = from->route->ring;
+    source.layout = from->routes.changes;
+    source.needs_digests = from->route->transport->needs_digests;
+    return source;
 }
 
 static wsync_status open_payload(producer_input *self, const want_list *wants,
@@ -134,8 +132,7 @@ static wsync_status open_payload(producer_input *self, const want_list *wants,
                              .prefers_reading = prefers_reading(self)};
     TRY(connection_choose_route(from, for_route, tensors, error));
     self->base.transport = transport_name(from->routes.chosen);
-    self->base.sources[0] = source_of(from, tensors, NULL);
-    self->base.sources[0].can_lend = true;
+    self->base.sources[0] = with_route((input_source){.pieces = tensors, .can_lend = true}, from);
     return connection_accept(from, tensors, needs, (acceptance){.bytes = wants->used_bytes}, error);
 }
 
@@ -150,21 +147,21 @@ static wsync_status open_rank(producer_input *self, size_t index, const input_ne
         TRY(piece_request_list_held(&self->request, rank, error));
     }
     const rank_request *asked = &self->request.ranks[rank];
-    const piece_list *list = &self->request.choice.lists[rank];
-    route_needs for_route = {needs->against_mapping,     needs->against_casts,
-                             blob_span(&asked->encoded), self->requested,
-                             self->connections.count,    prefers_reading(self)};
+    const manifest *pieces = source_choice_payload(&self->request.choice, rank);
+    route_needs for_route = {
+        needs->against_mapping, needs->against_casts,    blob_span(&self->request.encoded[rank]),
+        self->requested,        self->connections.count, prefers_reading(self)};
     TRY(connection_choose_route(from, for_route, &asked->held, error));
-    self->base.sources[index] = source_of(from, &list->pieces, list->wants);
-    acceptance terms = {.bytes = list->pieces.bytes};
+    self->base.sources[index] = with_route(piece_request_source(&self->request, rank), from);
+    acceptance terms = {.bytes = pieces->bytes};
     if (rank == 0) {
         self->base.transport = transport_name(from->routes.chosen);
         terms.sources = blob_span(&self->request.read_ranks);
         TRY(connection_set_await_welcomes(&self->connections, error));
     }
     /* A rank whose tensors are mapped announces all that it holds, as one chunk. */
-    return connection_accept(from, from->route->ring != NULL ? &list->pieces : &asked->held, needs,
-                             terms, error);
+    return connection_accept(from, from->route->ring != NULL ? pieces : &asked->held, needs, terms,
+                             error);
 }
 
 static wsync_status open_update(input *base, const want_list *wants, const input_needs *needs,
@@ -234,9 +231,8 @@ static wsync_status next_chunk(input *base, plan_runner *runner, size_t *source,
 static plan_side locate(const input *base, size_t source, uint32_t piece) {
     const producer_input *self = (const producer_input *)base;
     const connection *from = self->connections.connections[source];
-    uint32_t entry = self->is_in_pieces
-                         ? self->request.choice.lists[from->machine.producer_rank].held[piece]
-                         : piece;
+    uint32_t entry =
+        self->is_in_pieces ? base->sources[source].list.shared->first.held[piece] : piece;
     return from->route->transport->mapping->locate(from->route->mapping, from->at.payload, entry);
 }
 

@@ -8,6 +8,7 @@
 typedef struct piece_run {
     const manifest *pieces;
     uint32_t piece;
+    region part;
     byte_range chunk;
     const delta_run *run;
 } piece_run;
@@ -22,7 +23,7 @@ wsync_status delta_writer_start(delta_writer *self, size_t source_count, wsync_e
 
 static delta_target target_of(const piece_run *changed, const wsync_view *view) {
     const delta_run *run = changed->run;
-    region part = manifest_region(changed->pieces, changed->piece);
+    region part = changed->part;
     region held = region_of_view(view);
     uint64_t skipped =
         changed->chunk.begin + run->offset - changed->pieces->entries[changed->piece].offset;
@@ -44,7 +45,7 @@ static wsync_status add_target(delta_writer *self, const piece_run *changed, con
     /* An iterator's tensors are matched only as they come, after the delta was asked for. */
     if (view->dtype != changed->pieces->entries[changed->piece].dtype ||
         (uintptr_t)view->data % changed->run->width != 0 ||
-        !region_contains(region_of_view(view), manifest_region(changed->pieces, changed->piece))) {
+        !region_contains(region_of_view(view), changed->part)) {
         return error_set(error, WSYNC_ERR_PROTOCOL,
                          "the producer sent a delta for %.300s, which cannot take one", view->name);
     }
@@ -73,7 +74,8 @@ static wsync_status add_uses(delta_writer *self, const read_state *state, const 
                             .source = plan_side_of_view(view),
                             .target = plan_side_of_view(view),
                             .source_digest = is_first ? digest_of_want(state, wanted) : destination,
-                            .target_digest = COPY_NO_DIGEST};
+                            .target_digest = COPY_NO_DIGEST,
+                            .offsets = {changed->part.offset, 1, 0}};
         TRY(plan_add(rereading, &reread, changed->chunk, error));
     }
     return WSYNC_OK;
@@ -101,6 +103,7 @@ wsync_status delta_writer_apply(delta_writer *self, const read_state *state, con
     plan *rereading = plan_runner_start_once(runner, NULL);
     for (size_t i = 0; i < self->layout.count; i++) {
         piece_run changed = {from->pieces, self->layout.entries[i],
+                             source_region(from, self->layout.entries[i]),
                              state->positions[source].chunk.range, &self->layout.runs[i]};
         TRY(add_uses(self, state, bound, &changed, source_want(from, changed.piece), rereading,
                      error));

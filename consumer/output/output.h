@@ -9,6 +9,7 @@
 typedef struct read_position {
     input_chunk chunk; /* the last that came */
     uint64_t reached;  /* in its payload */
+    bool holds_chunk;  /* that has not been released */
 } read_position;
 
 /* What the loop shows an output. */

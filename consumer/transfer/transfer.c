@@ -35,81 +35,24 @@ static wsync_status extend_digests(transfer *self, wsync_error *error) {
     return digests_extend(&state->runner->digests, count, error);
 }
 
-typedef struct planning {
-    transfer *transfer;
-    size_t source;
-    plan *into;
-} planning;
-
-static wsync_status plan_piece(void *context, uint32_t piece, byte_range range,
-                               wsync_error *error) {
-    const planning *job = context;
-    const read_state *state = &job->transfer->state;
-    const input_source *from = &state->input->sources[job->source];
-    uint32_t wanted = source_want(from, piece);
-    if (state->wants.links[wanted].first_use == NO_TENSOR) {
+static wsync_status start_sources(transfer *self, wsync_error *error) {
+    read_state *state = &self->state;
+    size_t count = state->input->source_count;
+    if (!array_reserve(&state->positions, &self->position_capacity, count, sizeof(read_position))) {
+        return error_no_memory(error);
+    }
+    memset(state->positions, 0, count * sizeof(read_position));
+    bool must_build = false;
+    TRY(source_plans_start(&self->plans, self->output, &must_build, error));
+    if (!must_build) {
         return WSYNC_OK;
     }
-    plan_side side = from->ring != NULL
-                         ? plan_side_of_payload(&from->pieces->entries[piece])
-                         : state->input->ops->locate(state->input, job->source, piece);
-    bool is_checked = state->has_digests && from->ring != NULL;
-    plan_copy copy = {.tensors = from->pieces,
-                      .tensor = piece,
-                      .source = side,
-                      .target = side,
-                      .source_digest = COPY_NO_DIGEST,
-                      .target_digest = is_checked ? digest_of_want(state, wanted) : COPY_NO_DIGEST};
-    output *out = job->transfer->output;
-    wsync_status status = out->ops->place(out, copy, wanted, range, job->into, error);
-    if (status != WSYNC_OK && from->pieces != state->input->tensors) {
-        /* A piece has no name for the message. */
-        error_add_context(error, "%.300s",
-                          manifest_name(state->input->tensors, state->wants.wants[wanted].tensor));
-    }
-    return status;
-}
-
-static bool keeps_plan(const transfer *self, size_t source) {
-    const input *from = self->state.input;
-    return self->output->ops->choose_step == NULL && input_has_manifest(from) &&
-           from->sources[source].layout != 0;
-}
-
-static wsync_status keep_plan(transfer *self, size_t source, wsync_error *error) {
-    const read_state *state = &self->state;
-    const input_source *from = &state->input->sources[source];
-    source_plan *own = &self->plans[source];
-    if (own->kept.is_built && own->wants == state->wants.generation &&
-        own->layout == from->layout && own->has_digests == state->has_digests) {
-        return WSYNC_OK;
-    }
-    own->wants = state->wants.generation;
-    own->layout = from->layout;
-    own->has_digests = state->has_digests;
     input_set_busy(state->input, true);
     device_trace_begin("weightsync plan");
-    wsync_status status =
-        plan_runner_keep(state->runner, &own->kept, from->ring, from->pieces, plan_piece,
-                         &(planning){self, source, &own->kept.plan}, error);
+    wsync_status status = source_plans_build(&self->plans, error);
     device_trace_end();
     input_set_busy(state->input, false);
     return status;
-}
-
-static wsync_status set_plan_count(transfer *self, size_t count, wsync_error *error) {
-    while (self->plan_count > count) {
-        kept_plan_destroy(&self->plans[--self->plan_count].kept);
-    }
-    if (!array_reserve(&self->plans, &self->plan_capacity, count, sizeof(source_plan)) ||
-        !array_reserve(&self->state.positions, &self->position_capacity, count,
-                       sizeof(read_position))) {
-        return error_no_memory(error);
-    }
-    while (self->plan_count < count) {
-        self->plans[self->plan_count++] = (source_plan){0};
-    }
-    return WSYNC_OK;
 }
 
 static void choose_digests(transfer *self) {
@@ -141,14 +84,7 @@ wsync_status transfer_start(transfer *self, output *into, wsync_error *error) {
     choose_digests(self);
     digests_reset(&state->runner->digests);
     TRY(extend_digests(self, error));
-    TRY(set_plan_count(self, from->source_count, error));
-    for (size_t source = 0; source < from->source_count; source++) {
-        state->positions[source] = (read_position){0};
-        self->plans[source].cursor = 0;
-        self->plans[source].holds_chunk = false;
-        TRY(keeps_plan(self, source) ? keep_plan(self, source, error) : WSYNC_OK);
-    }
-    return WSYNC_OK;
+    return start_sources(self, error);
 }
 
 /* ---- The loop ---- */
@@ -157,7 +93,7 @@ wsync_status transfer_start(transfer *self, output *into, wsync_error *error) {
 static wsync_status get_chunk(transfer *self, size_t *source, wsync_error *error) {
     input *from = self->state.input;
     for (size_t i = 0; i < from->source_count; i++) {
-        if (self->plans[i].holds_chunk && (*source == ANY_SOURCE || *source == i)) {
+        if (self->state.positions[i].holds_chunk && (*source == ANY_SOURCE || *source == i)) {
             *source = i;
             return WSYNC_OK;
         }
@@ -165,7 +101,7 @@ static wsync_status get_chunk(transfer *self, size_t *source, wsync_error *error
     input_chunk chunk;
     TRY(from->ops->next(from, self->state.runner, source, &chunk, error));
     self->state.positions[*source].chunk = chunk;
-    self->plans[*source].holds_chunk = !chunk.is_end;
+    self->state.positions[*source].holds_chunk = !chunk.is_end;
     self->ended += chunk.is_end;
     if (input_has_manifest(from)) {
         return WSYNC_OK;
@@ -176,19 +112,9 @@ static wsync_status get_chunk(transfer *self, size_t *source, wsync_error *error
 
 static wsync_status copy_range(transfer *self, size_t source, byte_range range,
                                wsync_error *error) {
-    plan_runner *runner = self->state.runner;
-    const input_source *from = &self->state.input->sources[source];
-    const input_chunk *chunk = &self->state.positions[source].chunk;
-    source_plan *own = &self->plans[source];
-    if (chunk->delta.size > 0) {
-        return self->output->ops->apply_delta(self->output, source, error);
-    }
-    if (keeps_plan(self, source)) {
-        return plan_runner_replay(runner, &own->kept, from->ring, chunk->index, error);
-    }
-    planning job = {self, source, plan_runner_start_once(runner, from->ring)};
-    TRY(plan_visit(from->pieces, &own->cursor, range, plan_piece, &job, error));
-    return plan_runner_run_once(runner, from->ring, chunk->index, error);
+    return self->state.positions[source].chunk.delta.size > 0
+               ? self->output->ops->apply_delta(self->output, source, error)
+               : source_plans_copy(&self->plans, source, range, error);
 }
 
 static bool is_all_read(const transfer *self) {
@@ -202,7 +128,7 @@ static bool is_all_read(const transfer *self) {
 
 static wsync_status release_chunk(transfer *self, size_t source, wsync_error *error) {
     input *from = self->state.input;
-    self->plans[source].holds_chunk = false;
+    self->state.positions[source].holds_chunk = false;
     self->has_chunks = true;
     /* Before the last chunk's fence, so that one wait for the GPU covers both. */
     TRY(is_all_read(self) ? plan_runner_fetch_digests(self->state.runner, error) : WSYNC_OK);
@@ -278,13 +204,12 @@ wsync_status transfer_finish(transfer *self, wsync_error *error) {
 }
 
 void transfer_free_memory(transfer *self) {
-    (void)!set_plan_count(self, 0, NULL);
+    source_plans_destroy(&self->plans);
 }
 
 void transfer_destroy(transfer *self) {
     transfer_free_memory(self);
     want_list_destroy(&self->state.wants);
     free(self->state.positions);
-    free(self->plans);
     digest_check_destroy(&self->check);
 }

@@ -4,6 +4,7 @@
 
 #include "consumer/output/output.h"
 #include "consumer/transfer/digest_check.h"
+#include "consumer/transfer/source_plans.h"
 
 /* What a list of wants was made from. */
 typedef struct wants_basis {
@@ -13,22 +14,12 @@ typedef struct wants_basis {
     uint64_t mode;
 } wants_basis;
 
-/* What the loop keeps for each source. */
-typedef struct source_plan {
-    kept_plan kept;
-    uint64_t wants, layout; /* that it was built for, */
-    bool has_digests;       /* and whether with digests */
-    size_t cursor;          /* among the pieces, if no plan is kept */
-    bool holds_chunk;       /* the last chunk has not been released */
-} source_plan;
-
 /* Starts zeroed but for the input and the runner in its `state`. */
 typedef struct transfer {
     read_state state;
     wants_basis listed;
-    source_plan *plans;
-    size_t plan_count;
-    size_t position_capacity, plan_capacity;
+    size_t position_capacity;
+    source_plans plans;
     digest_check check;
 
     /* Of the current update. */

@@ -159,8 +159,8 @@ static void run_box(const copy_launch *launch, const copy_loops *loops, const co
     box_run run = {
         .loops = loops,
         .box = box,
-        .origin = {head->origin.source + launch->source_base,
-                   head->origin.target + launch->target_base, head->origin.position},
+        .origin = copy_origin(head, launch->source_base, launch->target_base,
+                              copy_shifts_at(launch->table->bytes, launch->shift_start)),
         .source_size = copy_type_size(head->source_type),
         .target_size = copy_type_size(head->target_type),
         .casts = casts,

@@ -22,6 +22,7 @@ struct kernel_arguments {
     uint64_t source_base;
     uint64_t target_base;
     uint64_t *digests;
+    const copy_shift *shifts;
     copy_record carried[COPY_MAX_BOX_RECORDS];
 };
 
@@ -57,7 +58,9 @@ __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
         fetch_box(job, arguments.uploaded ? arguments.uploaded : arguments.carried,
                   arguments.record_count, tile);
         if (threadIdx.x == 0) {
-            plan_job(job, tile, arguments.source_base, arguments.target_base);
+            plan_job(job, tile,
+                     copy_origin(&job.box->head, arguments.source_base, arguments.target_base,
+                                 arguments.shifts));
         }
     }
     __syncthreads();
@@ -127,11 +130,12 @@ int copy_on_cuda(const copy_launch *launch, void *stream) {
     size_t first = batch.start / sizeof(copy_record);
     size_t count = batch.size / sizeof(copy_record);
     kernel_arguments arguments = {
-        nullptr, count, 0, launch->source_base, launch->target_base, launch->digests, {}};
+        nullptr, count, 0, launch->source_base, launch->target_base, launch->digests, nullptr, {}};
     if (!launch->uploaded) {
         const copy_record *records = static_cast<const copy_record *>(launch->table->bytes);
         return launch_carried(arguments, records + first, count, stream);
     }
     arguments.uploaded = static_cast<const copy_record *>(launch->uploaded) + first;
+    arguments.shifts = copy_shifts_at(launch->uploaded, launch->shift_start);
     return launch_tiles(arguments, 0, batch.tiles, stream);
 }

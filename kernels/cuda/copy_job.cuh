@@ -69,11 +69,10 @@ DEVICE copy_method choose_method(const copy_job &job, unsigned source_size, unsi
 }
 
 /* By one thread, after fetch_box. */
-DEVICE void plan_job(copy_job &job, uint64_t tile, uint64_t source_base, uint64_t target_base) {
+DEVICE void plan_job(copy_job &job, uint64_t tile, copy_place origin) {
     const copy_head &head = job.box->head;
     unsigned source_size = copy_type_size(head.source_type);
     unsigned target_size = copy_type_size(head.target_type);
-    copy_place origin = copy_advance(head.origin, {source_base, target_base, 0}, 1);
     if (head.layout == COPY_CONTIGUOUS) {
         uint32_t elements = copy_tile_elements(source_size, target_size);
         uint64_t column = (tile - head.first_tile) * elements;

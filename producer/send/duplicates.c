@@ -21,47 +21,81 @@ static const cell *cell_of(const shard_map *map, uint32_t tensor, uint32_t index
     return &map->partitions->cells[partition_of(map, tensor)->first_cell + index];
 }
 
-static wsync_status find_in_cell(duplicates *self, const tensor_list *list,
-                                 const rank_update *ranks, uint32_t tensor, uint32_t index,
-                                 wsync_error *error) {
+/* A cell that this rank holds, and others too. */
+typedef struct own_cell {
+    uint32_t index; /* in its partition */
+    uint32_t reference;
+    int64_t weight;
+} own_cell;
+
+/* They are found once for each partition, since that may have many tensors and many ranks. */
+typedef struct own_cells {
+    own_cell *all;
+    size_t count;
+    size_t capacity;
+    size_t *starts; /* of each partition's, and then their count */
+} own_cells;
+
+static bool find_cells(duplicates *self, own_cells *found, const rank_update *ranks,
+                       size_t number) {
     const partitions *divided = ranks->map.partitions;
-    const cell *shared = cell_of(&ranks->map, tensor, index);
-    self->exist |= shared->holder_count > 1;
-    for (uint32_t i = 0; shared->holder_count > 1 && i < shared->holder_count; i++) {
-        const cell_holder *copy = &divided->holders[shared->first_holder + i];
-        if (copy->rank != (uint32_t)ranks->own->values.rank) {
-            continue;
+    for (uint32_t index = 0; index < divided->all[number].cell_count; index++) {
+        const cell *shared = &divided->cells[divided->all[number].first_cell + index];
+        self->exist |= shared->holder_count > 1;
+        for (uint32_t i = 0; shared->holder_count > 1 && i < shared->holder_count; i++) {
+            const cell_holder *copy = &divided->holders[shared->first_holder + i];
+            if (copy->rank != (uint32_t)ranks->own->values.rank) {
+                continue;
+            }
+            if (!array_reserve(&found->all, &found->capacity, found->count + 1, sizeof(own_cell))) {
+                return false;
+            }
+            found->all[found->count++] =
+                (own_cell){index, copy->reference, i == 0 ? 1 - (int64_t)shared->holder_count : 1};
         }
+    }
+    found->starts[number + 1] = found->count;
+    return true;
+}
+
+static bool add_tensor(duplicates *self, const tensor_list *list, const partitions *divided,
+                       const own_cells *found, uint32_t tensor) {
+    const size_t *starts = &found->starts[divided->of_tensor[tensor]];
+    for (size_t i = starts[0]; i < starts[1]; i++) {
         if (!array_reserve(&self->own, &self->capacity, self->count + 1, sizeof(duplicate))) {
-            return error_no_memory(error);
+            return false;
         }
+        own_cell held = found->all[i];
         uint32_t entry =
-            divided->references[divided->first_reference[tensor] + copy->reference].entry;
+            divided->references[divided->first_reference[tensor] + held.reference].entry;
         uint32_t original = list->sent.entries[entry].original;
         /* FP8 scales need no digest: they are equal if the floats are. */
         self->is_duplicate[original] = original == 0 || !tensor_list_quantizes(list, original - 1);
-        self->own[self->count++] =
-            (duplicate){tensor, index, original, i == 0 ? 1 - (int64_t)shared->holder_count : 1};
+        self->own[self->count++] = (duplicate){tensor, held.index, original, held.weight};
     }
-    return WSYNC_OK;
+    return true;
 }
 
 static wsync_status find_all(duplicates *self, const tensor_list *list, const rank_update *ranks,
                              wsync_error *error) {
+    const partitions *divided = ranks->map.partitions;
     self->map_id = self->count = 0;
     self->exist = self->plan.is_built = false;
     free(self->is_duplicate);
     self->is_duplicate = calloc(list->sent.count + 1, sizeof(bool));
-    if (self->is_duplicate == NULL) {
-        return error_no_memory(error);
+    own_cells found = {.starts = calloc(divided->count + 1, sizeof(size_t))};
+    bool has_room = self->is_duplicate != NULL && found.starts != NULL &&
+                    array_reserve(&found.all, &found.capacity, 1, sizeof(own_cell));
+    for (size_t number = 0; has_room && number < divided->count; number++) {
+        has_room = find_cells(self, &found, ranks, number);
     }
-    for (uint32_t tensor = 0; tensor < ranks->map.tensors.count; tensor++) {
-        for (uint32_t i = 0; i < partition_of(&ranks->map, tensor)->cell_count; i++) {
-            TRY(find_in_cell(self, list, ranks, tensor, i, error));
-        }
+    for (uint32_t tensor = 0; has_room && tensor < ranks->map.tensors.count; tensor++) {
+        has_room = add_tensor(self, list, divided, &found, tensor);
     }
-    self->map_id = ranks->map_id;
-    return WSYNC_OK;
+    free(found.all);
+    free(found.starts);
+    self->map_id = has_room ? ranks->map_id : 0;
+    return has_room ? WSYNC_OK : error_no_memory(error);
 }
 
 wsync_status duplicates_prepare(duplicates *self, const tensor_list *list, const rank_update *ranks,

@@ -3,7 +3,7 @@
 #ifndef PRODUCER_SEND_PACKER_H
 #define PRODUCER_SEND_PACKER_H
 
-#include "common/shard/source_choice.h"
+#include "common/shard/piece_list.h"
 #include "common/transport/route.h"
 #include "producer/send/delta_base.h"
 #include "producer/send/tensor_list.h"

@@ -171,6 +171,18 @@ void rig_assert_same_bytes(const uint8_t *got, const uint8_t *expected, uint64_t
     ck_abort_msg("byte %lu of %lu is %02x, not %02x", at, size, got[at], expected[at]);
 }
 
+/* Moves every third box away, and gives it a shift that brings it back. */
+static copy_box shift_some(copy_box box, size_t index, copy_shift *shifts) {
+    if (index % 3 == 2) {
+        copy_shift *shift = &shifts[index];
+        *shift = (copy_shift){rig_random() * reference_size(box.target_type), rig_random()};
+        box.target -= shift->target;
+        box.position -= shift->position;
+        box.shift = (uint32_t)index + 1;
+    }
+    return box;
+}
+
 void rig_check(rig *boxes, rig_engine engine) {
     rig_buffer source = make_source(boxes);
     rig_buffer target = rig_make_buffer(boxes->target_size + GUARD);
@@ -183,14 +195,20 @@ void rig_check(rig *boxes, rig_engine engine) {
     copy_box other = rig_box(rig_type_pairs[0], 0, NULL);
     bool added = copy_table_add(&table, &other);
     (void)copy_table_cut(&table);
+    copy_shift *shifts = calloc(boxes->count + 1, sizeof *shifts);
+    ck_assert_ptr_nonnull(shifts);
     for (size_t i = 0; i < boxes->count; i++) {
-        added = added && copy_table_add(&table, &boxes->boxes[i]);
+        copy_box box =
+            engine == RIG_GPU_ARGUMENTS ? boxes->boxes[i] : shift_some(boxes->boxes[i], i, shifts);
+        added = added && copy_table_add(&table, &box);
         reference_copy(&boxes->boxes[i], source.host, expected.host, expected_digests);
     }
     ck_assert(added);
     copy_launch launch = {.table = &table,
                           .batch = copy_table_cut(&table),
                           .digests = boxes->without_digests ? NULL : digests};
+    ck_assert(copy_table_add_shifts(&table, shifts, boxes->count));
+    launch.shift_start = table.shift_start;
     rig_launch(launch, engine, source, target);
 
     rig_assert_same_bytes(target.host, expected.host, target.size);
@@ -198,6 +216,7 @@ void rig_check(rig *boxes, rig_engine engine) {
         ck_assert_uint_eq(digests[i], expected_digests[i]);
     }
     copy_table_destroy(&table);
+    free(shifts);
     free(source.host);
     free(target.host);
     free(expected.host);

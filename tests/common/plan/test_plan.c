@@ -127,6 +127,73 @@ START_TEST(a_matrix_that_is_packed_in_chunks_unpacks_into_any_shard) {
 }
 END_TEST
 
+/* Unpacks to one of the copy's offsets, and gives the digest. */
+static uint64_t run_at_offset(const plan_copy *copy, uint32_t offset, const int32_t *packed) {
+    plan made = {0};
+    for (uint64_t begin = 0; begin < copy->tensors->payload_bytes; begin += 48) {
+        assert_ok(plan_add(&made, copy, (byte_range){begin, begin + 48}, &error));
+        assert_ok(plan_cut(&made, &error));
+    }
+    assert_ok(plan_finish(&made, &error));
+    uint64_t digest = 0;
+    for (size_t i = 0; i < made.step_count; i++) {
+        copy_on_cpu(&(copy_launch){.table = &made.host_table,
+                                   .batch = made.steps[i].batch,
+                                   .source_base = (uintptr_t)packed,
+                                   .digests = &digest,
+                                   .shift_start =
+                                       made.host_table.shift_start + offset * sizeof(copy_shift)},
+                    NULL);
+    }
+    plan_destroy(&made);
+    return digest;
+}
+
+START_TEST(a_plan_for_several_offsets_does_what_a_plan_for_each_does) {
+    enum {
+        OFFSETS = 3
+    };
+    int32_t packed[ROOM];
+    for (size_t i = 0; i < ROOM; i++) {
+        packed[i] = (int32_t)hash_mix(i);
+    }
+    for (int seed = 0; seed < SEEDS; seed++) {
+        int64_t whole[] = {1 + draw_below(LONGEST), 1 + draw_below(LONGEST)};
+        matrix target;
+        draw_matrix(&target, whole, draw_below(2) == 0);
+        int64_t shape[] = {1 + draw_below(target.shape[0]), 1 + draw_below(target.shape[1])};
+        int64_t offsets[2 * OFFSETS];
+        for (size_t i = 0; i < COUNT_OF(offsets); i++) {
+            offsets[i] = target.offset[i % 2] + draw_below(target.shape[i % 2] - shape[i % 2] + 1);
+        }
+        manifest pieces = {0};
+        wsync_view piece = {.dtype = WSYNC_INT32,
+                            .ndim = 2,
+                            .shape = shape,
+                            .global_shape = whole,
+                            .offset = offsets};
+        assert_ok(manifest_add_view(&pieces, span_of_text("matrix"), &piece, NO_TENSOR, &error));
+        plan_copy copy = {.tensors = &pieces,
+                          .device = WSYNC_CPU,
+                          .source = plan_side_of_payload(pieces.entries),
+                          .target = plan_side_of_view(&target.view),
+                          .store = draw_below(5) > 0,
+                          .source_digest = COPY_NO_DIGEST,
+                          .offsets = {offsets, OFFSETS, (uint32_t)draw_below(5)}};
+        uint64_t misalignment = draw_below(3) == 0;
+        copy.target.address += misalignment;
+        matrix expected = target;
+        uint32_t chosen = (uint32_t)draw_below(OFFSETS);
+        uint64_t digest = run_at_offset(&copy, chosen, packed);
+        copy.target.address = (uintptr_t)expected.elements + misalignment;
+        copy.offsets = (plan_offsets){offsets + 2 * (size_t)chosen, 1, 0};
+        ck_assert_uint_eq(digest, run_at_offset(&copy, 0, packed));
+        ck_assert_mem_eq(target.elements, expected.elements, sizeof(target.elements));
+        manifest_destroy(&pieces);
+    }
+}
+END_TEST
+
 static wsync_status note_visit(void *context, uint32_t tensor, byte_range range,
                                wsync_error *unused) {
     (void)range;
@@ -157,5 +224,6 @@ END_TEST
 void add_tests(Suite *suite) {
     TCase *tests = suite_case(suite, "plan");
     tcase_add_test(tests, a_matrix_that_is_packed_in_chunks_unpacks_into_any_shard);
+    tcase_add_test(tests, a_plan_for_several_offsets_does_what_a_plan_for_each_does);
     tcase_add_test(tests, a_chunk_visits_the_names_whose_bytes_it_has_and_those_tied_to_them);
 }

@@ -75,7 +75,7 @@ static void use_if_taken(span encoded) {
         status = source_choice_build(&found, &made, &all, 1, NULL, &error);
         uint64_t bytes = 0;
         for (size_t rank = 0; rank < found.rank_count; rank++) {
-            bytes += found.lists[rank].pieces.bytes;
+            bytes += source_choice_payload(&found, rank)->bytes;
         }
         if (status != WSYNC_ERR_MISMATCH && bytes != made.tensors.entries[tensor].bytes) {
             ck_abort_msg("a tensor is not covered: %s", error.message);

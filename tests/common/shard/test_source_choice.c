@@ -1,11 +1,12 @@
 #include <stdio.h>
 
+#include "common/protocol/piece_codec.h"
 #include "common/shard/source_choice.h"
 #include "tests/common/shard/holdings.h"
 #include "tests/support/suite.h"
 
 static wsync_error error = WSYNC_ERROR_INIT;
-static manifest held[4];
+static manifest held[64];
 static shard_map holders;
 static source_choice found;
 
@@ -25,10 +26,10 @@ START_TEST(a_column_slice_comes_from_every_rank_that_has_rows) {
     want wants[] = {{1, BLOCK(2, 2, 0, 8)}, {1, BLOCK(0, 5, 4, 8)}};
     assert_ok(source_choice_build(&found, &holders, wants, 2, NULL, &error));
     ck_assert_uint_eq(found.rank_count, 4);
-    ck_assert_uint_eq(found.lists[3].pieces.count, 0);
-    const piece_list *last = &found.lists[2];
+    ck_assert_uint_eq(source_choice_payload(&found, 3)->count, 0);
+    const piece_list *last = &found.ranks[2].shared->first;
     ck_assert(last->pieces.count == 1 && last->held[0] == 1 && last->wants[0] == 1);
-    ck_assert(regions_equal(manifest_region(&last->pieces, 0), BLOCK(4, 5, 4, 8)));
+    ck_assert(regions_equal(rank_list_region(found.ranks[2], 0), BLOCK(4, 5, 4, 8)));
     ck_assert_uint_eq(last->pieces.bytes, 8);
 }
 END_TEST
@@ -51,9 +52,73 @@ START_TEST(the_nearest_holders_share_the_bytes) {
         assert_ok(
             source_choice_build(&found, &holders, wants, COUNT_OF(wants), distances[i], &error));
         for (int rank = 0; rank < 4; rank++) {
-            ck_assert_uint_eq(found.lists[rank].pieces.count, expected[i][rank]);
+            ck_assert_uint_eq(source_choice_payload(&found, (size_t)rank)->count,
+                              expected[i][rank]);
         }
     }
+}
+END_TEST
+
+/* The loop index is the number of replicas. */
+START_TEST(what_is_kept_and_sent_does_not_grow_as_tensors_times_ranks) {
+    enum {
+        TENSORS = 512,
+        RANKS = COUNT_OF(held)
+    };
+    int64_t rows = 256 / (RANKS / _i);
+    region parts[] = {BLOCK(0, 256, 8, 16), BLOCK(64, 128, 0, 32)};
+    want wants[TENSORS];
+    for (uint32_t i = 0; i < TENSORS; i++) {
+        char name[16];
+        snprintf(name, sizeof(name), "t%u", i);
+        for (int64_t rank = 0; rank < RANKS; rank++) {
+            int64_t first = rank * rows % 256;
+            hold(&held[rank], name, SHAPE(256, 32), BLOCK(first, first + rows, 0, 32));
+        }
+        wants[i] = (want){i, parts[i % 2]};
+    }
+    assert_ok(holdings_decode(&holders, held, RANKS, &error));
+    assert_ok(source_choice_build(&found, &holders, wants, TENSORS, NULL, &error));
+    ck_assert_uint_eq(found.list_count, 2 * (size_t)_i);
+    blob encoded[RANKS] = {0};
+    size_t kept = 0;
+    for (size_t i = 0; i < found.list_count; i++) {
+        kept += found.lists[i].first.pieces.count;
+        assert_ok(shared_list_encode(&found.lists[i], encoded, &error));
+    }
+    ck_assert_uint_eq(kept, TENSORS + TENSORS / 2);
+    for (size_t rank = 0; rank < RANKS; rank++) {
+        ck_assert_uint_le(encoded[rank].size, 32);
+        blob_destroy(&encoded[rank]);
+    }
+}
+END_TEST
+
+START_TEST(replicas_share_one_large_tensor_in_whole_blocks) {
+    enum {
+        RANKS = 7,
+        ROWS = 151936
+    };
+    region whole = BLOCK(0, ROWS, 0, 4096);
+    for (int rank = 0; rank < RANKS; rank++) {
+        hold(&held[rank], "embed", NULL, whole);
+    }
+    assert_ok(holdings_decode(&holders, held, RANKS, &error));
+    assert_ok(source_choice_build(&found, &holders, &(want){0, whole}, 1, NULL, &error));
+    static uint8_t sources[ROWS];
+    for (size_t rank = 0; rank < RANKS; rank++) {
+        const manifest *payload = source_choice_payload(&found, rank);
+        ck_assert_uint_le(payload->bytes, holders.tensors.bytes / RANKS * 17 / 16);
+        for (size_t i = 0; i < payload->count; i++) {
+            region part = rank_list_region(found.ranks[rank], i);
+            ck_assert(region_contains(whole, part) && part.offset[0] % 128 == 0 &&
+                      part.shape[1] == 4096);
+            for (int64_t row = 0; row < part.shape[0]; row++) {
+                sources[part.offset[0] + row]++;
+            }
+        }
+    }
+    ck_assert(sources[0] == 1 && memcmp(sources, sources + 1, ROWS - 1) == 0);
 }
 END_TEST
 
@@ -99,6 +164,8 @@ void add_tests(Suite *suite) {
     tcase_add_checked_fixture(tests, NULL, clean_up);
     tcase_add_test(tests, a_column_slice_comes_from_every_rank_that_has_rows);
     tcase_add_test(tests, the_nearest_holders_share_the_bytes);
+    tcase_add_loop_test(tests, what_is_kept_and_sent_does_not_grow_as_tensors_times_ranks, 1, 3);
+    tcase_add_test(tests, replicas_share_one_large_tensor_in_whole_blocks);
     tcase_add_test(tests, a_gap_is_named_only_if_it_is_wanted);
     tcase_add_test(tests, a_want_must_be_a_possible_part_of_its_tensor);
 }

@@ -3,11 +3,12 @@
 #include <stdlib.h>
 
 #include "common/protocol/piece_codec.h"
+#include "common/shard/source_choice.h"
 #include "tests/common/shard/holdings.h"
 #include "tests/support/suite.h"
 
 enum {
-    SEEDS = 4000,
+    SEEDS = 6000,
     MOST_RANKS = 6,
     MOST_TENSORS = 5,
     MOST_WANTS = 6,
@@ -97,11 +98,24 @@ static void deal(const char *name, const area *whole) {
     }
 }
 
+/* As FSDP and HSDP do, so that ranks share lists. */
+static void deal_evenly(const char *name, const area *whole, size_t parts) {
+    int64_t axis = below(whole->ndim);
+    int64_t size = (whole->shape[axis] + (int64_t)parts - 1) / (int64_t)parts;
+    for (size_t rank = 0; rank < ranks; rank++) {
+        area part = *whole;
+        part.offset[axis] = SMALLER((int64_t)(rank % parts) * size, whole->shape[axis]);
+        part.shape[axis] = SMALLER(size, whole->shape[axis] - part.offset[axis]);
+        give(rank, name, whole, &part);
+    }
+}
+
 static void invent_holdings(void) {
     ranks = 1 + (size_t)below(MOST_RANKS);
+    bool is_even = seed % 3 == 0;
     for (size_t rank = 0; rank < MOST_RANKS; rank++) {
         manifest_clear(&held[rank]);
-        distances[rank] = (uint8_t)below(3);
+        distances[rank] = is_even ? below(8) == 0 : (uint8_t)below(3);
     }
     /* Tensors dealt from the same state share classes and partitions. */
     uint64_t states[] = {state, ~state, state + 1};
@@ -113,7 +127,12 @@ static void invent_holdings(void) {
         for (int axis = 0; axis < whole.ndim; axis++) {
             whole.shape[axis] = below(20) == 0 ? 0 : 1 + below(LONGEST_SIDE);
         }
-        deal((char[]){(char)('a' + tensor), 0}, &whole);
+        const char name[] = {(char)('a' + tensor), 0};
+        if (is_even && whole.ndim > 0) {
+            deal_evenly(name, &whole, 1 + (size_t)below((int64_t)ranks));
+        } else {
+            deal(name, &whole);
+        }
         state = resumed;
     }
 }
@@ -191,14 +210,14 @@ static void check_named_gap(const want *unserved) {
 }
 
 static void check_piece(size_t rank, size_t index, int sources[MOST_WANTS][GRID]) {
-    const piece_list *list = &found.lists[rank];
+    const piece_list *list = &found.ranks[rank].shared->first;
     const want *served = &wants[list->wants[index]];
     require(list->pieces.entries[index].bytes > 0);
     require(index == 0 || list->wants[index - 1] <= list->wants[index]);
     require(strcmp(manifest_name(&held[rank], list->held[index]),
                    manifest_name(&holders.tensors, served->tensor)) == 0);
     for (int element = 0; element < GRID; element++) {
-        if (has_element(manifest_region(&list->pieces, index), element)) {
+        if (has_element(rank_list_region(found.ranks[rank], index), element)) {
             require(has_element(manifest_region(&held[rank], list->held[index]), element));
             require(distances[rank] == nearest_for(served, element));
             sources[list->wants[index]][element]++;
@@ -207,28 +226,33 @@ static void check_piece(size_t rank, size_t index, int sources[MOST_WANTS][GRID]
 }
 
 static void check_travel(size_t rank) {
-    const piece_list *list = &found.lists[rank];
-    blob encoded = {0};
+    const piece_list *list = &found.ranks[rank].shared->first;
+    blob encoded[MOST_RANKS] = {0};
     piece_list arrived = {0};
     manifest own = {0};
     require(shard_map_holdings(&holders, rank, &own, &error) == WSYNC_OK);
     require(manifests_are_equal(&own, &held[rank]));
-    require(piece_list_encode(list, &encoded, &error) == WSYNC_OK);
-    require(piece_list_decode(&arrived, &own, blob_span(&encoded), &error) == WSYNC_OK);
-    require(manifests_are_equal(&arrived.pieces, &list->pieces));
+    require(shared_list_encode(found.ranks[rank].shared, encoded, &error) == WSYNC_OK);
+    require(piece_list_decode(&arrived, &own, blob_span(&encoded[rank]), &error) == WSYNC_OK);
+    require(arrived.pieces.count == list->pieces.count);
     for (size_t i = 0; i < list->pieces.count; i++) {
         require(arrived.held[i] == list->held[i]);
+        require(arrived.pieces.entries[i].offset == list->pieces.entries[i].offset);
+        require(regions_equal(manifest_region(&arrived.pieces, i),
+                              rank_list_region(found.ranks[rank], i)));
     }
     manifest_destroy(&own);
     piece_list_destroy(&arrived);
-    blob_destroy(&encoded);
+    for (size_t i = 0; i < MOST_RANKS; i++) {
+        blob_destroy(&encoded[i]);
+    }
 }
 
 static void check_lists(void) {
     int sources[MOST_WANTS][GRID] = {0};
     require(found.rank_count == ranks);
     for (size_t rank = 0; rank < ranks; rank++) {
-        for (size_t i = 0; i < found.lists[rank].pieces.count; i++) {
+        for (size_t i = 0; i < source_choice_payload(&found, rank)->count; i++) {
             check_piece(rank, i, sources);
         }
         check_travel(rank);
@@ -241,6 +265,7 @@ static void check_lists(void) {
 START_TEST(each_wanted_element_has_exactly_one_nearest_source) {
     int conflicts = 0;
     int gaps = 0;
+    int shared = 0;
     for (seed = 0; seed < SEEDS; seed++) {
         state = span_hash((span){(const char *)&seed, sizeof(seed)});
         invent_holdings();
@@ -253,7 +278,9 @@ START_TEST(each_wanted_element_has_exactly_one_nearest_source) {
         want_count = holders.tensors.count > 0 ? 1 + (size_t)below(MOST_WANTS) : 0;
         for (size_t i = 0; i < want_count; i++) {
             uint32_t tensor = (uint32_t)below((int64_t)holders.tensors.count);
-            wanted[i] = random_part(manifest_region(&holders.tensors, tensor));
+            region whole = manifest_region(&holders.tensors, tensor);
+            bool repeats = i > 0 && region_contains(whole, wants[i - 1].part) && below(2) == 0;
+            wanted[i] = repeats ? wanted[i - 1] : random_part(whole);
             wants[i] = (want){tensor, region_of(&wanted[i])};
         }
         const want *unserved = first_want_with_gap();
@@ -264,9 +291,12 @@ START_TEST(each_wanted_element_has_exactly_one_nearest_source) {
             check_named_gap(unserved);
         } else {
             check_lists();
+            shared +=
+                found.ranks[0].shared->rank_count > 1 && found.ranks[0].shared->region_count > 0;
         }
     }
     ck_assert_int_gt(conflicts, SEEDS / 50);
+    ck_assert_int_gt(shared, SEEDS / 50);
     ck_assert_int_gt(gaps, SEEDS / 50);
     ck_assert_int_lt(conflicts + gaps, SEEDS / 2);
     holdings_destroy(held, MOST_RANKS);

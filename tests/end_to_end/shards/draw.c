@@ -6,9 +6,15 @@
 
 static const wsync_dtype floats[] = {WSYNC_FLOAT32, WSYNC_BFLOAT16, WSYNC_FLOAT16};
 static uint64_t state;
+static bool is_even;
 
 void draw_seed(uint64_t seed) {
     state = seed * UINT64_C(0xd1342543de82ef95);
+    is_even = seed % 4 == 2;
+}
+
+bool draw_is_even(void) {
+    return is_even;
 }
 
 int64_t draw_below(int64_t end) {
@@ -26,6 +32,10 @@ static bool is_packed(const item *self) {
     return wsync_dtype_bits(self->dtype) < 8;
 }
 
+static int even_axis(const item *tensor) {
+    return (int)tensor->dtype % LARGER(tensor->ndim, 1);
+}
+
 /* A model with no bytes at all cannot be published. */
 static void draw_tensor(item *self, bool may_be_empty) {
     static const int64_t longest[] = {0, 3000, 70, 18, 9};
@@ -36,6 +46,8 @@ static void draw_tensor(item *self, bool may_be_empty) {
     for (int d = 0; d < self->ndim; d++) {
         self->shape[d] = draw_one_in(25) && may_be_empty ? 0 : 1 + draw_below(longest[self->ndim]);
     }
+    self->shape[even_axis(self)] +=
+        is_even && self->ndim > 0 ? self->shape[even_axis(self)] % 2 : 0;
     self->shape[1] *= is_packed(self) ? 4 : 1;
 }
 
@@ -48,6 +60,8 @@ void draw_model(void) {
         if (i > 0 && !earlier->tied_to && draw_one_in(4)) {
             *added = *earlier;
             added->tied_to = earlier;
+        } else if (i > 0 && !earlier->tied_to && is_even && draw_one_in(2)) {
+            *added = *earlier;
         } else {
             draw_tensor(added, i > 0);
         }
@@ -92,6 +106,19 @@ static void draw_next_part(item *cell, int axis, int64_t left) {
     cell->shape[axis] = left == 1 ? rest : SMALLER(rest, drawn);
 }
 
+/* As FSDP does, or with four ranks HSDP. */
+static void deal_evenly(item cell) {
+    int axis = even_axis(&cell);
+    int64_t parts = trainers.count == 4 ? 2 : (int64_t)trainers.count;
+    int64_t length = cell.shape[axis];
+    for (int64_t rank = 0; rank < (int64_t)trainers.count; rank++) {
+        int64_t part = rank % parts;
+        cell.offset[axis] = part * (length / parts);
+        cell.shape[axis] = part + 1 < parts ? length / parts : length - cell.offset[axis];
+        give(&cell, rank, 1);
+    }
+}
+
 /* A grid, whose rows each have cuts of their own. Its cells go round the ranks. */
 static void deal(const item *tensor, bool whole) {
     int64_t ranks = (int64_t)trainers.count;
@@ -99,8 +126,12 @@ static void deal(const item *tensor, bool whole) {
     cell.whole = tensor;
     int64_t rank = draw_below(ranks);
     int64_t replicas = draw_one_in(3) ? 1 + draw_below(ranks) : 1;
-    if (whole || tensor->ndim == 0 || is_packed(tensor) || draw_one_in(4)) {
-        give(&cell, rank, replicas);
+    if (whole || tensor->ndim == 0 || is_packed(tensor) || (!is_even && draw_one_in(4))) {
+        give(&cell, is_even ? ranks - 1 : rank, is_even ? 1 : replicas);
+        return;
+    }
+    if (is_even) {
+        deal_evenly(cell);
         return;
     }
     int down = (int)draw_below(tensor->ndim);
@@ -165,7 +196,7 @@ static bool can_fuse(const item *left, const item *right) {
 static void add_destination(catalog *into, const item *tensor, draw_terms terms, bool whole) {
     item *added = shard_add(into, tensor);
     for (int d = 0; !whole && d < added->ndim; d++) {
-        if (draw_one_in(2)) {
+        if (draw_one_in(2) && !(is_even && d == even_axis(tensor))) {
             added->offset[d] = draw_below(tensor->shape[d]);
             added->shape[d] -= added->offset[d];
             added->shape[d] -= draw_below(added->shape[d] + 1);

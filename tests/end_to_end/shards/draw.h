@@ -8,6 +8,9 @@
 #define DRAW_SELECTION "a.*"
 
 void draw_seed(uint64_t seed);
+/* With some seeds, tensors are cut evenly and wanted across the cuts, so that ranks share lists of
+ * pieces and an engine shares its plans. */
+bool draw_is_even(void);
 /* From 0 up to, but not including, `end`. */
 int64_t draw_below(int64_t end);
 bool draw_one_in(int64_t odds);

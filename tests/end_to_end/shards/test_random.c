@@ -55,13 +55,14 @@ static void draw_ranks(trial *self) {
     self->terms.narrowed = draw_one_in(4) ? WSYNC_FLOAT16 + draw_below(2) : 0;
     bool is_mixed = self->has_gpus && draw_one_in(4);
     bool digests = draw_one_in(2);
+    int64_t chunk_size = 0;
     for (size_t rank = 0; rank < trainers.count; rank++) {
         child_process_script *script = &trainers.ranks[rank]->script;
         script->in = is_mixed && in != IN_ADD ? (way_in)draw_below(IN_ADD) : in;
         script->lists_ahead = self->lists;
         script->device =
             self->has_gpus && (!is_mixed || draw_one_in(2)) ? WSYNC_CUDA(0) : WSYNC_CPU;
-        int64_t chunk_size = draw_chunk_size();
+        chunk_size = rank > 0 && draw_is_even() && !draw_one_in(5) ? chunk_size : draw_chunk_size();
         snprintf(script->settings, sizeof script->settings,
                  "endpoint=%s rank=%zu world_size=%zu consumers=%zu timeout=10 chunk_size=%" PRId64
                  " slots=%" PRId64 " digest=%s delta=%s delta_device=%s%s%s",

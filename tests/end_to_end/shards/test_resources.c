@@ -73,6 +73,21 @@ START_TEST(a_steady_update_allocates_and_maps_nothing) {
 }
 END_TEST
 
+START_TEST(replicas_each_send_slices_of_a_large_tensor) {
+    fixture_open(_i);
+    sharded_job_cast_ranks(2, "consumers=2");
+    item *whole = catalog_add(fixture.items, "embed", WSYNC_FLOAT32, "1500 1500");
+    for (size_t rank = 0; rank < 2; rank++) {
+        shard_add(trainers.ranks[rank]->script.items, whole);
+    }
+    sharded_job_do(trainer_open);
+    sharded_job_engine(1, 2, "");
+    sharded_job_engine(0, 1, "")->script.out = OUT_LOAD_BORROWED;
+    sharded_job_sync(1);
+    ck_assert_uint_eq(fixture_entry(fixture.engines[1])->bytes, catalog_bytes(fixture.items));
+}
+END_TEST
+
 /* Rank 0 holds the first tensor, rank 2 the second and rank 1 the third, and two fit a batch. If
  * the engines' batches ended at different tensors, one would wait for rank 1's ring while the
  * other, which shares both, waited for rank 2's. */
@@ -109,5 +124,7 @@ void add_tests(Suite *suite) {
     tcase_add_loop_test(tests, an_engine_that_keeps_changing_its_wants_leaves_no_rings_behind,
                         HOST_TO_HOST, GPU_BY_SHM);
     tcase_add_loop_test(tests, a_steady_update_allocates_and_maps_nothing, GPU_BY_IPC, GPU_BY_SHM);
+    tcase_add_loop_test(tests, replicas_each_send_slices_of_a_large_tensor, HOST_TO_HOST,
+                        GPU_BY_SHM);
     tcase_add_test(tests, loads_with_different_selections_share_rings_without_blocking_each_other);
 }
