@@ -103,15 +103,15 @@ class Fleet:
             agent.close()
 
 
-def sync(producers, consumers, versions=(1, 2, 1)):
-    """Each version must reach every consumer exactly, over tcp."""
+def sync(producers, consumers, versions=(1, 2, 1), transport="tcp"):
+    """Each version must reach every consumer exactly, over that transport."""
     for version in versions:
         for consumer in consumers:
             consumer.post("apply")
         for producer in producers:
             producer.post("publish", version)
         for producer in producers:
-            assert producer.result()["committed"] == ["tcp"] * len(consumers), producer.last
+            assert producer.result()["committed"] == [transport] * len(consumers), producer.last
         for consumer in consumers:
             consumer.expect_ready(version)
 

@@ -1,30 +1,12 @@
 """Updates between network namespaces, over links that are slow or cut. They need root."""
 
-import os
-import subprocess
 import time
 
 import pytest
 from agents import sync
-from namespaces import Network
 
 ENDPOINT = "tcp://10.77.0.1:7000"
 TIMEOUT = 2
-
-
-@pytest.fixture
-def network():
-    if os.geteuid() != 0:
-        pytest.skip("only root can make network namespaces")
-    made = Network()
-    try:
-        try:
-            made.build(3)
-        except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"cannot make network namespaces with unshare, nsenter and ip: {error}")
-        yield made
-    finally:
-        made.close()
 
 
 def test_auto_finds_tcp_and_every_host_gets_exact_weights(network, fleet):

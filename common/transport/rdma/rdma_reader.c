@@ -185,8 +185,7 @@ static wsync_status open_ring(rdma_reader *self, resources *owner, chunk_ring *r
                               wsync_error *error) {
     rdma_worker *worker = NULL;
     TRY(rdma_worker_acquire(owner, &worker, error));
-    wsync_status status =
-        rdma_ring_open(&self->registered, worker, ring, owner->values.rdma_memory, NULL, error);
+    wsync_status status = rdma_ring_open(&self->registered, worker, ring, owner, NULL, error);
     rdma_worker_release(worker);
     return status;
 }

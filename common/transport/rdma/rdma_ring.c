@@ -28,25 +28,34 @@ static wsync_status register_ring(rdma_ring *self, ucx_worker *locked, const chu
     return status;
 }
 
-static wsync_status place(rdma_ring *self, rdma_worker *worker, chunk_ring *ring,
-                          wsync_device device, blob *ticket, wsync_error *error) {
+static wsync_status allocate(chunk_ring *ring, wsync_device device, wsync_device own_gpu,
+                             wsync_error *error) {
     chunk_ring shape = *ring;
     ring_close(ring);
     TRY(ring_init(ring, device, shape.chunk_bytes, shape.slots, error));
     TRY(ring_allocate(ring, error));
+    /* Pin it now. UCX would otherwise do so, and CUDA refuses to pin memory twice. */
+    uint64_t pinned = 0;
+    return own_gpu != WSYNC_CPU ? ring_slot_on_gpu(ring, 0, own_gpu, &pinned, error) : WSYNC_OK;
+}
+
+static wsync_status place(rdma_ring *self, rdma_worker *worker, chunk_ring *ring,
+                          wsync_device device, wsync_device own_gpu, blob *ticket,
+                          wsync_error *error) {
+    TRY(allocate(ring, device, own_gpu, error));
     wsync_status status = register_ring(self, rdma_worker_lock(worker), ring, ticket, error);
     rdma_worker_unlock(worker);
     return status;
 }
 
 wsync_status rdma_ring_open(rdma_ring *self, rdma_worker *worker, chunk_ring *ring,
-                            placement wanted, blob *ticket, wsync_error *error) {
+                            const resources *owner, blob *ticket, wsync_error *error) {
     wsync_device gpu = rdma_worker_gpu(worker);
     wsync_error cause = WSYNC_ERROR_INIT;
-    wsync_status status = place(self, worker, ring, gpu, ticket, &cause);
-    if (status != WSYNC_OK && gpu != WSYNC_CPU && wanted == PLACEMENT_AUTO) {
+    wsync_status status = place(self, worker, ring, gpu, owner->gpu, ticket, &cause);
+    if (status != WSYNC_OK && gpu != WSYNC_CPU && owner->values.rdma_memory == PLACEMENT_AUTO) {
         log_write(WSYNC_LOG_WARNING, "rdma goes through host memory: %s", cause.message);
-        status = place(self, worker, ring, WSYNC_CPU, ticket, &cause);
+        status = place(self, worker, ring, WSYNC_CPU, owner->gpu, ticket, &cause);
     }
     if (status != WSYNC_OK) {
         return error_copy(error, &cause);

@@ -27,7 +27,8 @@ typedef struct rdma_ring {
 /* Gives `ring`, which has only a shape, its memory: on the worker's GPU if that can be registered,
  * and otherwise on the host. With a `ticket` to append to, its holders can read the ring. */
 WSYNC_MUST_USE wsync_status rdma_ring_open(rdma_ring *self, rdma_worker *worker, chunk_ring *ring,
-                                           placement wanted, blob *ticket, wsync_error *error);
+                                           const resources *owner, blob *ticket,
+                                           wsync_error *error);
 /* No read into it may be unfinished. Does nothing after a failed open. */
 void rdma_ring_close(rdma_ring *self);
 

@@ -8,7 +8,7 @@
 
 struct sender {
     rdma_worker *worker;
-    placement memory;
+    const resources *owner;
 };
 
 struct exposed_ring {
@@ -20,7 +20,7 @@ static wsync_status create(sender **made, sender_owner owner, wsync_error *error
     if (self == NULL) {
         return error_no_memory(error);
     }
-    self->memory = owner.resources->values.rdma_memory;
+    self->owner = owner.resources;
     wsync_status status = rdma_worker_acquire(owner.resources, &self->worker, error);
     if (status != WSYNC_OK) {
         error_add_context(error, "at the producer");
@@ -43,7 +43,7 @@ static wsync_status expose(sender *self, chunk_ring *ring, exposed_ring **made, 
         return error_no_memory(error);
     }
     wsync_status status =
-        rdma_ring_open(&exposed->ring, self->worker, ring, self->memory, ticket, error);
+        rdma_ring_open(&exposed->ring, self->worker, ring, self->owner, ticket, error);
     if (status != WSYNC_OK) {
         error_add_context(error, "at the producer");
         free(exposed);

@@ -122,6 +122,24 @@ START_TEST(an_engine_gives_up_on_a_stopped_trainer_and_reads_again_when_it_wakes
 }
 END_TEST
 
+/* The engine closes a connection that the trainer's UCX has never answered. */
+START_TEST(an_engine_gives_up_on_a_trainer_that_stops_as_it_connects) {
+    child_process *engine = open_with(_i, 1);
+    fixture_do(engine, child_process_release);
+    spy->victim = fixture.trainer->process;
+    spy->signal = SIGSTOP;
+    started_at = clock_now();
+    fixture_start_update(2);
+    fixture_expect(engine, WSYNC_ERR_TRANSPORT, "a first read brought nothing");
+    expect_deadline_kept();
+    ck_assert_int_eq(engine->seen.state, WSYNC_READY);
+    ck_assert_int_eq(engine->seen.held, 1);
+    fixture_signal(fixture.trainer, SIGCONT);
+    ck_assert_int_ne(fixture_wait(fixture.trainer), WSYNC_OK);
+    fabric_sync_thrice();
+}
+END_TEST
+
 START_TEST(a_read_that_fails_is_tried_again_and_a_lasting_failure_costs_only_its_engine) {
     child_process *unlucky = open_with(_i, 2);
     int connections = spy->connections;
@@ -168,6 +186,8 @@ void add_tests(Suite *suite) {
                     an_engine_outlives_a_killed_trainer_and_reads_its_successor, true);
     fabric_add_test(suite, "stopped trainer",
                     an_engine_gives_up_on_a_stopped_trainer_and_reads_again_when_it_wakes, false);
+    fabric_add_test(suite, "connecting", an_engine_gives_up_on_a_trainer_that_stops_as_it_connects,
+                    false);
     fabric_add_test(suite, "errors",
                     a_read_that_fails_is_tried_again_and_a_lasting_failure_costs_only_its_engine,
                     false);

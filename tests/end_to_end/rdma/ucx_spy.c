@@ -24,6 +24,10 @@ ucx_spy *ucx_spy_create(void) {
 
 static ucx_result open_endpoint(void *worker, const ucx_endpoint_options *options, void **made) {
     spy->connections++;
+    if (spy->faulty_read == 0 && spy->signal != 0) {
+        kill(spy->victim, atomic_exchange(&spy->signal, 0));
+        clock_sleep(50 * MILLISECOND);
+    }
     return real.endpoint_open(worker, options, made);
 }
 

@@ -11,7 +11,8 @@ typedef struct ucx_spy {
     atomic_int connections; /* so far, like the next */
     atomic_int reads;
 
-    atomic_int faulty_read; /* the number of the read at which the faults below begin */
+    atomic_int faulty_read; /* the number of the read at which the faults below begin;
+                             * with 0 the signal comes just before a connection is made */
     atomic_int signal;      /* is sent once to `victim`, with that read unfinished */
     _Atomic pid_t victim;
     atomic_int failures;  /* how many reads fail */
