@@ -149,8 +149,13 @@ static wsync_status open_rank(producer_input *self, size_t index, const input_ne
     const rank_request *asked = &self->request.ranks[rank];
     const manifest *pieces = source_choice_payload(&self->request.choice, rank);
     route_needs for_route = {
-        needs->against_mapping, needs->against_casts,    blob_span(&self->request.encoded[rank]),
-        self->requested,        self->connections.count, prefers_reading(self)};
+        .against_mapping = needs->against_mapping,
+        .against_casts = needs->against_casts,
+        .wants = blob_span(&self->request.encoded[rank]),
+        .plan = self->requested,
+        .producers = self->connections.count,
+        .prefers_reading = prefers_reading(self),
+        .timed_out = index > 0 ? self->connections.connections[index - 1]->routes.timed_out : 0};
     TRY(connection_choose_route(from, for_route, &asked->held, error));
     self->base.sources[index] = with_route(piece_request_source(&self->request, rank), from);
     acceptance terms = {.bytes = pieces->bytes};

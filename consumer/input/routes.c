@@ -249,6 +249,7 @@ static wsync_status negotiate(route_set *self, transport_kind forced, const mani
     wsync_error *passed = &self->passed_over;
     *passed = (wsync_error)WSYNC_ERROR_INIT;
     self->lacks_trust = false;
+    self->timed_out = self->needs.timed_out;
     transport_kind order[TRANSPORT_COUNT];
     transport_order(self->needs.prefers_reading, order);
     for (size_t turn = 0; turn < TRANSPORT_COUNT; turn++) {
@@ -257,7 +258,12 @@ static wsync_status negotiate(route_set *self, transport_kind forced, const mani
             continue;
         }
         attempt trial = {.kind = kind, .refusal = WSYNC_ERROR_INIT};
-        TRY(try_transport(self, &trial, tensors, error));
+        if (forced == TRANSPORT_AUTO && (self->needs.timed_out >> kind & 1) != 0) {
+            error_write(&trial.refusal, WSYNC_ERR_TIMEOUT, "it timed out with an earlier rank");
+        } else {
+            TRY(try_transport(self, &trial, tensors, error));
+        }
+        self->timed_out |= (unsigned)(trial.refusal.status == WSYNC_ERR_TIMEOUT) << kind;
         if (trial.refusal.status == WSYNC_OK) {
             if (kind != self->chosen) {
                 self->changes++;

@@ -15,6 +15,7 @@ typedef struct route_needs {
     uint64_t plan;               /* differs whenever `wants` may; 0 with none */
     size_t producers;            /* that are read together; 0 for one */
     bool prefers_reading;        /* see transport_order */
+    unsigned timed_out;          /* that of the route set for the rank before this one */
 } route_needs;
 
 typedef struct route_set {
@@ -37,6 +38,9 @@ typedef struct route_set {
     transport_kind chosen;
     wsync_error passed_over; /* only the message is used */
     bool lacks_trust;        /* for a transport between GPUs that it passed over */
+    /* A bit for each transport that did not open in time, here or to an earlier rank. Waiting as
+     * long for each of many ranks would outlast the producer's patience. */
+    unsigned timed_out;
     blob ticket;
     blob peer_info;
 } route_set;

@@ -120,10 +120,7 @@ static void expect(receiver *self, uint64_t index, uint64_t size) {
 
 static wsync_status count_arrived(receiver *self, int64_t now, uint64_t *count,
                                   wsync_error *error) {
-    wsync_error cause = WSYNC_ERROR_INIT;
-    if (rdma_reader_arrived(self->reader, count, &cause) != WSYNC_OK) {
-        return error_set(error, WSYNC_ERR_DEVICE, "%s", cause.message);
-    }
+    TRY(rdma_reader_arrived(self->reader, count, error));
     /* This process may itself have been stopped. */
     if (*count > self->arrived || now - self->looked_at > self->timeout / 2) {
         self->advanced_at = now;
@@ -131,7 +128,7 @@ static wsync_status count_arrived(receiver *self, int64_t now, uint64_t *count,
     self->arrived = *count;
     self->looked_at = now;
     if (self->arrived < self->expected && now - self->advanced_at > self->timeout) {
-        return error_set(error, WSYNC_ERR_DEVICE, "no read over rdma finished for %g s",
+        return error_set(error, WSYNC_ERR_TIMEOUT, "no read over rdma finished for %g s",
                          clock_seconds(self->timeout));
     }
     return WSYNC_OK;

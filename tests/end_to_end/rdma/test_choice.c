@@ -122,6 +122,23 @@ START_TEST(a_bad_key_another_release_or_a_first_read_that_fails_is_a_reason_to_p
 }
 END_TEST
 
+START_TEST(a_first_read_that_times_out_is_not_waited_for_again_with_each_rank) {
+    open_fixture(HOST_TO_HOST);
+    ucx_spy *spy = ucx_spy_create();
+    sharded_job_cast_ranks(3, TRUSTING);
+    for (size_t rank = 0; rank < trainers.count; rank++) {
+        shard_add_parts(trainers.ranks[rank]->script.items, 0, rank, trainers.count);
+    }
+    sharded_job_do(trainer_open);
+    child_process *engine = sharded_job_engine(0, 1, TRUSTING "timeout=3 accept_timeout=60");
+    fixture_do(engine, ucx_spy_plant);
+    spy->stalls = true;
+    sharded_job_sync(1);
+    expect_transport(engine, "tcp", "a first read brought nothing");
+    ck_assert_int_eq(spy->connections, 1);
+}
+END_TEST
+
 START_TEST(an_update_whose_reads_begin_to_fail_is_finished_over_tcp) {
     open_fixture(GPU_TO_HOST);
     ucx_spy *spy = ucx_spy_create();
@@ -152,6 +169,8 @@ void add_tests(Suite *suite) {
     fabric_add_test(suite, "tcp", it_is_never_taken_over_tcp, false);
     fabric_add_test(suite, "midway", an_update_whose_reads_begin_to_fail_is_finished_over_tcp,
                     false);
+    fabric_add_test(suite, "ranks",
+                    a_first_read_that_times_out_is_not_waited_for_again_with_each_rank, false);
     fabric_add_test(suite, "one host", on_one_host_shared_memory_is_faster, false);
     fabric_add_test(
         suite, "fallback",
