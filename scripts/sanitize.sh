@@ -8,6 +8,8 @@ scripts/test-ucx.sh
 scripts/build.sh all
 
 export UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}
+# LeakSanitizer misjudges the thread-local memory of a library loaded at run time, as UCX is, and crashes.
+export ASAN_OPTIONS=intercept_tls_get_addr=0:${ASAN_OPTIONS:-}
 # This build cannot use a GPU, whatever the machine has.
 unset WEIGHTSYNC_REQUIRE_GPU
 run_c_tests

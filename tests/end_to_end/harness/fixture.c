@@ -56,7 +56,7 @@ static void rotate_cards(int first) {
     for (int card = 0; card < first; card++) {
         rest = strchr(rest, ',') + 1;
     }
-    char rotated[sizeof names + 1];
+    char rotated[2 * sizeof names];
     snprintf(rotated, sizeof rotated, "%s,%.*s", rest, (int)(rest - all - 1), all);
     setenv("CUDA_VISIBLE_DEVICES", rotated, 1);
 }

@@ -46,7 +46,11 @@ START_TEST(it_takes_no_signal_patches_nothing_and_exports_nothing) {
 END_TEST
 
 static wsync_status exit_now(child_process *self, wsync_error *error) {
-    (void)self, (void)error;
+    (void)error;
+    /* LeakSanitizer does not look in the memory that is shared with the test. */
+    static volatile child_process_own still_open;
+    still_open = self->own;
+    (void)still_open;
     exit(EXIT_SUCCESS);
 }
 
@@ -65,15 +69,15 @@ START_TEST(it_prints_nothing_on_a_failure_or_an_exit_with_handles_open) {
     for (int i = 0; i < 2; i++) {
         fixture_expect(ends[i], WSYNC_OK, "");
     }
+    int statuses[] = {-1, -1};
     for (int i = 0; i < 2; i++) {
-        int status = -1;
         fixture_post(ends[i], exit_now);
-        waitpid(ends[i]->process, &status, 0);
+        waitpid(ends[i]->process, &statuses[i], 0);
         ends[i]->alive = false;
-        ck_assert_int_eq(status, 0);
     }
     char printed[1024] = "";
     ck_assert_msg(pread(output, printed, sizeof printed - 1, 0) == 0, "it printed: %s", printed);
+    ck_assert_int_eq(statuses[0] | statuses[1], 0);
 }
 END_TEST
 
