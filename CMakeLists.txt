@@ -17,8 +17,12 @@ include(cmake/Dependencies.cmake)
 include(cmake/Library.cmake)
 
 weightsync_sources(sources cli bench/commands)
-add_executable(weightsync ${sources})
-target_link_libraries(weightsync PRIVATE weightsync_internal)
+list(FILTER sources EXCLUDE REGEX "/cli/main\\.c$")
+# Apart from main, so that a test can run a command on fake GPUs.
+add_library(weightsync_commands OBJECT ${sources})
+target_link_libraries(weightsync_commands PUBLIC weightsync_internal)
+add_executable(weightsync cli/main.c)
+target_link_libraries(weightsync PRIVATE weightsync_commands)
 
 if(SKBUILD)
   add_subdirectory(python)

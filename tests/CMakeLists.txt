@@ -31,6 +31,8 @@ target_link_options(end_to_end_updates_many_tensors PRIVATE LINKER:--wrap=messag
 target_link_options(end_to_end_updates_linear_work PRIVATE LINKER:--wrap=manifest_find,--wrap=region_contains)
 target_link_options(end_to_end_rdma_choice PRIVATE LINKER:--wrap=identity_of_host)
 target_link_options(end_to_end_nccl_fallback PRIVATE LINKER:--wrap=identity_of_host)
+target_link_options(end_to_end_doctor_cards PRIVATE LINKER:--wrap=setenv)
+target_link_libraries(end_to_end_doctor_cards PRIVATE weightsync_commands)
 target_link_options(common_tensor_name_filter PRIVATE LINKER:--wrap=fnmatch)
 
 set(ucx_headers ${PROJECT_SOURCE_DIR}/.ucx/wheel/libucx/include)

@@ -69,6 +69,8 @@ typedef struct transport_ops {
      * `stays_on_host`. Fails, with the reason, if it cannot do so in this process. */
     wsync_status (*check_can_stay_on_host)(wsync_error *error);
 
+    const char *advice; /* optional: what to set if it fails after the handshake */
+
     /* A transport has one of these two: consumers map the producer's tensors, or the producer packs
      * the tensors into a ring. */
     const mapping_ops *mapping;

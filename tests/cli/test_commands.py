@@ -96,7 +96,9 @@ def test_doctor_says_what_works_and_why_the_rest_does_not(start):
         "tcp": True,
     }
     assert ("two ranks on one GPU" in found["transports"]["nccl"]["reason"]) == (gpus == 1)
-    assert all(each["works"] or each["reason"] for each in found["transports"].values())
+    for each in found["transports"].values():
+        assert each["bytes_per_second"] > 0 if each["works"] else each["reason"]
+    assert len(found["pairs"]) == gpus * (gpus - 1)
     hidden = start("doctor", "--transport", "cuda-ipc", variables={"CUDA_VISIBLE_DEVICES": ""})
     assert "cuda-ipc" in hidden.failure()
     assert "takes shm" in hidden.output

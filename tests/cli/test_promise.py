@@ -16,7 +16,7 @@ FLAGS = {
     "consume": "output= updates=",
     "status": "prometheus",
     "demo": "",
-    "doctor": "",
+    "doctor": "listen= connect= bytes=",
     "config": "role=",
     "keygen": "",
     "bench sync": """model= layers= width= updates= producers= tensor-parallel consumer-device=
@@ -42,9 +42,9 @@ KEYS = {
     },
     "demo": {"": "version bytes consumers transport seconds verified"},
     "doctor": {
-        "": "release gpus auto",
+        "": "release gpus auto auto_if_trusted pairs",
         "transports": "cuda-direct cuda-ipc nccl shm rdma tcp",
-        "transports.shm": "works reason",
+        "transports.shm": "works reason bytes_per_second",
     },
     "config": {"": SETTINGS},
     "keygen": {"": "key_file"},

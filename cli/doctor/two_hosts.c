@@ -1,0 +1,98 @@
+#include "cli/doctor/two_hosts.h"
+
+#include <stdio.h>
+
+#include "cli/interrupt.h"
+#include "cli/output.h"
+#include "cli/trial/local_job.h"
+#include "common/base/clock.h"
+#include "common/control/channel_address.h"
+
+static wsync_status find_next_port(const char *endpoint, char next[SETTINGS_TEXT_BYTES],
+                                   wsync_error *error) {
+    channel_address address;
+    TRY(channel_address_parse(endpoint, "group", &address, error));
+    if (!address.is_tcp || address.port == 0 || address.port == UINT16_MAX) {
+        return error_usage(error,
+                           "two doctors meet at tcp://HOST:PORT, with a port from 1 to 65534, not "
+                           "at \"%s\"",
+                           endpoint);
+    }
+    snprintf(next, SETTINGS_TEXT_BYTES, "%.*s:%d", (int)(strrchr(endpoint, ':') - endpoint),
+             endpoint, address.port + 1);
+    return WSYNC_OK;
+}
+
+/* The timeout outlasts a worker's, since a doctor says nothing while it waits for that. */
+static wsync_status open_group(wsync_settings *configured, const char *endpoint, int rank,
+                               wsync_group **group, wsync_error *error) {
+    wsync_settings_set_observer(configured, interrupt_observer, NULL);
+    TRY(local_job_place(configured, (size_t)rank, 2, error));
+    TRY(wsync_settings_set(configured, "endpoint", endpoint, error));
+    /* Unless it is set, it would follow the timeout. */
+    char patience[32];
+    snprintf(patience, sizeof patience, "%f",
+             clock_seconds(settings_values(configured)->accept_timeout));
+    TRY(wsync_settings_set(configured, "accept_timeout", patience, error));
+    TRY(wsync_settings_set(configured, "timeout", "90s", error));
+    output_status("waiting for the other host's doctor");
+    wsync_status status = wsync_group_open(configured, group, error);
+    output_status("");
+    if (status != WSYNC_OK) {
+        error_add_context(error, "cannot meet the other host's doctor");
+    }
+    return status;
+}
+
+static wsync_status meet(const options *given, const char *endpoint, int rank, pair *self,
+                         host_facts facts[2], wsync_error *error) {
+    wsync_settings *configured = NULL;
+    TRY(options_settings(given, WSYNC_ROLE_GROUP, &configured, error));
+    wsync_status status = open_group(configured, endpoint, rank, &self->hosts, error);
+    wsync_settings_destroy(configured);
+    TRY(status);
+    for (int end = 0; end < 2; end++) {
+        TRY(pair_share(self, end, &facts[end], sizeof facts[end], error));
+        self->ends[end].device = facts[end].device;
+    }
+    self->bytes = facts[0].bytes;
+    self->seed = facts[0].seed;
+    return WSYNC_OK;
+}
+
+static wsync_status describe_host(const options *given, wsync_role role, wsync_device device,
+                                  host_facts *own, wsync_error *error) {
+    wsync_settings *configured = NULL;
+    TRY(options_settings(given, role, &configured, error));
+    *own = (host_facts){identity_of_host(), trust_of(settings_values(configured)), device, 0,
+                        identity_random()};
+    wsync_settings_destroy(configured);
+    return WSYNC_OK;
+}
+
+wsync_status two_hosts_try(const options *given, const char *endpoint, bool listens,
+                           wsync_device device, pair *found, host_facts facts[2],
+                           wsync_error *error) {
+    int rank = listens ? 0 : 1;
+    char next[SETTINGS_TEXT_BYTES];
+    TRY(find_next_port(endpoint, next, error));
+    TRY(describe_host(given, listens ? WSYNC_ROLE_PRODUCER : WSYNC_ROLE_CONSUMER, device,
+                      &facts[rank], error));
+    facts[rank].bytes = found->bytes;
+    worker own = {.given = given, .only_card = WORKER_SEES_ALL};
+    *found = (pair){.endpoint = next};
+    found->ends[rank].runner = &own;
+    /* This starts its process, which then inherits none of the group's connections. */
+    worker_order(&own, &(probe_order){.step = PROBE_CLOSE});
+    worker_wait(&own, &found->ends[rank].answer);
+    wsync_status status = meet(given, endpoint, rank, found, facts, error);
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT && status == WSYNC_OK; kind++) {
+        status = pairs_try(found, 1, kind, error);
+    }
+    workers_stop(&own, 1);
+    wsync_group_close(found->hosts);
+    found->hosts = NULL;
+    found->endpoint = NULL;
+    found->ends[rank].runner = NULL;
+    return status;
+}
