@@ -157,6 +157,7 @@ void route_close(route *self) {
         self->transport->sender->revoke(self->exposed);
     }
     if (self->mapping != NULL) {
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only these functions make one
         self->transport->mapping->close(self->mapping);
     }
     if (self->ring != NULL) {

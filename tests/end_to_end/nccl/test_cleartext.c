@@ -108,6 +108,7 @@ static int64_t percent_seen(span frames, int64_t version) {
     const item *table = catalog_find(fixture.items, "layer.1.table");
     int64_t count = table->shape[0] * table->shape[1];
     int64_t found = 0;
+    ck_assert_ptr_nonnull(frames.data);
     for (int64_t i = 0; i < count; i++) {
         uint64_t value = item_value(table, item_seed(table, version), (uint64_t)i, table->dtype);
         found += memmem(frames.data, frames.size, &value, sizeof value) != NULL;
