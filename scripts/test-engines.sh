@@ -6,6 +6,9 @@
 source "$(dirname "$0")/common.sh"
 
 : "${ENGINE_ENVS:=.engines}"
+# The environments are installed without bytecode. Each of an engine's many processes would compile
+# all that it imports, and Ray gives its agents only seconds to start.
+unset PYTHONDONTWRITEBYTECODE
 
 install() {
     local tests=tests/engines/$1 folder=$ENGINE_ENVS/$1
