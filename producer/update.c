@@ -74,7 +74,7 @@ void wsync_producer_alert(wsync_producer *producer) {
 
 static wsync_status map_registered(wsync_producer *self, wsync_error *error) {
     TRY(check_registered(self, error));
-    TRY(route_table_map(send_routes(self->send), &self->registered, error));
+    TRY(route_table_map(send_routes(self->send), &self->registered, true, error));
     return route_table_check_mapping(send_routes(self->send), error);
 }
 

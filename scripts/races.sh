@@ -6,6 +6,7 @@ programs=(end_to_end_atomic_faults end_to_end_atomic_replicas end_to_end_atomic_
     common_collective_group common_control_connector kernels_copy_edges producer_ranks_rank_group
     end_to_end_faults_peers end_to_end_nccl_faults end_to_end_nccl_members end_to_end_nccl_shards
     end_to_end_nccl_choice end_to_end_nccl_fallback end_to_end_updates_late_joiners
+    end_to_end_updates_pages common_memory_read_only common_transport_direct_memory
     end_to_end_updates_snapshots end_to_end_updates_ways end_to_end_rdma_faults)
 
 CMAKE_FLAGS+=" -DWEIGHTSYNC_CUDA=OFF -DWEIGHTSYNC_SANITIZE=thread -DCMAKE_C_FLAGS_RELEASE=-O1"

@@ -23,6 +23,8 @@ class Method:
     """Of the trainer's tensors; see `models.allocate`."""
     models: tuple[str, ...] = ("dense", "moe", "tiny")
     endpoint: str = ""
+    offloads: bool = False
+    """Whether the trainer's tensors get new pages before each update."""
 
     def listen(self) -> None:
         """Runs on the trainer before anything is timed."""
@@ -114,5 +116,12 @@ def weightsync_methods(on_gpu: bool) -> list[Method]:
             "weightsync cuda-direct, from float32", "float32", dense, settings={"cast": True}
         ),
         Weightsync("weightsync cuda-direct, transposed", "transposed", dense),
+        Weightsync("weightsync cuda-direct, expandable segments", "expandable"),
+        Weightsync(
+            "weightsync cuda-direct, expandable segments, after an offload",
+            "expandable",
+            dense,
+            offloads=True,
+        ),
     ]
     return direct + rings if on_gpu else rings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -59,15 +60,42 @@ def sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
     return {f"{name}.weight": size for name, size in found.items()}
 
 
+@contextmanager
+def expandable_segments() -> Iterator[None]:
+    """What PyTorch allocates on a GPU meanwhile lies in expandable segments."""
+    torch.cuda.empty_cache()
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+
+
 def allocate(shape: Shape, device: str, layout: str = "bfloat16") -> Weights:
-    """`layout` is bfloat16, float32, or transposed for bfloat16 with column-major matrices."""
+    """`layout` is bfloat16 or float32. Two more are bfloat16 too: transposed has column-major
+    matrices, and expandable lies in expandable segments."""
     dtype = torch.float32 if layout == "float32" else torch.bfloat16
-    return {
-        name: torch.zeros(size[::-1], dtype=dtype, device=device).t()
-        if layout == "transposed"
-        else torch.zeros(size, dtype=dtype, device=device)
-        for name, size in sizes(shape).items()
-    }
+    with expandable_segments() if layout == "expandable" else nullcontext():
+        return {
+            name: torch.zeros(size[::-1], dtype=dtype, device=device).t()
+            if layout == "transposed"
+            else torch.zeros(size, dtype=dtype, device=device)
+            for name, size in sizes(shape).items()
+        }
+
+
+def give_back(weights: Weights) -> None:
+    """Frees their memory and keeps the tensors, as FSDP's and Megatron's offloading does."""
+    for tensor in weights.values():
+        tensor.untyped_storage().resize_(0)
+    torch.cuda.empty_cache()
+
+
+def take_again(weights: Weights) -> None:
+    """Their values are then undefined."""
+    for tensor in weights.values():
+        if tensor.untyped_storage().nbytes() == 0:
+            tensor.untyped_storage().resize_(tensor.nbytes)
 
 
 class Contents:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 Results = dict[str, Any]
-VARIANTS = ("no digest", "transposed", "float32", "2 GiB")
+VARIANTS = ("no digest", "transposed", "float32", "2 GiB", "expandable")
 """Rows with one of these in their title are left out of the chart."""
 
 

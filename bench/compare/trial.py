@@ -15,7 +15,16 @@ from typing import Any
 
 import torch
 from methods import PATIENCE, Method
-from models import Contents, Shape, Weights, allocate, sizes
+from models import (
+    Contents,
+    Shape,
+    Weights,
+    allocate,
+    expandable_segments,
+    give_back,
+    sizes,
+    take_again,
+)
 from peers import peer_methods
 
 HEAD_START = 0.005
@@ -130,6 +139,10 @@ class Trainer:
 
     def _update(self, method: Method, is_warm: bool) -> float:
         self._version += 1
+        if method.offloads:
+            give_back(self._weights)
+            with expandable_segments():
+                take_again(self._weights)
         self._contents.fill(self._weights, self._version)
         synchronize(self._device)
         with self._meanwhile("receive"):

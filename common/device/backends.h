@@ -8,18 +8,13 @@
 
 #include "common/base/error.h"
 #include "common/device/device_name.h"
+#include "common/device/pages.h"
 #include "kernels/delta.h"
 
 /* Names one whole allocation to other processes of this user on this host. */
 typedef struct device_handle {
     uint8_t bytes[64];
 } device_handle;
-
-typedef struct device_allocation {
-    void *base;
-    uint64_t size;
-    uint64_t id; /* differs from that of any earlier allocation at the same address */
-} device_allocation;
 
 /* A point in a stream. One that was never recorded has passed. */
 typedef struct device_fence device_fence;
@@ -64,6 +59,7 @@ typedef struct device_ops {
 /* What only GPUs have. */
 typedef struct gpu_backend {
     device_ops ops;
+    const page_ops *pages;
     /* The first three make no context. `count` fails, with the reason, unless there is at least
      * one. */
     wsync_status (*count)(int *count, wsync_error *error);
@@ -76,6 +72,9 @@ typedef struct gpu_backend {
                                     device_allocation *allocation, wsync_error *error);
     /* Whether the allocation has not been freed. Quicker than finding it again. */
     bool (*is_live)(const device_allocation *allocation);
+    /* `pin` for memory that this process cannot write to. Some platforms refuse. */
+    wsync_status (*pin_read_only)(wsync_device device, void *memory, uint64_t size, void **mapped,
+                                  wsync_error *error);
     /* Lets `device` reach the memory that this process has allocated on `owner`. */
     wsync_status (*enable_peer)(wsync_device device, wsync_device owner, wsync_error *error);
     /* Streams that do not synchronise with the default stream. */

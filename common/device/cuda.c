@@ -8,6 +8,7 @@
 #include "common/base/memory.h"
 #include "common/device/backends.h"
 #include "common/device/cuda_context.h"
+#include "common/device/cuda_pages.h"
 
 /* Smaller allocations share a block with their neighbours, and a handle exposes all of it. */
 #define ALLOCATION_UNIT (UINT64_C(2) << 20)
@@ -116,25 +117,19 @@ static wsync_status gpu_find_allocation(wsync_device device, const void *pointer
                          device_name(device).text);
     }
     if (!facts.exportable) {
-        return error_set(error, WSYNC_ERR_UNSUPPORTED,
-                         "cudaIpc cannot share the memory: it is managed, or comes from "
-                         "cudaMallocAsync or expandable segments");
+        return cuda_find_page(device, pointer, allocation, error);
     }
     char *base = (char *)pointer - ((uintptr_t)pointer - facts.base);
-    *allocation = (device_allocation){base, facts.size, facts.id};
+    *allocation = (device_allocation){.base = base, .size = facts.size, .id = facts.id};
     return WSYNC_OK;
 }
 
 /* The driver never reuses a buffer id in a process, so an equal id means the same allocation. */
 static bool gpu_is_live(const device_allocation *allocation) {
-    const cuda_driver *driver = NULL;
-    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
-    unsigned long long id = 0;
-    void *value = &id;
-    return cuda_start(&driver, NULL, NULL) == WSYNC_OK &&
-           driver->pointer_attributes(1, &attribute, &value, (uintptr_t)allocation->base) ==
-               CUDA_SUCCESS &&
-           id != 0 && id == allocation->id;
+    uint64_t id = allocation->is_page
+                      ? cuda_page_id(allocation->base)
+                      : cuda_pointer_attribute(allocation->base, CU_POINTER_ATTRIBUTE_BUFFER_ID);
+    return id != 0 && id == allocation->id;
 }
 
 static wsync_status gpu_export(wsync_device device, void *base, device_handle *handle,
@@ -145,20 +140,27 @@ static wsync_status gpu_export(wsync_device device, void *base, device_handle *h
 }
 
 /* The driver counts the opens of one handle, and gives the same address for each. But if two
- * threads make the first at once, it refuses one as "already mapped". */
-static pthread_mutex_t import_lock = PTHREAD_MUTEX_INITIALIZER;
+ * threads make the first at once, it refuses one as "already mapped". So opens run side by side,
+ * and one that fails is tried again alone. */
+static pthread_rwlock_t import_lock = PTHREAD_RWLOCK_INITIALIZER;
 
 static cudaError_t open_in_turn(const cudaIpcMemHandle_t *handle, void **base) {
-    pthread_mutex_lock(&import_lock);
+    pthread_rwlock_rdlock(&import_lock);
     cudaError_t result = cudaIpcOpenMemHandle(base, *handle, cudaIpcMemLazyEnablePeerAccess);
-    pthread_mutex_unlock(&import_lock);
+    pthread_rwlock_unlock(&import_lock);
+    if (result != cudaSuccess) {
+        cudaGetLastError();
+        pthread_rwlock_wrlock(&import_lock);
+        result = cudaIpcOpenMemHandle(base, *handle, cudaIpcMemLazyEnablePeerAccess);
+        pthread_rwlock_unlock(&import_lock);
+    }
     return result;
 }
 
 static cudaError_t close_in_turn(void *base) {
-    pthread_mutex_lock(&import_lock);
+    pthread_rwlock_wrlock(&import_lock);
     cudaError_t result = cudaIpcCloseMemHandle(base);
-    pthread_mutex_unlock(&import_lock);
+    pthread_rwlock_unlock(&import_lock);
     return result;
 }
 
@@ -227,14 +229,13 @@ static pinned_range **link_to_range(const void *memory) {
     return link;
 }
 
-static wsync_status register_range(wsync_device device, void *memory, uint64_t size,
+static wsync_status register_range(wsync_device device, void *memory, uint64_t size, unsigned flags,
                                    wsync_error *error) {
-    RETURN_CALL(device, "pin host memory",
-                cudaHostRegister(memory, size, cudaHostRegisterPortable | cudaHostRegisterMapped),
-                error);
+    flags |= cudaHostRegisterPortable | cudaHostRegisterMapped;
+    RETURN_CALL(device, "pin host memory", cudaHostRegister(memory, size, flags), error);
 }
 
-static wsync_status hold_range(wsync_device device, void *memory, uint64_t size,
+static wsync_status hold_range(wsync_device device, void *memory, uint64_t size, unsigned flags,
                                wsync_error *error) {
     pinned_range **link = link_to_range(memory);
     if (*link) {
@@ -246,7 +247,7 @@ static wsync_status hold_range(wsync_device device, void *memory, uint64_t size,
     }
     pinned_range *range = malloc(sizeof *range);
     wsync_status status =
-        range ? register_range(device, memory, size, error) : error_no_memory(error);
+        range ? register_range(device, memory, size, flags, error) : error_no_memory(error);
     if (status != WSYNC_OK) {
         free(range);
         return status;
@@ -274,10 +275,10 @@ static wsync_status map_range(wsync_device device, void *memory, void **mapped,
     RETURN_CALL(device, "map host memory", cudaHostGetDevicePointer(mapped, memory, 0), error);
 }
 
-static wsync_status gpu_pin(wsync_device device, void *memory, uint64_t size, void **mapped,
-                            wsync_error *error) {
+static wsync_status pin_with(wsync_device device, void *memory, uint64_t size, unsigned flags,
+                             void **mapped, wsync_error *error) {
     pthread_mutex_lock(&pin_lock);
-    wsync_status status = hold_range(device, memory, size, error);
+    wsync_status status = hold_range(device, memory, size, flags, error);
     pthread_mutex_unlock(&pin_lock);
     TRY(status);
     status = map_range(device, memory, mapped, error);
@@ -285,6 +286,16 @@ static wsync_status gpu_pin(wsync_device device, void *memory, uint64_t size, vo
         gpu_unpin(device, memory);
     }
     return status;
+}
+
+static wsync_status gpu_pin(wsync_device device, void *memory, uint64_t size, void **mapped,
+                            wsync_error *error) {
+    return pin_with(device, memory, size, 0, mapped, error);
+}
+
+static wsync_status gpu_pin_read_only(wsync_device device, void *memory, uint64_t size,
+                                      void **mapped, wsync_error *error) {
+    return pin_with(device, memory, size, cudaHostRegisterReadOnly, mapped, error);
 }
 
 static wsync_status gpu_copy(wsync_device device, void *target, const void *source, uint64_t size,
@@ -395,11 +406,13 @@ const gpu_backend built_in_gpus = {
             .fence_record = gpu_fence_record,
             .fence_query = gpu_fence_query,
         },
+    .pages = &cuda_page_ops,
     .count = gpu_count,
     .current = gpu_current,
     .describe = gpu_describe,
     .find_allocation = gpu_find_allocation,
     .is_live = gpu_is_live,
+    .pin_read_only = gpu_pin_read_only,
     .enable_peer = gpu_enable_peer,
     .stream_create = gpu_stream_create,
     .stream_destroy = gpu_stream_destroy,

@@ -46,6 +46,17 @@ static void find_functions(void) {
         {"cuCtxPushCurrent", &functions.push_context},
         {"cuCtxPopCurrent", &functions.pop_context},
         {"cuPointerGetAttributes", &functions.pointer_attributes},
+        {"cuMemGetAddressRange", &functions.address_range},
+        {"cuMemAddressReserve", &functions.reserve_addresses},
+        {"cuMemAddressFree", &functions.free_addresses},
+        {"cuMemCreate", &functions.create_page},
+        {"cuMemRetainAllocationHandle", &functions.retain_page},
+        {"cuMemRelease", &functions.release_page},
+        {"cuMemExportToShareableHandle", &functions.export_page},
+        {"cuMemImportFromShareableHandle", &functions.import_page},
+        {"cuMemMap", &functions.map_page},
+        {"cuMemSetAccess", &functions.set_access},
+        {"cuMemUnmap", &functions.unmap_pages},
     };
     for (size_t i = 0; i < COUNT_OF(wanted); i++) {
         void *symbol = cuda_driver_symbol(wanted[i].name);
@@ -100,6 +111,17 @@ wsync_status cuda_start(const cuda_driver **driver, int *count, wsync_error *err
         *count = gpu_count;
     }
     return WSYNC_OK;
+}
+
+uint64_t cuda_pointer_attribute(const void *pointer, CUpointer_attribute attribute) {
+    const cuda_driver *driver = NULL;
+    uint64_t value = 0; /* no attribute that is a number is wider */
+    void *place = &value;
+    return cuda_start(&driver, NULL, NULL) == WSYNC_OK &&
+                   driver->pointer_attributes(1, &attribute, &place, (uintptr_t)pointer) ==
+                       CUDA_SUCCESS
+               ? value
+               : 0;
 }
 
 static wsync_status refused(bool out_of_memory, const char *reason, wsync_device device,

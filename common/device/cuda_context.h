@@ -20,6 +20,17 @@ typedef struct cuda_driver {
     CUresult (*pop_context)(CUcontext *context);
     CUresult (*pointer_attributes)(unsigned count, CUpointer_attribute *attributes, void **values,
                                    CUdeviceptr pointer);
+    CUresult (*address_range)(CUdeviceptr *base, size_t *size, CUdeviceptr pointer);
+    __typeof__(cuMemAddressReserve) *reserve_addresses;
+    __typeof__(cuMemAddressFree) *free_addresses;
+    __typeof__(cuMemCreate) *create_page;
+    __typeof__(cuMemRetainAllocationHandle) *retain_page;
+    __typeof__(cuMemRelease) *release_page;
+    __typeof__(cuMemExportToShareableHandle) *export_page;
+    __typeof__(cuMemImportFromShareableHandle) *import_page;
+    __typeof__(cuMemMap) *map_page;
+    __typeof__(cuMemSetAccess) *set_access;
+    __typeof__(cuMemUnmap) *unmap_pages;
 } cuda_driver;
 
 /* Makes no context. Fails, with the reason, unless this process can use a GPU. `count` is
@@ -28,6 +39,9 @@ WSYNC_MUST_USE wsync_status cuda_start(const cuda_driver **driver, int *count, w
 
 /* One of the driver's functions, with the signature that it had in CUDA 12.0; NULL if absent. */
 void *cuda_driver_symbol(const char *name);
+
+/* 0 for an address that CUDA does not know. It needs no context. */
+uint64_t cuda_pointer_attribute(const void *pointer, CUpointer_attribute attribute);
 
 typedef struct cuda_scope {
     bool pushed;

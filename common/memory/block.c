@@ -29,6 +29,16 @@ wsync_status block_allocate(memory_block *self, wsync_device device, uint64_t si
     return WSYNC_OK;
 }
 
+wsync_status block_allocate_for_readers(memory_block *self, wsync_device device, uint64_t size,
+                                        wsync_error *error) {
+    page_range page = {0};
+    if (device == WSYNC_CPU || page_range_allocate(&page, device, size, NULL) != WSYNC_OK) {
+        return block_allocate(self, device, size, error);
+    }
+    *self = (memory_block){.device = device, .data = page.data, .size = page.size, .page = page};
+    return WSYNC_OK;
+}
+
 wsync_status block_pin(memory_block *self, wsync_device gpu, wsync_error *error) {
     if (self->mapped == NULL) {
         void *mapped = NULL;
@@ -49,7 +59,9 @@ void block_free(memory_block *self) {
     if (self->mapped != NULL) {
         device_ops_of(self->pinned_for)->unpin(self->pinned_for, self->data);
     }
-    if (self->data != NULL && self->device == WSYNC_CPU) {
+    if (self->page.data != NULL) {
+        page_range_close(&self->page);
+    } else if (self->data != NULL && self->device == WSYNC_CPU) {
         (void)munmap(self->data, self->size);
     } else if (self->data != NULL) {
         device_ops_of(self->device)->release(self->device, self->data);

@@ -1,9 +1,9 @@
-/* One allocation for the library's own copies of tensors, on the host or on a GPU. No other process
- * can map it, and a forked child does not get it. */
+/* One allocation for the library's own copies of tensors, on the host or on a GPU. A forked child
+ * does not get it. */
 #ifndef COMMON_MEMORY_BLOCK_H
 #define COMMON_MEMORY_BLOCK_H
 
-#include "common/device/device.h"
+#include "common/memory/page_range.h"
 
 /* Starts zeroed. */
 typedef struct memory_block {
@@ -11,12 +11,16 @@ typedef struct memory_block {
     char *data;
     uint64_t size; /* whole pages */
     wsync_device pinned_for;
-    char *mapped; /* where that GPU's kernels reach host memory, once it is pinned */
+    char *mapped;    /* where that GPU's kernels reach host memory, once it is pinned */
+    page_range page; /* that holds it, if any does */
 } memory_block;
 
 /* The block must be empty, and `size` above 0. */
 WSYNC_MUST_USE wsync_status block_allocate(memory_block *self, wsync_device device, uint64_t size,
                                            wsync_error *error);
+/* The same, but on a GPU it is a page where possible, which other processes can map read-only. */
+WSYNC_MUST_USE wsync_status block_allocate_for_readers(memory_block *self, wsync_device device,
+                                                       uint64_t size, wsync_error *error);
 /* Pins host memory, so that the GPU's copies to and from it never block. It costs nothing the
  * second time. */
 WSYNC_MUST_USE wsync_status block_pin(memory_block *self, wsync_device gpu, wsync_error *error);

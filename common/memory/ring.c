@@ -24,9 +24,7 @@ uint64_t ring_bytes(const chunk_ring *self) {
     return round_up(self->slot_stride * self->slots, (uint64_t)sysconf(_SC_PAGESIZE));
 }
 
-wsync_status ring_allocate(chunk_ring *self, wsync_error *error) {
-    wsync_status status =
-        shared_buffer_create(&self->buffer, self->device, ring_bytes(self), error);
+static wsync_status explain(const chunk_ring *self, wsync_status status, wsync_error *error) {
     if (status != WSYNC_OK) {
         error_add_context(error, "no ring of %g MiB on %s (see chunk_size and slots)",
                           (double)ring_bytes(self) / (1 << 20), device_name(self->device).text);
@@ -34,8 +32,21 @@ wsync_status ring_allocate(chunk_ring *self, wsync_error *error) {
     return status;
 }
 
-wsync_status ring_map(chunk_ring *self, span ticket, wsync_error *error) {
-    TRY(shared_buffer_open(&self->buffer, ticket, self->device, error));
+wsync_status ring_allocate(chunk_ring *self, wsync_error *error) {
+    return explain(self, shared_buffer_create(&self->buffer, self->device, ring_bytes(self), error),
+                   error);
+}
+
+wsync_status ring_allocate_for_readers(chunk_ring *self, int64_t timeout, wsync_error *error) {
+    wsync_status status = shared_buffer_create_for_readers(&self->buffer, self->device,
+                                                           ring_bytes(self), timeout, error);
+    return explain(self, status, error);
+}
+
+wsync_status ring_map(chunk_ring *self, span ticket, int64_t timeout, waiter *cancel,
+                      wsync_error *error) {
+    TRY(shared_buffer_open_for_reading(&self->buffer, ticket,
+                                       (mapper){self->device, timeout, cancel}, error));
     return self->buffer.size >= ring_bytes(self)
                ? WSYNC_OK
                : error_set(error, WSYNC_ERR_PROTOCOL, "the ring is smaller than its slots");
@@ -53,7 +64,7 @@ wsync_status ring_slot_on_gpu(chunk_ring *self, uint64_t chunk, wsync_device gpu
                               wsync_error *error) {
     if (self->device == WSYNC_CPU && self->pinned == NULL) {
         void *pinned = NULL;
-        TRY(device_ops_of(gpu)->pin(gpu, self->buffer.data, ring_bytes(self), &pinned, error));
+        TRY(shared_buffer_pin(&self->buffer, gpu, &pinned, error));
         self->pinned = pinned;
         self->pinned_for = gpu;
     }

@@ -24,8 +24,12 @@ WSYNC_MUST_USE wsync_status ring_init(chunk_ring *self, wsync_device device, uin
                                       uint64_t slots, wsync_error *error);
 uint64_t ring_bytes(const chunk_ring *self);
 WSYNC_MUST_USE wsync_status ring_allocate(chunk_ring *self, wsync_error *error);
-/* Maps another process's ring, by the ticket of its buffer. */
-WSYNC_MUST_USE wsync_status ring_map(chunk_ring *self, span ticket, wsync_error *error);
+/* The same, as shared_buffer_create_for_readers does it. */
+WSYNC_MUST_USE wsync_status ring_allocate_for_readers(chunk_ring *self, int64_t timeout,
+                                                      wsync_error *error);
+/* Maps another process's ring for reading, by the ticket of its buffer. `cancel` is optional. */
+WSYNC_MUST_USE wsync_status ring_map(chunk_ring *self, span ticket, int64_t timeout, waiter *cancel,
+                                     wsync_error *error);
 /* After the device has finished with it. Leaves it zeroed. */
 void ring_close(chunk_ring *self);
 

@@ -4,9 +4,11 @@
 #include <pthread.h>
 #include <search.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "common/base/identity.h"
 #include "common/control/codec.h"
+#include "common/memory/page_server.h"
 
 typedef struct ticket_record {
     uint64_t process; /* that made the buffer */
@@ -14,12 +16,15 @@ typedef struct ticket_record {
     uint64_t size;
     span gpu; /* its UUID; empty for host memory */
     span handle;
+    span key;   /* of a page server; these two stand in place of `handle` */
+    span pages; /* their sizes */
 } ticket_record;
 
 static const codec_field ticket_fields[] = {
     CODEC_FIELD(ticket_record, process, CODEC_UINT), CODEC_FIELD(ticket_record, serial, CODEC_UINT),
     CODEC_FIELD(ticket_record, size, CODEC_UINT),    CODEC_FIELD(ticket_record, gpu, CODEC_BYTES),
-    CODEC_FIELD(ticket_record, handle, CODEC_BYTES),
+    CODEC_FIELD(ticket_record, handle, CODEC_BYTES), CODEC_FIELD(ticket_record, key, CODEC_BYTES),
+    CODEC_FIELD(ticket_record, pages, CODEC_BYTES),
 };
 static const codec_schema ticket_schema = {ticket_fields, COUNT_OF(ticket_fields)};
 
@@ -29,7 +34,7 @@ typedef enum region_origin {
     REGION_IMPORTED
 } region_origin;
 
-/* One mapping in this process. Only `users` changes, under the registry's lock. */
+/* One mapping in this process. `users` changes under the registry's lock. */
 typedef struct shared_region {
     uint64_t maker; /* the process and serial of its ticket */
     uint64_t serial;
@@ -39,8 +44,14 @@ typedef struct shared_region {
     region_origin origin;
     wsync_device device;
     void *data;
-    uint64_t mapper; /* the process that has it mapped, which a forked child is not */
+    uint64_t holder; /* the process that has it mapped, which a forked child is not */
     size_t users;
+    bool is_read_only;
+
+    /* If it is made of pages. */
+    page_range range;    /* unless they are adopted */
+    page_server *server; /* unless they are imported, like the next */
+    blob page_sizes;
 } shared_region;
 
 /* The regions made here, by serial. A process cannot open its own cudaIpc handle. */
@@ -72,49 +83,107 @@ static int compare_serials(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-static wsync_status share(shared_buffer *self, region_origin origin, wsync_device device,
-                          void *data, uint64_t size, wsync_error *error) {
+static shared_region own_region(region_origin origin, wsync_device device, void *data,
+                                uint64_t size) {
     uint64_t process = identity_of_process();
-    shared_region made = {.maker = process,
-                          .size = size,
-                          .origin = origin,
-                          .device = device,
-                          .data = data,
-                          .mapper = process,
-                          .users = 1};
-    if (device != WSYNC_CPU) {
-        TRY(device_gpus()->describe(device, &made.gpu, NULL, 0, error));
+    return (shared_region){.maker = process,
+                           .size = size,
+                           .origin = origin,
+                           .device = device,
+                           .data = data,
+                           .holder = process,
+                           .users = 1};
+}
+
+static void free_contents(shared_region *region) {
+    blob_destroy(&region->page_sizes);
+    if (region->holder != identity_of_process()) {
+        return;
     }
-    TRY(device_ops_of(device)->export_memory(device, data, &made.handle, error));
-    shared_region *region = malloc(sizeof *region);
-    if (!region) {
-        return error_no_memory(error);
+    const device_ops *ops = device_ops_of(region->device);
+    page_server_stop(region->server);
+    if (region->range.data != NULL) {
+        page_range_close(&region->range);
+    } else if (region->origin == REGION_CREATED) {
+        ops->release(region->device, region->data);
+    } else if (region->origin == REGION_IMPORTED) {
+        ops->close_import(region->device, region->data);
     }
-    *region = made;
-    lock_registry();
-    region->serial = ++last_serial;
-    bool listed = tsearch(region, &registry, compare_serials) != NULL;
-    unlock_registry();
-    if (!listed) {
+}
+
+/* Makes the buffer of a region, or frees the region's contents if `status` or this is a failure. */
+static wsync_status finish(shared_buffer *self, shared_region *made, wsync_status status,
+                           wsync_error *error) {
+    shared_region *region = status == WSYNC_OK ? malloc(sizeof *region) : NULL;
+    bool is_kept = region != NULL;
+    if (is_kept) {
+        *region = *made;
+    }
+    if (is_kept && made->origin != REGION_IMPORTED) {
+        lock_registry();
+        region->serial = ++last_serial;
+        is_kept = tsearch(region, &registry, compare_serials) != NULL;
+        unlock_registry();
+    }
+    if (!is_kept) {
         free(region);
-        return error_no_memory(error);
+        free_contents(made);
+        return status == WSYNC_OK ? error_no_memory(error) : status;
     }
-    *self = (shared_buffer){data, size, device, region};
+    *self = (shared_buffer){made->data, made->size, made->device, region};
     return WSYNC_OK;
+}
+
+/* ---- Sharing ---- */
+
+static wsync_status export_handle(shared_region *region, wsync_error *error) {
+    if (region->device != WSYNC_CPU) {
+        TRY(device_gpus()->describe(region->device, &region->gpu, NULL, 0, error));
+    }
+    return device_ops_of(region->device)
+        ->export_memory(region->device, region->data, &region->handle, error);
+}
+
+static wsync_status offer_pages(shared_region *region, const device_allocation *pages, size_t count,
+                                int64_t timeout, wsync_error *error) {
+    TRY(device_gpus()->describe(region->device, &region->gpu, NULL, 0, error));
+    for (size_t i = 0; i < count; i++) {
+        if (!blob_append(&region->page_sizes, &pages[i].size, sizeof pages[i].size)) {
+            return error_no_memory(error);
+        }
+        region->size += pages[i].size;
+    }
+    return page_server_start(&region->server, region->device, pages, count, timeout, error);
 }
 
 wsync_status shared_buffer_create(shared_buffer *self, wsync_device device, uint64_t size,
                                   wsync_error *error) {
     *self = (shared_buffer){0};
     TRY(device_check(device, error));
-    const device_ops *ops = device_ops_of(device);
     void *data = NULL;
-    TRY(ops->allocate(device, size, &data, error));
-    wsync_status status = share(self, REGION_CREATED, device, data, size, error);
-    if (status != WSYNC_OK) {
-        ops->release(device, data);
-    }
-    return status;
+    TRY(device_ops_of(device)->allocate(device, size, &data, error));
+    shared_region made = own_region(REGION_CREATED, device, data, size);
+    return finish(self, &made, export_handle(&made, error), error);
+}
+
+static wsync_status create_page(shared_buffer *self, wsync_device device, uint64_t size,
+                                int64_t timeout, wsync_error *error) {
+    shared_region made = own_region(REGION_CREATED, device, NULL, 0);
+    TRY(device_check(device, error));
+    TRY(page_range_allocate(&made.range, device, size, error));
+    made.data = made.range.data;
+    device_allocation page;
+    wsync_status status = device_gpus()->find_allocation(device, made.data, &page, error);
+    return finish(self, &made,
+                  status == WSYNC_OK ? offer_pages(&made, &page, 1, timeout, error) : status,
+                  error);
+}
+
+wsync_status shared_buffer_create_for_readers(shared_buffer *self, wsync_device device,
+                                              uint64_t size, int64_t timeout, wsync_error *error) {
+    return device != WSYNC_CPU && create_page(self, device, size, timeout, NULL) == WSYNC_OK
+               ? WSYNC_OK
+               : shared_buffer_create(self, device, size, error);
 }
 
 wsync_status shared_buffer_adopt(shared_buffer *self, wsync_device device,
@@ -124,8 +193,22 @@ wsync_status shared_buffer_adopt(shared_buffer *self, wsync_device device,
         return error_set(error, WSYNC_ERR_UNSUPPORTED,
                          "host memory cannot be shared after it has been allocated");
     }
+    if (allocation->is_page) {
+        return error_set(error, WSYNC_ERR_UNSUPPORTED,
+                         "cudaIpc cannot share the memory: it comes from expandable segments or "
+                         "another allocator that maps pages");
+    }
     TRY(device_check(device, error));
-    return share(self, REGION_ADOPTED, device, allocation->base, allocation->size, error);
+    shared_region made = own_region(REGION_ADOPTED, device, allocation->base, allocation->size);
+    return finish(self, &made, export_handle(&made, error), error);
+}
+
+wsync_status shared_buffer_adopt_pages(shared_buffer *self, wsync_device device,
+                                       const device_allocation *pages, size_t count,
+                                       int64_t timeout, wsync_error *error) {
+    *self = (shared_buffer){0};
+    shared_region made = own_region(REGION_ADOPTED, device, NULL, 0);
+    return finish(self, &made, offer_pages(&made, pages, count, timeout, error), error);
 }
 
 wsync_status shared_buffer_ticket(const shared_buffer *self, blob *ticket, wsync_error *error) {
@@ -135,60 +218,66 @@ wsync_status shared_buffer_ticket(const shared_buffer *self, blob *ticket, wsync
         .serial = region->serial,
         .size = region->size,
         .gpu = {(const char *)&region->gpu, region->device == WSYNC_CPU ? 0 : sizeof region->gpu},
-        .handle = {(const char *)&region->handle, sizeof region->handle},
+        .pages = blob_span(&region->page_sizes),
     };
+    if (region->server != NULL) {
+        record.key = (span){(const char *)page_server_key(region->server), sizeof(page_key)};
+    } else {
+        record.handle = (span){(const char *)&region->handle, sizeof region->handle};
+    }
     return codec_encode(&ticket_schema, &record, ticket, error);
 }
 
-static wsync_status check_gpu_is_visible(const gpu_uuid *offered, wsync_device device,
-                                         wsync_error *error) {
-    gpu_uuid own;
-    wsync_device owner = WSYNC_CPU;
-    TRY(device_check(device, error));
-    TRY(device_gpus()->describe(device, &own, NULL, 0, error));
-    if (memcmp(&own, offered, sizeof own) == 0 || device_find_gpu(offered, &owner)) {
-        return WSYNC_OK;
-    }
-    return error_set(
-        error, WSYNC_ERR_DEVICE,
-        "IPC handle not found for GPU %s; offered: %s, which this process does not see",
-        device_uuid_text(&own).text, device_uuid_text(offered).text);
-}
+/* ---- Opening ---- */
 
 /* Describes the region that the ticket asks for, if `device` could use it. */
-static wsync_status read_ticket(span ticket, wsync_device device, shared_region *wanted,
-                                wsync_error *error) {
-    ticket_record record;
-    TRY(codec_decode(&ticket_schema, ticket, &record, error));
-    bool on_gpu = record.gpu.size > 0;
-    if (record.handle.size != sizeof wanted->handle ||
-        (on_gpu && record.gpu.size != sizeof wanted->gpu)) {
+static wsync_status read_ticket(span ticket, wsync_device device, ticket_record *record,
+                                shared_region *wanted, wsync_error *error) {
+    TRY(codec_decode(&ticket_schema, ticket, record, error));
+    bool on_gpu = record->gpu.size > 0;
+    bool is_named = record->key.size > 0 ? on_gpu && record->key.size == sizeof(page_key)
+                                         : record->handle.size == sizeof wanted->handle;
+    if (!is_named || (on_gpu && record->gpu.size != sizeof wanted->gpu)) {
         return error_set(error, WSYNC_ERR_PROTOCOL, "malformed ticket for a shared buffer");
     }
     if (on_gpu != (device != WSYNC_CPU)) {
         return error_set(error, WSYNC_ERR_MISMATCH, "a buffer in %s memory cannot be mapped for %s",
                          on_gpu ? "GPU" : "host", device_name(device).text);
     }
-    *wanted = (shared_region){.maker = record.process,
-                              .serial = record.serial,
-                              .size = record.size,
-                              .origin = REGION_IMPORTED,
-                              .device = device,
-                              .mapper = identity_of_process(),
-                              .users = 1};
-    memcpy(&wanted->handle, record.handle.data, sizeof wanted->handle);
-    if (!on_gpu) {
-        return WSYNC_OK;
+    *wanted = own_region(REGION_IMPORTED, device, NULL, record->size);
+    wanted->maker = record->process;
+    wanted->serial = record->serial;
+    if (record->key.size == 0) {
+        memcpy(&wanted->handle, record->handle.data, sizeof wanted->handle);
     }
-    memcpy(&wanted->gpu, record.gpu.data, sizeof wanted->gpu);
-    return check_gpu_is_visible(&wanted->gpu, device, error);
+    if (on_gpu) {
+        memcpy(&wanted->gpu, record->gpu.data, sizeof wanted->gpu);
+    }
+    return device_check(device, error);
+}
+
+/* CUDA can map the memory of a GPU that CUDA_VISIBLE_DEVICES hides, if the cards are linked. So a
+ * hidden GPU is only the likely cause of a failure, and no reason not to try. */
+static wsync_status blame_hidden_gpu(const shared_region *wanted, wsync_status status,
+                                     wsync_error *error) {
+    gpu_uuid own;
+    wsync_device owner = WSYNC_CPU;
+    if (status == WSYNC_ERR_DEVICE && wanted->device != WSYNC_CPU &&
+        !device_find_gpu(&wanted->gpu, &owner) &&
+        device_gpus()->describe(wanted->device, &own, NULL, 0, NULL) == WSYNC_OK) {
+        error_add_context(
+            error, "IPC handle not found for GPU %s; offered: %s, which this process does not see",
+            device_uuid_text(&own).text, device_uuid_text(&wanted->gpu).text);
+    }
+    return status;
 }
 
 static wsync_status open_own(shared_buffer *self, const shared_region *wanted, wsync_error *error) {
     lock_registry();
     shared_region *const *found = (shared_region *const *)tfind(wanted, &registry, compare_serials);
     shared_region *region = found ? *found : NULL;
-    bool valid = region && region->mapper == wanted->mapper && region->size == wanted->size &&
+    bool valid = region && region->holder == wanted->holder && region->size == wanted->size &&
+                 region->server == NULL &&
                  (region->device == WSYNC_CPU) == (wanted->device == WSYNC_CPU);
     if (valid) {
         region->users++;
@@ -207,24 +296,66 @@ static wsync_status open_own(shared_buffer *self, const shared_region *wanted, w
     return status;
 }
 
+static wsync_status open_handle(shared_buffer *self, shared_region *wanted, wsync_error *error) {
+    if (wanted->maker == wanted->holder) {
+        return open_own(self, wanted, error);
+    }
+    wsync_status status =
+        device_ops_of(wanted->device)
+            ->import_memory(wanted->device, &wanted->handle, wanted->size, &wanted->data, error);
+    TRY(blame_hidden_gpu(wanted, status, error));
+    return finish(self, wanted, WSYNC_OK, error);
+}
+
+/* The maker's own process maps them afresh too, and so cannot write to them either. */
+static wsync_status open_pages(shared_buffer *self, const ticket_record *record,
+                               shared_region *wanted, mapper user, wsync_error *error) {
+    page_key key;
+    memcpy(&key, record->key.data, sizeof key);
+    TRY(blame_hidden_gpu(wanted, page_range_map(&wanted->range, &key, record->pages, user, error),
+                         error));
+    wanted->data = wanted->range.data;
+    wanted->size = wanted->range.size;
+    return finish(self, wanted, WSYNC_OK, error);
+}
+
 wsync_status shared_buffer_open(shared_buffer *self, span ticket, wsync_device device,
                                 wsync_error *error) {
     *self = (shared_buffer){0};
+    ticket_record record;
     shared_region wanted;
-    TRY(read_ticket(ticket, device, &wanted, error));
-    if (wanted.maker == wanted.mapper) {
-        return open_own(self, &wanted, error);
+    TRY(read_ticket(ticket, device, &record, &wanted, error));
+    return record.key.size == 0
+               ? open_handle(self, &wanted, error)
+               : error_set(error, WSYNC_ERR_PROTOCOL, "the shared buffer is only for reading");
+}
+
+wsync_status shared_buffer_open_for_reading(shared_buffer *self, span ticket, mapper user,
+                                            wsync_error *error) {
+    *self = (shared_buffer){0};
+    ticket_record record;
+    shared_region wanted;
+    TRY(read_ticket(ticket, user.device, &record, &wanted, error));
+    if (record.key.size > 0) {
+        return open_pages(self, &record, &wanted, user, error);
     }
-    const device_ops *ops = device_ops_of(device);
-    TRY(ops->import_memory(device, &wanted.handle, wanted.size, &wanted.data, error));
-    shared_region *region = malloc(sizeof *region);
-    if (!region) {
-        ops->close_import(device, wanted.data);
-        return error_no_memory(error);
+    TRY(open_handle(self, &wanted, error));
+    if (user.device == WSYNC_CPU && self->region->origin == REGION_IMPORTED) {
+        self->region->is_read_only = mprotect(self->data, self->size, PROT_READ) == 0;
     }
-    *region = wanted;
-    *self = (shared_buffer){region->data, region->size, device, region};
     return WSYNC_OK;
+}
+
+wsync_status shared_buffer_pin(shared_buffer *self, wsync_device gpu, void **mapped,
+                               wsync_error *error) {
+    const gpu_backend *gpus = device_gpus();
+    if (self->region->is_read_only) {
+        if (gpus->pin_read_only(gpu, self->data, self->size, mapped, NULL) == WSYNC_OK) {
+            return WSYNC_OK;
+        }
+        self->region->is_read_only = mprotect(self->data, self->size, PROT_READ | PROT_WRITE) != 0;
+    }
+    return gpus->ops.pin(gpu, self->data, self->size, mapped, error);
 }
 
 shared_buffer shared_buffer_retain(const shared_buffer *self) {
@@ -246,15 +377,8 @@ void shared_buffer_close(shared_buffer *self) {
         tdelete(region, &registry, compare_serials);
     }
     unlock_registry();
-    if (!last) {
-        return;
+    if (last) {
+        free_contents(region);
+        free(region);
     }
-    const device_ops *ops = device_ops_of(region->device);
-    bool mapped_here = region->mapper == identity_of_process();
-    if (mapped_here && region->origin == REGION_CREATED) {
-        ops->release(region->device, region->data);
-    } else if (mapped_here && region->origin == REGION_IMPORTED) {
-        ops->close_import(region->device, region->data);
-    }
-    free(region);
 }

@@ -73,7 +73,7 @@ static const codec_field message_fields[] = {
     CODEC_FIELD(message, revision, CODEC_UINT),       CODEC_FIELD(message, disjoint, CODEC_BOOL),
     CODEC_FIELD(message, named, CODEC_BOOL),          CODEC_FIELD(message, trusted, CODEC_BOOL),
     CODEC_FIELD(message, network, CODEC_UINT),        CODEC_FIELD(message, untrusted, CODEC_BOOL),
-    CODEC_FIELD(message, broadcast, CODEC_BOOL),
+    CODEC_FIELD(message, broadcast, CODEC_BOOL),      CODEC_FIELD(message, writable, CODEC_BOOL),
 };
 static const codec_schema message_schema = {message_fields, COUNT_OF(message_fields)};
 

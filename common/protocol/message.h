@@ -89,6 +89,7 @@ typedef struct message {
     span transport;
     uint64_t generation;
     span ticket;
+    bool writable;
     span wants;
     span peer_info;
     bool named; /* these three are the consumer's `trust`, in an attach */

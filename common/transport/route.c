@@ -48,12 +48,15 @@ static uint64_t choose_chunk_bytes(const route_request *request, ring_shape usua
 }
 
 /* Gives the ring its memory, and appends whatever consumers need to reach that. */
-static wsync_status share_ring(route *self, sender *carrier, blob *buffer, wsync_error *error) {
+static wsync_status share_ring(route *self, const route_request *request, blob *buffer,
+                               wsync_error *error) {
     const sender_ops *ops = self->transport->sender;
     if (ops != NULL && ops->expose != NULL) {
-        return ops->expose(carrier, self->ring, &self->exposed, buffer, error);
+        return ops->expose(request->sender, self->ring, &self->exposed, buffer, error);
     }
-    TRY(ring_allocate(self->ring, error));
+    TRY(self->transport->has_ring_of_pages && !request->is_writable
+            ? ring_allocate_for_readers(self->ring, request->values->timeout, error)
+            : ring_allocate(self->ring, error));
     return ops == NULL ? shared_buffer_ticket(&self->ring->buffer, buffer, error) : WSYNC_OK;
 }
 
@@ -66,7 +69,7 @@ static wsync_status serve_ring(route *self, const route_request *request, blob *
                             request->values->slots != 0 ? request->values->slots : usual.slots};
     TRY(make_ring(self, request->gpu, &sent, error));
     blob buffer = {0};
-    wsync_status status = share_ring(self, request->sender, &buffer, error);
+    wsync_status status = share_ring(self, request, &buffer, error);
     if (status == WSYNC_OK) {
         sent.buffer = blob_span(&buffer);
         status = codec_encode(&ticket_schema, &sent, ticket, error);
@@ -80,7 +83,8 @@ static wsync_status open_ring(route *self, span ticket, receiver_owner owner, ws
     TRY(codec_decode(&ticket_schema, ticket, &received, error));
     TRY(make_ring(self, owner.resources->gpu, &received, error));
     if (self->transport->receiver == NULL) {
-        return ring_map(self->ring, received.buffer, error);
+        return ring_map(self->ring, received.buffer, owner.resources->values.timeout,
+                        &owner.resources->event_loop.waiter, error);
     }
     if (ring_bytes(self->ring) > LARGEST_OWN_RING_BYTES) {
         return error_set(error, WSYNC_ERR_TRANSPORT,
@@ -115,9 +119,11 @@ wsync_status route_open(route *self, transport_kind kind, uint64_t generation, s
     self->transport = transport_ops_of(kind);
     self->generation = generation;
     const mapping_ops *mapping = self->transport->mapping;
-    return close_on_failure(self, mapping != NULL ? mapping->open(&self->mapping, ticket, tensors,
-                                                                  owner.resources->gpu, error)
-                                                  : open_ring(self, ticket, owner, error));
+    resources *own = owner.resources;
+    mapper user = {own->gpu, own->values.timeout, &own->event_loop.waiter};
+    return close_on_failure(self, mapping != NULL
+                                      ? mapping->open(&self->mapping, ticket, tensors, user, error)
+                                      : open_ring(self, ticket, owner, error));
 }
 
 const receiver_ops *route_receiver_ops(const route *self) {

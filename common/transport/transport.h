@@ -7,6 +7,7 @@
 #define COMMON_TRANSPORT_TRANSPORT_H
 
 #include "common/control/trust.h"
+#include "common/memory/allocation_watch.h"
 #include "common/plan/plan.h"
 #include "common/settings/settings.h"
 #include "common/tensor/view_list.h"
@@ -18,28 +19,31 @@
 /* What the producer needs a route for. */
 typedef struct route_request {
     const settings *values;
-    wsync_device gpu;       /* WSYNC_CPU if it has none */
-    const manifest *sent;   /* of the registered tensors */
-    const wsync_view *held; /* one for each of its entries */
-    const manifest *pieces; /* all that the route will ever carry; NULL if that is not known */
-    sender *sender;         /* the transport's, if it has one */
+    wsync_device gpu;        /* WSYNC_CPU if it has none */
+    const manifest *sent;    /* of the registered tensors */
+    const wsync_view *held;  /* one for each of its entries */
+    const manifest *pieces;  /* all that the route will ever carry; NULL if that is not known */
+    sender *sender;          /* the transport's, if it has one */
+    bool is_writable;        /* a ring must be one that consumers map without a page's descriptor */
+    freed_callback on_freed; /* optional: for memory of mapped tensors that is given back */
 } route_request;
 
 /* The producer's registered tensors, as it shares them or as a consumer has mapped them. */
 typedef struct tensor_mapping tensor_mapping;
 
 typedef struct mapping_ops {
-    /* Both set *self on failure too. The ticket is not trusted, and `gpu` is the consumer's. */
+    /* Both set *self on failure too. The ticket is not trusted. */
     wsync_status (*share)(tensor_mapping **self, const route_request *request, blob *ticket,
                           wsync_error *error);
-    wsync_status (*open)(tensor_mapping **self, span ticket, const manifest *tensors,
-                         wsync_device gpu, wsync_error *error);
+    wsync_status (*open)(tensor_mapping **self, span ticket, const manifest *tensors, mapper user,
+                         wsync_error *error);
     void (*close)(tensor_mapping *self);
 
-    /* On the producer: sets *moved if a shared allocation was freed and another took its address.
-     * Fails if nothing took it. */
+    /* On the producer: sets *moved if any of the shared memory has been given back. Fails too if no
+     * other has taken its place under the tensors. */
     wsync_status (*check)(const tensor_mapping *self, const view_list *registered, bool *moved,
                           wsync_error *error);
+    bool (*has_pages)(const tensor_mapping *self);
 
     /* On a consumer: where entry `index` of the manifest that it was opened with lies. */
     plan_side (*locate)(const tensor_mapping *self, const manifest *tensors, size_t index);
@@ -61,6 +65,7 @@ typedef struct transport_ops {
     bool needs_own_gpu; /* a consumer cannot use it from the producer's GPU */
     bool needs_digests; /* wrong bytes can seem to have arrived, so they are always checked */
     bool carries_deltas;
+    bool has_ring_of_pages; /* which a consumer that cannot map it may ask to have `is_writable` */
     bool sends_one_copy_each; /* consumers of the same chunks do not share the bytes on the wire */
 
     /* It may put the weights on a network as they are; see transport_check_trust. */

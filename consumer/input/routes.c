@@ -127,10 +127,16 @@ typedef struct attempt {
     wsync_error refusal;
 } attempt;
 
+static bool needs_writable_ring(const route_set *self, transport_kind kind) {
+    return transport_ops_of(kind)->has_ring_of_pages &&
+           self->writable_epoch == self->machine->taken.epoch;
+}
+
 /* With the lock held. */
 static wsync_status ask_producer(route_set *self, attempt *trial, wsync_error *error) {
     consumer_machine *machine = self->machine;
     consumer_machine_attach(machine, trial->kind, self->open[trial->kind].generation,
+                            needs_writable_ring(self, trial->kind),
                             !transport_maps_tensors(trial->kind) ? self->needs.wants : (span){0},
                             blob_span(&self->peer_info), clock_now());
     for (;;) {
@@ -202,6 +208,17 @@ static wsync_status map(route_set *self, attempt *trial, const manifest *tensors
     return WSYNC_OK;
 }
 
+static wsync_status ask_and_map(route_set *self, attempt *trial, const manifest *tensors,
+                                wsync_error *error) {
+    event_loop_lock(&self->resources->event_loop);
+    wsync_status status = ask_producer(self, trial, error);
+    event_loop_unlock(&self->resources->event_loop);
+    TRY(status);
+    return trial->generation != 0 && map(self, trial, tensors) == WSYNC_ERR_CANCELLED
+               ? error_copy(error, &trial->refusal)
+               : WSYNC_OK;
+}
+
 static wsync_status try_transport(route_set *self, attempt *trial, const manifest *tensors,
                                   wsync_error *error) {
     if (check_fit(self, trial->kind, &trial->refusal) != WSYNC_OK ||
@@ -209,13 +226,17 @@ static wsync_status try_transport(route_set *self, attempt *trial, const manifes
         route_set_write_peer_info(self, trial->kind, NULL, &trial->refusal) != WSYNC_OK) {
         return WSYNC_OK;
     }
-    event_loop_lock(&self->resources->event_loop);
-    wsync_status status = ask_producer(self, trial, error);
-    event_loop_unlock(&self->resources->event_loop);
-    if (status == WSYNC_OK && trial->generation != 0) {
-        (void)map(self, trial, tensors);
+    TRY(ask_and_map(self, trial, tensors, error));
+    if (trial->generation == 0 || trial->refusal.status == WSYNC_OK ||
+        !transport_ops_of(trial->kind)->has_ring_of_pages ||
+        needs_writable_ring(self, trial->kind)) {
+        return WSYNC_OK;
     }
-    return status;
+    /* A cudaIpc handle also opens in another network namespace, and for another user. */
+    log_write(WSYNC_LOG_DEBUG, "asking for a writable ring: %s", trial->refusal.message);
+    self->writable_epoch = self->machine->taken.epoch;
+    trial->refusal = (wsync_error)WSYNC_ERROR_INIT;
+    return ask_and_map(self, trial, tensors, error);
 }
 
 /* Sets *forced to the only transport that both sides allow, or to TRANSPORT_AUTO. */

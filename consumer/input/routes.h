@@ -43,6 +43,7 @@ typedef struct route_set {
     unsigned timed_out;
     blob ticket;
     blob peer_info;
+    uint64_t writable_epoch; /* of a producer whose ring of pages could not be mapped */
 } route_set;
 
 void route_set_init(route_set *self, resources *own, consumer_machine *machine,

@@ -123,13 +123,14 @@ void consumer_machine_touch(consumer_machine *self, int64_t now) {
 }
 
 void consumer_machine_attach(consumer_machine *self, transport_kind kind, uint64_t held_generation,
-                             span wants, span peer_info, int64_t now) {
+                             bool writable, span wants, span peer_info, int64_t now) {
     self->answer.awaited = true;
     trust shown = transport_ops_of(kind)->is_unencrypted ? self->trust : (trust){0};
     send_in_update(self,
                    (message){.type = MESSAGE_ATTACH,
                              .transport = span_of_text(transport_name(kind)),
                              .generation = held_generation,
+                             .writable = writable,
                              .wants = wants,
                              .peer_info = peer_info,
                              .named = shown.names_transport,

@@ -203,7 +203,7 @@ WSYNC_MUST_USE wsync_status consumer_machine_check_base(const consumer_machine *
 /* Before the first write. From here on, any end but a commit leaves the consumer dirty. */
 void consumer_machine_touch(consumer_machine *self, int64_t now);
 void consumer_machine_attach(consumer_machine *self, transport_kind kind, uint64_t held_generation,
-                             span wants, span peer_info, int64_t now);
+                             bool writable, span wants, span peer_info, int64_t now);
 /* Swaps `into` with the ticket of the answer to an attach. */
 void consumer_machine_take_ticket(consumer_machine *self, blob *into);
 /* Replaces `into` with the entries that have come with chunks since the last call. */

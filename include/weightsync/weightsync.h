@@ -103,6 +103,7 @@ WSYNC_API void wsync_producer_cancel(wsync_producer *producer);
 
 /* Names the tensors that wsync_producer_publish sends. Consumers may map them (cuda-direct), so
  * their memory must stay allocated until an unregister, or a register of other views, succeeds.
+ * Only pages from cuMemCreate may be unmapped between publishes, and others mapped in their place.
  * Registering the same views again costs only the comparison. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_producer_register(wsync_producer *producer,
                                                               const wsync_view *views, size_t count,

@@ -299,6 +299,16 @@ void producer_machine_detach(producer_machine *self, unsigned transports) {
     }
 }
 
+void producer_machine_recall_tensors(producer_machine *self) {
+    /* A consumer answers only the latest number that it was sent, so that must not go back. */
+    message recall = {.type = MESSAGE_DETACH, .request = self->detach_request, .tensors = true};
+    FOR_OWN_PEERS(next, self) {
+        if ((next->mapped & transports_where(transport_maps_tensors)) != 0) {
+            peer_send(self, next, recall);
+        }
+    }
+}
+
 const peer *producer_machine_still_mapped(const producer_machine *self) {
     /* A consumer with a receiver maps none of our memory, so we need not wait for a silent one. */
     const unsigned carried = transports_where(transport_has_receiver);

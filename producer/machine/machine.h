@@ -115,6 +115,7 @@ typedef struct peer {
     int64_t accepted_at;
     int64_t progress_at;
     transport_kind wanted; /* of the route that it waits for; TRANSPORT_AUTO if none */
+    bool wants_writable;
     blob wants;
     uint64_t held_generation;
     transport_kind transport; /* TRANSPORT_AUTO until it accepts */
@@ -238,6 +239,8 @@ void producer_machine_note_work(producer_machine *self, int64_t now);
 
 /* Asks consumers to unmap the memory of some transports. A mask of 0 ends the request. */
 void producer_machine_detach(producer_machine *self, unsigned transports);
+/* Asks them to unmap the tensors, and awaits no answer. Any such request stays as it is. */
+void producer_machine_recall_tensors(producer_machine *self);
 /* A consumer that has not yet unmapped, or NULL. */
 const peer *producer_machine_still_mapped(const producer_machine *self);
 /* Whether a consumer may still have this route open. */

@@ -116,6 +116,7 @@ static void receive_accept(producer_machine *self, peer *from, const message *ac
 static void receive_attach(producer_machine *self, peer *from, const message *attach) {
     transport_kind kind = transport_from_name(attach->transport);
     from->engaged = true;
+    from->wants_writable = attach->writable;
     from->held_generation = attach->generation;
     if (attach->network != 0) {
         from->trust = (trust){attach->named, attach->trusted, attach->network};

@@ -142,6 +142,20 @@ static wsync_status announce_chunk(chunk_loop *self, size_t index, int64_t now,
     return WSYNC_OK;
 }
 
+/* With the lock held, which it lets go of meanwhile. An offer may stand for long, and memory that
+ * was replaced in that time would show its old values to consumers. They copy while this checks. */
+static wsync_status check_mapped_memory(chunk_loop *self, const route *read, wsync_error *error) {
+    bool moved = false;
+    event_loop_unlock(&self->own->event_loop);
+    wsync_status status =
+        read->transport->mapping->check(read->mapping, &self->source->list->given, &moved, error);
+    event_loop_lock(&self->own->event_loop);
+    return moved ? error_set(error, WSYNC_ERR_INVALID,
+                             "the memory of the registered tensors was given back during the "
+                             "publish; offload them only after it has returned")
+                 : status;
+}
+
 /* Tells the readers of each chunk, and then of the end, once the device has got that far. */
 static wsync_status announce(chunk_loop *self, size_t index, turn *result, wsync_error *error) {
     packer *used = self->routes->packers[index];
@@ -156,6 +170,8 @@ static wsync_status announce(chunk_loop *self, size_t index, turn *result, wsync
         if (state->announced < used->closed) {
             TRY(announce_chunk(self, index, result->now, error));
         } else {
+            TRY(used->route.mapping != NULL ? check_mapped_memory(self, &used->route, error)
+                                            : WSYNC_OK);
             TRY(used->delta_base != NULL ? delta_base_finish(used->delta_base, error) : WSYNC_OK);
             producer_machine_done(self->machine, index, take_new_entries(self->source->list, used),
                                   packer_digests(used), result->now);

@@ -24,7 +24,8 @@ typedef struct packer {
     transport_kind kind;
     route route;
     blob ticket;
-    bool was_read; /* in any update */
+    bool is_writable; /* as its route was requested */
+    bool was_read;    /* in any update */
 
     blob wants; /* `pieces` as consumers ask for them; empty if it packs the whole payload */
     piece_list pieces;

@@ -5,8 +5,8 @@
 #include "producer/send/quantizer.h"
 
 void route_table_init(route_table *self, resources *own, producer_machine *machine) {
-    self->own = self->senders.own = own;
-    self->machine = self->senders.machine = machine;
+    self->own = self->senders.own = self->lease.own = own;
+    self->machine = self->senders.machine = self->lease.machine = machine;
     self->senders.trust = trust_of(&own->values);
 }
 
@@ -31,7 +31,7 @@ wsync_status route_table_claim_gpu(resources *own, wsync_error *error) {
     return status;
 }
 
-/* ---- Before an offer ---- */
+/* ---- Before and after a publish ---- */
 
 /* With the lock held, which it lets go of meanwhile. A ring for the whole payload that has ever
  * been read is kept, since the next consumer to come can use it. */
@@ -71,6 +71,31 @@ void route_table_prepare(route_table *self, const tensor_list *list, bool cuts) 
     }
     senders_reconsider(&self->senders);
     event_loop_unlock(&self->own->event_loop);
+}
+
+/* There is at most one, and NULL stands for none. */
+static packer *mapping_packer(const route_table *self) {
+    for (size_t i = 0; i < self->count; i++) {
+        if (self->packers[i]->route.mapping != NULL) {
+            return self->packers[i];
+        }
+    }
+    return NULL;
+}
+
+void route_table_end_publish(route_table *self) {
+    event_loop_lock(&self->own->event_loop);
+    for (size_t i = 0; i < self->count; i++) {
+        if (!self->packers[i]->was_read) {
+            free_if_unused(self, self->packers[i]);
+        }
+    }
+    event_loop_unlock(&self->own->event_loop);
+    const packer *mapped = mapping_packer(self);
+    if (mapped != NULL && self->is_callers && self->offers_mapping) {
+        mapping_lease_end_publish(
+            &self->lease, mapped->route.transport->mapping->has_pages(mapped->route.mapping));
+    }
 }
 
 /* ---- Granting ---- */
@@ -113,8 +138,8 @@ static wsync_status add_packer(route_table *self, wsync_error *error) {
 }
 
 /* Finds the packer that serves these wants by this transport, or makes one and its route. */
-static wsync_status find_packer(route_table *self, transport_kind kind, span wants, size_t *index,
-                                wsync_error *error) {
+static wsync_status find_packer(route_table *self, transport_kind kind, span wants,
+                                bool is_writable, size_t *index, wsync_error *error) {
     if (wants.size > 0 && self->cut_manifest == 0) {
         return error_set(error, WSYNC_ERR_PROTOCOL, "this update cannot be cut into pieces");
     }
@@ -123,8 +148,8 @@ static wsync_status find_packer(route_table *self, transport_kind kind, span wan
         const packer *known = self->packers[*index];
         if (known->route.generation == 0) {
             vacant = *index;
-        } else if (known->kind == kind && is_on_offer(self, known) &&
-                   span_equals(blob_span(&known->wants), wants)) {
+        } else if (known->kind == kind && known->is_writable == is_writable &&
+                   is_on_offer(self, known) && span_equals(blob_span(&known->wants), wants)) {
             return WSYNC_OK;
         }
     }
@@ -132,12 +157,18 @@ static wsync_status find_packer(route_table *self, transport_kind kind, span wan
     *index = vacant;
     packer *made = self->packers[vacant];
     TRY(packer_assign(made, kind, self->list, wants, error));
-    route_request request = {&self->own->values,
-                             self->own->gpu,
-                             &self->list->sent,
-                             self->list->views,
-                             wants.size > 0 ? &made->pieces.pieces : NULL,
-                             self->senders.active[kind]};
+    made->is_writable = is_writable;
+    route_request request = {.values = &self->own->values,
+                             .gpu = self->own->gpu,
+                             .sent = &self->list->sent,
+                             .held = self->list->views,
+                             .pieces = wants.size > 0 ? &made->pieces.pieces : NULL,
+                             .sender = self->senders.active[kind],
+                             .is_writable = is_writable};
+    if (transport_maps_tensors(kind) && self->is_callers) {
+        mapping_lease_start(&self->lease);
+        request.on_freed = (freed_callback){mapping_lease_recall, &self->lease};
+    }
     made->ticket.size = 0;
     wsync_status status =
         route_serve(&made->route, kind, ++self->last_generation, &request, &made->ticket, error);
@@ -151,6 +182,7 @@ void route_table_serve(route_table *self, const peer *asker) {
     uint64_t consumer = asker->id;
     transport_kind kind = asker->wanted;
     trust consumers_trust = asker->trust;
+    bool is_writable = asker->wants_writable && transport_ops_of(kind)->has_ring_of_pages;
     blob wants = {0};
     blob peer_info = {0};
     wsync_error refusal = WSYNC_ERROR_INIT;
@@ -166,7 +198,7 @@ void route_table_serve(route_table *self, const peer *asker) {
         transport_check_trust(kind, self->senders.trust, consumers_trust, &refusal) == WSYNC_OK &&
         senders_admit(&self->senders, kind, consumer, blob_span(&peer_info), &refusal) ==
             WSYNC_OK &&
-        find_packer(self, kind, blob_span(&wants), &index, &refusal) == WSYNC_OK;
+        find_packer(self, kind, blob_span(&wants), is_writable, &index, &refusal) == WSYNC_OK;
     device_trace_end();
     blob_destroy(&wants);
     blob_destroy(&peer_info);
@@ -225,22 +257,37 @@ wsync_status route_table_unmap(route_table *self, const tensor_list *list, wsync
                                     self->own->values.timeout, error);
 }
 
-wsync_status route_table_map(route_table *self, const tensor_list *list, wsync_error *error) {
+wsync_status route_table_map(route_table *self, const tensor_list *list, bool is_callers,
+                             wsync_error *error) {
     if (self->mappable != list) {
         TRY(route_table_unmap(self, self->mappable, error));
         self->mappable = list;
+        self->is_callers = is_callers;
     }
     return WSYNC_OK;
 }
 
-wsync_status route_table_check_mapping(route_table *self, wsync_error *error) {
-    bool moved = false;
-    for (size_t i = 0; i < self->count && !moved; i++) {
-        const route *served = &self->packers[i]->route;
-        if (served->mapping != NULL) {
-            TRY(served->transport->mapping->check(served->mapping, &self->mappable->given, &moved,
-                                                  error));
-        }
+void route_table_close_mapping(route_table *self) {
+    packer *mapped = mapping_packer(self);
+    if (mapped != NULL) {
+        packer_release(mapped);
+        self->changes++;
     }
-    return moved ? route_table_unmap(self, self->mappable, error) : WSYNC_OK;
+}
+
+wsync_status route_table_check_mapping(route_table *self, wsync_error *error) {
+    const packer *mapped = mapping_packer(self);
+    if (mapped == NULL) {
+        return WSYNC_OK;
+    }
+    bool moved = false;
+    TRY(mapped->route.transport->mapping->check(mapped->route.mapping, &self->mappable->given,
+                                                &moved, error));
+    /* The memory is gone already, and no consumer can accept by a closed route. So one that is slow
+     * to unmap need not hold up the others. */
+    if (moved) {
+        mapping_lease_recall(&self->lease);
+        route_table_close_mapping(self);
+    }
+    return WSYNC_OK;
 }

@@ -3,6 +3,7 @@
 #ifndef PRODUCER_SEND_ROUTE_TABLE_H
 #define PRODUCER_SEND_ROUTE_TABLE_H
 
+#include "producer/send/mapping_lease.h"
 #include "producer/send/packer.h"
 #include "producer/send/senders.h"
 
@@ -18,6 +19,8 @@ typedef struct route_table {
     uint64_t last_generation;
     uint64_t changes;
     const tensor_list *mappable; /* the one list whose tensors consumers may map, or NULL */
+    bool is_callers;             /* that list's memory, so that it may be given back at any time */
+    mapping_lease lease;
 
     /* Of the latest offer. */
     const tensor_list *list;
@@ -36,6 +39,9 @@ WSYNC_MUST_USE wsync_status route_table_claim_gpu(resources *own, wsync_error *e
 /* Before each offer: frees the rings that nobody uses, and tells the machine which routes remain.
  */
 void route_table_prepare(route_table *self, const tensor_list *list, bool cuts);
+/* After each publish: frees the rings that consumers asked for and then passed over, and ends the
+ * mappings of the caller's tensors unless they may stay. */
+void route_table_end_publish(route_table *self);
 /* Rises whenever a consumer that chose its route again might get another. */
 static inline uint64_t route_table_changes(const route_table *self) {
     return self->changes + self->senders.changes;
@@ -48,12 +54,14 @@ WSYNC_MUST_USE wsync_status route_table_detach(route_table *self, unsigned trans
                                                int64_t wait_limit, wsync_error *error);
 /* Lets consumers map this list's tensors, once they have unmapped any other's. */
 WSYNC_MUST_USE wsync_status route_table_map(route_table *self, const tensor_list *list,
-                                            wsync_error *error);
+                                            bool is_callers, wsync_error *error);
 /* Before the list changes: returns once no consumer maps its tensors. */
 WSYNC_MUST_USE wsync_status route_table_unmap(route_table *self, const tensor_list *list,
                                               wsync_error *error);
-/* Unmaps the tensors if their memory was freed and allocated again. A consumer's mapping would
- * otherwise go on showing the old values. */
+/* Closes the route of the mapped tensors if their memory was freed and allocated again. A
+ * consumer's mapping would otherwise go on showing the old values. */
 WSYNC_MUST_USE wsync_status route_table_check_mapping(route_table *self, wsync_error *error);
+/* Closes that route at once, whoever still maps the tensors. */
+void route_table_close_mapping(route_table *self);
 
 #endif

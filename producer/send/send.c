@@ -116,6 +116,8 @@ void send_shut_down(send_state *self) {
 }
 
 void send_destroy(send_state *self) {
+    /* Its watch uses the event loop. */
+    route_table_close_mapping(&self->routes);
     senders_close(&self->routes.senders);
     rank_update_destroy(&self->ranks);
     event_loop_destroy(&self->own->event_loop);
@@ -402,6 +404,9 @@ wsync_status send_close(send_state *self, wsync_report **report, wsync_error *er
         *report = current->report;
     } else {
         wsync_report_destroy(current->report);
+    }
+    if (self->offering.is_made) {
+        route_table_end_publish(&self->routes);
     }
     current->is_open = false;
     reset_progress(self);

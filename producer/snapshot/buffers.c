@@ -29,7 +29,7 @@ static wsync_status fill(buffer_segment *self, wsync_device device, uint32_t cop
     for (buffer_side side = 0; side < SMALLER(copies, BUFFER_SIDES); side++) {
         wsync_status status =
             device == self->writer
-                ? block_allocate(&self->sides[side], device, self->size, error)
+                ? block_allocate_for_readers(&self->sides[side], device, self->size, error)
                 : block_allocate_pinned(&self->sides[side], self->writer, self->size, error);
         if (status != WSYNC_OK) {
             empty(self);

@@ -373,7 +373,7 @@ static bool observe(void *context, const wsync_progress *progress) {
 }
 
 wsync_status snapshot_thread_resume(snapshot_thread *self, wsync_error *error) {
-    TRY(route_table_map(send_routes(self->send), &self->front, error));
+    TRY(route_table_map(send_routes(self->send), &self->front, false, error));
     waiter *shared = &self->own->event_loop.waiter;
     shared->cancel_flag = &self->never_cancelled;
     shared->observer = observe;

@@ -82,7 +82,7 @@ static void drive_producer(producer_machine *self, int64_t now) {
 static void drive_consumer(consumer_machine *self, int64_t now) {
     (void)consumer_machine_tick(self, now);
     if (self->phase == CONSUMER_IDLE && consumer_machine_take(self)) {
-        consumer_machine_attach(self, TRANSPORT_TCP, 0, (span){0}, (span){0}, now);
+        consumer_machine_attach(self, TRANSPORT_TCP, 0, false, (span){0}, (span){0}, now);
     } else if (self->phase == CONSUMER_TAKEN && !self->answer.awaited) {
         consumer_machine_accept(self, &(acceptance){.kind = TRANSPORT_TCP, .passed_over = ""}, now);
     }

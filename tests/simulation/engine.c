@@ -121,7 +121,8 @@ static void join_next_rank(world *all, engine *self) {
     consumer_machine *machine = &self->machines[self->joined];
     bool is_first = self->joined == 0;
     if (!self->has_attached && (is_first || consumer_ranks_take(lead, machine))) {
-        consumer_machine_attach(machine, SIMULATED_TRANSPORT, 0, (span){0}, (span){0}, all->now);
+        consumer_machine_attach(machine, SIMULATED_TRANSPORT, 0, false, (span){0}, (span){0},
+                                all->now);
         self->has_attached = true;
     } else if (self->has_attached && machine->phase == CONSUMER_IDLE) {
         fail(all, self, &machine->outcome);

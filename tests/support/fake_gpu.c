@@ -10,6 +10,7 @@
 #include "common/device/backends.h"
 #include "tests/support/fake_delta.h"
 #include "tests/support/fake_nccl.h"
+#include "tests/support/fake_pages.h"
 #include "tests/support/fake_stream.h"
 
 /* A device address is the host's plus this, where no process has memory. */
@@ -64,12 +65,12 @@ static void require(bool condition, const char *rule) {
     }
 }
 
-static char card_of(wsync_device device) {
+char fake_gpu_card(wsync_device device) {
     require(device > WSYNC_CPU && (size_t)device <= strlen(visible_cards), "no such device");
     return visible_cards[WSYNC_CUDA_ORDINAL(device)];
 }
 
-static fake_gpu_faults current_faults(void) {
+fake_gpu_faults fake_gpu_current_faults(void) {
     lock();
     fake_gpu_faults now = faults;
     unlock();
@@ -134,8 +135,8 @@ static void finish_all(wsync_device device) {
 
 static wsync_status fake_allocate(wsync_device device, uint64_t size, void **memory,
                                   wsync_error *error) {
-    (void)card_of(device);
-    if (current_faults().out_of_memory) {
+    (void)fake_gpu_card(device);
+    if (fake_gpu_current_faults().out_of_memory) {
         return error_set(error, WSYNC_ERR_OUT_OF_MEMORY, "the fake GPU is out of memory");
     }
     void *host = NULL;
@@ -170,6 +171,9 @@ static void fake_release(wsync_device device, void *memory) {
 
 static wsync_status fake_find_allocation(wsync_device device, const void *pointer,
                                          device_allocation *allocation, wsync_error *error) {
+    if (fake_pages_find(pointer, allocation) == device) {
+        return WSYNC_OK;
+    }
     lock();
     range *found =
         is_device_address(pointer) ? find_range(&allocations, host_address(pointer)) : NULL;
@@ -183,11 +187,16 @@ static wsync_status fake_find_allocation(wsync_device device, const void *pointe
         return error_set(error, WSYNC_ERR_UNSUPPORTED,
                          "cudaIpc cannot share the memory: it is as if from cudaMallocAsync");
     }
-    *allocation = (device_allocation){device_address((void *)facts.start), facts.size, facts.id};
+    *allocation =
+        (device_allocation){device_address((void *)facts.start), facts.size, facts.id, false};
     return WSYNC_OK;
 }
 
 static bool fake_is_live(const device_allocation *allocation) {
+    if (allocation->is_page) {
+        device_allocation page;
+        return fake_pages_find(allocation->base, &page) != WSYNC_CPU && page.id == allocation->id;
+    }
     lock();
     range *found = find_range(&allocations, host_address(allocation->base));
     bool is_live = found && found->id == allocation->id;
@@ -204,29 +213,37 @@ static wsync_status fake_export(wsync_device device, void *base, device_handle *
     handle_tail tail;
     memset(&tail, 0, sizeof tail);
     tail.process = identity_of_process();
-    tail.card = card_of(device);
+    tail.card = fake_gpu_card(device);
     memcpy(handle->bytes + TAIL_OFFSET, &tail, sizeof tail);
     return WSYNC_OK;
 }
 
 static wsync_status check_reach(wsync_device device, char card, wsync_error *error) {
-    return card == card_of(device) || !current_faults().refuse_peers
+    fake_gpu_faults now = fake_gpu_current_faults();
+    bool is_linked = now.reach_hidden_cards || strchr(visible_cards, card) != NULL;
+    return card == fake_gpu_card(device) || (is_linked && !now.refuse_peers)
                ? WSYNC_OK
                : error_set(error, WSYNC_ERR_DEVICE, "the fake GPU refuses peer access");
 }
 
+wsync_status fake_gpu_check_import(wsync_device device, char card, wsync_error *error) {
+    return fake_gpu_current_faults().refuse_imports
+               ? error_set(error, WSYNC_ERR_DEVICE, "the fake GPU cannot open another's memory")
+               : check_reach(device, card, error);
+}
+
 static wsync_status fake_enable_peer(wsync_device device, wsync_device owner, wsync_error *error) {
-    return check_reach(device, card_of(owner), error);
+    return check_reach(device, fake_gpu_card(owner), error);
 }
 
 static wsync_status fake_import(wsync_device device, const device_handle *handle, uint64_t size,
                                 void **base, wsync_error *error) {
     handle_tail tail;
     memcpy(&tail, handle->bytes + TAIL_OFFSET, sizeof tail);
-    if (tail.process == identity_of_process() || current_faults().refuse_imports) {
+    if (tail.process == identity_of_process()) {
         return error_set(error, WSYNC_ERR_DEVICE, "the fake GPU cannot open a cudaIpc handle");
     }
-    TRY(check_reach(device, tail.card, error));
+    TRY(fake_gpu_check_import(device, tail.card, error));
     void *host = NULL;
     TRY(host_ops.import_memory(WSYNC_CPU, handle, size, &host, error));
     lock();
@@ -263,6 +280,13 @@ static wsync_status fake_pin(wsync_device device, void *memory, uint64_t size, v
     return WSYNC_OK;
 }
 
+static wsync_status fake_pin_read_only(wsync_device device, void *memory, uint64_t size,
+                                       void **mapped, wsync_error *error) {
+    return fake_gpu_current_faults().no_read_only_pins
+               ? error_set(error, WSYNC_ERR_DEVICE, "the fake GPU cannot pin read-only memory")
+               : fake_pin(device, memory, size, mapped, error);
+}
+
 static void fake_unpin(wsync_device device, void *memory) {
     lock();
     finish_all(device);
@@ -276,7 +300,7 @@ static void fake_unpin(wsync_device device, void *memory) {
 }
 
 static void queue(wsync_device device, wsync_stream stream, fake_work work) {
-    (void)card_of(device);
+    (void)fake_gpu_card(device);
     lock();
     fake_stream_add(fake_stream_find(device, stream), work);
     unlock();
@@ -324,8 +348,9 @@ static wsync_status fake_zero(wsync_device device, void *target, uint64_t size, 
 }
 
 static wsync_status check_health(wsync_error *error) {
-    return current_faults().broken ? error_set(error, WSYNC_ERR_DEVICE, "the fake GPU has faulted")
-                                   : WSYNC_OK;
+    return fake_gpu_current_faults().broken
+               ? error_set(error, WSYNC_ERR_DEVICE, "the fake GPU has faulted")
+               : WSYNC_OK;
 }
 
 static wsync_status fake_launch(wsync_device device, const copy_launch *launch, copy_pool *pool,
@@ -355,7 +380,7 @@ static wsync_status fake_launch(wsync_device device, const copy_launch *launch, 
 
 static wsync_status fake_fence_create(wsync_device device, device_fence **fence,
                                       wsync_error *error) {
-    (void)error, (void)card_of(device);
+    (void)error, (void)fake_gpu_card(device);
     *fence = fake_allocate_zeroed(sizeof **fence);
     (*fence)->device = device;
     lock();
@@ -408,16 +433,16 @@ static wsync_status fake_current(wsync_device *device, wsync_error *error) {
 static wsync_status fake_describe(wsync_device device, gpu_uuid *uuid, char *name, size_t name_size,
                                   wsync_error *error) {
     TRY(device_check(device, error));
-    memset(uuid->bytes, 0xf0 + card_of(device) - '0', sizeof uuid->bytes);
+    memset(uuid->bytes, 0xf0 + fake_gpu_card(device) - '0', sizeof uuid->bytes);
     if (name) {
-        snprintf(name, name_size, "Fake GPU %c", card_of(device));
+        snprintf(name, name_size, "Fake GPU %c", fake_gpu_card(device));
     }
     return WSYNC_OK;
 }
 
 static wsync_status fake_create_stream(wsync_device device, wsync_stream *stream,
                                        wsync_error *error) {
-    (void)error, (void)card_of(device);
+    (void)error, (void)fake_gpu_card(device);
     lock();
     *stream = fake_stream_create(device);
     counts.live_streams++;
@@ -447,11 +472,13 @@ static const gpu_backend fake_gpus = {
     .ops = {fake_allocate, fake_release, fake_export, fake_import, fake_close_import, fake_pin,
             fake_unpin, fake_copy, fake_zero, fake_launch, fake_fence_create, fake_fence_destroy,
             fake_fence_record, fake_fence_query},
+    .pages = &fake_page_ops,
     .count = fake_count,
     .current = fake_current,
     .describe = fake_describe,
     .find_allocation = fake_find_allocation,
     .is_live = fake_is_live,
+    .pin_read_only = fake_pin_read_only,
     .enable_peer = fake_enable_peer,
     .stream_create = fake_create_stream,
     .stream_destroy = fake_destroy_stream,
@@ -462,6 +489,7 @@ static const gpu_backend fake_gpus = {
 
 static void guard_forks(void) {
     pthread_atfork(lock, unlock, unlock);
+    fake_pages_guard_forks();
 }
 
 static bool is_installed;
@@ -503,6 +531,10 @@ void *fake_gpu_host_address(const void *memory) {
     return host_address(memory);
 }
 
+void *fake_gpu_device_address(const void *host) {
+    return device_address(host);
+}
+
 void fake_gpu_synchronize(wsync_device device) {
     lock();
     finish_all(device);
@@ -513,5 +545,6 @@ fake_gpu_counts fake_gpu_count(void) {
     lock();
     fake_gpu_counts now = counts;
     unlock();
+    fake_pages_add_counts(&now);
     return now;
 }

@@ -26,9 +26,12 @@ bool fake_gpu_is_installed(void);
 
 /* Ways to go wrong, from now on. */
 typedef struct fake_gpu_faults {
-    bool unexportable;   /* new allocations are like those of cudaMallocAsync */
-    bool refuse_imports; /* as in a container without the host's IPC */
-    bool refuse_peers;   /* no card reaches another's memory */
+    bool unexportable;       /* new allocations are like those of cudaMallocAsync */
+    bool refuse_imports;     /* as in a container without the host's IPC */
+    bool refuse_peers;       /* no card reaches another's memory */
+    bool reach_hidden_cards; /* no fault: otherwise only visible cards are linked */
+    bool no_pages;
+    bool no_read_only_pins;
     bool out_of_memory;
     bool broken; /* launches and fence queries fail, as after a kernel's fault */
 } fake_gpu_faults;
@@ -46,6 +49,12 @@ void fake_gpu_queue_kernel(wsync_device device, wsync_stream stream, bool (*adva
 void *fake_gpu_host_address(const void *memory);
 /* Waits for all of the device's streams, as cudaDeviceSynchronize does. */
 void fake_gpu_synchronize(wsync_device device);
+
+/* For the fake pages. */
+void *fake_gpu_device_address(const void *host);
+char fake_gpu_card(wsync_device device);
+fake_gpu_faults fake_gpu_current_faults(void);
+wsync_status fake_gpu_check_import(wsync_device device, char card, wsync_error *error);
 
 /* Of this process. */
 typedef struct fake_gpu_counts {

@@ -1,20 +1,20 @@
-/* The cuda-direct transport: consumers map the allocations that hold the producer's registered
+/* The cuda-direct transport: consumers map the memory that holds the producer's registered
  * tensors. There is no ring, and the whole update is one chunk.
  *
- * Its ticket is a run of maps: the counts, one map for each allocation, and one for each tensor. */
+ * Its ticket is a run of maps: the counts, one map for each shared buffer, and one for each tensor.
+ */
 #include <stdlib.h>
 
 #include "common/control/codec.h"
 #include "common/tensor/dtype.h"
 #include "common/tensor/view.h"
 #include "common/transport/direct/direct_fp8.h"
+#include "common/transport/direct/tensor_memory.h"
 #include "common/transport/transport.h"
 
 struct tensor_mapping {
     wsync_device device;
-    shared_buffer *buffers;
-    size_t buffer_count;
-    device_allocation *allocations; /* the producer's, one for each buffer */
+    tensor_memory memory;
 
     /* A consumer's. */
     wsync_view *sources; /* the producer's tensors, with no names or shapes */
@@ -52,65 +52,26 @@ static bool lies_within(const wsync_view *view, uint64_t offset, uint64_t size) 
            (uint64_t)high <= size - offset;
 }
 
-static int by_address(const void *a, const void *b) {
-    uintptr_t first = (uintptr_t)(*(const wsync_view *const *)a)->data;
-    uintptr_t second = (uintptr_t)(*(const wsync_view *const *)b)->data;
-    return (first > second) - (first < second);
-}
-
-/* Views come in order of address, so only the last allocation can hold this one. */
-static wsync_status adopt(tensor_mapping *self, const wsync_view *view, wsync_error *error) {
-    if (view->device == WSYNC_CPU) {
-        return error_set(error, WSYNC_ERR_TRANSPORT, "it is in host memory");
-    }
-    device_allocation *found = &self->allocations[LARGER(self->buffer_count, 1) - 1];
-    if ((uintptr_t)view->data - (uintptr_t)found->base >= found->size) {
-        found = &self->allocations[self->buffer_count];
-        TRY(device_gpus()->find_allocation(self->device, view->data, found, error));
-        TRY(shared_buffer_adopt(&self->buffers[self->buffer_count], self->device, found, error));
-        self->buffer_count++;
-    }
-    if (!lies_within(view, (uintptr_t)view->data - (uintptr_t)found->base, found->size)) {
-        return error_set(error, WSYNC_ERR_TRANSPORT, "it spans more than one allocation");
-    }
-    return WSYNC_OK;
-}
-
 static bool is_shared(const route_request *request, size_t index) {
     return request->sent->entries[index].bytes > 0 &&
            !direct_is_scales(request->held, request->sent, index);
 }
 
-/* `allocation_of` gets the index of each view's allocation. */
-static wsync_status adopt_all(tensor_mapping *self, const route_request *request,
-                              const wsync_view **order, uint32_t *allocation_of,
-                              wsync_error *error) {
-    size_t count = 0;
-    for (size_t i = 0; i < request->sent->count; i++) {
-        if (is_shared(request, i)) {
-            order[count++] = &request->held[i];
-        }
-    }
-    qsort((void *)order, count, sizeof(const wsync_view *), by_address);
-    for (size_t i = 0; i < count; i++) {
-        wsync_status status = adopt(self, order[i], error);
-        if (status != WSYNC_OK) {
-            error_add_context(error, "tensor %s cannot be shared", order[i]->name);
-            return status;
-        }
-        allocation_of[order[i] - request->held] = (uint32_t)self->buffer_count - 1;
-    }
-    return WSYNC_OK;
+static int by_view(const void *a, const void *b) {
+    const wsync_view *first = ((const placed_tensor *)a)->view;
+    const wsync_view *second = ((const placed_tensor *)b)->view;
+    return (first > second) - (first < second);
 }
 
-static wsync_status write_ticket(const tensor_mapping *self, const route_request *request,
-                                 const uint32_t *allocation_of, blob *ticket, wsync_error *error) {
-    ticket_item counts = {.allocations = self->buffer_count, .tensors = request->sent->count};
+/* `placed` has the shared tensors, in the manifest's order. */
+static wsync_status write_ticket(const tensor_memory *memory, const route_request *request,
+                                 const placed_tensor *placed, blob *ticket, wsync_error *error) {
+    ticket_item counts = {.allocations = memory->buffer_count, .tensors = request->sent->count};
     wsync_status status = codec_encode(&item_schema, &counts, ticket, error);
     blob buffer = {0};
-    for (size_t i = 0; status == WSYNC_OK && i < self->buffer_count; i++) {
+    for (size_t i = 0; status == WSYNC_OK && i < memory->buffer_count; i++) {
         buffer.size = 0;
-        status = shared_buffer_ticket(&self->buffers[i], &buffer, error);
+        status = shared_buffer_ticket(&memory->buffers[i], &buffer, error);
         if (status == WSYNC_OK) {
             ticket_item item = {.buffer = blob_span(&buffer)};
             status = codec_encode(&item_schema, &item, ticket, error);
@@ -121,9 +82,9 @@ static wsync_status write_ticket(const tensor_mapping *self, const route_request
         const wsync_view *view = &request->held[i];
         ticket_item item = {.dtype = span_of_text(wsync_dtype_name(view->dtype))};
         if (is_shared(request, i)) {
-            item.allocation = allocation_of[i];
-            item.offset =
-                (uintptr_t)view->data - (uintptr_t)self->allocations[allocation_of[i]].base;
+            item.allocation = placed->buffer;
+            item.offset = placed->offset;
+            placed++;
         }
         if (view->strides != NULL) {
             item.strides.count = view->ndim;
@@ -144,14 +105,10 @@ static wsync_status create(tensor_mapping **made, wsync_device gpu, wsync_error 
 }
 
 static void close_mapping(tensor_mapping *self) {
-    for (size_t i = 0; i < self->buffer_count; i++) {
-        shared_buffer_close(&self->buffers[i]);
-    }
+    tensor_memory_close(&self->memory);
     if (self->scales != NULL) {
         device_ops_of(self->device)->release(self->device, self->scales);
     }
-    free(self->buffers);
-    free(self->allocations);
     free(self->sources);
     free(self->strides);
     free(self);
@@ -161,20 +118,27 @@ static wsync_status share(tensor_mapping **made, const route_request *request, b
                           wsync_error *error) {
     TRY(create(made, request->gpu, error));
     tensor_mapping *self = *made;
-    size_t room = request->sent->count + 1;
-    self->buffers = calloc(room, sizeof(*self->buffers));
-    self->allocations = calloc(room, sizeof(*self->allocations));
-    const wsync_view **order = (const wsync_view **)calloc(room, sizeof(const wsync_view *));
-    uint32_t *allocation_of = calloc(room, sizeof(*allocation_of));
-    wsync_status status = self->buffers && self->allocations && order && allocation_of
-                              ? adopt_all(self, request, order, allocation_of, error)
-                              : error_no_memory(error);
-    if (status == WSYNC_OK) {
-        status = write_ticket(self, request, allocation_of, ticket, error);
+    placed_tensor *placed = calloc(request->sent->count + 1, sizeof(*placed));
+    if (placed == NULL) {
+        return error_no_memory(error);
     }
-    free((void *)order);
-    free(allocation_of);
-    return status;
+    size_t count = 0;
+    for (size_t i = 0; i < request->sent->count; i++) {
+        if (is_shared(request, i)) {
+            placed[count++].view = &request->held[i];
+        }
+    }
+    wsync_status status = tensor_memory_share(&self->memory, request->gpu, placed, count,
+                                              request->values->timeout, error);
+    if (status == WSYNC_OK) {
+        qsort(placed, count, sizeof(*placed), by_view);
+        status = write_ticket(&self->memory, request, placed, ticket, error);
+    }
+    free(placed);
+    TRY(status);
+    return request->on_freed.run != NULL
+               ? tensor_memory_watch(&self->memory, request->on_freed, error)
+               : WSYNC_OK;
 }
 
 static wsync_status read_source(tensor_mapping *self, const manifest *tensors, size_t index,
@@ -195,9 +159,10 @@ static wsync_status read_source(tensor_mapping *self, const manifest *tensors, s
                                 (size_t)entry->ndim * sizeof(int64_t));
     }
     if (valid && entry->bytes > 0 && !is_scales) {
-        valid = item->allocation < self->buffer_count &&
-                lies_within(&source, item->offset, self->buffers[item->allocation].size);
-        source.data = valid ? (char *)self->buffers[item->allocation].data + item->offset : NULL;
+        valid = item->allocation < self->memory.buffer_count &&
+                lies_within(&source, item->offset, self->memory.buffers[item->allocation].size);
+        source.data =
+            valid ? (char *)self->memory.buffers[item->allocation].data + item->offset : NULL;
     }
     if (!valid) {
         return error_set(error, WSYNC_ERR_PROTOCOL, "tensor %s is not where the producer says",
@@ -211,31 +176,41 @@ static wsync_status read_source(tensor_mapping *self, const manifest *tensors, s
     return WSYNC_OK;
 }
 
+/* Moves *ticket past them. */
+static wsync_status open_buffers(tensor_memory *memory, span *ticket, size_t count, mapper user,
+                                 wsync_error *error) {
+    span *buffers = calloc(count + 1, sizeof(*buffers));
+    wsync_status status = buffers != NULL ? WSYNC_OK : error_no_memory(error);
+    for (size_t i = 0; status == WSYNC_OK && i < count; i++) {
+        ticket_item item = {0};
+        status = codec_decode_next(&item_schema, ticket, &item, error);
+        buffers[i] = item.buffer;
+    }
+    status = status == WSYNC_OK ? tensor_memory_open(memory, buffers, count, user, error) : status;
+    free(buffers);
+    return status;
+}
+
 static wsync_status open_mapping(tensor_mapping **made, span ticket, const manifest *tensors,
-                                 wsync_device gpu, wsync_error *error) {
+                                 mapper user, wsync_error *error) {
     ticket_item item;
     TRY(codec_decode_next(&item_schema, &ticket, &item, error));
     if (item.tensors != tensors->count || item.allocations > tensors->count) {
         return error_set(error, WSYNC_ERR_PROTOCOL, "the route does not fit the manifest");
     }
-    TRY(create(made, gpu, error));
+    TRY(create(made, user.device, error));
     tensor_mapping *self = *made;
-    size_t allocations = item.allocations;
-    self->buffers = calloc(allocations + 1, sizeof(*self->buffers));
     self->sources = calloc(tensors->count + 1, sizeof(*self->sources));
     self->strides = calloc(tensors->dim_count + 1, sizeof(*self->strides));
-    if (self->buffers == NULL || self->sources == NULL || self->strides == NULL) {
+    if (self->sources == NULL || self->strides == NULL) {
         return error_no_memory(error);
     }
-    for (; self->buffer_count < allocations; self->buffer_count++) {
-        TRY(codec_decode_next(&item_schema, &ticket, &item, error));
-        TRY(shared_buffer_open(&self->buffers[self->buffer_count], item.buffer, gpu, error));
-    }
+    TRY(open_buffers(&self->memory, &ticket, item.allocations, user, error));
     for (size_t i = 0; i < tensors->count; i++) {
         TRY(codec_decode_next(&item_schema, &ticket, &item, error));
         TRY(read_source(self, tensors, i, &item, error));
     }
-    return direct_fp8_allocate(self->sources, tensors, gpu, &self->scales, error);
+    return direct_fp8_allocate(self->sources, tensors, user.device, &self->scales, error);
 }
 
 static plan_side locate(const tensor_mapping *self, const manifest *tensors, size_t index) {
@@ -249,41 +224,32 @@ static bool casts(const tensor_mapping *self) {
     return self->casts;
 }
 
-static const char *name_within(const view_list *list, const device_allocation *allocation) {
-    for (size_t i = 0; i < list->described.count; i++) {
-        if ((uintptr_t)list->views[i].data - (uintptr_t)allocation->base < allocation->size) {
-            return list->views[i].name;
-        }
-    }
-    return "";
-}
-
 static wsync_status check(const tensor_mapping *self, const view_list *registered, bool *moved,
                           wsync_error *error) {
-    *moved = false;
-    for (size_t i = 0; i < self->buffer_count; i++) {
-        const device_allocation *shared = &self->allocations[i];
-        if (device_gpus()->is_live(shared)) {
-            continue;
-        }
-        device_allocation found;
+    *moved = !tensor_memory_is_intact(&self->memory);
+    for (size_t i = 0; *moved && i < registered->described.count; i++) {
+        const wsync_view *view = &registered->views[i];
         wsync_error cause = WSYNC_ERROR_INIT;
-        if (device_gpus()->find_allocation(self->device, shared->base, &found, &cause) !=
-            WSYNC_OK) {
+        if (registered->described.entries[i].bytes > 0 &&
+            tensor_memory_check_present(self->device, view, &cause) != WSYNC_OK) {
             return error_set(error, WSYNC_ERR_INVALID,
-                             "the memory of registered tensor %s is gone (%s); register the "
-                             "tensors that replace it",
-                             name_within(registered, shared), cause.message);
+                             "the memory of registered tensor %s is gone (%s); bring it back, or "
+                             "register the tensors that replace it",
+                             view->name, cause.message);
         }
-        *moved = *moved || found.id != shared->id;
     }
     return WSYNC_OK;
+}
+
+static bool has_pages(const tensor_mapping *self) {
+    return self->memory.has_pages;
 }
 
 static const mapping_ops direct_mapping = {.share = share,
                                            .open = open_mapping,
                                            .close = close_mapping,
                                            .check = check,
+                                           .has_pages = has_pages,
                                            .locate = locate,
                                            .casts = casts};
 

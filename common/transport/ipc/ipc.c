@@ -14,5 +14,6 @@ static ring_shape host_ring(const route_request *request) {
                                      : (ring_shape){UINT64_C(64) << 20, 4, UINT64_C(8) << 20};
 }
 
-const transport_ops cuda_ipc_transport = {.needs_gpus = true, .usual_ring = gpu_ring};
+const transport_ops cuda_ipc_transport = {
+    .needs_gpus = true, .has_ring_of_pages = true, .usual_ring = gpu_ring};
 const transport_ops shm_transport = {.usual_ring = host_ring};

@@ -382,8 +382,9 @@ class Producer(Handle[_native.Producer]):
         """Names the module or mapping that `publish` sends when it is given none.
 
         Consumers on this host may then map its GPU memory and copy straight from it, which also
-        lets them write to it. The memory is kept alive until `unregister` or `close`. Tensors that
-        are later replaced or moved are noticed, and registered anew.
+        lets them write to it, unless it is in expandable segments. The storages are kept alive
+        until `unregister` or `close`. Tensors that are later replaced, moved or given other memory
+        are noticed, and registered anew.
         """
         with self._native:
             self._ask_source(weights, is_publish=False)

@@ -75,16 +75,12 @@ START_TEST(a_ticket_that_is_cut_short_or_for_the_other_memory_is_refused) {
 }
 END_TEST
 
-START_TEST(gpus_are_matched_by_uuid) {
+START_TEST(another_gpu_of_the_process_needs_peer_access) {
     fake_gpu_install("01");
     make(WSYNC_CUDA(1));
     fake_gpu_set_faults((fake_gpu_faults){.refuse_peers = true});
     ck_assert_int_ne(shared_buffer_open(&opened, blob_span(&ticket), WSYNC_CUDA(0), &error),
                      WSYNC_OK);
-    fake_gpu_install("0");
-    assert_fails(shared_buffer_open(&opened, blob_span(&ticket), WSYNC_CUDA(0), &error),
-                 WSYNC_ERR_DEVICE, "IPC handle not found for GPU");
-    fake_gpu_install("01");
     fake_gpu_set_faults((fake_gpu_faults){0});
     assert_ok(shared_buffer_open(&opened, blob_span(&ticket), WSYNC_CUDA(0), &error));
     clean_up();
@@ -98,5 +94,5 @@ void add_tests(Suite *suite) {
     testbed_add_test(tests, gpu_tests, another_process_writes_through_the_ticket);
     testbed_add_test(tests, gpu_tests, in_one_process_it_lives_until_its_last_user_closes_it);
     tcase_add_test(tests, a_ticket_that_is_cut_short_or_for_the_other_memory_is_refused);
-    tcase_add_test(tests, gpus_are_matched_by_uuid);
+    tcase_add_test(tests, another_gpu_of_the_process_needs_peer_access);
 }

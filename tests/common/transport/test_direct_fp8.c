@@ -27,7 +27,7 @@ static wsync_device serve(void) {
     held[0].dtype = WSYNC_BFLOAT16;
     held[0].device = gpu;
     held[0].data = testbed_allocate(gpu, 2 * sent.entries[0].bytes);
-    route_request supply = {.gpu = gpu, .sent = &sent, .held = held};
+    route_request supply = {.values = &(settings){0}, .gpu = gpu, .sent = &sent, .held = held};
     assert_ok(direct()->share(&served, &supply, &ticket, &error));
     return gpu;
 }
@@ -48,7 +48,7 @@ static void plan_rows(plan *built, uint32_t tensor, int64_t first, int64_t rows)
 
 START_TEST(a_block_is_read_once_for_its_values_and_its_scale) {
     wsync_device gpu = serve();
-    assert_ok(direct()->open(&opened, blob_span(&ticket), &sent, gpu, &error));
+    assert_ok(direct()->open(&opened, blob_span(&ticket), &sent, (mapper){.device = gpu}, &error));
     plan built = {0};
     plan_rows(&built, 0, 0, 128);
     plan_rows(&built, 0, 256, 44);
@@ -72,8 +72,9 @@ START_TEST(scales_that_do_not_fit_their_weights_are_refused) {
     assert_ok(manifest_add_view(&claimed, span_of_text("w"), &weights, NO_TENSOR, &error));
     add(&claimed, "w_scale_inv", _i == 2 ? WSYNC_FLOAT16 : WSYNC_FLOAT32,
         _i == 3 ? (int64_t[]){2, 2} : scale_shape);
-    assert_fails(direct()->open(&opened, blob_span(&ticket), &claimed, gpu, &error),
-                 WSYNC_ERR_PROTOCOL, "tensor w is not where the producer says");
+    assert_fails(
+        direct()->open(&opened, blob_span(&ticket), &claimed, (mapper){.device = gpu}, &error),
+        WSYNC_ERR_PROTOCOL, "tensor w is not where the producer says");
 }
 END_TEST
 

@@ -10,6 +10,14 @@ wsync_status place_allocate(wsync_device device, uint64_t size, char **memory, w
 /* Takes NULL. */
 void place_release(wsync_device device, char *memory);
 
+/* The next `count` allocations on a GPU are made of the smallest pages, as in expandable segments,
+ * and each crosses from one page to the next within its first kilobyte. */
+void place_use_pages(size_t count);
+/* For such an allocation: unmaps the page that holds byte `offset`, or all of them for -1. */
+void place_give_back_pages(wsync_device device, const char *memory, int64_t offset);
+/* Maps new pages wherever it has none. */
+wsync_status place_restore_pages(wsync_device device, const char *memory, wsync_error *error);
+
 /* Leaves *stream NULL on the host. */
 wsync_status place_stream_create(wsync_device device, wsync_stream *stream, wsync_error *error);
 void place_stream_destroy(wsync_device device, wsync_stream stream);

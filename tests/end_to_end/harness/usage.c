@@ -12,6 +12,7 @@
 
 static const gpu_backend *inner;
 static gpu_backend counting;
+static page_ops counting_pages;
 static _Atomic int64_t allocations, imports, launches, objects, mappings;
 static void *_Atomic last_exported;
 
@@ -55,6 +56,11 @@ static wsync_status pin(wsync_device device, void *memory, uint64_t size, void *
     return count_object(inner->ops.pin(device, memory, size, mapped, error));
 }
 
+static wsync_status pin_read_only(wsync_device device, void *memory, uint64_t size, void **mapped,
+                                  wsync_error *error) {
+    return count_object(inner->pin_read_only(device, memory, size, mapped, error));
+}
+
 static void unpin(wsync_device device, void *memory) {
     objects--;
     inner->ops.unpin(device, memory);
@@ -84,6 +90,58 @@ static void stream_destroy(wsync_device device, wsync_stream stream) {
     inner->stream_destroy(device, stream);
 }
 
+/* The ranges of another process's pages, each of which counts as one mapping. */
+static void *_Atomic readable_ranges[64];
+
+static bool replace_readable_range(void *old, void *new) {
+    for (size_t i = 0; i < COUNT_OF(readable_ranges); i++) {
+        void *expected = old;
+        if (atomic_compare_exchange_strong(&readable_ranges[i], &expected, new)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static wsync_status reserve(wsync_device device, uint64_t size, void **range, wsync_error *error) {
+    return count_object(inner->pages->reserve(device, size, range, error));
+}
+
+static void free_range(wsync_device device, void *range, uint64_t size) {
+    objects--;
+    mappings -= replace_readable_range(range, NULL);
+    inner->pages->free_range(device, range, size);
+}
+
+static wsync_status create_page(wsync_device device, void *address, uint64_t size,
+                                wsync_error *error) {
+    allocations++;
+    return inner->pages->create(device, address, size, error);
+}
+
+static wsync_status export_page(wsync_device device, void *address, int *descriptor,
+                                wsync_error *error) {
+    last_exported = address;
+    return inner->pages->export_page(device, address, descriptor, error);
+}
+
+static wsync_status allow_reads(wsync_device device, void *address, uint64_t size,
+                                wsync_error *error) {
+    imports++;
+    mappings += replace_readable_range(NULL, address);
+    return inner->pages->allow_reads(device, address, size, error);
+}
+
+static void count_page_calls(void) {
+    counting_pages = *inner->pages;
+    counting_pages.reserve = reserve;
+    counting_pages.free_range = free_range;
+    counting_pages.create = create_page;
+    counting_pages.export_page = export_page;
+    counting_pages.allow_reads = allow_reads;
+    counting.pages = &counting_pages;
+}
+
 void usage_count_gpu_calls(void) {
     if (device_gpus() == &counting) {
         return;
@@ -100,8 +158,12 @@ void usage_count_gpu_calls(void) {
     counting.ops.launch = launch;
     counting.ops.fence_create = fence_create;
     counting.ops.fence_destroy = fence_destroy;
+    counting.pin_read_only = pin_read_only;
     counting.stream_create = stream_create;
     counting.stream_destroy = stream_destroy;
+    if (inner->pages != NULL) {
+        count_page_calls();
+    }
     device_install_gpus(&counting);
 }
 
@@ -183,7 +245,7 @@ usage usage_now(void) {
 
 wsync_status usage_damage_ring(wsync_device device, wsync_error *error) {
     segments shared = find_segments();
-    device_allocation ring = {shared.largest, shared.largest_size, 0};
+    device_allocation ring = {.base = shared.largest, .size = shared.largest_size};
     if (device != WSYNC_CPU) {
         TRY(inner->find_allocation(device, last_exported, &ring, error));
     }

@@ -22,6 +22,12 @@ static wsync_status refuse_peers(child_process *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
+static wsync_status reach_hidden_cards(child_process *self, wsync_error *error) {
+    (void)self, (void)error;
+    fake_gpu_set_faults((fake_gpu_faults){.reach_hidden_cards = true});
+    return WSYNC_OK;
+}
+
 static wsync_status refuse_imports(child_process *self, wsync_error *error) {
     (void)self, (void)error;
     fake_gpu_set_faults((fake_gpu_faults){.refuse_imports = true});
@@ -65,6 +71,14 @@ END_TEST
 START_TEST(another_card_is_reached_by_peer_access) {
     open_on_card_zero(_i);
     engine_seeing("10", WSYNC_CUDA(0), "");
+    fixture_sync_thrice();
+}
+END_TEST
+
+/* The tensors have cudaIpc handles, and the ring is a page. */
+START_TEST(a_hidden_card_is_reached_if_the_cards_are_linked) {
+    open_on_card_zero(_i);
+    fixture_do(engine_seeing("1", WSYNC_CUDA(0), ""), reach_hidden_cards);
     fixture_sync_thrice();
 }
 END_TEST
@@ -151,6 +165,8 @@ void add_tests(Suite *suite) {
     tcase_add_loop_test(fake, the_handle_lands_on_the_same_card_when_cards_are_reordered,
                         GPU_BY_IPC, GPU_BY_SHM);
     tcase_add_loop_test(fake, another_card_is_reached_by_peer_access, GPU_BY_IPC, GPU_BY_SHM);
+    tcase_add_loop_test(fake, a_hidden_card_is_reached_if_the_cards_are_linked, GPU_BY_IPC,
+                        GPU_BY_SHM);
     tcase_add_test(fake, a_forced_cuda_ipc_with_no_matching_card_lists_those_offered);
     tcase_add_test(fake, auto_falls_back_to_shm_on_another_card_and_says_why);
     tcase_add_test(fake, auto_falls_back_to_shm_where_no_card_is_visible);

@@ -139,7 +139,7 @@ def receive_expandable(endpoint, read):
 
 
 @pytest.mark.gpu
-def test_expandable_segments_go_through_the_ring(endpoint, monkeypatch):
+def test_both_ends_may_use_expandable_segments(endpoint, monkeypatch):
     monkeypatch.setitem(os.environ, "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     with Peer() as trainer, Peer() as worker:
         for source in SOURCES:
@@ -148,8 +148,8 @@ def test_expandable_segments_go_through_the_ring(endpoint, monkeypatch):
                 segments = worker.submit(receive_expandable, endpoint, read).result(PATIENCE)
                 assert set(segments) == {True}
                 [consumer] = sent.result(PATIENCE)[-1].committed
-                assert consumer.transport == "cuda-ipc"
-                assert "cuda-direct" in consumer.passed_over
+                expected = "cuda-direct" if source == "registered" else "cuda-ipc"
+                assert consumer.transport == expected, consumer.passed_over
 
 
 def round_trip_from(trainer, endpoint):
@@ -173,7 +173,7 @@ def test_memory_from_cuda_malloc_async_goes_through_the_ring(endpoint, monkeypat
         served = round_trip_from(trainer, endpoint)
         assert trainer.submit(allocator_backend).result(PATIENCE) == "cudaMallocAsync"
     assert served.transport == "cuda-ipc"
-    assert "cuda-direct" in served.passed_over
+    assert "cudaMallocAsync" in served.passed_over
 
 
 @pytest.mark.gpu
