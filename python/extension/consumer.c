@@ -1,7 +1,7 @@
 /* The calls of a consumer and of its current update. All but `state` and `lend` need the handle
  * held. */
 #include "python/extension/handle.h"
-#include "python/extension/table.h"
+#include "python/extension/tensors/table.h"
 
 #include "consumer/language_binding.h"
 

@@ -1,6 +1,6 @@
 /* A group's calls, one for one. All but `place` need the handle held. */
 #include "python/extension/handle.h"
-#include "python/extension/tensor.h"
+#include "python/extension/tensors/tensor.h"
 
 #include <weightsync/collective.h>
 

@@ -1,12 +1,12 @@
 /* The entry point of the module weightsync._native. */
-#include "python/extension/borrow.h"
 #include "python/extension/handle.h"
 #include "python/extension/log.h"
-#include "python/extension/module_cache.h"
 #include "python/extension/producer.h"
 #include "python/extension/settings.h"
 #include "python/extension/stream.h"
-#include "python/extension/table.h"
+#include "python/extension/tensors/borrow.h"
+#include "python/extension/tensors/module_cache.h"
+#include "python/extension/tensors/table.h"
 
 /* DTYPES maps each dtype's name to its number and its width in bits. */
 static bool add_dtypes(PyObject *module) {

@@ -3,7 +3,7 @@
 #include "python/extension/producer.h"
 
 #include "python/extension/handle.h"
-#include "python/extension/table.h"
+#include "python/extension/tensors/table.h"
 
 #include "producer/language_binding.h"
 

@@ -27,8 +27,15 @@ DEFAULT_STREAM: int
 DTYPES: dict[str, tuple[int, int]]
 
 def use_torch(
-    tensor: type, parameter: type, dtypes: dict[Any, int], exchange: object, /
+    tensor: type,
+    parameter: type,
+    dtypes: dict[Any, int],
+    exchange: object,
+    example: Any,
+    record: int,
+    /,
 ) -> None: ...
+def ordinary_device(tensor: Any, /) -> int | None: ...
 def use_numpy(array: type, dtypes: dict[Any, int], /) -> None: ...
 def settings_in_effect(
     is_producer: bool, config: bytes | None, settings: dict[str, str], /

@@ -46,7 +46,8 @@ def torch_dtypes() -> dict[int, Any]:
             found[number] = dtype
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     numbers = {dtype: number for number, dtype in found.items()}
-    _native.use_torch(torch.Tensor, torch.nn.Parameter, numbers, exchange)
+    example = torch.empty(0, device="cpu")
+    _native.use_torch(torch.Tensor, torch.nn.Parameter, numbers, exchange, example, example._cdata)
     return found
 
 
@@ -107,13 +108,19 @@ def _bytes_reached(tensor: Any) -> int:
 
 
 def _admit_torch(name: str, tensor: Any, writable: bool) -> Admitted:
-    if tensor.is_cuda:
-        place = tensor.get_device()
-    elif tensor.is_cpu:
-        place = PAGEABLE
-    elif tensor.is_meta:
+    gpu = _native.ordinary_device(tensor)
+    if gpu is None or tensor.is_neg():
+        tensor = _checked_closely(name, tensor, writable)
+        gpu = tensor.get_device()
+    if gpu >= 0:
+        return tensor, gpu
+    return tensor, PINNED if torch_with_cuda() and tensor.is_pinned() else PAGEABLE
+
+
+def _checked_closely(name: str, tensor: Any, writable: bool) -> Any:
+    if tensor.is_meta:
         raise InvalidError(f"tensor {name!r} is on the meta device, so it has no storage")
-    else:
+    if not tensor.is_cuda and not tensor.is_cpu:
         raise UnsupportedError(f"tensor {name!r} is on {tensor.device}, not the CPU or a CUDA GPU")
     try:
         held = tensor.untyped_storage().nbytes()
@@ -132,9 +139,7 @@ def _admit_torch(name: str, tensor: Any, writable: bool) -> Admitted:
         if writable:
             raise InvalidError(f"tensor {name!r} is a conjugated or negated view of its memory")
         tensor = tensor.resolve_conj().resolve_neg()
-    if place == PAGEABLE and torch_with_cuda() and tensor.is_pinned():
-        place = PINNED
-    return tensor, place
+    return tensor
 
 
 def _admit_numpy(name: str, array: Any, writable: bool) -> Admitted:

@@ -68,7 +68,7 @@ def test_conjugating_a_tensor_between_updates_is_noticed(link):
 
 def test_a_pytorch_without_the_exchange_table_is_read_by_its_methods(link, device):
     numbers = {dtype: number for number, dtype in torch_dtypes().items()}
-    _native.use_torch(torch.Tensor, torch.nn.Parameter, numbers, None)
+    _native.use_torch(torch.Tensor, torch.nn.Parameter, numbers, None, torch.empty(0), 1)
     try:
         spec = SMALL | {"t": (torch.float8_e4m3fn, (5, 6), "transposed")}
         weights, target = weights_of(spec, 1, device), weights_of(spec, 0, device)

@@ -1,4 +1,4 @@
-#include "python/extension/dlpack_dtype.h"
+#include "python/extension/tensors/dlpack_dtype.h"
 
 enum {
     CODE_COUNT = kDLFloat4_e2m1fn + 1,

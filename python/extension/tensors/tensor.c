@@ -1,6 +1,7 @@
-#include "python/extension/tensor.h"
+#include "python/extension/tensors/tensor.h"
 
-#include "python/extension/dlpack_dtype.h"
+#include "python/extension/tensors/dlpack_dtype.h"
+#include "python/extension/tensors/torch_metadata.h"
 
 /* Set by the package once the process has imported the framework. */
 typedef struct framework {
@@ -14,8 +15,8 @@ static const DLPackExchangeAPI *torch_exchange; /* if this PyTorch has one */
 static PyObject *torch_parameter;
 
 static struct {
-    PyObject *array_struct, *base, *cdata, *data_ptr, *dtype, *get_device, *is_conj, *is_inference,
-        *is_neg, *is_pinned, *nbytes, *shape, *storage_offset, *stride, *untyped_storage, *version;
+    PyObject *array_struct, *base, *data_ptr, *dtype, *get_device, *is_conj, *is_inference, *is_neg,
+        *is_pinned, *nbytes, *shape, *stride, *untyped_storage, *version;
 } attributes;
 
 /* What NumPy's __array_struct__ points to. */
@@ -232,16 +233,17 @@ bool tensor_view(PyObject *name, PyObject *object, bool writable, tensor_layout 
     return make_view(name, layout, view);
 }
 
-bool tensor_holds_its_values(PyObject *object, tensor_kind kind, const tensor_layout *layout) {
+bool tensor_holds_its_values(PyObject *object, tensor_kind kind, wsync_dtype dtype, int32_t ndim,
+                             const int64_t *strides) {
     if (kind != TENSOR_TORCH) {
         return true;
     }
     /* Asking PyTorch costs more than the rest of a tensor's checks, so ask only about the two kinds
      * that can be lazy: a complex tensor, and the imaginary part of one, whose strides are all
      * even. */
-    bool is_complex = layout->dtype == WSYNC_COMPLEX64;
-    for (int32_t i = layout->ndim - 1; !is_complex && i >= 0; i--) {
-        if (layout->strides[i] & 1) {
+    bool is_complex = dtype == WSYNC_COMPLEX64;
+    for (int32_t i = ndim - 1; !is_complex && i >= 0; i--) {
+        if (strides[i] & 1) {
             return true;
         }
     }
@@ -262,15 +264,16 @@ static int64_t call_for_number(PyObject *object, PyObject *method) {
 
 /* Sharding and offloading shrink a storage under its tensors. */
 static bool lies_in_its_storage(PyObject *object, const tensor_layout *layout) {
-    int64_t last = call_for_number(object, attributes.storage_offset);
-    PyObject *storage = last >= 0 ? call(object, attributes.untyped_storage) : NULL;
-    int64_t size = call_for_number(storage, attributes.nbytes);
-    Py_XDECREF(storage);
+    int64_t last = 0;
+    int64_t size = 0;
+    if (!torch_metadata_storage(object, &last, &size)) {
+        return false;
+    }
     for (int32_t i = 0; i < layout->ndim; i++) {
         last += (layout->shape[i] - 1) * layout->strides[i];
     }
     int64_t width = wsync_dtype_bits(layout->dtype) / 8;
-    return layout->data && width > 0 && size >= 0 && last < size / width;
+    return layout->data && width > 0 && last < size / width;
 }
 
 static bool find_stream(PyObject *object, wsync_device device, wsync_stream *stream) {
@@ -284,20 +287,32 @@ static bool find_stream(PyObject *object, wsync_device device, wsync_stream *str
     return found;
 }
 
-bool tensor_is_ordinary(PyObject *name, PyObject *object, wsync_device gpu, tensor_layout *layout,
-                        wsync_view *view, wsync_stream *stream) {
+/* May leave an exception. */
+static bool read_ordinary(PyObject *name, PyObject *object, tensor_layout *layout) {
     PyTypeObject *type = Py_TYPE(object);
     DLTensor exported;
-    bool is_ordinary = torch_exchange &&
-                       (type == torch.type || (PyObject *)type == torch_parameter) &&
-                       torch_exchange->dltensor_from_py_object_no_sync(object, &exported) == 0 &&
-                       read_dlpack(name, &exported, layout) && make_view(name, layout, view) &&
+    return torch_exchange && (type == torch.type || (PyObject *)type == torch_parameter) &&
+           torch_exchange->dltensor_from_py_object_no_sync(object, &exported) == 0 &&
+           read_dlpack(name, &exported, layout) && lies_in_its_storage(object, layout) &&
+           tensor_holds_its_values(object, TENSOR_TORCH, layout->dtype, layout->ndim,
+                                   layout->strides);
+}
+
+bool tensor_is_ordinary(PyObject *name, PyObject *object, wsync_device gpu, tensor_layout *layout,
+                        wsync_view *view, wsync_stream *stream) {
+    bool is_ordinary = read_ordinary(name, object, layout) && make_view(name, layout, view) &&
                        (layout->device == WSYNC_CPU || layout->device == gpu) &&
-                       lies_in_its_storage(object, layout) &&
-                       tensor_holds_its_values(object, TENSOR_TORCH, layout) &&
                        find_stream(object, layout->device, stream);
     PyErr_Clear();
     return is_ordinary;
+}
+
+/* Gives the number of its GPU, or -1 for the host; or None if the package must look closer. */
+static PyObject *ordinary_device(PyObject *Py_UNUSED(module), PyObject *object) {
+    tensor_layout layout;
+    bool is_ordinary = read_ordinary(Py_None, object, &layout);
+    PyErr_Clear();
+    return is_ordinary ? PyLong_FromLong(WSYNC_CUDA_ORDINAL(layout.device)) : Py_NewRef(Py_None);
 }
 
 PyObject *tensor_owner(PyObject *object) {
@@ -341,17 +356,6 @@ int64_t tensor_change_count(PyObject *object) {
         PyErr_Clear();
     }
     return count;
-}
-
-/* `storage` and `change_count` are read from fields of a TensorImpl. If PyTorch moves those fields,
- * only the prefetching is lost. */
-tensor_hints tensor_hints_of(PyObject *object) {
-    PyObject *address =
-        tensor_kind_of(object) == TENSOR_TORCH ? PyObject_GetAttr(object, attributes.cdata) : NULL;
-    const char *const *fields = address ? PyLong_AsVoidPtr(address) : NULL;
-    Py_XDECREF(address);
-    PyErr_Clear();
-    return fields ? (tensor_hints){(const char *)fields, fields[2], fields[5]} : (tensor_hints){0};
 }
 
 PyObject *tensor_refuse_change(const char *name) {
@@ -423,14 +427,17 @@ static void adopt(framework *self, PyObject *type, PyObject *dtypes) {
 }
 
 static PyObject *use_torch(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *type = NULL;
     PyObject *dtypes = NULL;
     PyObject *parameter = NULL;
     PyObject *capsule = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!OO!O", &PyType_Type, &type, &parameter, &PyDict_Type,
-                          &dtypes, &capsule)) {
+    PyObject *example = NULL;
+    PyObject *type = NULL;
+    unsigned long long record = 0;
+    if (!PyArg_ParseTuple(arguments, "O!OO!OOK", &PyType_Type, &type, &parameter, &PyDict_Type,
+                          &dtypes, &capsule, &example, &record)) {
         return NULL;
     }
+    torch_metadata_open(example, as_pointer(record));
     torch_exchange = NULL;
     torch_parameter = Py_NewRef(parameter);
     if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
@@ -457,6 +464,7 @@ static PyObject *use_numpy(PyObject *Py_UNUSED(module), PyObject *arguments) {
 bool tensor_install(PyObject *module) {
     static PyMethodDef functions[] = {
         {"use_torch", use_torch, METH_VARARGS, NULL},
+        {"ordinary_device", ordinary_device, METH_O, NULL},
         {"torch_tensors", torch_tensors, METH_O, NULL},
         {"change_counts", change_counts, METH_O, NULL},
         {"refuse_change", refuse_change, METH_O, NULL},
@@ -464,7 +472,7 @@ bool tensor_install(PyObject *module) {
         {0},
     };
     return module_intern(&attributes.array_struct, "__array_struct__") &&
-           module_intern(&attributes.base, "base") && module_intern(&attributes.cdata, "_cdata") &&
+           module_intern(&attributes.base, "base") &&
            module_intern(&attributes.is_inference, "is_inference") &&
            module_intern(&attributes.version, "_version") &&
            module_intern(&attributes.data_ptr, "data_ptr") &&
@@ -474,7 +482,6 @@ bool tensor_install(PyObject *module) {
            module_intern(&attributes.is_neg, "is_neg") &&
            module_intern(&attributes.is_pinned, "is_pinned") &&
            module_intern(&attributes.nbytes, "nbytes") &&
-           module_intern(&attributes.storage_offset, "storage_offset") &&
            module_intern(&attributes.untyped_storage, "untyped_storage") &&
            module_intern(&attributes.shape, "shape") &&
            module_intern(&attributes.stride, "stride") &&

@@ -2,10 +2,11 @@
  *
  * A view may be a shard. Whether it is still the same shard is for the package to check.
  * Its views never change, and it keeps the names alive but not the tensors. */
-#ifndef PYTHON_EXTENSION_TABLE_H
-#define PYTHON_EXTENSION_TABLE_H
+#ifndef PYTHON_EXTENSION_TENSORS_TABLE_H
+#define PYTHON_EXTENSION_TENSORS_TABLE_H
 
-#include "python/extension/tensor.h"
+#include "python/extension/tensors/tensor.h"
+#include "python/extension/tensors/torch_metadata.h"
 
 /* What a view does not say about the object that it was read from. */
 typedef struct table_origin {
@@ -16,7 +17,7 @@ typedef struct table_origin {
     bool counts_changes;
     PyObject *memory;   /* a weak reference to its tensor_origin; NULL until it is first held */
     const void *nearby; /* its last address, only for prefetching */
-    tensor_hints hints;
+    torch_metadata metadata; /* zeroed for any other tensor */
 } table_origin;
 
 typedef struct table {

@@ -2,8 +2,8 @@
  *
  * Except for tensor_is_ordinary, it does not judge whether there is real memory behind them: the
  * package does that first. */
-#ifndef PYTHON_EXTENSION_TENSOR_H
-#define PYTHON_EXTENSION_TENSOR_H
+#ifndef PYTHON_EXTENSION_TENSORS_TENSOR_H
+#define PYTHON_EXTENSION_TENSORS_TENSOR_H
 
 #include "python/extension/module.h"
 
@@ -36,8 +36,9 @@ bool tensor_view(PyObject *name, PyObject *object, bool writable, tensor_layout 
                  wsync_view *view);
 
 /* False if the tensor is, or on an error may be, a lazily conjugated or negated view of its
- * memory. `layout` is the tensor's own. Leaves no exception. */
-bool tensor_holds_its_values(PyObject *object, tensor_kind kind, const tensor_layout *layout);
+ * memory. The rest is its own layout. Leaves no exception. */
+bool tensor_holds_its_values(PyObject *object, tensor_kind kind, wsync_dtype dtype, int32_t ndim,
+                             const int64_t *strides);
 
 /* True, with its view and the stream to read it after, only for a plain PyTorch tensor that the
  * package would take as it is: in pageable memory, or on `gpu`. Nearly every tensor of an iterator
@@ -66,14 +67,5 @@ PyObject *tensor_refuse_change(const char *name);
 PyObject *tensor_describe(const wsync_view *view);
 /* Reads a tuple of at most WSYNC_MAX_DIMS ints. */
 bool tensor_read_sizes(PyObject *tuple, int64_t *sizes, int32_t *count);
-
-/* The addresses of a tensor's metadata inside PyTorch. They are only prefetched, never read. */
-typedef struct tensor_hints {
-    const char *layout;
-    const char *storage;
-    const char *change_count;
-} tensor_hints;
-
-tensor_hints tensor_hints_of(PyObject *object);
 
 #endif

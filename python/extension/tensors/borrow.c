@@ -1,7 +1,7 @@
-#include "python/extension/borrow.h"
+#include "python/extension/tensors/borrow.h"
 
-#include "python/extension/dlpack_dtype.h"
-#include "python/extension/tensor.h"
+#include "python/extension/tensors/dlpack_dtype.h"
+#include "python/extension/tensors/tensor.h"
 
 typedef struct borrowed {
     DLManagedTensor managed; /* its manager_ctx is the memory's owner, or NULL */

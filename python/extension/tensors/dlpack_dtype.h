@@ -1,6 +1,6 @@
 /* Conversions between DLPack's dtypes and the library's. */
-#ifndef PYTHON_EXTENSION_DLPACK_DTYPE_H
-#define PYTHON_EXTENSION_DLPACK_DTYPE_H
+#ifndef PYTHON_EXTENSION_TENSORS_DLPACK_DTYPE_H
+#define PYTHON_EXTENSION_TENSORS_DLPACK_DTYPE_H
 
 #include <dlpack/dlpack.h>
 

@@ -3,7 +3,7 @@
  * is safe because facts are checked from the root down, and each proves that the object of a later
  * one is alive. If another object has taken that address, it is in the tree, so it is the one to
  * use now. */
-#include "python/extension/module_cache.h"
+#include "python/extension/tensors/module_cache.h"
 
 #include <dlfcn.h>
 

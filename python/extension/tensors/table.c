@@ -1,4 +1,4 @@
-#include "python/extension/table.h"
+#include "python/extension/tensors/table.h"
 
 enum {
     LOOKAHEAD = 8
@@ -120,14 +120,17 @@ static bool fill(table *self, PyObject *names, PyObject *tensors, PyObject *regi
             (is_shard && !append_region(self, &list, name, region, &layout))) {
             return false;
         }
+        tensor_kind kind = tensor_kind_of(tensor);
+        /* The view of 4-bit floats has another shape than PyTorch's record. */
+        bool is_as_recorded = kind == TENSOR_TORCH && layout.dtype != WSYNC_FLOAT4_E2M1FN;
         Py_INCREF((PyObject *)Py_TYPE(tensor));
-        self->origins[self->count++] =
-            (table_origin){.name = Py_NewRef(name),
-                           .type = Py_TYPE(tensor),
-                           .kind = tensor_kind_of(tensor),
-                           .is_shard = is_shard,
-                           .hints = tensor_hints_of(tensor),
-                           .counts_changes = !self->writable && tensor_counts_changes(tensor)};
+        self->origins[self->count++] = (table_origin){
+            .name = Py_NewRef(name),
+            .type = Py_TYPE(tensor),
+            .kind = kind,
+            .is_shard = is_shard,
+            .metadata = is_as_recorded ? torch_metadata_of(tensor) : (torch_metadata){0},
+            .counts_changes = !self->writable && tensor_counts_changes(tensor)};
     }
     point_at_sizes(self);
     return true;
@@ -207,28 +210,35 @@ static bool same_layout(const wsync_view *view, const tensor_layout *layout) {
     return true;
 }
 
-static bool row_matches(const table *self, size_t row, PyObject *name, PyObject *tensor) {
+static bool is_in_place(const table *self, size_t row, PyObject *tensor) {
     const table_origin *origin = &self->origins[row];
     tensor_layout layout;
+    return torch_metadata_matches(&origin->metadata, tensor, &self->views[row]) ||
+           (tensor_read(origin->name, tensor, origin->kind, &layout) &&
+            same_layout(&self->views[row], &layout) && !(self->writable && layout.read_only));
+}
+
+static bool row_matches(const table *self, size_t row, PyObject *name, PyObject *tensor) {
+    const table_origin *origin = &self->origins[row];
+    const wsync_view *view = &self->views[row];
     return name && tensor && Py_TYPE(tensor) == origin->type &&
            (name == origin->name ||
             (PyUnicode_Check(name) && PyUnicode_Compare(name, origin->name) == 0)) &&
-           tensor_read(name, tensor, origin->kind, &layout) &&
-           same_layout(&self->views[row], &layout) && !(self->writable && layout.read_only) &&
-           tensor_holds_its_values(tensor, origin->kind, &layout);
+           is_in_place(self, row, tensor) &&
+           tensor_holds_its_values(tensor, origin->kind, view->dtype, view->ndim, view->strides);
 }
 
 /* After a training step a tensor's metadata is not in the CPU's cache, and the misses cost more
  * than checking it. */
 static void prefetch_row(PyObject *tensor, const table_origin *origin, bool counts) {
     __builtin_prefetch(tensor);
-    __builtin_prefetch(origin->hints.layout);
-    __builtin_prefetch(origin->hints.layout + 64);
-    __builtin_prefetch(origin->hints.layout + 128);
-    __builtin_prefetch(origin->hints.layout + 176);
-    __builtin_prefetch(origin->hints.storage + 16);
+    __builtin_prefetch(origin->metadata.record);
+    __builtin_prefetch(origin->metadata.record + 64);
+    __builtin_prefetch(origin->metadata.record + 128);
+    __builtin_prefetch(origin->metadata.record + 176);
+    __builtin_prefetch(origin->metadata.storage + 16);
     if (counts) {
-        __builtin_prefetch(origin->hints.change_count);
+        __builtin_prefetch(origin->metadata.change_count);
     }
 }
 
@@ -318,6 +328,7 @@ static bool was_freed(const table *self, size_t row, PyObject *tensor) {
     const table_origin *origin = &self->origins[row];
     tensor_layout layout;
     if (origin->kind != TENSOR_TORCH || !origin->memory || !self->views[row].data ||
+        torch_metadata_matches(&origin->metadata, tensor, &self->views[row]) ||
         (tensor_read(origin->name, tensor, TENSOR_TORCH, &layout) &&
          layout.data == self->views[row].data)) {
         return false;
