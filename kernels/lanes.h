@@ -23,6 +23,8 @@ static inline uint64_t lanes_tagged_capacity(const lane_group *group) {
     return lanes * LANE_TAGGED_BYTES;
 }
 
+uint64_t lanes_from_peers_capacity(const lane_group *group);
+
 /* Loading a kernel at its first launch could wait for one that spins, so call these first. */
 int lanes_load_reduce(int ranks);
 int lanes_load_gather(void);

@@ -46,6 +46,7 @@ typedef enum lane_algorithm {
      * saves the fences and doubles the traffic; it is limited to lanes_tagged_capacity. */
     LANE_ONE_SHOT_TAGGED,
     LANE_ONE_SHOT,
+    LANE_ONE_SHOT_FROM_PEERS, /* reads `peer_inputs`; limited to lanes_from_peers_capacity */
     /* Two-shot: each rank reduces a slice, and the slices are exchanged. */
     LANE_TWO_SHOT,
     LANE_TWO_SHOT_FROM_PEERS, /* reads `peer_inputs` where they are */

@@ -11,30 +11,38 @@ struct reduce_arguments {
     uint64_t lane_packs;
 };
 
-/* The block folds packs [0, count) of source(rank), and hands each result to `store`. */
+/* The thread folds pack `first` of source(rank), and those at steps of LANE_THREADS that its
+ * registers hold too, if they are below `count`. It hands each result to `store`. */
+template <reduce_type TYPE, int MOST, typename Source, typename Store>
+LANE_INLINE void fold_once(const reduce_arguments &given, uint32_t first, uint32_t count,
+                           Source source, Store store) {
+    constexpr unsigned DEPTH = LANE_MAX_RANKS / MOST;
+    int ranks = given.group.ranks;
+    pack values[DEPTH][MOST];
+#pragma unroll
+    for (unsigned i = 0; i < DEPTH; i++) {
+#pragma unroll
+        for (int rank = 0; rank < MOST; rank++) {
+            if (first + i * LANE_THREADS < count && (rank <= MOST / 2 || rank < ranks)) {
+                values[i][rank] = load_shared(source(rank) + first + i * LANE_THREADS);
+            }
+        }
+    }
+#pragma unroll
+    for (unsigned i = 0; i < DEPTH; i++) {
+        if (first + i * LANE_THREADS < count) {
+            store(first + i * LANE_THREADS, fold_packs<TYPE>(values[i], ranks, given.call.fold));
+        }
+    }
+}
+
+/* The block folds packs [0, count). */
 template <reduce_type TYPE, int MOST, typename Source, typename Store>
 LANE_INLINE void fold_range(const reduce_arguments &given, uint32_t count, Source source,
                             Store store) {
-    constexpr unsigned DEPTH = LANE_MAX_RANKS / MOST;
-    int ranks = given.group.ranks;
-    for (uint32_t first = threadIdx.x; first < count; first += DEPTH * LANE_THREADS) {
-        pack values[DEPTH][MOST];
-#pragma unroll
-        for (unsigned i = 0; i < DEPTH; i++) {
-#pragma unroll
-            for (int rank = 0; rank < MOST; rank++) {
-                if (first + i * LANE_THREADS < count && (rank <= MOST / 2 || rank < ranks)) {
-                    values[i][rank] = load_shared(source(rank) + first + i * LANE_THREADS);
-                }
-            }
-        }
-#pragma unroll
-        for (unsigned i = 0; i < DEPTH; i++) {
-            if (first + i * LANE_THREADS < count) {
-                store(first + i * LANE_THREADS,
-                      fold_packs<TYPE>(values[i], ranks, given.call.fold));
-            }
-        }
+    constexpr unsigned STEP = LANE_MAX_RANKS / MOST * LANE_THREADS;
+    for (uint32_t first = threadIdx.x; first < count; first += STEP) {
+        fold_once<TYPE, MOST>(given, first, count, source, store);
     }
 }
 
@@ -92,40 +100,52 @@ LANE_INLINE void store_tagged(ulonglong2 *slot, word64 tag, uint32_t low, uint32
                  : "memory");
 }
 
-/* Whether both words have arrived. */
-LANE_INLINE bool load_tagged(const ulonglong2 *slot, uint32_t &low, uint32_t &high) {
-    word64 first = 0;
-    word64 second = 0;
+LANE_INLINE ulonglong2 load_tagged(const ulonglong2 *slot) {
+    ulonglong2 words;
     asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
-                 : "=l"(first), "=l"(second)
+                 : "=l"(words.x), "=l"(words.y)
                  : "l"(slot)
                  : "memory");
-    low = (uint32_t)first;
-    high = (uint32_t)second;
-    return (first & second) >> 32 != 0;
+    return words;
 }
+
+/* One pack as it travels: four words, each under its tag. */
+struct tagged_pack {
+    ulonglong2 low;
+    ulonglong2 high;
+
+    LANE_INLINE bool has_arrived() const {
+        return (low.x & low.y & high.x & high.y) >> 32 != 0;
+    }
+    LANE_INLINE pack value() const {
+        return {(uint32_t)low.x, (uint32_t)low.y, (uint32_t)high.x, (uint32_t)high.y};
+    }
+};
 
 /* Takes this thread's pack from every other rank, and clears the tags for the round after next. */
 template <int MOST, typename Slot>
 LANE_INLINE bool take_tagged(const lane_group &group, const lane &self, Slot slot,
                              pack (&values)[MOST]) {
-    auto take = [&](int rank) {
-        pack &value = values[rank];
-        bool low = load_tagged(slot(group.rank, rank, 0), value.x, value.y);
-        bool high = load_tagged(slot(group.rank, rank, 1), value.z, value.w);
-        return low && high;
+    auto load = [&](int rank) {
+        return tagged_pack{load_tagged(slot(group.rank, rank, 0)),
+                           load_tagged(slot(group.rank, rank, 1))};
     };
-    /* Usually all are there by now, and this way the loads overlap. */
-    bool arrived[MOST];
+    /* Usually all are there by now. Even the unused slots are loaded, since with a branch around
+     * each rank's loads they would not overlap. */
+    tagged_pack found[MOST];
 #pragma unroll
     for (int rank = 0; rank < MOST; rank++) {
-        arrived[rank] = rank >= group.ranks || rank == group.rank || take(rank);
+        found[rank] = load(rank);
     }
     bool healthy = true;
 #pragma unroll
     for (int rank = 0; rank < MOST; rank++) {
-        healthy = healthy && (arrived[rank] || self.await(rank, [&] { return take(rank); }));
         if (rank < group.ranks && rank != group.rank) {
+            healthy = healthy && (found[rank].has_arrived() || self.await(rank, [&] {
+                          found[rank] = load(rank);
+                          return found[rank].has_arrived();
+                      }));
+            values[rank] = found[rank].value();
             store_tagged(slot(group.rank, rank, 0), 0, 0, 0);
             store_tagged(slot(group.rank, rank, 1), 0, 0, 0);
         }
@@ -195,6 +215,35 @@ __global__ void __launch_bounds__(LANE_THREADS, 1)
  * needs no fence, which would cost more than the round itself. */
 LANE_INLINE bool await_inputs(lane &self) {
     return self.wait_for_all<false>();
+}
+
+/* No rank reads what another has written here, so no round needs a fence. The last one shows that
+ * all have read the inputs, which may then be overwritten. A lane's packs fit in its registers. */
+template <reduce_type TYPE, int MOST>
+__global__ void __launch_bounds__(LANE_THREADS, 1)
+    one_shot_from_peers(const __grid_constant__ reduce_arguments given) {
+    const lane_reduce &call = given.call;
+    uint32_t first = blockIdx.x * (uint32_t)given.lane_packs;
+    uint32_t packs = least<uint32_t>(given.lane_packs, call.size / sizeof(pack) - first);
+    bool is_aligned = (uintptr_t)call.output % sizeof(pack) == 0;
+    bool writes_later = call.input == call.output || !is_aligned;
+    lane self(given.group, call.signature);
+    bool healthy = self.enter() && await_inputs(self);
+    pack *results = writes_later ? self.outgoing() : (pack *)call.output + first;
+    if (healthy) {
+        fold_once<TYPE, MOST>(
+            given, threadIdx.x, packs,
+            [&](int rank) { return (const pack *)call.peer_inputs[rank] + first; },
+            [&](uint32_t i, pack value) { results[i] = value; });
+        /* Each thread has stored what it folded, so its loads are over. */
+        __syncthreads();
+        healthy = self.wait_for_all<false>();
+    }
+    for (uint32_t i = threadIdx.x; (writes_later || !healthy) && i < packs; i += blockDim.x) {
+        tensor_segment(call.output, call.size, first, packs)
+            .store(i, healthy ? results[i] : pack{~0U, ~0U, ~0U, ~0U});
+    }
+    self.leave();
 }
 
 /* Copies in what other ranks will reduce; and this rank's slice too unless it is whole packs. */
@@ -281,10 +330,11 @@ __global__ void __launch_bounds__(LANE_THREADS, 1)
 using reduce_kernel = void (*)(reduce_arguments);
 
 template <reduce_type TYPE, int MOST> reduce_kernel kernel_for(lane_algorithm algorithm) {
-    return algorithm == LANE_ONE_SHOT_TAGGED   ? one_shot_tagged<TYPE, MOST>
-           : algorithm == LANE_ONE_SHOT        ? one_shot<TYPE, MOST>
-           : algorithm == LANE_TWO_SHOT_DIRECT ? two_shot_direct<TYPE, MOST>
-                                               : two_shot<TYPE, MOST>;
+    return algorithm == LANE_ONE_SHOT_TAGGED       ? one_shot_tagged<TYPE, MOST>
+           : algorithm == LANE_ONE_SHOT            ? one_shot<TYPE, MOST>
+           : algorithm == LANE_ONE_SHOT_FROM_PEERS ? one_shot_from_peers<TYPE, MOST>
+           : algorithm == LANE_TWO_SHOT_DIRECT     ? two_shot_direct<TYPE, MOST>
+                                                   : two_shot<TYPE, MOST>;
 }
 
 template <reduce_type TYPE> reduce_kernel kernel_for(int ranks, lane_algorithm algorithm) {
@@ -314,6 +364,11 @@ uint64_t lanes_workspace_size(const lane_group *group) {
     return sizeof(workspace) + 2ULL * group->count * group->half_bytes;
 }
 
+uint64_t lanes_from_peers_capacity(const lane_group *group) {
+    unsigned depth = group->ranks <= 2 ? 4 : group->ranks <= 4 ? 2 : 1;
+    return (uint64_t)group->count * depth * LANE_THREADS * sizeof(pack);
+}
+
 int lanes_load_reduce(int ranks) {
     cudaError_t result = cudaSuccess;
     for (int type = 0; type < REDUCE_TYPE_COUNT; type++) {
@@ -328,9 +383,11 @@ int lanes_load_reduce(int ranks) {
 
 int lanes_reduce(const lane_group *group, const lane_reduce *call, void *stream) {
     reduce_arguments given = {*group, *call, 0};
-    bool tagged = call->algorithm == LANE_ONE_SHOT_TAGGED;
-    unsigned threads = tagged ? TAGGED_THREADS : LANE_THREADS;
-    unsigned blocks = cut_into_lanes(*group, call->size, threads, &given.lane_packs);
+    bool is_small =
+        call->algorithm == LANE_ONE_SHOT_TAGGED || call->algorithm == LANE_ONE_SHOT_FROM_PEERS;
+    unsigned fewest = is_small ? TAGGED_THREADS : LANE_THREADS;
+    unsigned blocks = cut_into_lanes(*group, call->size, fewest, &given.lane_packs);
+    unsigned threads = least<uint64_t>(LANE_THREADS, (given.lane_packs + 31) / 32 * 32);
     void *arguments[] = {&given};
     return cudaLaunchKernel(kernel_for(call->type, group->ranks, call->algorithm), blocks, threads,
                             arguments, 0, (cudaStream_t)stream);

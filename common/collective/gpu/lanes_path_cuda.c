@@ -7,6 +7,8 @@ enum {
     /* The most that a rank reads with the one-shot algorithm. It does not apply to two ranks, for
      * which two-shot reads no less. */
     ONE_SHOT_BYTES = 4 << 20,
+    /* The same for tensors in a shared buffer, where two-shot costs one fence and no copy. */
+    SHARED_ONE_SHOT_BYTES = 2 << 20,
     /* More would take multiprocessors from the caller's other streams, for little gain. */
     MOST_LANES = 64,
     HALF_BYTES = 128 << 10
@@ -152,6 +154,10 @@ static lane_algorithm choose(const lanes_path *self, const gpu_call *queued, cal
         return LANE_ONE_SHOT;
     }
     if (find_on_peers(self, queued, false, terms, reduce->peer_inputs)) {
+        if (self->algorithm == ALGORITHM_AUTO && size <= lanes_from_peers_capacity(&self->group) &&
+            size * (uint64_t)self->group.ranks <= SHARED_ONE_SHOT_BYTES) {
+            return LANE_ONE_SHOT_FROM_PEERS;
+        }
         return find_on_peers(self, queued, true, terms, reduce->peer_outputs)
                    ? LANE_TWO_SHOT_DIRECT
                    : LANE_TWO_SHOT_FROM_PEERS;

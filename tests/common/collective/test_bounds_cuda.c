@@ -93,12 +93,14 @@ static void fill_allocations(member *self) {
 }
 
 START_TEST(every_algorithm_stays_inside_its_tensors) {
-    team_run((team){fill_allocations, 2 + _i, .device = WSYNC_CUDA(0), .arena_size = 32 << 20,
-                    .tuning = {_i == 0 ? ALGORITHM_ONE_SHOT : ALGORITHM_TWO_SHOT}});
+    static const group_algorithm algorithms[] = {ALGORITHM_ONE_SHOT, ALGORITHM_TWO_SHOT,
+                                                 ALGORITHM_AUTO};
+    team_run((team){fill_allocations, 2 + _i % 2, .device = WSYNC_CUDA(0), .arena_size = 32 << 20,
+                    .tuning = {algorithms[_i]}});
 }
 END_TEST
 
 void add_tests(Suite *suite) {
     TCase *tests = suite_gpu_case(suite, "bounds", 1);
-    tcase_add_loop_test(tests, every_algorithm_stays_inside_its_tensors, 0, 2);
+    tcase_add_loop_test(tests, every_algorithm_stays_inside_its_tensors, 0, 3);
 }

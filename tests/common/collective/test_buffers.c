@@ -158,10 +158,11 @@ static void reduce_in_shared_buffers(member *self) {
     char *const places[] = {own + 256, (char *)made->pointers[self->rank] + 256, NULL};
     for (uint64_t seed = 0; seed < COUNT_OF(counts) * 6; seed++) {
         uint64_t way = seed / COUNT_OF(counts);
-        exercise_reduce(self, (reduce_case){seed % 2 ? WSYNC_FLOAT32 : WSYNC_BFLOAT16, WSYNC_SUM,
-                                            counts[seed % COUNT_OF(counts)], seed,
-                                            .in_place = way / 3 == way % 3,
-                                            .input = places[way / 3], .output = places[way % 3]});
+        exercise_reduce(self,
+                        (reduce_case){seed % 2 ? WSYNC_FLOAT32 : WSYNC_BFLOAT16, WSYNC_SUM,
+                                      counts[seed % COUNT_OF(counts)], seed,
+                                      .in_place = way / 3 == way % 3, .skew = way == 5 ? 4 : 0,
+                                      .input = places[way / 3], .output = places[way % 3]});
     }
     team_barrier(self);
     reduce_case shifted = {WSYNC_FLOAT32, WSYNC_SUM, MEBIBYTE, .in_place = true,
