@@ -1,6 +1,8 @@
 #include "producer/send/chunk_loop.h"
 
 #define POLL_INTERVAL MILLISECOND
+/* Asking a GPU whether it has finished a chunk costs a third as much as adding a tensor. */
+#define GPU_POLL_INTERVAL (40 * MICROSECOND)
 
 #define FOR_READ_PACKERS(index, self)                                                              \
     for (size_t index = 0; (index) < (self)->routes->count; (index)++)                             \
@@ -298,8 +300,9 @@ static wsync_status take_turns(chunk_loop *self, bool flushes, slot_wait wait_li
 wsync_status chunk_loop_poll(chunk_loop *self, wsync_error *error) {
     int64_t now = clock_now();
     bool is_due = now - self->turned_at > POLL_INTERVAL;
+    bool may_ask = self->own->gpu == WSYNC_CPU || now - self->turned_at > GPU_POLL_INTERVAL;
     FOR_READ_PACKERS(i, self) {
-        is_due |= has_unannounced(self, i);
+        is_due |= may_ask && has_unannounced(self, i);
     }
     if (!is_due) {
         return WSYNC_OK;
