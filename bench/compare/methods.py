@@ -48,8 +48,9 @@ def load_by_copying(target: Weights, batch: Iterable[tuple[str, torch.Tensor]]) 
 @dataclass
 class Weightsync(Method):
     transport: str = "cuda-direct"
+    """Only for this one are the tensors registered."""
     way: str = "apply"
-    """Or, from an iterator, `load` or `borrow`."""
+    """Or, from an iterator, `iterate` (into apply), `load` or `borrow`."""
     settings: dict[str, object] = field(default_factory=dict)
     producer: weightsync.Producer | None = None
     consumer: weightsync.Consumer | None = None
@@ -65,18 +66,20 @@ class Weightsync(Method):
         assert self.producer
         self.version += 1
         if self.way != "apply":
-            self.producer.publish(iter(weights.items()), version=self.version)
-            return
-        if self.version == 1:
-            self.producer.register(weights)
-        self.producer.publish(version=self.version)
+            self.producer.publish((pair for pair in weights.items()), version=self.version)
+        elif self.transport != "cuda-direct":
+            self.producer.publish(weights, version=self.version)
+        else:
+            if self.version == 1:
+                self.producer.register(weights)
+            self.producer.publish(version=self.version)
 
     def receive(self, target: Weights, link: Connection) -> None:
         self.consumer = self.consumer or weightsync.Consumer(self.endpoint, **self._settings())
         update = self.consumer.poll(timeout=PATIENCE)
         if not update:
             raise TimeoutError("nothing was offered")
-        if self.way == "apply":
+        if self.way in ("apply", "iterate"):
             update.apply(target)
         else:
             update.load(lambda batch: load_by_copying(target, batch), borrow=self.way == "borrow")
@@ -96,6 +99,10 @@ def weightsync_methods(on_gpu: bool) -> list[Method]:
         Weightsync(
             f"weightsync {ring}, no digest", models=dense, transport=ring, settings=unchecked
         ),
+        Weightsync(
+            f"weightsync {ring}, 2 GiB ring", transport=ring, settings={"chunk_size": "1GiB"}
+        ),
+        Weightsync(f"weightsync {ring}, iterator to apply", transport=ring, way="iterate"),
         Weightsync(f"weightsync {ring}, iterator to borrowing load", transport=ring, way="borrow"),
         Weightsync(f"weightsync {ring}, iterator to load", transport=ring, way="load"),
         *(
