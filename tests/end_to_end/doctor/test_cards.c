@@ -65,6 +65,7 @@ int __wrap_setenv(const char *name, const char *value, int overwrites) {
             cards[i] = value[2 * i];
         }
         fake_gpu_install(cards);
+        fake_gpu_set_faults((fake_gpu_faults){.reach_hidden_cards = true});
         fake_nccl_install(FAKE_NCCL_VERSION);
         if (strcmp(value, "5") == 0) {
             plant_defect();
@@ -124,10 +125,8 @@ START_TEST(every_two_cards_are_tried_with_masks_and_without) {
         bool is_masked = json_is_true(json_object_get(pair, "masked"));
         tries[SMALLER(cards[0], cards[1])][LARGER(cards[0], cards[1])][is_masked]++;
         assert_works(finding_of(pair, "nccl"));
-        if (!is_masked) {
-            assert_works(finding_of(pair, "cuda-direct"));
-            assert_works(finding_of(pair, "cuda-ipc"));
-        }
+        assert_works(finding_of(pair, "cuda-direct"));
+        assert_works(finding_of(pair, "cuda-ipc"));
         ck_assert(finding_of(pair, "rdma") && !finding_of(pair, "tcp"));
     }
     for (int i = 0; i < _i * _i * 2; i++) {
