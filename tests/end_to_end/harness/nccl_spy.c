@@ -1,6 +1,7 @@
 #include "tests/end_to_end/harness/nccl_spy.h"
 
 #include <arpa/inet.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -119,6 +120,10 @@ wsync_status nccl_spy_plant(child_process *self, wsync_error *error) {
     if (fake_gpu_is_installed()) {
         fake_nccl_install(FAKE_NCCL_VERSION);
         fake_nccl_report_deaths(own->reports_deaths);
+    } else {
+        /* Otherwise the heap of each of NCCL's threads keeps up to 64 MiB that it has freed, which
+         * malloc_trim does not return, and which would pass for a leak. */
+        mallopt(M_TRIM_THRESHOLD, 1 << 20);
     }
     static nccl_backend spying;
     inner = nccl_installed();
