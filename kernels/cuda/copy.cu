@@ -1,12 +1,12 @@
 /* The copy kernel and its launch. Each block finds its tile's box, copies the tile and adds to the
  * digests. There is one kernel for every type and layout, so there is one thing to load. */
-#include <atomic>
 #include <cuda_runtime.h>
 #include <string.h>
 
 #include "kernels/copy.h"
 #include "kernels/cuda/block_sum.cuh"
 #include "kernels/cuda/copy_tile.cuh"
+#include "kernels/cuda/early_launch.cuh"
 #include "kernels/cuda/fp8_launch.cuh"
 #include "kernels/fp8_records.h"
 
@@ -65,13 +65,10 @@ __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
         }
     }
     __syncthreads();
-#if __CUDA_ARCH__ >= 900
-    /* A launch that carries its records may have begun before the stream's last kernel ended. */
     if (!arguments.uploaded) {
-        cudaGridDependencySynchronize();
-        cudaTriggerProgrammaticLaunchCompletion();
+        await_earlier_kernels();
+        let_next_kernel_start();
     }
-#endif
 
     const copy_head &head = job.box->head;
     bool wants_source = arguments.digests && head.source_digest != COPY_NO_DIGEST;
@@ -88,29 +85,15 @@ __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
     }
 }
 
-/* A bit for each device on which the kernel waits for the one before it by itself. */
-std::atomic<uint64_t> waits_by_itself;
-
-uint64_t current_device_bit() {
-    int device = 0;
-    return cudaGetDevice(&device) == cudaSuccess && device < 64 ? uint64_t{1} << device : 0;
-}
-
-/* An iterator's launches are so short that the gaps between them would take as long as the copies,
- * so each starts while the last one runs. */
+/* Launches that carry their records, as an iterator's do, are short and many, so they start early.
+ */
 cudaError_t launch_tiles(kernel_arguments &arguments, uint64_t first, uint64_t end, void *stream) {
-    cudaLaunchAttribute early = {};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    bool starts_early = !arguments.uploaded && (waits_by_itself & current_device_bit()) != 0;
-    cudaLaunchConfig_t shape = {1,      BLOCK_THREADS, 0, static_cast<cudaStream_t>(stream),
-                                &early, starts_early};
-    void *pointers[] = {&arguments};
     cudaError_t status = cudaSuccess;
     for (; first < end && status == cudaSuccess; first += MOST_BLOCKS) {
         arguments.first_tile = first;
-        shape.gridDim = unsigned(copy_min(end - first, MOST_BLOCKS));
-        status = cudaLaunchKernelExC(&shape, reinterpret_cast<void *>(copy_kernel), pointers);
+        status = launch_kernel(reinterpret_cast<void *>(copy_kernel),
+                               unsigned(copy_min(end - first, MOST_BLOCKS)), BLOCK_THREADS,
+                               &arguments, stream, !arguments.uploaded);
     }
     return status;
 }
@@ -140,8 +123,8 @@ cudaError_t launch_carried(kernel_arguments &arguments, const copy_record *recor
 int copy_load_on_cuda(void) {
     cudaFuncAttributes attributes;
     cudaError_t status = cudaFuncGetAttributes(&attributes, copy_kernel);
-    if (status == cudaSuccess && attributes.ptxVersion >= 90) {
-        waits_by_itself |= current_device_bit();
+    if (status == cudaSuccess) {
+        early_launch_allow(attributes);
     }
     return status == cudaSuccess ? fp8_load_on_cuda() : status;
 }

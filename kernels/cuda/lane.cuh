@@ -4,6 +4,7 @@
 
 #include <cuda_runtime.h>
 
+#include "kernels/cuda/early_launch.cuh"
 #include "kernels/lanes_types.h"
 
 #define LANE_INLINE __device__ __forceinline__
@@ -134,8 +135,10 @@ LANE_INLINE void move_packs(uint32_t count, Load load, Store store) {
 /* Every thread of the block has one, and calls its methods together unless they say otherwise. */
 class lane {
   public:
+    /* The kernel touches no memory before this. */
     LANE_INLINE lane(const lane_group &group, uint32_t signature)
         : group(group), signature(signature) {
+        await_earlier_kernels();
     }
 
     /* False if the group has failed. */
@@ -200,7 +203,10 @@ class lane {
                 met = report(LANE_MISMATCH, peer);
             }
         }
-        return __syncthreads_and(met);
+        met = __syncthreads_and(met);
+        /* Before a round, the next kernel could take the room of a rank that shares the card. */
+        let_next_kernel_start();
+        return met;
     }
 
     /* One thread spins until something has arrived from `peer`; false if it gives up. */

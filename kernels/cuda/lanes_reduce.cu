@@ -160,11 +160,11 @@ __global__ void __launch_bounds__(TAGGED_THREADS)
     const lane_reduce &call = given.call;
     uint64_t first = blockIdx.x * TAGGED_THREADS;
     bool active = first + threadIdx.x < packs_in(call.size);
+    lane self(group, call.signature);
     pack own = {};
     if (active) {
         own = tensor_segment(call.input, call.size, first, TAGGED_THREADS).load(threadIdx.x);
     }
-    lane self(group, call.signature);
     bool healthy = self.enter();
     uint32_t parity = self.coming_parity();
     auto slot = [&](int reader, int writer, int side) {
@@ -388,7 +388,6 @@ int lanes_reduce(const lane_group *group, const lane_reduce *call, void *stream)
     unsigned fewest = is_small ? TAGGED_THREADS : LANE_THREADS;
     unsigned blocks = cut_into_lanes(*group, call->size, fewest, &given.lane_packs);
     unsigned threads = least<uint64_t>(LANE_THREADS, (given.lane_packs + 31) / 32 * 32);
-    void *arguments[] = {&given};
-    return cudaLaunchKernel(kernel_for(call->type, group->ranks, call->algorithm), blocks, threads,
-                            arguments, 0, (cudaStream_t)stream);
+    return launch_kernel(kernel_for(call->type, group->ranks, call->algorithm), blocks, threads,
+                         &given, stream, true);
 }
