@@ -21,13 +21,22 @@
     } while (0)
 
 /* CUDA promises a new buffer id for each allocation, and a new block id for each physical one, but
- * does not say which of the two a page is. So a change of either counts. */
+ * does not say which of the two a page is. So a change of either counts. Every publish asks this of
+ * every page, so it makes few calls. The block id is asked alone, since a driver may refuse it. */
 uint64_t cuda_page_id(const void *pointer) {
-    if (cuda_pointer_attribute(pointer, CU_POINTER_ATTRIBUTE_MAPPED) == 0) {
-        return 0;
-    }
-    return cuda_pointer_attribute(pointer, CU_POINTER_ATTRIBUTE_BUFFER_ID) +
-           hash_mix(cuda_pointer_attribute(pointer, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID));
+    const cuda_driver *driver = NULL;
+    CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MAPPED,
+                                        CU_POINTER_ATTRIBUTE_BUFFER_ID};
+    uint64_t is_mapped = 0;
+    uint64_t buffer = 0;
+    void *values[] = {&is_mapped, &buffer};
+    bool is_known = cuda_start(&driver, NULL, NULL) == WSYNC_OK &&
+                    driver->pointer_attributes(COUNT_OF(attributes), attributes, values,
+                                               (uintptr_t)pointer) == CUDA_SUCCESS;
+    return is_known && is_mapped
+               ? buffer +
+                     hash_mix(cuda_pointer_attribute(pointer, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID))
+               : 0;
 }
 
 static wsync_status find_bounds(wsync_device device, const void *pointer, CUdeviceptr *base,

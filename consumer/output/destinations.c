@@ -124,7 +124,7 @@ wsync_status destinations_prepare(destinations *self, wsync_error *error) {
 static wsync_status record_digests(destinations *self, wsync_error *error) {
     const read_state *state = self->base.state;
     digests *sums = &state->runner->digests;
-    for (uint32_t wanted = 0; wanted < state->wants.count; wanted++) {
+    for (uint32_t wanted = 0; state->has_rings && wanted < state->wants.count; wanted++) {
         uint32_t first = state->wants.links[wanted].first_use;
         if (first != NO_TENSOR && holds_as_received(self, &state->wants.uses[first])) {
             digests_add(sums, state->wants.uses[first].destination, digest_of_want(state, wanted));

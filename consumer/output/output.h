@@ -22,6 +22,7 @@ typedef struct read_state {
     /* The runner's digests are first the output's own, and then one for each want. */
     bool has_digests;
     uint32_t own_digests;
+    bool has_rings; /* otherwise no want has a digest */
     /* After the end. */
     bool lacks_digests; /* a source that has a ring sent none */
     bool is_all_rings;  /* so each want's digest covers all of it */

@@ -22,7 +22,7 @@ static wsync_status add_digests(digest_check *self, const input_source *from, ws
 wsync_status digest_check_run(digest_check *self, const read_state *state, wsync_error *error) {
     const input *from = state->input;
     const want_list *wants = &state->wants;
-    if (!state->has_digests) {
+    if (!state->has_digests || !state->has_rings) {
         return WSYNC_OK;
     }
     if (!array_reserve(&self->sent, &self->capacity, wants->count + 1, sizeof(sent_digest))) {

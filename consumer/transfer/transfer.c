@@ -58,16 +58,16 @@ static wsync_status start_sources(transfer *self, wsync_error *error) {
 static void choose_digests(transfer *self) {
     read_state *state = &self->state;
     const input *from = state->input;
-    bool has_ring = false;
+    state->has_rings = false;
     bool are_needed = false;
     for (const input_source *next = from->sources; next < from->sources + from->source_count;
          next++) {
-        has_ring |= next->ring != NULL;
+        state->has_rings |= next->ring != NULL;
         are_needed |= next->needs_digests;
     }
     state->own_digests = self->output->own_digests;
     state->has_digests =
-        are_needed || (self->output->wants_digests && (has_ring || state->own_digests > 0));
+        are_needed || (self->output->wants_digests && (state->has_rings || state->own_digests > 0));
 }
 
 wsync_status transfer_start(transfer *self, output *into, wsync_error *error) {

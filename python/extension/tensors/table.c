@@ -318,6 +318,25 @@ static PyObject *table_hold(PyObject *object, PyObject *arguments) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+/* Takes a dict and a list of names. If its keys are those very objects, in order, it gives the
+ * values as a list, and otherwise None. That spares the cache miss of visiting each name. */
+static PyObject *values_by_names(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *dict = NULL;
+    PyObject *names = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyDict_Type, &dict, &PyList_Type, &names)) {
+        return NULL;
+    }
+    Py_ssize_t count = PyList_Size(names);
+    PyObject *name = NULL;
+    PyObject *value = NULL;
+    bool same = PyDict_Size(dict) == count;
+    for (Py_ssize_t i = 0, at = 0; same && PyDict_Next(dict, &at, &name, &value); i++) {
+        __builtin_prefetch(value);
+        same = name == PyList_GetItem(names, i);
+    }
+    return same ? PyDict_Values(dict) : Py_NewRef(Py_None);
+}
+
 static PyObject *table_renewals(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     return PyLong_FromUnsignedLongLong(((table *)object)->renewals);
 }
@@ -381,6 +400,7 @@ bool table_install(PyObject *module) {
     static PyType_Spec spec = {"weightsync._native.Table", sizeof(table), 0, Py_TPFLAGS_DEFAULT,
                                slots};
     static PyMethodDef functions[] = {{"table_without_data", table_without_data, METH_O, NULL},
+                                      {"values_by_names", values_by_names, METH_VARARGS, NULL},
                                       {0}};
     the_type = module_add_type(module, &spec, NULL);
     return the_type && PyModule_AddFunctions(module, functions) == 0;

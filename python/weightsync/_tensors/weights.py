@@ -199,12 +199,17 @@ class WeightsReader:
         self._writable = writable
         self._alone = alone
         self._tree: _ModuleTree | None = None
+        self._keys: list[str] = []
+        """Of the last mapping."""
         self._last: _LastRead | None = None
         self._fsdp_modules: tuple[_native.Table, list[Any]] | None = None
 
     def listing(self, weights: Weights) -> Listing:
         if isinstance(weights, Mapping):
-            return list(weights), list(weights.values())
+            values = _native.values_by_names(weights, self._keys) if type(weights) is dict else None
+            if values is None:
+                self._keys, values = list(weights), list(weights.values())
+            return self._keys, values
         if not is_module(weights):
             raise InvalidError(
                 "expected a torch.nn.Module or a mapping from names to tensors, "

@@ -207,3 +207,39 @@ def test_a_target_that_cannot_be_written_is_refused_on_both_sides(link, target, 
 def test_a_bad_name_is_refused(link, name):
     with pytest.raises(weightsync.InvalidError, match="name must be a str"):
         link.producer.publish({name: torch.ones(1)}, version=1)
+
+
+def _swap(weights):
+    torch.utils.swap_tensors(weights["w"], weights["w"] + 1)
+
+
+def _give_other_data(weights):
+    weights["w"].data = weights["w"] + 1
+
+
+def _rename(weights):
+    weights["v"] = weights.pop("w")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        _swap,
+        _give_other_data,
+        _rename,
+        lambda weights: weights["w"].t_(),
+        lambda weights: weights["w"].unsqueeze_(0),
+        lambda weights: weights["w"].as_strided_((4, 4), (4, 1), 16),
+        lambda weights: setattr(weights["w"], "data", weights["w"].view(torch.int32)),
+        lambda weights: weights.update(w=weights["w"].t()),
+    ],
+)
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_any_change_to_a_tensors_metadata_is_noticed(link, device, change, is_registered):
+    weights = {"w": torch.arange(32.0, device=device)[:16].view(4, 4).detach()}
+    if is_registered:
+        link.producer.register(weights)
+    for _ in range(2):
+        assert_same(link.load(None if is_registered else weights), weights)
+    change(weights)
+    assert_same(link.load(None if is_registered else weights), weights)
