@@ -43,16 +43,20 @@ child_process *fleet_add_engine(const char *more) {
 }
 
 /* Real chunks are larger than NCCL's buffers, so that its kernels do wait for each other. */
+child_process *fleet_cast_trainer(variant chosen, const char *more) {
+    char joined[256];
+    snprintf(joined, sizeof joined,
+             "transport=nccl accept_timeout=60 accept_grace=60 slots=3 %s %s",
+             chosen == REAL ? "chunk_size=16MiB" : "", more);
+    return fixture_cast_trainer(joined);
+}
+
 void fleet_open(variant chosen, const char *more, size_t engines) {
     fleet_open_fixture(chosen);
     if (chosen == REAL) {
         catalog_add_vector(fixture.items, WSYNC_INT64, 20 << 20);
     }
-    char joined[256];
-    snprintf(joined, sizeof joined,
-             "transport=nccl accept_timeout=60 accept_grace=60 slots=3 %s %s",
-             chosen == REAL ? "chunk_size=16MiB" : "", more);
-    fleet_equip(fixture_cast_trainer(joined), trainer_open);
+    fleet_equip(fleet_cast_trainer(chosen, more), trainer_open);
     while (fixture.engine_count < engines) {
         fleet_add_engine("");
     }

@@ -23,6 +23,8 @@ void fleet_open_fixture(variant chosen);
 /* The same, with a trainer that names nccl and has the settings in `more`. It waits for every
  * engine that is connected, and needs one to commit. */
 void fleet_open(variant chosen, const char *more, size_t engines);
+/* Another such trainer, not yet open, with chunks that suit that model. */
+child_process *fleet_cast_trainer(variant chosen, const char *more);
 
 /* Plants the spy in a process that has been cast, and then runs `open` there. */
 child_process *fleet_equip(child_process *self, child_process_step *open);

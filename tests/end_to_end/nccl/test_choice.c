@@ -50,7 +50,7 @@ START_TEST(an_engine_that_pins_nccls_settings_is_refused_unless_the_trainer_does
 
     fixture_dismiss(fixture.engines[--fixture.engine_count]);
     fixture_dismiss(fixture.trainer);
-    fleet_set_variables(fixture_cast_trainer("transport=nccl"), PINS);
+    fleet_set_variables(fleet_cast_trainer(_i, ""), PINS);
     fleet_equip(fixture.trainer, trainer_open);
     fleet_set_variables(fixture_cast_engine(""), PINS " NCCL_PROTO=SIMPLE NCCL_NTHREADS=0x1");
     fleet_equip(fixture.engines[0], engine_open);
