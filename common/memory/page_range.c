@@ -139,10 +139,10 @@ static wsync_status add_up(span sizes, uint64_t *total, wsync_error *error) {
 }
 
 static wsync_status cannot_connect(wsync_error *error) {
-    if (errno == ECONNREFUSED) {
+    if (errno == ECONNREFUSED || errno == ENOENT) {
         return error_set(error, WSYNC_ERR_RESOURCE,
-                         "the producer's pages are not on offer here (containers must share a "
-                         "network namespace)");
+                         "the producer's pages are not on offer here (containers must share "
+                         "/dev/shm or a network namespace)");
     }
     return errno == EACCES
                ? error_set(error, WSYNC_ERR_RESOURCE, "the producer's pages are another user's")

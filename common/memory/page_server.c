@@ -11,10 +11,12 @@
 #include "common/base/identity.h"
 #include "common/base/memory.h"
 #include "common/base/thread.h"
+#include "common/memory/page_socket_file.h"
 
 #define ACCEPT_RETRY_DELAY (10 * MILLISECOND)
 
 enum {
+    LISTENERS = 2,
     MOST_CLIENTS = 16 /* at once; others wait in the listener's queue */
 };
 
@@ -27,8 +29,8 @@ struct page_server {
     wsync_device device;
     int64_t timeout;
     page_key key;
-    int listener;
-    int stop_fd; /* an eventfd */
+    int listeners[LISTENERS]; /* at the abstract address, and at the file unless that is -1 */
+    int stop_fd;              /* an eventfd */
     pthread_t thread;
     client clients[MOST_CLIENTS];
     size_t client_count;
@@ -89,8 +91,8 @@ static bool answer_request(const page_server *self, int socket) {
     return is_sent;
 }
 
-static void admit(page_server *self) {
-    int socket = page_socket_accept(self->listener);
+static void admit(page_server *self, int listener) {
+    int socket = page_socket_accept(listener);
     if (socket >= 0) {
         self->clients[self->client_count++] = (client){socket, clock_now() + self->timeout};
     } else if (errno != EACCES) {
@@ -117,23 +119,29 @@ static void serve_clients(page_server *self, const struct pollfd *watched) {
 static void *run(void *context) {
     page_server *self = context;
     for (;;) {
-        struct pollfd watched[2 + MOST_CLIENTS] = {
-            {self->stop_fd, POLLIN, 0},
-            {self->client_count < MOST_CLIENTS ? self->listener : -1, POLLIN, 0}};
+        struct pollfd watched[1 + LISTENERS + MOST_CLIENTS] = {{self->stop_fd, POLLIN, 0}};
+        struct pollfd *listeners = watched + 1;
+        struct pollfd *clients = listeners + LISTENERS;
+        for (size_t i = 0; i < LISTENERS; i++) {
+            listeners[i] = (struct pollfd){
+                self->client_count < MOST_CLIENTS ? self->listeners[i] : -1, POLLIN, 0};
+        }
         int64_t longest = LONGEST_DURATION;
         int64_t now = clock_now();
         for (size_t i = 0; i < self->client_count; i++) {
-            watched[2 + i] = (struct pollfd){self->clients[i].socket, POLLIN, 0};
+            clients[i] = (struct pollfd){self->clients[i].socket, POLLIN, 0};
             longest = SMALLER(longest, self->clients[i].deadline - now);
         }
         struct timespec limit = clock_timespec(LARGER(longest, 0));
-        (void)ppoll(watched, 2 + self->client_count, &limit, NULL);
+        (void)ppoll(watched, 1 + LISTENERS + self->client_count, &limit, NULL);
         if (watched[0].revents != 0) {
             return NULL;
         }
-        serve_clients(self, watched + 2);
-        if (watched[1].revents != 0) {
-            admit(self);
+        serve_clients(self, clients);
+        for (size_t i = 0; i < LISTENERS && self->client_count < MOST_CLIENTS; i++) {
+            if (listeners[i].revents != 0) {
+                admit(self, self->listeners[i]);
+            }
         }
     }
 }
@@ -142,10 +150,13 @@ static void destroy(page_server *self) {
     for (size_t i = 0; i < self->client_count; i++) {
         close(self->clients[i].socket);
     }
-    if (self->listener >= 0) {
-        /* A forked child may have it open too, and clients must be refused all the same. */
-        shutdown(self->listener, SHUT_RDWR);
-        close(self->listener);
+    page_socket_file_remove(self->key.name);
+    for (size_t i = 0; i < LISTENERS; i++) {
+        if (self->listeners[i] >= 0) {
+            /* A forked child may have it open too, and clients must be refused all the same. */
+            shutdown(self->listeners[i], SHUT_RDWR);
+            close(self->listeners[i]);
+        }
     }
     if (self->stop_fd >= 0) {
         close(self->stop_fd);
@@ -166,7 +177,8 @@ wsync_status page_server_start(page_server **made, wsync_device device,
                           .stop_fd = -1,
                           .page_count = count};
     memcpy(self->pages, pages, count * sizeof *pages);
-    if ((self->listener = page_socket_listen(self->key.name)) < 0 ||
+    self->listeners[1] = page_socket_file_listen(self->key.name);
+    if ((self->listeners[0] = page_socket_listen(self->key.name)) < 0 ||
         (self->stop_fd = eventfd(0, EFD_CLOEXEC)) < 0 || !thread_start(&self->thread, run, self)) {
         wsync_status status = error_from_errno(error, "cannot offer the pages on a socket");
         destroy(self);

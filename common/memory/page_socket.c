@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
+#include "common/memory/page_socket_file.h"
 
 #define SOCKET_FLAGS (SOCK_CLOEXEC | SOCK_NONBLOCK)
 
@@ -50,13 +51,22 @@ int page_socket_accept(int listener) {
     return accepted >= 0 ? keep_if_own_user(accepted) : -1;
 }
 
+static int connect_to(const struct sockaddr_un *address, socklen_t size) {
+    int made = socket(AF_UNIX, SOCK_SEQPACKET | SOCKET_FLAGS, 0);
+    return made >= 0 && connect(made, (const struct sockaddr *)address, size) == 0
+               ? keep_if_own_user(made)
+               : give_up(made, errno);
+}
+
 int page_socket_connect(uint64_t name) {
     struct sockaddr_un address;
     socklen_t size = write_address(name, &address);
-    int made = socket(AF_UNIX, SOCK_SEQPACKET | SOCKET_FLAGS, 0);
-    return made >= 0 && connect(made, (struct sockaddr *)&address, size) == 0
-               ? keep_if_own_user(made)
-               : give_up(made, errno);
+    int made = connect_to(&address, size);
+    if (made >= 0 || errno != ECONNREFUSED) {
+        return made;
+    }
+    address = page_socket_file_address(name);
+    return connect_to(&address, sizeof address);
 }
 
 typedef union control_message {

@@ -3,11 +3,13 @@
 #include <poll.h>
 #include <signal.h>
 #include <sys/socket.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/base/identity.h"
 #include "common/memory/page_server.h"
+#include "common/memory/page_socket_file.h"
 #include "common/memory/shared_buffer.h"
 #include "tests/support/fake_gpu.h"
 #include "tests/support/isolation.h"
@@ -221,12 +223,38 @@ START_TEST(the_wait_for_a_server_that_never_answers_ends) {
 }
 END_TEST
 
-START_TEST(another_network_namespace_is_named_as_the_cause) {
+static bool has_file(uint64_t name) {
+    struct sockaddr_un address = page_socket_file_address(name);
+    return access(address.sun_path, F_OK) == 0;
+}
+
+START_TEST(only_the_old_files_that_nobody_listens_on_are_removed) {
+    uint64_t names[] = {identity_random(), identity_random(), identity_random()};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        struct sockaddr_un address = page_socket_file_address(names[i]);
+        int bound = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+        ck_assert_int_eq(bind(bound, (struct sockaddr *)&address, sizeof address), 0);
+        ck_assert_int_eq(i == 1 ? listen(bound, 1) : close(bound), 0);
+        ck_assert(i == 2 || utimes(address.sun_path, (struct timeval[2]){0}) == 0);
+    }
     page_key key = serve(TESTBED_FAKE_GPU, PATIENCE);
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        ck_assert_int_eq(has_file(names[i]), i != 0);
+        page_socket_file_remove(names[i]);
+    }
+    ck_assert(has_file(key.name));
+    clean_up();
+    ck_assert(!has_file(key.name));
+}
+END_TEST
+
+START_TEST(a_container_that_shares_neither_address_is_told_what_to_share) {
+    page_key key = serve(TESTBED_FAKE_GPU, PATIENCE);
+    page_socket_file_remove(key.name);
     pid_t child = fork();
     if (child == 0) {
         if (isolation_enter_network("10.9.0.1")) {
-            assert_fails(map_by(&key, PATIENCE, NULL), WSYNC_ERR_RESOURCE, "network namespace");
+            assert_fails(map_by(&key, PATIENCE, NULL), WSYNC_ERR_RESOURCE, "/dev/shm or a network");
         }
         _exit(0);
     }
@@ -252,5 +280,6 @@ void add_tests(Suite *suite) {
     tcase_add_loop_test(tests, sizes_that_are_not_the_pages_are_refused, 0, 3);
     tcase_add_test(tests, clients_that_never_ask_are_disconnected_and_keep_nobody_out);
     tcase_add_test(tests, the_wait_for_a_server_that_never_answers_ends);
-    tcase_add_test(tests, another_network_namespace_is_named_as_the_cause);
+    tcase_add_test(tests, only_the_old_files_that_nobody_listens_on_are_removed);
+    tcase_add_test(tests, a_container_that_shares_neither_address_is_told_what_to_share);
 }

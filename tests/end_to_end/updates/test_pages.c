@@ -1,6 +1,8 @@
 /* Registered tensors in pages, as in PyTorch's expandable segments, and memory that a trainer gives
  * back. */
+#include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <sys/resource.h>
 
 #include "common/base/memory.h"
@@ -244,6 +246,24 @@ START_TEST(a_stopped_engine_that_maps_old_pages_does_not_stop_the_others) {
 }
 END_TEST
 
+static wsync_status leave_network(child_process *self, wsync_error *error) {
+    (void)self;
+    return unshare(CLONE_NEWNET) == 0 ? WSYNC_OK : error_from_errno(error, "unshare");
+}
+
+START_TEST(an_engine_in_another_network_namespace_maps_pages_and_snapshots) {
+    child_process *engine = open_in_pages(GPU_DIRECT, "");
+    fixture_post(engine, leave_network);
+    if (fixture_wait(engine) != WSYNC_OK) {
+        printf("skipped: only root can make a network namespace\n");
+        return;
+    }
+    sync_directly(1);
+    snapshots_sync(2);
+    ck_assert_str_eq(engine->seen.transport, "cuda-direct");
+}
+END_TEST
+
 static wsync_status leave_few_descriptors(child_process *self, wsync_error *error) {
     (void)self;
     /* The fake needs none of its own, so it can have fewer than one answer brings. */
@@ -335,6 +355,7 @@ void add_tests(Suite *suite) {
 #endif
     TCase *fake = fixture_case(suite, "faults");
     tcase_add_test(fake, a_stopped_engine_that_maps_old_pages_does_not_stop_the_others);
+    tcase_add_test(fake, an_engine_in_another_network_namespace_maps_pages_and_snapshots);
     tcase_add_test(fake, an_engine_that_cannot_map_pages_gets_a_ring_that_it_can);
     tcase_add_test(fake, a_trainer_with_no_pages_still_has_rings_and_snapshots);
 }
