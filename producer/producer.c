@@ -92,7 +92,8 @@ wsync_status producer_set_list(wsync_producer *self, tensor_list *list, const ws
                                               made.given.gpu, NULL, error);
     /* While snapshots are active consumers map those, so this leaves their thread's routes alone.
      */
-    status = status == WSYNC_OK ? route_table_unmap(send_routes(self->send), list, error) : status;
+    status =
+        status == WSYNC_OK ? route_table_replace(send_routes(self->send), list, error) : status;
     tensor_list_destroy(status == WSYNC_OK ? list : &made);
     if (status == WSYNC_OK) {
         *list = made;

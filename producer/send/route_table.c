@@ -275,6 +275,32 @@ void route_table_close_mapping(route_table *self) {
     }
 }
 
+/* The memory is gone already, and no consumer can accept by a closed route. So one that is slow to
+ * unmap need not hold up the others. */
+static void abandon_mapping(route_table *self) {
+    mapping_lease_recall(&self->lease);
+    route_table_close_mapping(self);
+}
+
+static bool has_intact_mapping(const route_table *self) {
+    const packer *mapped = mapping_packer(self);
+    bool moved = true;
+    return mapped != NULL &&
+           mapped->route.transport->mapping->check(mapped->route.mapping, &(view_list){0}, &moved,
+                                                   NULL) == WSYNC_OK &&
+           !moved;
+}
+
+wsync_status route_table_replace(route_table *self, const tensor_list *list, wsync_error *error) {
+    if (list != self->mappable || has_intact_mapping(self)) {
+        return route_table_unmap(self, list, error);
+    }
+    abandon_mapping(self);
+    /* A consumer that could not map the old tensors may be able to map the new. */
+    self->changes++;
+    return WSYNC_OK;
+}
+
 wsync_status route_table_check_mapping(route_table *self, wsync_error *error) {
     const packer *mapped = mapping_packer(self);
     if (mapped == NULL) {
@@ -283,11 +309,8 @@ wsync_status route_table_check_mapping(route_table *self, wsync_error *error) {
     bool moved = false;
     TRY(mapped->route.transport->mapping->check(mapped->route.mapping, &self->mappable->given,
                                                 &moved, error));
-    /* The memory is gone already, and no consumer can accept by a closed route. So one that is slow
-     * to unmap need not hold up the others. */
     if (moved) {
-        mapping_lease_recall(&self->lease);
-        route_table_close_mapping(self);
+        abandon_mapping(self);
     }
     return WSYNC_OK;
 }

@@ -58,6 +58,10 @@ WSYNC_MUST_USE wsync_status route_table_map(route_table *self, const tensor_list
 /* Before the list changes: returns once no consumer maps its tensors. */
 WSYNC_MUST_USE wsync_status route_table_unmap(route_table *self, const tensor_list *list,
                                               wsync_error *error);
+/* The same before the list gets other tensors, but it waits for nobody if the memory that they map
+ * has been given back already. */
+WSYNC_MUST_USE wsync_status route_table_replace(route_table *self, const tensor_list *list,
+                                                wsync_error *error);
 /* Closes the route of the mapped tensors if their memory was freed and allocated again. A
  * consumer's mapping would otherwise go on showing the old values. */
 WSYNC_MUST_USE wsync_status route_table_check_mapping(route_table *self, wsync_error *error);

@@ -246,6 +246,36 @@ START_TEST(a_stopped_engine_that_maps_old_pages_does_not_stop_the_others) {
 }
 END_TEST
 
+/* PyTorch gives tensors that come back from the host other addresses, so they are registered anew.
+ */
+static wsync_status move_elsewhere(child_process *self, wsync_error *error) {
+    char *taken = NULL;
+    place_release(self->script.device, self->own.tensors.arenas[0]);
+    self->own.tensors.arenas[0] = NULL;
+    TRY(place_allocate(self->script.device, self->own.tensors.arena_bytes, &taken, error));
+    return oracle_reallocate(&self->own.tensors, error);
+}
+
+START_TEST(a_stopped_engine_does_not_stop_tensors_that_come_back_elsewhere) {
+    fixture_open(GPU_DIRECT);
+    catalog_add_model(fixture.items);
+    fixture_trainer("timeout=1 accept_grace=0.1");
+    fixture_engine("");
+    child_process *stopped = fixture_engine("");
+    fixture_do(stopped, engine_connect);
+    fixture_sync_thrice();
+    fixture_signal(stopped, SIGSTOP);
+    fixture.engine_count--;
+    for (int64_t version = 100; version < 102; version++) {
+        fixture_do(fixture.trainer, move_elsewhere);
+        sync_directly(version);
+    }
+    fixture.engine_count++;
+    fixture_signal(stopped, SIGCONT);
+    await_unmapped(stopped);
+}
+END_TEST
+
 static wsync_status leave_network(child_process *self, wsync_error *error) {
     (void)self;
     return unshare(CLONE_NEWNET) == 0 ? WSYNC_OK : error_from_errno(error, "unshare");
@@ -355,6 +385,7 @@ void add_tests(Suite *suite) {
 #endif
     TCase *fake = fixture_case(suite, "faults");
     tcase_add_test(fake, a_stopped_engine_that_maps_old_pages_does_not_stop_the_others);
+    tcase_add_test(fake, a_stopped_engine_does_not_stop_tensors_that_come_back_elsewhere);
     tcase_add_test(fake, an_engine_in_another_network_namespace_maps_pages_and_snapshots);
     tcase_add_test(fake, an_engine_that_cannot_map_pages_gets_a_ring_that_it_can);
     tcase_add_test(fake, a_trainer_with_no_pages_still_has_rings_and_snapshots);
