@@ -4,6 +4,10 @@
 
 #include "producer/send/quantizer.h"
 
+enum {
+    TENSORS_CHECKED_FOR_SLEEP = 16
+};
+
 void route_table_init(route_table *self, resources *own, producer_machine *machine) {
     self->own = self->senders.own = self->lease.own = own;
     self->machine = self->senders.machine = self->lease.machine = machine;
@@ -301,10 +305,30 @@ wsync_status route_table_replace(route_table *self, const tensor_list *list, wsy
     return WSYNC_OK;
 }
 
+/* A copy from memory that an allocator has put to sleep would end the caller's CUDA context. A
+ * sleep takes all the tensors, so a few of them show it. */
+static wsync_status check_awake(const view_list *registered, wsync_error *error) {
+    size_t count = registered->described.count;
+    for (size_t i = 0; i < count; i += count / TENSORS_CHECKED_FOR_SLEEP + 1) {
+        const wsync_view *view = &registered->views[i];
+        device_allocation found;
+        wsync_error cause = WSYNC_ERROR_INIT;
+        if (view->device != WSYNC_CPU && registered->described.entries[i].bytes > 0 &&
+            device_gpus()->find_allocation(view->device, view->data, &found, &cause) ==
+                WSYNC_ERR_INVALID) {
+            return error_set(error, WSYNC_ERR_INVALID,
+                             "the memory of registered tensor %s is gone (%s); bring it back, or "
+                             "register the tensors that replace it",
+                             view->name, cause.message);
+        }
+    }
+    return WSYNC_OK;
+}
+
 wsync_status route_table_check_mapping(route_table *self, wsync_error *error) {
     const packer *mapped = mapping_packer(self);
     if (mapped == NULL) {
-        return WSYNC_OK;
+        return check_awake(&self->mappable->given, error);
     }
     bool moved = false;
     TRY(mapped->route.transport->mapping->check(mapped->route.mapping, &self->mappable->given,

@@ -63,7 +63,8 @@ WSYNC_MUST_USE wsync_status route_table_unmap(route_table *self, const tensor_li
 WSYNC_MUST_USE wsync_status route_table_replace(route_table *self, const tensor_list *list,
                                                 wsync_error *error);
 /* Closes the route of the mapped tensors if their memory was freed and allocated again. A
- * consumer's mapping would otherwise go on showing the old values. */
+ * consumer's mapping would otherwise go on showing the old values. Fails if it finds a tensor with
+ * no memory, also where there is no such route. */
 WSYNC_MUST_USE wsync_status route_table_check_mapping(route_table *self, wsync_error *error);
 /* Closes that route at once, whoever still maps the tensors. */
 void route_table_close_mapping(route_table *self);

@@ -231,6 +231,23 @@ START_TEST(a_publish_of_offloaded_tensors_is_refused_and_harms_nobody) {
 }
 END_TEST
 
+START_TEST(offloaded_tensors_that_nobody_maps_are_refused_too) {
+    fixture_open(_i);
+    catalog_add_model(fixture.items);
+    child_process *trainer = fixture_trainer("");
+    fixture_engine("transport=cuda-ipc");
+    fixture_do(trainer, move_into_pages);
+    fixture_do(trainer, trainer_register);
+    for (int64_t version = 1; version <= 2; version++) {
+        fixture_do(trainer, offload);
+        fixture_post(trainer, publish_untouched);
+        fixture_expect(trainer, WSYNC_ERR_INVALID, "memory of registered tensor embed is gone");
+        fixture_do(trainer, bring_back);
+        fixture_sync(version);
+    }
+}
+END_TEST
+
 START_TEST(a_stopped_engine_that_maps_old_pages_does_not_stop_the_others) {
     open_in_pages(GPU_DIRECT, "timeout=1 accept_grace=0.1");
     child_process *stopped = fixture_engine("");
@@ -372,6 +389,7 @@ void add_tests(Suite *suite) {
         a_page_replaced_just_before_a_publish_never_gives_the_old_values,
         a_page_replaced_while_the_offer_stands_is_never_committed,
         a_publish_of_offloaded_tensors_is_refused_and_harms_nobody,
+        offloaded_tensors_that_nobody_maps_are_refused_too,
         many_pages_need_only_a_few_descriptors,
     };
     for (size_t i = 0; i < COUNT_OF(anywhere); i++) {
