@@ -2,6 +2,7 @@
  * how it went. */
 #include <stdlib.h>
 
+#include "cli/doctor/engine.h"
 #include "cli/doctor/findings.h"
 #include "cli/doctor/two_hosts.h"
 #include "cli/output.h"
@@ -14,6 +15,12 @@ static const command_flag flags[] = {
      false},
     {"bytes", "N", "how many to move in each update (128 MiB between GPUs, and otherwise 16 MiB)",
      false},
+    {"engine", "URLS", "instead, check these comma-separated servers of vLLM or SGLang", false},
+    {"api-key-file", "FILE", "with --engine: a file that holds the servers' key", false},
+    {"model", "PATH", "with --engine: check that this checkpoint's names would load", false},
+    {"ignore", "PATTERNS", "with --model: the engine's weights that are not sent", false},
+    {"spare", "PATTERNS", "with --model: the tensors that the engine may do without", false},
+    {"unpack-experts", NULL, "with --model: as Sglang's unpack_experts", false},
     {"json", NULL, "print the findings as one JSON object", false},
     {0},
 };
@@ -106,6 +113,7 @@ static wsync_status judge(const findings *found, transport_kind named, wsync_err
 }
 
 static wsync_status run_doctor(const options *given, wsync_error *error) {
+    TRY(engine_check_flags(given, error));
     wsync_settings *configured = NULL;
     TRY(options_settings(given, WSYNC_ROLE_PRODUCER, &configured, error));
     const settings *values = settings_values(configured);
@@ -113,7 +121,8 @@ static wsync_status run_doctor(const options *given, wsync_error *error) {
         output_start_log(WSYNC_LOG_ERROR);
     }
     findings found = {0};
-    wsync_status status = examine(given, values, &found, error);
+    wsync_status status = options_has(given, "engine") ? engine_examine(given, values, error)
+                                                       : examine(given, values, &found, error);
     status =
         status == WSYNC_OK ? findings_print(&found, options_has(given, "json"), error) : status;
     status = status == WSYNC_OK ? judge(&found, values->transport, error) : status;
@@ -124,8 +133,7 @@ static wsync_status run_doctor(const options *given, wsync_error *error) {
 
 const command doctor_command = {
     .name = "doctor",
-    .summary = "Test each transport on this machine or between two, and say how fast it is or why "
-               "it fails",
+    .summary = "Test each transport on this machine or between two, or check an engine's server",
     .flags = flags,
     .takes_settings = true,
     .run = run_doctor,

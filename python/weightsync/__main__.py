@@ -20,6 +20,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     _find_nccl()
+    # The program runs `doctor --engine` in Python, and this one is known to have the package.
+    os.environ["WEIGHTSYNC_PYTHON"] = sys.executable
     program = Path(__file__).parent / "bin" / "weightsync"
     os.execv(program, [str(program), *sys.argv[1:]])
 

@@ -141,18 +141,22 @@ class Recorder:
             self._why_no_replay = f"too many to set aside: {_why_loaded(made)}"
         return made
 
+    def _check_full(self, recording: Recording) -> None:
+        if recording.refusal:
+            raise MismatchError(recording.refusal)
+        if self._left_alone:
+            if spoilt := [each.name for each in self._left_alone if each.name in self._spoilt]:
+                raise messages.spoilt(spoilt)
+            self._check_left_alone(self._left_alone, recording)
+
     def _approve(self, update: Update, tensors: Sequence[TensorInfo]) -> Recording:
         if not tensors:
             raise MismatchError(f"version {update.version} has no tensors")
         recording = self._record(tensors)
         if update.partial:
             self._check_partial(recording)
-        elif recording.refusal:
-            raise MismatchError(recording.refusal)
-        elif self._left_alone:
-            if spoilt := [each.name for each in self._left_alone if each.name in self._spoilt]:
-                raise messages.spoilt(spoilt)
-            self._check_left_alone(self._left_alone, recording)
+        else:
+            self._check_full(recording)
         if names := [tensors[index].name for index in update.find_unused(self._unused)]:
             weights = [weight.name for weight in weights_of(self.model)]
             raise messages.unused(names, names[0] in recording.read_in_part, weights)

@@ -28,6 +28,14 @@ def release_refusal(engine: str, version: str, tested: Iterable[str]) -> str | N
     )
 
 
+def check_same_release(of_engine: str, of_trainer: str) -> None:
+    if of_engine != of_trainer:
+        raise MismatchError(
+            f"the engine has weightsync {of_engine}, and this is {of_trainer}; install the "
+            "trainer's release beside it"
+        )
+
+
 def checked_patterns(what: str, patterns: str | Iterable[str]) -> list[str]:
     listed = patterns.split(",") if isinstance(patterns, str) else patterns
     found = list(listed) if isinstance(listed, Iterable) else [listed]

@@ -27,12 +27,15 @@ FLAGS = [
 
 
 class Client:
+    def __init__(self, url=URL):
+        self.url, self.key = url, KEY
+
     def call(self, path, body=None, method="POST"):
-        return Sglang(URL, headers=HEADERS).request(path, Deadline(PATIENCE), body, method)
+        return Sglang(self.url, headers=HEADERS).request(path, Deadline(PATIENCE), body, method)
 
     def drive(self, *endpoint, pause_mode="abort", unpack_experts=False, **options):
         choices = {"pause_mode": pause_mode, "unpack_experts": unpack_experts}
-        engine = Sglang(URL, name="engine", headers=HEADERS, **choices)
+        engine = Sglang(self.url, name="engine", headers=HEADERS, **choices)
         return Driver([engine], *endpoint, **{"chunk_size": "64KiB"} | options)
 
     def answer(self):
@@ -52,19 +55,23 @@ class Client:
 
 
 @contextmanager
-def serving(config, folder, *flags):
+def serving(config, folder, *flags, port=30000):
+    client = Client(f"http://127.0.0.1:{port}")
     config.save_pretrained(folder)
     command = [sys.executable, "-m", "sglang.launch_server", f"--model-path={folder}"]
+    command.append(f"--port={port}")
     with subprocess.Popen([*command, *FLAGS, *flags], start_new_session=True) as process:
         try:
             deadline = Deadline(PATIENCE)
             while True:
                 assert process.poll() is None, "SGLang did not start"
                 with suppress(EngineError):
-                    Sglang(URL, headers=HEADERS).request("/server_info", deadline, method="GET")
+                    Sglang(client.url, headers=HEADERS).request(
+                        "/server_info", deadline, method="GET"
+                    )
                     break
                 time.sleep(0.5)
-            yield Client()
+            yield client
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

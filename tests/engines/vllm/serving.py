@@ -33,7 +33,7 @@ _context.set_forkserver_preload([__name__])
 def main(arguments, variables):
     os.setpgrp()
     multiprocessing.set_start_method("fork", force=True)
-    os.environ.update(variables, VLLM_SERVER_DEV_MODE="1")
+    os.environ.update({"VLLM_SERVER_DEV_MODE": "1"} | variables)
     sys.argv = ["vllm", "serve", *arguments]
     vllm.entrypoints.cli.main.main()
 
@@ -61,6 +61,7 @@ class Client:
 
     def __init__(self, url):
         self.server = Server(url)
+        self.url, self.key = url, None
 
     def drive(self, *endpoint, pause_mode="abort", **options):
         return Driver([Vllm(self.server.url, pause_mode=pause_mode)], *endpoint, **options)

@@ -32,6 +32,7 @@ _RETRY_SECONDS = 0.2
 _KEY_ADVICE = (
     'start SGLang with --admin-api-key KEY, and pass headers={"Authorization": "Bearer KEY"}'
 )
+_WITHOUT_HOOKS = "one payload per engine rank"
 _NO_PLUGIN = (
     "SGLang has not loaded weightsync's plugin; install the trainer's release of weightsync "
     "beside it, and add weightsync to SGLANG_PLUGINS if that is set"
@@ -52,6 +53,20 @@ def load(model: Any, named_tensors: Sequence[tuple[str, Tensor]]) -> None:
     ((ticket, carrier),) = named_tensors
     # SGLang has moved the carrier to this worker's device.
     worker.run(model, carrier.device, **json.loads(ticket))
+
+
+def _refusal_of(info: Mapping[str, Any]) -> str | None:
+    """Why a server with this /server_info cannot be updated."""
+    if refusal := _models.release_refusal("SGLang", str(info.get("version")), _RELEASES):
+        return refusal
+    if LOADER not in (info.get("custom_weight_loader") or ()):
+        return f"start SGLang with --custom-weight-loader {LOADER}"
+    if info["dp_size"] != 1:
+        return "SGLang takes no weights with --dp-size; start a server per replica"
+    # A stage passes a request on only after its loader returns, and ours waits for them all.
+    if info["pp_size"] != 1:
+        return "SGLang's pipeline stages cannot load together; drop --pp-size"
+    return None
 
 
 class Sglang(Engine):
@@ -90,15 +105,8 @@ class Sglang(Engine):
 
     def _count_workers(self, deadline: Deadline) -> int:
         info = self.request("/server_info", deadline, method="GET")
-        if refusal := _models.release_refusal("SGLang", str(info.get("version")), _RELEASES):
+        if refusal := _refusal_of(info):
             raise EngineError(refusal)
-        if LOADER not in (info.get("custom_weight_loader") or ()):
-            raise EngineError(f"start SGLang with --custom-weight-loader {LOADER}")
-        if info["dp_size"] != 1:
-            raise EngineError("SGLang takes no weights with --dp-size; start a server per replica")
-        # A stage passes a request on only after its loader returns, and ours waits for them all.
-        if info["pp_size"] != 1:
-            raise EngineError("SGLang's pipeline stages cannot load together; drop --pp-size")
         return int(info["tp_size"])
 
     def _send(self, deadline: Deadline, **ticket: Any) -> None:
@@ -108,7 +116,7 @@ class Sglang(Engine):
         except EngineError as error:
             if error.status in _UNAUTHORIZED:
                 raise EngineError(f"{error}; {_KEY_ADVICE}") from None
-            if "one payload per engine rank" in str(error):
+            if _WITHOUT_HOOKS in str(error):
                 raise EngineError(_NO_PLUGIN) from None
             raise
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from weightsync import __version__
 from weightsync._consumer.consumer import Consumer
 from weightsync._consumer.update import Update
 from weightsync._errors import AbortedError, InvalidError, MismatchError
+from weightsync.integrations import _inspection
 from weightsync.integrations._lora import check_base, read
-from weightsync.integrations._models import DAMAGED
+from weightsync.integrations._models import DAMAGED, check_same_release
 from weightsync.integrations._polling import polled
 
 if TYPE_CHECKING:
@@ -50,6 +52,8 @@ class Worker:
             self._connect(device, **arguments)
         elif step == "cancel":
             self._cancel()
+        elif step == "inspect":
+            self._inspect(model, device, **arguments)
         elif "lora_name" in arguments:
             self._take_adapter(step == "transfer", **arguments)
         else:
@@ -69,6 +73,29 @@ class Worker:
             self.note_checkpoint(get_model().load_format != "dummy")
         if options != self._options:
             self._options, self._recorder = options, None
+
+    def _inspect(
+        self, model: Any, device: Any, release: str, tensors: list[Any], options: dict[str, Any]
+    ) -> None:
+        """For the doctor. With no tensors, it only shows that the plugin answers."""
+        from sglang.srt.distributed.communication_op import control_request_all_gather_object
+        from sglang.srt.runtime_context import get_model
+
+        from weightsync.integrations.sglang._model import SglangRecorder
+
+        def make_recorder() -> SglangRecorder:
+            self._check_not_released()
+            made = SglangRecorder(model, device, **options)
+            known = self._is_from_checkpoint
+            made.is_from_checkpoint = get_model().load_format != "dummy" if known is None else known
+            made._spoilt = set(self._spoilt)
+            return made
+
+        check_same_release(__version__, release)
+        if tensors:
+            finding = _inspection.inspect(make_recorder, tensors)
+            if refusal := _inspection.refusal_of(control_request_all_gather_object(finding)):
+                raise MismatchError(refusal)
 
     def _cancel(self) -> None:
         if self.is_damaged:
@@ -125,11 +152,14 @@ class Worker:
         self.has_written = self._has_weights = self._has_taken_model = True
         self.is_damaged = self.is_discarded = self.is_replaced = False
 
-    def _check_weights(self, update: Update) -> None:
+    def _check_not_released(self) -> None:
         if self.is_released:
             raise InvalidError(
                 'SGLang\'s weights are released; call /resume_memory_occupation for "weights" first'
             )
+
+    def _check_weights(self, update: Update) -> None:
+        self._check_not_released()
         if update.partial and (self.is_damaged or self.is_discarded or self.is_replaced):
             raise MismatchError(
                 "SGLang's weights were released or overwritten since the last update, so a partial "

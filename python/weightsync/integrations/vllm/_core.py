@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, NamedTuple
 
+from weightsync import __version__
 from weightsync._errors import AbortedError
+from weightsync.integrations._inspection import refusal_of
 from weightsync.integrations._loaded_adapters import LoadedAdapters
 from weightsync.integrations._models import DAMAGED, NO_VERSION
 
@@ -19,6 +21,9 @@ CHECK = "weightsync_check"
 UPDATE = "weightsync_update"
 CANCEL = "weightsync_cancel"
 KEEP_LORAS = "weightsync_keep_loras"
+INSPECT = "weightsync_inspect"
+DESCRIBE = "__repr__"
+"""Asks whether the plugin is there. Without it the workers are called, and must have the method."""
 LORA_SCHEME = "weightsync:"
 """With an adapter's name, a colon and a version, it is the path that vLLM loads that from."""
 
@@ -45,6 +50,10 @@ def _state_of(worker: Any) -> WorkerState:
 
 def _check(worker: Any, update_info: dict[str, Any]) -> None:
     worker.weight_transfer_engine.check(update_info)
+
+
+def _inspect(worker: Any, rows: list[Any], patterns: dict[str, Any]) -> Any:
+    return worker.weight_transfer_engine.inspect(rows, patterns)
 
 
 def _needs_memory(worker: Any, update_info: dict[str, Any]) -> bool:
@@ -98,6 +107,8 @@ class _Guard:
             self._call(_check, timeout, args, kwargs)
             self._hear()
             return []
+        if method == INSPECT:
+            return self._inspect(timeout, args)
         if method == UPDATE:
             return self._update(timeout, *args)
         if method == KEEP_LORAS:
@@ -118,6 +129,13 @@ class _Guard:
         elif method == "update_weights":
             self._hear()
         return results
+
+    def _inspect(self, timeout: Any, args: Any) -> list[dict[str, Any]]:
+        config = self._core.vllm_config
+        # The server passes on only the answer of its first data-parallel core.
+        has_all = config.parallel_config.data_parallel_size == 1 or not config.model_config.is_moe
+        refusal = refusal_of(self._call(_inspect, timeout, tuple(args)), has_all)
+        return [{"refusal": refusal, "has_all_experts": has_all}]
 
     def _start(self, method: str, timeout: Any) -> Any:
         """A trainer that failed or died has left its session open, and no route tells of that."""
@@ -211,16 +229,19 @@ def _check_fields(info: dict[str, Any], session: str | None) -> None:
         raise AbortedError(f"update_info has no field called {min(unknown)}")
 
 
+def _backend_of(core: Any) -> str | None:
+    return getattr(core.vllm_config.weight_transfer_config, "backend", None)
+
+
 def _guard_of(core: Any, backend: str) -> _Guard | None:
     if "_weightsync" not in vars(core):
-        chosen = getattr(core.vllm_config.weight_transfer_config, "backend", None)
-        core._weightsync = _Guard(core) if chosen == backend else None
+        core._weightsync = _Guard(core) if _backend_of(core) == backend else None
     guard: _Guard | None = core._weightsync
     return guard
 
 
 def install(core_type: Any, backend: str) -> None:
-    """Wraps four methods of `EngineCore`. An engine with another backend is left as it is."""
+    """Wraps four methods of `EngineCore`. With another backend, it only answers `DESCRIBE`."""
 
     def wrap(wrapper: Callable[..., Any]) -> None:
         original = getattr(core_type, wrapper.__name__)
@@ -238,6 +259,16 @@ def install(core_type: Any, backend: str) -> None:
         guard: _Guard, _: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
     ) -> Any:
         return guard.call(method, timeout, args, kwargs)
+
+    call = core_type.collective_rpc
+
+    @wraps(call)
+    def describe_or_call(core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+        if method == DESCRIBE:
+            return [{"release": __version__, "backend": _backend_of(core)}]
+        return call(core, method, *args, **kwargs)
+
+    core_type.collective_rpc = describe_or_call
 
     @wrap
     def add_request(

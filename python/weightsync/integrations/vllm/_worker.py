@@ -26,7 +26,7 @@ from weightsync._errors import (
     SettingsError,
     reason_for_peer,
 )
-from weightsync.integrations import _lora
+from weightsync.integrations import _inspection, _lora
 from weightsync.integrations._models import DAMAGED
 from weightsync.integrations._polling import polled
 from weightsync.integrations.vllm._core import WorkerState
@@ -182,6 +182,22 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
                 return
             with self._offer(wanted) as update:
                 self._adapters_for(update, wanted).check(update)
+
+    def inspect(self, rows: list[Any], patterns: dict[str, Any]) -> _inspection.Finding:
+        """For the doctor."""
+        config = self.vllm_config
+
+        def make_recorder() -> VllmRecorder:
+            _check_awake()
+            made = VllmRecorder(
+                self._served, config.model_config, config, self.device, None, **patterns
+            )
+            made.is_from_checkpoint = self._is_from_checkpoint
+            made._spoilt = set(self._spoilt.get(self._served, ()))
+            return made
+
+        with set_current_vllm_config(config):
+            return _inspection.inspect(make_recorder, rows)
 
     def needs_memory(self, update_info: dict[str, Any]) -> bool:
         """Whether the update on offer will take GPU memory."""
