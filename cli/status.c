@@ -7,16 +7,19 @@
 #include "cli/options.h"
 #include "cli/output.h"
 #include "cli/status_formats.h"
+#include "common/base/log.h"
 #include "common/protocol/message.h"
 #include "common/protocol/status.h"
 
 /* A person or a scraper is waiting, and a live producer answers even in a training step. */
 #define DEFAULT_TIMEOUT (5 * SECOND)
 #define RETRY_INTERVAL (500 * MILLISECOND)
+#define WATCH_INTERVAL (200 * MILLISECOND)
 
 static const command_flag flags[] = {
     {"json", NULL, "print one JSON object", false},
     {"prometheus", NULL, "print Prometheus's text format", false},
+    {"watch", NULL, "stay, and print the status again whenever it changes", false},
     {0},
 };
 
@@ -28,14 +31,15 @@ static json_t *json_of_row(const status_row *row) {
     char id[20];
     (void)snprintf(id, sizeof id, "%016" PRIx64, row->id);
     bool is_ready = span_equals(row->state, span_of_text("ready"));
-    return json_pack("{so ss so so so so so so sI sf so sb}", "name", json_of_text(row->name), "id",
-                     id, "replica", json_of_text(row->replica), "rank",
+    return json_pack("{so ss so so so so so so sI sf so sb sb sf}", "name", json_of_text(row->name),
+                     "id", id, "replica", json_of_text(row->replica), "rank",
                      row->replica.size > 0 ? json_integer((json_int_t)row->rank) : json_null(),
                      "connection", json_of_text(row->connection), "state", json_of_text(row->state),
                      "version", is_ready ? json_integer(row->version) : json_null(), "transport",
                      json_of_text(row->transport), "lag_versions", (json_int_t)row->lag,
                      "lag_seconds", clock_seconds(row->lag_time), "last_error",
-                     json_of_text(row->error), "answered", row->answered);
+                     json_of_text(row->error), "answered", row->answered, "paused", row->paused,
+                     "paused_seconds", clock_seconds(row->paused_time));
 }
 
 static wsync_status read_report(span rest, const char *endpoint, json_t **report,
@@ -81,10 +85,8 @@ static wsync_status await_answer(channel *connector, span question, int64_t time
                      channel_endpoint(connector), clock_seconds(timeout));
 }
 
-static wsync_status ask(const settings *values, int64_t timeout, json_t **report,
+static wsync_status ask(channel *connector, const char *endpoint, int64_t timeout, json_t **report,
                         wsync_error *error) {
-    channel *connector = NULL;
-    TRY(channel_connect(values, "sync", &connector, error));
     blob question = {0};
     message answer;
     wsync_status status = message_encode(&(message){.type = MESSAGE_GET_STATUS}, &question, error);
@@ -92,10 +94,86 @@ static wsync_status ask(const settings *values, int64_t timeout, json_t **report
         status = await_answer(connector, blob_span(&question), timeout, &answer, error);
     }
     if (status == WSYNC_OK) {
-        status = read_report(answer.entries, values->endpoint, report, error);
+        status = read_report(answer.entries, endpoint, report, error);
     }
     blob_destroy(&question);
+    return status;
+}
+
+static wsync_status print(const options *given, json_t *report, wsync_error *error) {
+    if (options_has(given, "json")) {
+        return output_json(json_incref(report), error);
+    }
+    (options_has(given, "prometheus") ? status_print_metrics : status_print_table)(report);
+    return output_flush(error);
+}
+
+/* Prints the report unless it differs from *last only in its times, which grow by themselves. */
+static wsync_status print_if_new(const options *given, json_t *report, json_t **last,
+                                 wsync_error *error) {
+    json_t *timeless = json_deep_copy(report);
+    size_t index = 0;
+    json_t *each = NULL;
+    json_array_foreach(json_object_get(timeless, "consumers"), index, each) {
+        json_object_del(each, "lag_seconds");
+        json_object_del(each, "paused_seconds");
+    }
+    bool is_new = !json_equal(timeless, *last);
+    json_decref(*last);
+    *last = timeless;
+    return is_new ? print(given, report, error) : WSYNC_OK;
+}
+
+/* A producer that was stopped answers all the questions that it has missed at once. */
+static void discard_answers(channel *connector) {
+    channel_peer from = 0;
+    span bytes;
+    while (channel_receive(connector, &from, &bytes)) {
+    }
+}
+
+/* It outlasts its producer, and finds the next one on the endpoint. */
+static wsync_status watch(const options *given, channel *connector, const char *endpoint,
+                          int64_t timeout, wsync_error *error) {
+    json_t *last = NULL;
+    bool is_absent = false;
+    wsync_status status = WSYNC_OK;
+    while (status == WSYNC_OK) {
+        json_t *report = NULL;
+        discard_answers(connector);
+        status = ask(connector, endpoint, timeout, &report, error);
+        if (status == WSYNC_OK) {
+            is_absent = false;
+            status = print_if_new(given, report, &last, error);
+        } else if (status == WSYNC_ERR_TIMEOUT) {
+            if (!is_absent) {
+                log_write(WSYNC_LOG_WARNING, "%s; still watching", error->message);
+            }
+            is_absent = true;
+            json_decref(last);
+            last = NULL;
+            status = WSYNC_OK;
+        }
+        json_decref(report);
+        clock_sleep(status == WSYNC_OK ? WATCH_INTERVAL : 0);
+    }
+    json_decref(last);
+    return interrupt_requested() ? WSYNC_OK : status;
+}
+
+static wsync_status show(const options *given, const settings *values, wsync_error *error) {
+    int64_t timeout = options_has(given, "timeout") ? values->timeout : DEFAULT_TIMEOUT;
+    channel *connector = NULL;
+    TRY(channel_connect(values, "sync", &connector, error));
+    json_t *report = NULL;
+    wsync_status status = options_has(given, "watch")
+                              ? watch(given, connector, values->endpoint, timeout, error)
+                              : ask(connector, values->endpoint, timeout, &report, error);
     channel_close(connector);
+    if (status == WSYNC_OK && report != NULL) {
+        status = print(given, report, error);
+    }
+    json_decref(report);
     return status;
 }
 
@@ -103,19 +181,14 @@ static wsync_status run_status(const options *given, wsync_error *error) {
     if (options_has(given, "json") && options_has(given, "prometheus")) {
         return error_usage(error, "choose one of --json and --prometheus");
     }
+    if (options_has(given, "watch") && options_has(given, "prometheus")) {
+        return error_usage(error, "Prometheus reads each metric once, so --watch cannot go with "
+                                  "--prometheus; run the command from a timer");
+    }
     wsync_settings *source = NULL;
     TRY(options_settings(given, WSYNC_ROLE_CONSUMER, &source, error));
-    const settings *values = settings_values(source);
-    json_t *report = NULL;
-    wsync_status status = ask(
-        values, options_has(given, "timeout") ? values->timeout : DEFAULT_TIMEOUT, &report, error);
+    wsync_status status = show(given, settings_values(source), error);
     wsync_settings_destroy(source);
-    if (status == WSYNC_OK && options_has(given, "json")) {
-        status = output_json(json_incref(report), error);
-    } else if (status == WSYNC_OK) {
-        (options_has(given, "prometheus") ? status_print_metrics : status_print_table)(report);
-    }
-    json_decref(report);
     return status;
 }
 

@@ -37,9 +37,16 @@ static cell lag_of(const json_t *consumer) {
 }
 
 /* What a consumer that is out of touch last said may no longer hold. */
-static const char *state_of(const json_t *consumer) {
+static cell state_of(const json_t *consumer) {
     const char *connection = text_at(consumer, "connection", "");
-    return strcmp(connection, "connected") == 0 ? text_at(consumer, "state", "") : connection;
+    bool is_connected = strcmp(connection, "connected") == 0;
+    const char *state = is_connected ? text_at(consumer, "state", "") : connection;
+    bool is_paused = is_connected && json_is_true(json_object_get(consumer, "paused"));
+    cell shown = {"paused"};
+    if (!is_paused || strcmp(state, "ready") != 0) {
+        (void)snprintf(shown.text, sizeof shown.text, "%s%s", is_paused ? "paused," : "", state);
+    }
+    return shown;
 }
 
 void status_print_table(const json_t *report) {
@@ -51,18 +58,20 @@ void status_print_table(const json_t *report) {
     size_t index = 0;
     const json_t *each = NULL;
     size_t width = strlen("CONSUMER");
+    size_t state_width = strlen("updating");
     json_array_foreach(consumers, index, each) {
         width = LARGER(width, strlen(text_at(each, "name", "")));
+        state_width = LARGER(state_width, strlen(state_of(each).text));
     }
-#define ROW "%-*s  %-8s  %-8s  %-11s  %-14s  %s"
+#define ROW "%-*s  %-*s  %-8s  %-11s  %-14s  %s"
     if (json_array_size(consumers) > 0) {
-        output_line(ROW, (int)width, "CONSUMER", "STATE", "VERSION", "TRANSPORT", "LAG",
-                    "LAST ERROR");
+        output_line(ROW, (int)width, "CONSUMER", (int)state_width, "STATE", "VERSION", "TRANSPORT",
+                    "LAG", "LAST ERROR");
     }
     json_array_foreach(consumers, index, each) {
-        output_line(ROW, (int)width, text_at(each, "name", "-"), state_of(each),
-                    version_of(each).text, text_at(each, "transport", "-"), lag_of(each).text,
-                    text_at(each, "last_error", "-"));
+        output_line(ROW, (int)width, text_at(each, "name", "-"), (int)state_width,
+                    state_of(each).text, version_of(each).text, text_at(each, "transport", "-"),
+                    lag_of(each).text, text_at(each, "last_error", "-"));
     }
 }
 
@@ -98,6 +107,7 @@ static const metric consumer_metrics[] = {
      {NULL}},
     {"consumer_lag_versions", "Versions published since its own", "lag_versions", {NULL}},
     {"consumer_lag_seconds", "Time since the first version that it lacks", "lag_seconds", {NULL}},
+    {"consumer_paused_seconds", "Time since its engine was paused, or 0", "paused_seconds", {NULL}},
     {"consumer_last_error", "Why it last missed an update", NULL, {"last_error"}},
 };
 
@@ -128,7 +138,24 @@ static void print_sample(const metric *shown, const json_t *report, const json_t
     }
 }
 
+static void print_counts(const json_t *report) {
+    static const char *const connections[] = {"connected", "silent", "lost"};
+    print_heading(&(metric){.name = "consumers", .help = "How many the producer knows"});
+    for (size_t i = 0; i < COUNT_OF(connections); i++) {
+        size_t count = 0;
+        size_t index = 0;
+        const json_t *each = NULL;
+        json_array_foreach(json_object_get(report, "consumers"), index, each) {
+            count += strcmp(text_at(each, "connection", ""), connections[i]) == 0;
+        }
+        print_label("weightsync_consumers{", "endpoint", text_at(report, "endpoint", ""));
+        print_label(",", "connection", connections[i]);
+        printf("} %zu\n", count);
+    }
+}
+
 void status_print_metrics(const json_t *report) {
+    print_counts(report);
     for (size_t i = 0; i < COUNT_OF(producer_metrics); i++) {
         print_heading(&producer_metrics[i]);
         print_sample(&producer_metrics[i], report, report);

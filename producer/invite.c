@@ -28,7 +28,9 @@ static wsync_survey *make_survey(const producer_machine *machine) {
     row *added = (row *)(shown + most);
     *made = (wsync_survey){.struct_size = sizeof(*made), .consumers = shown};
     FOR_PEERS(next, machine) {
-        if (!next->left) {
+        /* The caller may be waiting to see how one that is in the open update has fared. */
+        bool is_over = next->phase == PEER_IDLE && producer_machine_is_replaced(machine, next);
+        if (!next->left && !is_over) {
             added->shown = peer_status(next);
             added->shown.name = memcpy(added->name, next->name, sizeof(added->name));
             added->failure = next->failure;

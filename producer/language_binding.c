@@ -42,3 +42,20 @@ wsync_status producer_meet_ranks(wsync_producer *producer, bool partial, wsync_e
 void producer_allow_unused_patterns(wsync_producer *producer, bool allows) {
     producer->rules.allows_unused = allows;
 }
+
+wsync_status producer_note_pause(wsync_producer *producer, const char *engine, bool is_paused,
+                                 wsync_error *error) {
+    event_loop_lock(&producer->resources.event_loop);
+    bool is_noted =
+        producer_machine_note_pause(send_machine(producer->send), engine, is_paused, clock_now());
+    event_loop_unlock(&producer->resources.event_loop);
+    return is_noted ? WSYNC_OK : error_no_memory(error);
+}
+
+wsync_status producer_describe(wsync_producer *producer, blob *encoded, wsync_error *error) {
+    event_loop_lock(&producer->resources.event_loop);
+    wsync_status status =
+        producer_machine_describe(send_machine(producer->send), clock_now(), encoded, error);
+    event_loop_unlock(&producer->resources.event_loop);
+    return status;
+}

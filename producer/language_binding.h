@@ -3,6 +3,7 @@
 #ifndef PRODUCER_LANGUAGE_BINDING_H
 #define PRODUCER_LANGUAGE_BINDING_H
 
+#include "common/base/memory.h"
 #include "producer/send/terms.h"
 
 /* How many publishes there have been. Any thread. */
@@ -27,5 +28,13 @@ WSYNC_MUST_USE wsync_status producer_meet_ranks(wsync_producer *producer, bool p
 /* While this is set, a pattern of `fp8` or `keep_dtype` need not match a tensor of an update, since
  * the binding has checked it against a model of which that is only a part. Any thread. */
 void producer_allow_unused_patterns(wsync_producer *producer, bool allows);
+
+/* For the status of the consumers that are called ENGINE/PLACE. Any thread. */
+WSYNC_MUST_USE wsync_status producer_note_pause(wsync_producer *producer, const char *engine,
+                                                bool is_paused, wsync_error *error);
+
+/* Appends what `weightsync status` would be told; see common/protocol/status.h. Any thread. */
+WSYNC_MUST_USE wsync_status producer_describe(wsync_producer *producer, blob *encoded,
+                                              wsync_error *error);
 
 #endif

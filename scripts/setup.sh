@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: setup.sh GROUP...
-# Installs what the groups (build, python, network, guest, lint, fuzz) need and is missing.
+# Installs what the groups (build, python, network, guest, download, lint, fuzz) need and is missing.
 source "$(dirname "$0")/common.sh"
 
 # Each is the Debian packages that would do, with | between, best first.
@@ -53,7 +53,10 @@ for group; do
         need iproute2 env PATH="$PATH:/usr/sbin" rdma -V
         need cpio has cpio
         need xz-utils has xz
-        # Its kernel is downloaded, for which apt needs its lists of packages.
+        # Its kernel is downloaded.
+        ;&
+    download)
+        # For that, apt needs its lists of packages.
         need apt compgen -G "/var/lib/apt/lists/*_Packages*"
         ;;
     lint)
@@ -65,7 +68,7 @@ for group; do
         need "libclang-rt-$LLVM_RELEASE-dev|libclang-rt-dev" has_libfuzzer
         ;;
     *)
-        echo "setup.sh: unknown group \"$group\"; the groups are build, python, network, guest, lint and fuzz" >&2
+        echo "setup.sh: unknown group \"$group\"; the groups are build, python, network, guest, download, lint and fuzz" >&2
         exit 2
         ;;
     esac

@@ -8,6 +8,7 @@ scripts/build.sh all
 step "C tests" run_c_tests
 
 scripts/test-environment.sh
+step Prometheus scripts/test-prometheus.sh
 WEIGHTSYNC_PROGRAM=$(realpath "$BUILD/bin/weightsync")
 export WEIGHTSYNC_PROGRAM
 # One run for each folder, because their helper modules share names.

@@ -24,6 +24,8 @@ typedef struct status_row {
     int64_t lag_time; /* and for how long it has lacked the first of them */
     span error;       /* why it last missed an update */
     bool answered;    /* it, with all its replica, has accepted or refused the update under way */
+    bool paused;      /* the trainer's driver has paused its engine, */
+    int64_t paused_time; /* and for how long */
 } status_row;
 
 extern const codec_schema status_head_schema;

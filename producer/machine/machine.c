@@ -33,6 +33,7 @@ void producer_machine_destroy(producer_machine *self) {
     }
     free(self->peers);
     free(self->failed);
+    free(self->paused);
     *self = (producer_machine){0};
 }
 
@@ -159,6 +160,7 @@ static void greet(producer_machine *self, channel_peer from, const message *hell
                      .timeout = hello->timeout > 0 ? SMALLER(hello->timeout, self->values->timeout)
                                                    : self->values->timeout,
                      .ping_interval = message_ping_interval(self->values->timeout, hello->timeout),
+                     .joined_at = now,
                      .heard_at = now,
                      .pinged_at = now,
                      .rank = hello->rank,

@@ -70,6 +70,12 @@ typedef struct failed_transport {
     char reason[384];
 } failed_transport;
 
+/* An engine that its driver has paused. Its workers' consumers are called NAME/PLACE. */
+typedef struct paused_engine {
+    char name[SETTINGS_NAME_BYTES];
+    int64_t since;
+} paused_engine;
+
 /* One session of a consumer, as the producer knows it. */
 typedef struct peer {
     uint64_t number; /* unlike its id, no other session has it */
@@ -86,6 +92,7 @@ typedef struct peer {
     uint64_t publications;     /* how many there had been at its last commit */
     int64_t timeout;           /* the shorter of its own and ours */
     int64_t ping_interval;
+    int64_t joined_at;
     int64_t heard_at;
     int64_t pinged_at;
     bool silent;                    /* for `timeout`; it may wake, and still maps what it mapped */
@@ -205,6 +212,10 @@ typedef struct producer_machine {
     size_t failed_count;
     size_t failed_capacity;
 
+    paused_engine *paused;
+    size_t paused_count;
+    size_t paused_capacity;
+
     bool has_advised_trust;
     wsync_error refusal; /* of the last consumer with another protocol, until an update closes */
 
@@ -222,6 +233,8 @@ static inline bool peer_is_in_update(const peer *member) {
 
 /* Its texts are the peer's. */
 wsync_consumer_status peer_status(const peer *asked);
+/* Whether it is out of touch, and a consumer of its name has started in its place. */
+bool producer_machine_is_replaced(const producer_machine *self, const peer *asked);
 
 /* ---- At any time ---- */
 
@@ -248,6 +261,12 @@ bool producer_machine_holds(const producer_machine *self, transport_kind kind, u
 /* Between updates: whether a catch-up would be offered to anyone. */
 bool producer_machine_has_consumer_behind(const producer_machine *self, int64_t now);
 void producer_machine_say_goodbye(producer_machine *self);
+/* Only the status shows it. Gives false if memory runs out. */
+bool producer_machine_note_pause(producer_machine *self, const char *engine, bool is_paused,
+                                 int64_t now);
+/* Appends the head and the rows of common/protocol/status.h. */
+WSYNC_MUST_USE wsync_status producer_machine_describe(const producer_machine *self, int64_t now,
+                                                      blob *encoded, wsync_error *error);
 
 /* ---- Offering ---- */
 

@@ -1,4 +1,6 @@
 /* Answering whoever asks how the consumers stand. */
+#include <stdio.h>
+
 #include "common/protocol/status.h"
 #include "producer/machine/machine.h"
 
@@ -51,6 +53,46 @@ wsync_consumer_status peer_status(const peer *asked) {
                                    .error = asked->failure.message};
 }
 
+bool producer_machine_is_replaced(const producer_machine *self, const peer *asked) {
+    if (!asked->gone && !asked->silent) {
+        return false;
+    }
+    for (const peer *later = asked + 1; later < self->peers + self->peer_count; later++) {
+        /* Two that were heard at the same time merely share a name. */
+        if (!later->left && later->joined_at >= asked->heard_at &&
+            strcmp(later->name, asked->name) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static paused_engine *find_pause(const producer_machine *self, span engine) {
+    for (size_t i = 0; i < self->paused_count; i++) {
+        if (span_equals(span_of_text(self->paused[i].name), engine)) {
+            return &self->paused[i];
+        }
+    }
+    return NULL;
+}
+
+bool producer_machine_note_pause(producer_machine *self, const char *engine, bool is_paused,
+                                 int64_t now) {
+    paused_engine *known = find_pause(self, span_of_text(engine));
+    if (known != NULL && !is_paused) {
+        *known = self->paused[--self->paused_count];
+    } else if (known == NULL && is_paused) {
+        if (!array_reserve(&self->paused, &self->paused_capacity, self->paused_count + 1,
+                           sizeof(paused_engine))) {
+            return false;
+        }
+        paused_engine *added = &self->paused[self->paused_count++];
+        (void)snprintf(added->name, sizeof(added->name), "%s", engine);
+        added->since = now;
+    }
+    return true;
+}
+
 static status_row describe(const producer_machine *self, const peer *asked, int64_t now) {
     static const char *const connections[] = {
         [WSYNC_CONNECTED] = "connected", [WSYNC_SILENT] = "silent", [WSYNC_LOST] = "lost"};
@@ -58,6 +100,9 @@ static status_row describe(const producer_machine *self, const peer *asked, int6
     uint64_t served = find_served(self, asked);
     uint64_t lag = self->publications - served;
     uint64_t lacked = self->publications - SMALLER(lag, COUNT_OF(self->history));
+    const char *place = strrchr(asked->name, '/');
+    const paused_engine *pause =
+        place ? find_pause(self, (span){asked->name, (size_t)(place - asked->name)}) : NULL;
     return (status_row){
         .name = span_of_text(status.name),
         .id = status.id,
@@ -71,10 +116,13 @@ static status_row describe(const producer_machine *self, const peer *asked, int6
         .lag = lag,
         .lag_time = lag > 0 ? now - publication_at(self, lacked)->offered_at : 0,
         .error = span_of_text(status.error),
-        .answered = self->phase != PRODUCER_IDLE && asked->answered};
+        .answered = self->phase != PRODUCER_IDLE && asked->answered,
+        .paused = pause != NULL,
+        .paused_time = pause != NULL ? now - pause->since : 0};
 }
 
-void producer_machine_status(producer_machine *self, channel_peer asker, int64_t now) {
+wsync_status producer_machine_describe(const producer_machine *self, int64_t now, blob *encoded,
+                                       wsync_error *error) {
     static const char *const activities[] = {[PRODUCER_IDLE] = "idle",
                                              [PRODUCER_OFFERING] = "gathering",
                                              [PRODUCER_SENDING] = "sending"};
@@ -84,15 +132,19 @@ void producer_machine_status(producer_machine *self, channel_peer asker, int64_t
                                        ? publication_at(self, self->publications - 1)->version
                                        : 0,
                         .consumers = self->values->consumers};
-    blob encoded = {0};
-    wsync_status status = codec_encode(&status_head_schema, &head, &encoded, NULL);
+    TRY(codec_encode(&status_head_schema, &head, encoded, error));
     FOR_PEERS(next, self) {
-        if (status == WSYNC_OK && !next->left) {
+        if (!next->left && !producer_machine_is_replaced(self, next)) {
             status_row row = describe(self, next, now);
-            status = codec_encode(&status_row_schema, &row, &encoded, NULL);
+            TRY(codec_encode(&status_row_schema, &row, encoded, error));
         }
     }
-    if (status == WSYNC_OK) {
+    return WSYNC_OK;
+}
+
+void producer_machine_status(producer_machine *self, channel_peer asker, int64_t now) {
+    blob encoded = {0};
+    if (producer_machine_describe(self, now, &encoded, NULL) == WSYNC_OK) {
         message answer = {
             .type = MESSAGE_STATUS, .epoch = self->epoch, .entries = blob_span(&encoded)};
         (void)self->out.send(self->out.context, asker, &answer);

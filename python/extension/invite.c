@@ -4,6 +4,9 @@
  * whose holders never need the GIL. */
 #include "python/extension/producer.h"
 
+#include "common/base/clock.h"
+#include "common/protocol/status.h"
+#include "producer/language_binding.h"
 #include "python/extension/handle.h"
 
 static PyObject *describe_status(const wsync_consumer_status *consumer) {
@@ -32,6 +35,52 @@ PyObject *producer_survey(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     }
     wsync_survey_destroy(survey);
     return rows;
+}
+
+static PyObject *text_of(span text) {
+    return PyUnicode_DecodeUTF8(text.data, (Py_ssize_t)text.size, "backslashreplace");
+}
+
+static PyObject *list_rows(span rest) {
+    PyObject *rows = PyList_New(0);
+    wsync_error error = WSYNC_ERROR_INIT;
+    while (rows && rest.size > 0) {
+        status_row row;
+        PyObject *made =
+            codec_decode_next(&status_row_schema, &rest, &row, &error) != WSYNC_OK
+                ? module_raise(error.status, "%s", error.message)
+                : Py_BuildValue("NNNNNLKd", text_of(row.name), text_of(row.replica),
+                                text_of(row.connection), text_of(row.state), text_of(row.transport),
+                                (long long)row.version, (unsigned long long)row.lag,
+                                clock_seconds(row.lag_time));
+        if (!made || PyList_Append(rows, made) < 0) {
+            Py_CLEAR(rows);
+        }
+        Py_XDECREF(made);
+    }
+    return rows;
+}
+
+PyObject *producer_overview(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    handle *self = (handle *)object;
+    if (!handle_is_usable(self)) {
+        return Py_NewRef(Py_None);
+    }
+    blob encoded = {0};
+    status_head head;
+    wsync_error error = WSYNC_ERROR_INIT;
+    wsync_status status = producer_describe(self->pointer, &encoded, &error);
+    span rest = blob_span(&encoded);
+    if (status == WSYNC_OK) {
+        status = codec_decode_next(&status_head_schema, &rest, &head, &error);
+    }
+    PyObject *result =
+        status != WSYNC_OK
+            ? module_raise(status, "%s", error.message)
+            : Py_BuildValue("KLKN", (unsigned long long)head.versions, (long long)head.version,
+                            (unsigned long long)head.consumers, list_rows(rest));
+    blob_destroy(&encoded);
+    return result;
 }
 
 static PyObject *result_of(wsync_status status, const wsync_error *error) {
@@ -74,4 +123,19 @@ PyObject *producer_drop(PyObject *object, PyObject *arguments) {
     wsync_status status = wsync_producer_drop(self->pointer, ids, count, reason, &error);
     free(ids);
     return result_of(status, &error);
+}
+
+PyObject *producer_mark_paused(PyObject *object, PyObject *arguments) {
+    handle *self = (handle *)object;
+    const char *engine = NULL;
+    int is_paused = 0;
+    if (!PyArg_ParseTuple(arguments, "sp", &engine, &is_paused)) {
+        return NULL;
+    }
+    /* A driver whose producer has been closed still goes on to resume its engines. */
+    if (!handle_is_usable(self)) {
+        return Py_NewRef(Py_None);
+    }
+    wsync_error error = WSYNC_ERROR_INIT;
+    return result_of(producer_note_pause(self->pointer, engine, is_paused, &error), &error);
 }

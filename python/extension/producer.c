@@ -515,6 +515,8 @@ bool producer_install(PyObject *module) {
         {"abort", producer_abort, METH_VARARGS, NULL},
         {"release", producer_release, METH_NOARGS, NULL},
         {"survey", producer_survey, METH_NOARGS, NULL},
+        {"overview", producer_overview, METH_NOARGS, NULL},
+        {"mark_paused", producer_mark_paused, METH_VARARGS, NULL},
         {"invite", producer_invite, METH_VARARGS, NULL},
         {"drop", producer_drop, METH_VARARGS, NULL},
         {0},

@@ -14,6 +14,8 @@ PyObject *delivery_wrap(wsync_delivery *made);
 
 /* Methods of the producer, from invite.c. */
 PyObject *producer_survey(PyObject *object, PyObject *arguments);
+PyObject *producer_overview(PyObject *object, PyObject *arguments);
+PyObject *producer_mark_paused(PyObject *object, PyObject *arguments);
 PyObject *producer_invite(PyObject *object, PyObject *arguments);
 PyObject *producer_drop(PyObject *object, PyObject *arguments);
 

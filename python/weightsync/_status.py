@@ -40,3 +40,26 @@ def make_status(raw: RawStatus) -> ConsumerStatus:
     return ConsumerStatus(
         identity, name, _CONNECTIONS[connection], STATES[state], held, _STEPS[step], error
     )
+
+
+class Row(NamedTuple):
+    """One consumer, as `weightsync status` lists it."""
+
+    name: str
+    replica: str
+    connection: str
+    state: str
+    transport: str
+    version: int
+    """If it is ready."""
+    lag_versions: int
+    lag_seconds: float
+
+
+class Overview(NamedTuple):
+    """What `weightsync status` would be told."""
+
+    versions_published: int
+    version: int
+    consumers_required: int
+    rows: list[Row]

@@ -14,9 +14,9 @@ SETTINGS = """endpoint name transport device chunk_size slots stripes consumers 
 FLAGS = {
     "produce": "model= watch version=",
     "consume": "output= updates=",
-    "status": "prometheus",
+    "status": "prometheus watch",
     "demo": "",
-    "doctor": "listen= connect= bytes=",
+    "doctor": "listen= connect= bytes= engine= api-key-file= model= ignore= spare= unpack-experts",
     "config": "role=",
     "keygen": "",
     "bench sync": """model= layers= width= updates= producers= tensor-parallel consumer-device=
@@ -38,7 +38,7 @@ KEYS = {
     "status": {
         "": "endpoint activity version versions_published consumers_required",
         "consumers": """name id replica rank connection state version transport lag_versions
-            lag_seconds last_error answered""",
+            lag_seconds last_error answered paused paused_seconds""",
     },
     "demo": {"": "version bytes consumers transport seconds verified"},
     "doctor": {
@@ -80,10 +80,12 @@ METRICS = {
     "version": "",
     "versions_published": "",
     "consumers_required": "",
+    "consumers": "connection",
     "consumer_info": "consumer id connection state transport replica",
     "consumer_version": "consumer id",
     "consumer_lag_versions": "consumer id",
     "consumer_lag_seconds": "consumer id",
+    "consumer_paused_seconds": "consumer id",
 }
 
 

@@ -1,6 +1,8 @@
 """weightsync status, against a live producer."""
 
 import signal
+import time
+from itertools import pairwise
 
 from program import await_status, weights
 from prometheus_client.parser import text_string_to_metric_families
@@ -48,6 +50,7 @@ def test_status_names_the_consumer_that_fell_behind_in_every_format(start, model
         for sample in family.samples
     }
     assert samples["weightsync_version", None].value == 2
+    assert samples["weightsync_consumer_paused_seconds", "steady"].value == 0
     assert samples["weightsync_consumer_version", AWKWARD].value == 1
     assert samples["weightsync_consumer_lag_versions", AWKWARD].value == 1
     assert samples["weightsync_consumer_info", "steady"].labels["state"] == "ready"
@@ -58,3 +61,57 @@ def test_status_names_the_consumer_that_fell_behind_in_every_format(start, model
 def test_status_with_no_producer_names_the_endpoint(start, endpoint):
     assert endpoint in start("status", "--timeout", "100ms").failure()
     assert "one of" in start("status", "--json", "--prometheus").failure(2)
+    assert "from a timer" in start("status", "--watch", "--prometheus").failure(2)
+
+
+def next_status(watcher, condition):
+    while not condition(status := watcher.next_result()):
+        pass
+    return status
+
+
+def test_a_restarted_consumer_is_listed_once_but_two_of_one_name_are_both_listed(start, tmp_path):
+    def consume():
+        return start("consume", "--output", "a.safetensors", "--updates", 0, "--name", "gen")
+
+    def await_connections(*connections):
+        def have_come(status):
+            return tuple(each["connection"] for each in status["consumers"]) == connections
+
+        return [each["id"] for each in next_status(watcher, have_come)["consumers"]]
+
+    start("produce", "--model", tmp_path / "absent", "--watch", "--timeout", 1)
+    watcher, first = start("status", "--watch", "--json"), consume()
+    [old] = await_connections("connected")
+    first.process.kill()
+    assert await_connections("lost") == [old]
+    second = consume()
+    assert await_connections("connected") != [old]
+    # As on a host that has lost its power, and come back.
+    second.process.send_signal(signal.SIGSTOP)
+    [old] = await_connections("silent")
+    third = consume()
+    assert await_connections("connected") != [old]
+    second.process.send_signal(signal.SIGCONT)
+    await_connections("connected", "connected")
+    third.process.send_signal(signal.SIGSTOP)
+    await_connections("connected", "silent")
+
+
+def test_a_watch_prints_only_changes_and_outlasts_its_producer(start, model):
+    watcher = start("status", "--watch", "--json", "--timeout", "300ms").await_log("still watching")
+    start("consume", "--output", "a.safetensors", "--updates", 0)
+    for version in (1, 7):
+        producer = start("produce", "--model", model, "--watch", "--version", version)
+        held = [version]
+        next_status(
+            watcher, lambda seen, held=held: [c["version"] for c in seen["consumers"]] == held
+        )
+        time.sleep(0.5)
+        producer.process.kill()
+        producer.process.wait()
+    watcher.process.send_signal(signal.SIGINT)
+    lines = watcher.finish().output.splitlines()
+    # It prints a status again only after the producer has failed to answer.
+    repeats = sum(line == following for line, following in pairwise(lines))
+    assert repeats < watcher.log.count("still watching")

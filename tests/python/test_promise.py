@@ -157,7 +157,7 @@ def test_nothing_else_looks_public():
     promised = {*CALLS, *ATTRIBUTES, *(f"{n}Error" for ns in ERRORS.values() for n in ns.split())}
     found = {*dir(weightsync), *(f"layouts.{name}" for name in dir(weightsync.layouts))}
     found = {name for name in found if not name.rpartition(".")[2].startswith("_")}
-    assert found - {"layouts", "integrations", "sources"} == promised
+    assert found - {"layouts", "integrations", "metrics", "sources"} == promised
     assert isinstance(weightsync.__version__, str)
 
 

@@ -7,7 +7,7 @@ import functools
 import inspect
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any, Literal, overload
+from typing import Any, Literal, Protocol, overload
 
 from weightsync import _native
 from weightsync._checks import checked_integer, checked_numbers
@@ -23,7 +23,7 @@ from weightsync._producer.iterator_origins import Ties, check_ties
 from weightsync._producer.iterator_sender import IteratorSender, Transform, list_pairs
 from weightsync._producer.tensor_list import Declared, TensorList, TensorListReader
 from weightsync._report import Report, conclude
-from weightsync._status import ConsumerStatus, make_status
+from weightsync._status import ConsumerStatus, Overview, Row, make_status
 from weightsync._tensors.source import Source
 from weightsync._tensors.values import Tensor
 from weightsync._tensors.weight_changes import checking_changes, has_other_threads
@@ -75,6 +75,13 @@ def _check_before_offer(before_offer: object, wait: bool) -> None:
         )
 
 
+class _Watcher(Protocol):
+    """See `metrics.export`."""
+
+    def watch(self, publish: Callable[[], Report | Delivery]) -> Report | Delivery:
+        """Calls it once, and gives or raises what it does."""
+
+
 class Producer(Handle[_native.Producer]):
     """Binds an endpoint, and publishes versions of some weights to the consumers there.
 
@@ -93,6 +100,9 @@ class Producer(Handle[_native.Producer]):
         self._declared = TensorListReader(self._streams, alone=self._is_alone)
         self._registered: Weights | None = None
         self._registered_table: _native.Table | None = None
+        self._watcher: _Watcher | None = None
+        self._paused_since: dict[str, float] = {}
+        """By the name of each engine that a driver has paused."""
         self._hidden_ties: Ties = []
         """Those that the last full update did not show, since its tensors went one at a time."""
 
@@ -178,8 +188,22 @@ class Producer(Handle[_native.Producer]):
         With `wait=False` it returns a `Delivery` as soon as it has copied the weights. That
         snapshot is sent in the background, and then to every consumer that joins late.
         """
+        arguments = weights, (version, partial, consumers), transform, tensors, before_offer, wait
+        if self._watcher is None:
+            return self._publish(*arguments)
+        return self._watcher.watch(lambda: self._publish(*arguments))
+
+    def _publish(
+        self,
+        weights: Any,
+        terms: tuple[int, bool, int | None],
+        transform: Transform | None,
+        tensors: TensorList | None,
+        before_offer: BeforeOffer | None,
+        wait: bool,
+    ) -> Report | Delivery:
         source = self._registered if weights is None else weights
-        terms = version, partial, consumers
+        version, partial, _ = terms
         revision = self._native.revision()
         sender = None
         try:
@@ -362,6 +386,20 @@ class Producer(Handle[_native.Producer]):
     def status(self) -> list[ConsumerStatus]:
         """What the producer knows of each consumer. It asks none of them, and never waits."""
         return [make_status(raw) for raw in self._native.survey()]
+
+    def _overview(self) -> Overview | None:
+        """None once it is closed. Any thread."""
+        if (raw := self._native.overview()) is None:
+            return None
+        return Overview(*raw[:3], [Row(*row) for row in raw[3]])
+
+    def _mark_paused(self, engine: str, is_paused: bool) -> None:
+        """For `weightsync status` and the metrics. Any thread."""
+        if is_paused:
+            self._paused_since.setdefault(engine, time.monotonic())
+        else:
+            self._paused_since.pop(engine, None)
+        self._native.mark_paused(engine, is_paused)
 
     def invite(self, ids: Iterable[int], *, awaited: bool = True) -> None:
         """Offers the open update, which must have a `before_offer`, to these consumers.

@@ -6,7 +6,7 @@ import inspect
 import logging
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from weightsync._checks import checked_integer
 from weightsync._errors import InvalidError, reason_for_peer
@@ -35,6 +35,14 @@ def _check_publish(version: int, options: Mapping[str, Any]) -> int:
     if not options.get("wait", True):
         raise InvalidError("a driver must wait for the transfer, to know which engines may resume")
     return _checked_version(version)
+
+
+class _Watcher(Protocol):
+    """See `metrics.export`."""
+
+    def note_connect(self, engines: list[Progress]) -> None: ...
+
+    def note_round(self, ended: Round, stall_seconds: float, required: int) -> None: ...
 
 
 class Driver:
@@ -83,6 +91,7 @@ class Driver:
         self._publisher = Publisher(self.producer, self._outgoing)
         self._round: Round | None = None
         self._is_abandoned = False
+        self._watcher: _Watcher | None = None
 
     def _check_arguments(self) -> None:
         if not isinstance(self.deadlines, Deadlines):
@@ -115,7 +124,10 @@ class Driver:
 
     def connect(self) -> None:
         """Connects the engines now, and raises if too few do. An update would do it otherwise."""
-        self._demand(self._connect_all(), "connected", None)
+        engines = self._connect_all()
+        if self._watcher:
+            self._watcher.note_connect(engines)
+        self._demand(engines, "connected", None)
 
     def _connect_all(self) -> list[Progress]:
         self._check_arguments()
@@ -134,6 +146,8 @@ class Driver:
                 progress.workers, progress.checked = last.workers, last.checked
             else:
                 unconnected.append(progress)
+                if _workers.are_all_lost(status, progress.engine.name):
+                    self.producer._mark_paused(progress.engine.name, False)
         self._last = {progress.engine: progress for progress in engines}
         side_by_side(self._connect, unconnected)
         return engines
@@ -208,6 +222,15 @@ class Driver:
                 raise
         finally:
             current.stall += time.perf_counter() - started
+            if self._is_abandoned:
+                self._note_round(current, current.stall)
+
+    def _note_round(self, ended: Round, stall_seconds: float) -> None:
+        if self._watcher:
+            self._watcher.note_round(ended, stall_seconds, self._required_of(ended.engines))
+
+    def _required_of(self, engines: list[Progress]) -> int:
+        return len(engines) if self._required is None else self._required
 
     def _abandon(self, current: Round, reason: str) -> None:
         self._is_abandoned = True
@@ -241,7 +264,9 @@ class Driver:
             failed=[each for each in engines if each.step],
             base_transfer=current.base_transfer,
         )
-        # The trainer's own failure has been raised already.
+        # The trainer's own failure has been noted and raised already.
+        if current.version is None or not self._is_abandoned:
+            self._note_round(current, report.stall_seconds)
         if not self._is_abandoned:
             self._demand(current.engines, f"took version {current.version}", report)
         return report
@@ -255,7 +280,7 @@ class Driver:
             for each in failed
         ]
         passed = len(engines) - len(failed)
-        required = len(engines) if self._required is None else self._required
+        required = self._required_of(engines)
         if self._settings.is_rank_0 and passed < required:
             summary = f"{passed} of {len(engines)} engines {outcome}"
             if not failed:

@@ -34,6 +34,7 @@ class Round:
         self.transfer: Report | None = None
         self.base_transfer: Report | None = None
         self.stall = 0.0
+        self.why_abandoned = ""
         self._producer = producer
         self._deadlines = deadlines
         self._patience = patience
@@ -54,6 +55,7 @@ class Round:
     def pause(self) -> None:
         def pause(progress: Progress) -> None:
             progress.paused_at = time.perf_counter()
+            self._producer._mark_paused(progress.engine.name, True)
             progress.run("pause", self._deadlines.pause, progress.engine.pause)
 
         if self._deadlines.pause is not None:
@@ -166,6 +168,7 @@ class Round:
 
     def conclude(self, why_abandoned: str = "") -> None:
         """Resumes each engine that holds the version, or still holds the one before."""
+        self.why_abandoned = why_abandoned
         side_by_side(bind(self._conclude, why_abandoned), self.engines)
 
     def conclude_base(self) -> None:
@@ -201,8 +204,14 @@ class Round:
         progress.run("reset_cache", deadlines.reset_cache, engine.reset_cache)
         progress.run("set_version", deadlines.set_version, bind(engine.set_version, self.version))
         progress.run("resume", deadlines.resume, engine.resume)
-        if deadlines.resume is not None and not progress.failure:
+        if not progress.failure:
+            self._note_resume(progress)
+
+    def _note_resume(self, progress: Progress) -> None:
+        if self._deadlines.resume is not None:
             progress.resumed_at = time.perf_counter()
+        # With that step off the caller resumes it, and the driver will never hear of that.
+        self._producer._mark_paused(progress.engine.name, False)
 
     def _end_polls(self, progress: Progress, reason: str) -> None:
         """Workers whose request came after the offer's end would wait out `accept_timeout`."""
@@ -239,5 +248,5 @@ class Round:
         ):
             return
         progress.is_unharmed = not progress.attempt("resume", deadlines.resume, engine.resume)
-        if progress.is_unharmed and deadlines.resume is not None:
-            progress.resumed_at = time.perf_counter()
+        if progress.is_unharmed:
+            self._note_resume(progress)

@@ -25,6 +25,11 @@ def connected(status: Iterable[ConsumerStatus], engine: str) -> list[ConsumerSta
     return list({row.name: row for row in rows}.values())
 
 
+def are_all_lost(status: Iterable[ConsumerStatus], engine: str) -> bool:
+    """As after a restart."""
+    return all(row.connection == "lost" for row in status if engine_of(row.name) == engine)
+
+
 def watch(
     producer: Producer, seconds: float, is_over: Callable[[list[ConsumerStatus]], bool]
 ) -> list[ConsumerStatus]:
