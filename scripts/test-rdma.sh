@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the rdma transport's tests on real verbs: soft-RoCE, in an emulated guest with no network.
-# It needs Debian on x86-64, and micromamba, mamba or conda. CK_RUN_CASE chooses one case.
+# It needs Debian on x86-64. CK_RUN_CASE chooses one case.
 source "$(dirname "$0")/common.sh"
 
 programs=(end_to_end_rdma_transfers end_to_end_rdma_faults end_to_end_rdma_choice)
@@ -10,15 +10,18 @@ guest=$(realpath -m "$BUILD/guest")
 root=$guest/root
 ucx=$guest/ucx
 
-# Debian's is too old, and the wheel has no verbs.
+# From conda-forge, since Debian's is too old and the wheel has no verbs. Rattler, the conda project's
+# installer, is a Python package, so no conda need be there.
 install_ucx() {
-    local conda
-    conda=$(command -v micromamba mamba conda | head -n 1) || true
-    if [[ -z $conda ]]; then
-        echo "UCX with verbs comes from conda-forge; install micromamba, mamba or conda" >&2
-        exit 1
-    fi
-    "$conda" create --quiet --yes --prefix "$ucx" --override-channels --channel conda-forge ucx=1.22
+    scripts/setup.sh python
+    scripts/environment.sh "$guest/installer" py-rattler~=0.30.0 </dev/null
+    "$guest/installer/bin/python" - "$ucx" <<'END'
+import asyncio, sys, rattler
+
+system = rattler.VirtualPackage.detect()
+packages = asyncio.run(rattler.solve(["conda-forge"], ["ucx=1.22"], virtual_packages=system))
+asyncio.run(rattler.install(packages, sys.argv[1], show_progress=False))
+END
 }
 
 # The package is only unpacked, so this machine's own kernel stays as it is.
