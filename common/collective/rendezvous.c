@@ -8,6 +8,7 @@
 #include <weightsync/collective.h>
 
 #include "common/base/memory.h"
+#include "common/control/channel_address.h"
 
 enum {
     /* A group's port is one of this many after MASTER_PORT, or before it if those would not
@@ -72,20 +73,36 @@ static bool is_loopback(const char *host) {
            strncmp(host, "127.", 4) == 0;
 }
 
-/* False for a name, and for an address that is only forwarded to this host. */
-static bool is_own_address(const char *host) {
-    struct addrinfo wanted = {.ai_socktype = SOCK_DGRAM, .ai_flags = AI_NUMERICHOST};
+static bool can_listen_on(const socket_address *address) {
+    int probe = socket(address->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool is_own = probe >= 0 && bind(probe, &address->any, address->size) == 0;
+    if (probe >= 0) {
+        close(probe);
+    }
+    return is_own;
+}
+
+static bool has_one_address(const char *host, int family) {
+    struct addrinfo wanted = {.ai_family = family, .ai_socktype = SOCK_DGRAM};
     struct addrinfo *found = NULL;
     if (getaddrinfo(host, NULL, &wanted, &found) != 0) {
         return false;
     }
-    int probe = socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    bool is_own = probe >= 0 && bind(probe, found->ai_addr, found->ai_addrlen) == 0;
-    if (probe >= 0) {
-        close(probe);
-    }
+    bool is_alone = found->ai_next == NULL;
     freeaddrinfo(found);
-    return is_own;
+    return is_alone;
+}
+
+/* Whether other hosts will dial the address that `host` stands for here. On its own host a name
+ * often stands for a loopback address, or for all of the host's; and an address may only be
+ * forwarded. */
+static bool is_own_address(const char *host) {
+    channel_address named = {.is_tcp = true};
+    (void)snprintf(named.host, sizeof named.host, "%s", host);
+    socket_address resolved;
+    return channel_address_resolve(&named, &resolved, NULL) == WSYNC_OK &&
+           !channel_address_is_loopback(&resolved) && can_listen_on(&resolved) &&
+           has_one_address(host, resolved.any.sa_family);
 }
 
 /* Only a group of the whole job is known to have its rank 0 at MASTER_ADDR. */
@@ -110,7 +127,6 @@ static wsync_status place_in_job(rendezvous *self, const char *master, wsync_err
         uint64_t hash = span_hash(span_of_text(self->name));
         int step = 1 + (int)(hash % PORT_CHOICES);
         int port = master_port + (master_port + PORT_CHOICES > UINT16_MAX ? -step : step);
-        /* On its own host, the master's name may stand for an address that others cannot reach. */
         bool is_sure = values->rank > 0 || is_loopback(master) || is_own_address(master);
         const char *host = is_sure ? master : "*";
         bool bracket = host[0] != '[' && strchr(host, ':') != NULL;

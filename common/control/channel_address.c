@@ -1,5 +1,6 @@
 #include "common/control/channel_address.h"
 
+#include <arpa/inet.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
@@ -159,6 +160,12 @@ wsync_status channel_address_resolve(const channel_address *address, socket_addr
     resolved->size = chosen->ai_addrlen;
     freeaddrinfo(found);
     return WSYNC_OK;
+}
+
+bool channel_address_is_loopback(const socket_address *address) {
+    return address->any.sa_family == AF_INET6
+               ? IN6_IS_ADDR_LOOPBACK(&address->ipv6.sin6_addr)
+               : ntohl(address->ipv4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
 }
 
 static bool label_host(const socket_address *address, host_label *label) {

@@ -34,6 +34,8 @@ typedef struct socket_address {
 WSYNC_MUST_USE wsync_status channel_address_resolve(const channel_address *address,
                                                     socket_address *resolved, wsync_error *error);
 
+bool channel_address_is_loopback(const socket_address *address);
+
 /* The address from which this host reaches `target`, as the HOST of an endpoint. Nothing is sent.
  */
 typedef struct host_label {

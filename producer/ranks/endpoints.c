@@ -1,6 +1,5 @@
 #include "producer/ranks/endpoints.h"
 
-#include <arpa/inet.h>
 #include <stdio.h>
 
 #include "common/collective/rendezvous.h"
@@ -66,12 +65,6 @@ static wsync_status check_ports(const settings *values, wsync_error *error) {
     return WSYNC_OK;
 }
 
-static bool is_loopback(const socket_address *address) {
-    return address->any.sa_family == AF_INET6
-               ? IN6_IS_ADDR_LOOPBACK(&address->ipv6.sin6_addr)
-               : ntohl(address->ipv4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-}
-
 static bool is_wildcard(const char *host) {
     return strcmp(host, "*") == 0 || strcmp(host, "0.0.0.0") == 0 || strcmp(host, "::") == 0;
 }
@@ -81,7 +74,7 @@ static wsync_status find_own_tcp(const settings *values, const channel_address *
                                  char *endpoint, wsync_error *error) {
     socket_address resolved;
     TRY(channel_address_resolve(first, &resolved, error));
-    if (is_wildcard(first->host) || is_loopback(&resolved)) {
+    if (is_wildcard(first->host) || channel_address_is_loopback(&resolved)) {
         return with_port(values, further_port(values).text, endpoint, error);
     }
     host_label own;

@@ -4,7 +4,9 @@
 #include <net/if.h>
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/ioctl.h>
+#include <sys/mount.h>
 #include <unistd.h>
 
 #include "tests/support/suite.h"
@@ -45,5 +47,15 @@ bool isolation_set_address(const char *address) {
     int control = socket(AF_INET, SOCK_DGRAM, 0);
     bool done = ioctl(control, SIOCSIFFLAGS, &up) == 0 && ioctl(control, SIOCSIFADDR, &alias) == 0;
     close(control);
+    return done;
+}
+
+bool isolation_name_hosts(const char *text) {
+    char path[] = "/tmp/weightsync-test-XXXXXX";
+    close(mkstemp(path));
+    bool done = write_text(path, text) && unshare(CLONE_NEWNS) == 0 &&
+                mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 &&
+                mount(path, "/etc/hosts", NULL, MS_BIND, NULL) == 0;
+    unlink(path);
     return done;
 }

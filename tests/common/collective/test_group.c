@@ -83,18 +83,20 @@ START_TEST(torchruns_variables_are_enough_while_its_port_is_taken) {
 END_TEST
 
 START_TEST(rank_0_of_a_job_listens_on_all_addresses_only_if_the_masters_is_not_its_own) {
-    if (!isolation_enter_network("10.77.0.1")) {
+    if (!isolation_enter_network("10.77.0.1") ||
+        !isolation_name_hosts("10.77.0.1 trainer twice\n10.77.0.2 twice\n127.0.1.1 debian\n")) {
         printf("skipped: this system allows no namespaces\n");
         return;
     }
-    const char *masters[] = {"10.77.0.1", "192.168.77.1", "trainer"};
+    const char *masters[] = {"10.77.0.1", "trainer", "192.168.77.1", "debian", "twice", "unknown"};
+    setenv("RESOLV_MULTI", "on", 1);
     setenv("MASTER_PORT", "29500", 1);
     for (size_t i = 0; i < COUNT_OF(masters); i++) {
         setenv("MASTER_ADDR", masters[i], 1);
         rendezvous place;
         assert_ok(
             rendezvous_find(&place, &(settings){.endpoint = "name", .world_size = 2}, &error));
-        assert_contains(place.values.endpoint, i == 0 ? "tcp://10.77.0.1:" : "tcp://*:");
+        assert_contains(place.values.endpoint, i < 2 ? masters[i] : "tcp://*:");
     }
 }
 END_TEST
