@@ -12,6 +12,15 @@ static usage usage_of(child_process *self) {
     return self->seen.used;
 }
 
+/* ZeroMQ closes sockets in the background. */
+static usage usage_once_closed(child_process *self, int64_t descriptors) {
+    int64_t deadline = clock_now() + 10 * SECOND;
+    while (usage_of(self).descriptors > descriptors && clock_now() < deadline) {
+        clock_sleep(10 * MILLISECOND);
+    }
+    return self->seen.used;
+}
+
 static void want_part(child_process *engine, int64_t version) {
     engine->script.items->count = 0;
     /* Now and then it reads only the first rank, and hangs up on the others. */
@@ -36,7 +45,7 @@ START_TEST(an_engine_that_keeps_changing_its_wants_leaves_no_rings_behind) {
         }
     }
     for (size_t i = 0; i < 3; i++) {
-        usage after = usage_of(ends[i]);
+        usage after = usage_once_closed(ends[i], before[i].descriptors);
         ck_assert_int_le(after.host_segments, before[i].host_segments);
         ck_assert_int_le(after.gpu_objects, before[i].gpu_objects);
         ck_assert_int_le(after.gpu_mappings, before[i].gpu_mappings);
