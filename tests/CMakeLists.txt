@@ -34,6 +34,13 @@ target_link_options(end_to_end_nccl_fallback PRIVATE LINKER:--wrap=identity_of_h
 target_link_options(end_to_end_doctor_cards PRIVATE LINKER:--wrap=setenv)
 target_link_libraries(end_to_end_doctor_cards PRIVATE weightsync_commands)
 target_link_options(common_tensor_name_filter PRIVATE LINKER:--wrap=fnmatch)
+if(WEIGHTSYNC_HAS_CUDA)
+  # Older toolkits call the driver's entry point by another name.
+  target_link_options(common_device_loading_cuda PRIVATE
+                      LINKER:--wrap=cudaGetDeviceCount,--wrap=copy_load_on_cuda
+                      LINKER:--wrap=cudaGetDriverEntryPointByVersion,--wrap=cudaGetDriverEntryPoint
+                      LINKER:--defsym=__wrap_cudaGetDriverEntryPoint=__wrap_cudaGetDriverEntryPointByVersion)
+endif()
 
 set(ucx_headers ${PROJECT_SOURCE_DIR}/.ucx/wheel/libucx/include)
 if(EXISTS ${ucx_headers})

@@ -20,6 +20,7 @@ static wsync_error start_failure = WSYNC_ERROR_INIT;
 /* Retained on first use and never released: the application shares them. */
 static _Atomic(CUcontext) primary_contexts[MAX_GPUS];
 static atomic_bool kernel_loaded[MAX_GPUS];
+static atomic_int kernel_refusal[MAX_GPUS]; /* a cudaError_t that every launch would give too */
 
 void *cuda_driver_symbol(const char *name) {
     void *symbol = NULL;
@@ -168,6 +169,31 @@ static CUresult primary_context(int ordinal, CUcontext *context) {
     return result;
 }
 
+static bool lacks_code(int result) {
+    return result == cudaErrorNoKernelImageForDevice || result == cudaErrorUnsupportedPtxVersion ||
+           result == cudaErrorJitCompilerNotFound || result == cudaErrorJitCompilationDisabled;
+}
+
+/* Any other failure may pass, and is left for the first launch to report. */
+static wsync_status load_kernels(wsync_device device, wsync_error *error) {
+    int ordinal = WSYNC_CUDA_ORDINAL(device);
+    if (!atomic_exchange(&kernel_loaded[ordinal], true)) {
+        int result = copy_load_on_cuda();
+        result = result == cudaSuccess ? delta_load_on_cuda() : result;
+        if (result != cudaSuccess) {
+            cudaGetLastError();
+        }
+        kernel_refusal[ordinal] = lacks_code(result) ? result : cudaSuccess;
+    }
+    int refusal = kernel_refusal[ordinal];
+    return refusal == cudaSuccess
+               ? WSYNC_OK
+               : error_set(error, WSYNC_ERR_DEVICE,
+                           "cannot load the kernels on %s: %s; update the NVIDIA driver, or build "
+                           "weightsync for this GPU (CMAKE_CUDA_ARCHITECTURES)",
+                           device_name(device).text, cudaGetErrorString((cudaError_t)refusal));
+}
+
 /* This pushes a context instead of calling cudaSetDevice, since restoring a thread's default,
  * device 0, that way would create a context there. Popping can restore having no context. */
 wsync_status cuda_enter(wsync_device device, cuda_scope *scope, wsync_error *error) {
@@ -189,11 +215,11 @@ wsync_status cuda_enter(wsync_device device, cuda_scope *scope, wsync_error *err
     }
     scope->capture_mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&scope->capture_mode);
-    if (!atomic_exchange(&kernel_loaded[WSYNC_CUDA_ORDINAL(device)], true) &&
-        (copy_load_on_cuda() != cudaSuccess || delta_load_on_cuda() != cudaSuccess)) {
-        cudaGetLastError(); /* the first launch will report it */
+    wsync_status status = load_kernels(device, error);
+    if (status != WSYNC_OK) {
+        cuda_leave(scope);
     }
-    return WSYNC_OK;
+    return status;
 }
 
 void cuda_leave(cuda_scope *scope) {
