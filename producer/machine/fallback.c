@@ -8,6 +8,9 @@
 
 /* A name may hold a process id, so consumers that restart would add to the list for ever. */
 #define MOST_REMEMBERED 4096
+/* A failure may pass, but a try that fails can cost `timeout`. So a transport is left out for this
+ * many publications, and for this many times longer after each further failure in a row. */
+#define PAUSE_FACTOR 4
 
 static bool can_fall_back(const producer_machine *self, const peer *member, wsync_status failure) {
     return member->phase == PEER_READING && self->values->transport == TRANSPORT_AUTO &&
@@ -49,33 +52,75 @@ void fallback_receive(producer_machine *self, peer *from, const message *receive
               failed, from->name, transport_name(TRANSPORT_FALLBACK), own->cause.message);
 }
 
-/* Only a commit shows that the transport was at fault, and not a peer that was stopped or dying. */
-void fallback_remember(producer_machine *self, const peer *member) {
-    if (!member->fallback.is_asked) {
-        return;
+static failed_transport *find_failure(const producer_machine *self, const peer *member,
+                                      transport_kind kind) {
+    for (size_t i = 0; i < self->failed_count; i++) {
+        if (self->failed[i].kind == kind && strcmp(self->failed[i].consumer, member->name) == 0) {
+            return &self->failed[i];
+        }
     }
+    return NULL;
+}
+
+static void forget_failure(producer_machine *self, failed_transport *known) {
+    size_t later = --self->failed_count - (size_t)(known - self->failed);
+    memmove(known, known + 1, later * sizeof(*known));
+}
+
+static void add_failure(producer_machine *self, const peer *member, uint64_t pause) {
     if (self->failed_count == MOST_REMEMBERED) {
-        memmove(self->failed, self->failed + 1, --self->failed_count * sizeof(*self->failed));
+        forget_failure(self, self->failed);
     }
     /* With no memory for it, the next update falls back too. */
     if (array_reserve(&self->failed, &self->failed_capacity, self->failed_count + 1,
                       sizeof(*self->failed))) {
         failed_transport *added = &self->failed[self->failed_count++];
-        added->kind = member->transport;
+        *added = (failed_transport){
+            .kind = member->transport, .pause = pause, .retry_at = self->publications + pause};
         memcpy(added->consumer, member->name, sizeof(added->consumer));
         const char *reason = member->fallback.cause.message;
         text_printable(added->reason, sizeof(added->reason), reason, strlen(reason));
     }
 }
 
-wsync_status fallback_check(const producer_machine *self, const peer *asker, transport_kind kind,
-                            wsync_error *refusal) {
-    for (size_t i = 0; i < self->failed_count && !asker->trust.names_transport; i++) {
-        const failed_transport *known = &self->failed[i];
-        if (known->kind == kind && strcmp(known->consumer, asker->name) == 0) {
-            return error_set(refusal, WSYNC_ERR_TRANSPORT, "it failed in an earlier update: %s",
-                             known->reason);
+/* Only a commit shows that the transport was at fault, and not a peer that was stopped or dying. */
+void fallback_remember(producer_machine *self, const peer *member) {
+    failed_transport *known = find_failure(self, member, member->transport);
+    if (known != NULL && known->retry_at != 0) {
+        return; /* another consumer of this name has just met the same failure */
+    }
+    uint64_t last_pause = known != NULL ? known->pause : 1;
+    if (known != NULL) {
+        forget_failure(self, known);
+    }
+    if (member->fallback.is_asked) {
+        add_failure(self, member, last_pause * PAUSE_FACTOR);
+    }
+}
+
+void fallback_end_pauses(producer_machine *self) {
+    for (size_t i = 0; i < self->failed_count; i++) {
+        failed_transport *known = &self->failed[i];
+        if (known->retry_at != 0 && known->retry_at <= self->publications) {
+            known->retry_at = 0;
+            self->ended_pauses++;
         }
     }
-    return WSYNC_OK;
+}
+
+wsync_status fallback_check(const producer_machine *self, const peer *asker, transport_kind kind,
+                            wsync_error *refusal) {
+    const failed_transport *known = find_failure(self, asker, kind);
+    return known == NULL || known->retry_at == 0 || asker->trust.names_transport
+               ? WSYNC_OK
+               : error_set(refusal, WSYNC_ERR_TRANSPORT, "it failed in an earlier update: %s",
+                           known->reason);
+}
+
+bool fallback_affects(const producer_machine *self, const peer *member) {
+    bool is_affected = member->fallback.is_asked;
+    for (transport_kind kind = 0; kind < TRANSPORT_COUNT; kind++) {
+        is_affected |= fallback_check(self, member, kind, NULL) != WSYNC_OK;
+    }
+    return is_affected;
 }

@@ -63,10 +63,12 @@ typedef struct peer_fallback {
     wsync_error cause; /* only the message is used */
 } peer_fallback;
 
-/* A transport that `auto` does not take again for consumers of this name. */
+/* A transport that `auto` passes over for a while, for consumers of this name. */
 typedef struct failed_transport {
     char consumer[SETTINGS_NAME_BYTES];
     transport_kind kind;
+    uint64_t pause;    /* in publications */
+    uint64_t retry_at; /* a count of publications; 0 once it may be tried again */
     char reason[384];
 } failed_transport;
 
@@ -211,6 +213,7 @@ typedef struct producer_machine {
     failed_transport *failed;
     size_t failed_count;
     size_t failed_capacity;
+    uint64_t ended_pauses; /* so far, of failed transports */
 
     paused_engine *paused;
     size_t paused_count;
@@ -404,7 +407,13 @@ void check_review(producer_machine *self, peer *member, int64_t now);
 void fallback_receive(producer_machine *self, peer *from, const message *received);
 /* It has committed. */
 void fallback_remember(producer_machine *self, const peer *member);
-/* Fails if the transport has failed for a consumer of this name, unless that insists on it. */
+/* After each update. */
+void fallback_end_pauses(producer_machine *self);
+/* Whether a transport has failed for it in this update, or is passed over for an earlier failure.
+ */
+bool fallback_affects(const producer_machine *self, const peer *member);
+/* Fails if the transport has lately failed for a consumer of this name, unless that insists on it.
+ */
 WSYNC_MUST_USE wsync_status fallback_check(const producer_machine *self, const peer *asker,
                                            transport_kind kind, wsync_error *refusal);
 

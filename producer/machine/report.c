@@ -56,6 +56,18 @@ void report_add(wsync_report *self, wsync_consumer_report shown, report_texts te
     self->staged += shown.outcome == WSYNC_STAGED;
 }
 
+/* The rest of a row is about rank 0's own route. */
+static wsync_error describe_passed_over(const peer *member, uint64_t failed_ranks) {
+    wsync_error text = member->passed_over;
+    if (failed_ranks > 0) {
+        error_write(&text, WSYNC_OK,
+                    "a faster transport has failed from %" PRIu64
+                    " of the producer's other ranks, whose logs say why%s%s",
+                    failed_ranks, text.message[0] != '\0' ? "; " : "", text.message);
+    }
+    return text;
+}
+
 static void add_peer(wsync_report *report, const peer *member, const report_facts *facts) {
     bool has_accepted = member->transport != TRANSPORT_AUTO;
     consumer_bytes sent = {0};
@@ -63,6 +75,7 @@ static void add_peer(wsync_report *report, const peer *member, const report_fact
         sent = facts->sent[i].peer_number == member->number ? facts->sent[i] : sent;
     }
     transport_kind finished_by = member->fallback.is_asked ? TRANSPORT_FALLBACK : member->transport;
+    wsync_error passed_over = describe_passed_over(member, sent.failed_ranks);
     bool committed = member->phase == PEER_COMMITTED;
     wsync_consumer_report shown = {
         .outcome = committed ? (member->is_staged ? WSYNC_STAGED : WSYNC_COMMITTED)
@@ -76,7 +89,7 @@ static void add_peer(wsync_report *report, const peer *member, const report_fact
         report, shown,
         (report_texts){.name = span_of_text(member->name),
                        .reason = span_of_text(committed ? "" : member->failure.message),
-                       .passed_over = span_of_text(member->passed_over.message),
+                       .passed_over = span_of_text(passed_over.message),
                        .why_full = span_of_text(sent.why_full ? sent.why_full : member->why_full),
                        .why_loader = span_of_text(member->why_loader.message)});
 }

@@ -18,7 +18,8 @@ typedef struct consumer_bytes {
     uint64_t peer_number;
     uint64_t consumer;
     uint64_t bytes;
-    const char *why_full; /* static text, if it could take deltas but got none; else NULL */
+    const char *why_full;  /* static text, if it could take deltas but got none; else NULL */
+    uint64_t failed_ranks; /* those above 0 from which one of its transports has failed */
 } consumer_bytes;
 
 /* What only the driver knows of an update. */

@@ -335,6 +335,7 @@ void peer_clear_outcome(peer *member) {
 void producer_machine_close_update(producer_machine *self) {
     self->phase = PRODUCER_IDLE;
     catch_up_close(self);
+    fallback_end_pauses(self);
     FOR_OWN_PEERS(member, self) {
         /* A consumer that is gone has now been in a report, and can be forgotten. */
         member->left = member->left ||

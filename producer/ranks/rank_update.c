@@ -146,23 +146,31 @@ static size_t find_consumer(const rank_update *self, uint64_t consumer) {
 
 static wsync_status add_up(rank_update *self, consumer_bytes *sent, size_t count,
                            uint64_t *wire_bytes, wsync_error *outcome, wsync_error *error) {
-    /* One sum for each consumer of the list, one for all others, and one for the wire. */
+    /* Bytes and failed ranks for each consumer of the list and for all others, and the wire's
+     * bytes. */
     size_t listed = self->consumers.size / sizeof(uint64_t);
-    size_t size = (listed + 2) * sizeof(int64_t);
-    if (!array_reserve(&self->scratch.data, &self->scratch.capacity, size, 1)) {
+    size_t total = 2 * (listed + 1) + 1;
+    if (!array_reserve(&self->scratch.data, &self->scratch.capacity, total * sizeof(int64_t), 1)) {
         return error_no_memory(error);
     }
-    int64_t *sums = memset(self->scratch.data, 0, size);
-    for (size_t i = 0; i < count; i++) {
-        sums[find_consumer(self, sent[i].consumer)] += (int64_t)sent[i].bytes;
-    }
-    sums[listed + 1] = (int64_t)*wire_bytes;
-    TRY(rank_group_agree(&self->group, outcome, sums, listed + 2, error));
+    int64_t *bytes = memset(self->scratch.data, 0, total * sizeof(int64_t));
+    int64_t *failed_ranks = bytes + listed + 1;
+    int64_t *wire = failed_ranks + listed + 1;
     for (size_t i = 0; i < count; i++) {
         size_t index = find_consumer(self, sent[i].consumer);
-        sent[i].bytes = index < listed ? (uint64_t)sums[index] : sent[i].bytes;
+        bytes[index] += (int64_t)sent[i].bytes;
+        failed_ranks[index] += (int64_t)sent[i].failed_ranks;
     }
-    *wire_bytes = (uint64_t)sums[listed + 1];
+    *wire = (int64_t)*wire_bytes;
+    TRY(rank_group_agree(&self->group, outcome, bytes, total, error));
+    for (size_t i = 0; i < count; i++) {
+        size_t index = find_consumer(self, sent[i].consumer);
+        if (index < listed) {
+            sent[i].bytes = (uint64_t)bytes[index];
+            sent[i].failed_ranks = (uint64_t)failed_ranks[index];
+        }
+    }
+    *wire_bytes = (uint64_t)*wire;
     return WSYNC_OK;
 }
 

@@ -349,8 +349,11 @@ static uint64_t bytes_in(const chunk_loop *self, size_t index, uint64_t chunks) 
 /* Only a consumer knows how much it reads of memory that it maps. */
 static consumer_bytes count_consumer(const chunk_loop *self, const peer *reader) {
     const transport_ops *transport = transport_ops_of(reader->transport);
-    consumer_bytes sent = {reader->number, reader->id,
-                           bytes_in(self, reader->packer, reader->acked), NULL};
+    consumer_bytes sent = {.peer_number = reader->number,
+                           .consumer = reader->id,
+                           .bytes = bytes_in(self, reader->packer, reader->acked),
+                           .failed_ranks = self->machine->values->rank > 0 &&
+                                           fallback_affects(self->machine, reader)};
     if (transport->mapping != NULL) {
         sent.bytes = sent.bytes > 0 ? reader->wanted_bytes : 0;
     } else if (transport->sender == NULL && self->source->list->id != 0) {

@@ -44,7 +44,7 @@ void route_table_prepare(route_table *self, const tensor_list *list, bool cuts);
 void route_table_end_publish(route_table *self);
 /* Rises whenever a consumer that chose its route again might get another. */
 static inline uint64_t route_table_changes(const route_table *self) {
-    return self->changes + self->senders.changes;
+    return self->changes + self->senders.changes + self->machine->ended_pauses;
 }
 /* With the lock held, which it lets go of meanwhile: grants or refuses the route asked for. */
 void route_table_serve(route_table *self, const peer *asker);

@@ -111,6 +111,27 @@ START_TEST(the_producer_remembers_by_name_what_has_failed) {
 }
 END_TEST
 
+static void expect_pause(int64_t failing_version, int64_t versions) {
+    for (int64_t later = 0; later <= versions; later++) {
+        fixture_sync(failing_version + later);
+        expect_tcp(fixture.engines[0], later == 0 ? NOW : EARLIER, "the cable is loose");
+    }
+}
+
+START_TEST(a_failed_transport_is_tried_again_ever_more_rarely_until_it_works) {
+    open_fleet(_i, "", 1);
+    fail_after(fixture.engines[0], 0);
+    expect_pause(1, 4);
+    expect_pause(6, 16);
+    nccl_spy_of(fixture.engines[0])->failures = 0;
+    fleet_sync(23);
+    fail_after(fixture.engines[0], 0);
+    expect_pause(24, 4);
+    nccl_spy_of(fixture.engines[0])->failures = 0;
+    fleet_sync(29);
+}
+END_TEST
+
 /* Only real NCCL looks for the interface. */
 START_TEST(an_engine_with_a_wrong_interface_gets_its_first_update) {
     open_fleet(_i, "", 0);
@@ -177,8 +198,10 @@ START_TEST(one_rank_of_several_falls_back_while_they_add_their_tensors) {
     }
     fail_after(fleet_rank(1), 1);
     fleet_sync(1);
+    assert_contains(fixture_entry(fixture.engines[0])->passed_over, "failed from 1 of the");
     int opens = nccl_spy_of(fleet_rank(1))->opens;
     fleet_sync(2);
+    assert_contains(fixture_entry(fixture.engines[1])->passed_over, "failed from 1 of the");
     ck_assert_int_eq(nccl_spy_of(fleet_rank(1))->opens, opens);
     ck_assert_int_eq(nccl_spy_of(fleet_rank(2))->opens, 1);
 }
@@ -190,6 +213,8 @@ void add_tests(Suite *suite) {
     fleet_add_test(suite, "memory", the_producer_remembers_by_name_what_has_failed, FAKE, true);
     tcase_add_loop_test(fleet_case(suite, "interface", true),
                         an_engine_with_a_wrong_interface_gets_its_first_update, REAL, REAL + 1);
+    fleet_add_test(suite, "retry",
+                   a_failed_transport_is_tried_again_ever_more_rarely_until_it_works, FAKE, false);
     fleet_add_test(suite, "stall", a_stall_ends_over_tcp_too, FAKE, false);
     fleet_add_test(suite, "death",
                    a_death_during_the_fallback_commits_nothing_and_blames_no_transport, FAKE,
