@@ -31,7 +31,9 @@ static transport_kind choose(const finding *all, host_facts producer, host_facts
     transport_order(producer.host != consumer.host, order);
     producer.trust.names_transport = consumer.trust.names_transport = false;
     for (size_t i = 0; i < TRANSPORT_COUNT; i++) {
-        if (all[order[i]].failure.status == WSYNC_OK &&
+        bool is_refused =
+            order[i] == TRANSPORT_RDMA && (producer.has_ucx_over_tcp || consumer.has_ucx_over_tcp);
+        if (all[order[i]].failure.status == WSYNC_OK && !is_refused &&
             transport_check_trust(order[i], producer.trust, consumer.trust, NULL) == WSYNC_OK) {
             return order[i];
         }
@@ -71,7 +73,7 @@ static wsync_status examine(const options *given, const settings *values, findin
     wsync_device device = values->device >= WSYNC_CPU                  ? values->device
                           : values->device == DEVICE_AUTO && gpus == 0 ? WSYNC_CPU
                                                                        : WSYNC_CUDA(0);
-    host_facts facts[2] = {{.trust = trust_of(values)}, {.trust = trust_of(values)}};
+    host_facts facts[2] = {host_facts_of(values), host_facts_of(values)};
     found->is_between_hosts = listen != NULL || connect != NULL;
     if (found->is_between_hosts) {
         TRY(two_hosts_try(given, listen != NULL ? listen : connect, listen != NULL, device,

@@ -7,6 +7,7 @@
 #include "cli/trial/local_job.h"
 #include "common/base/clock.h"
 #include "common/control/channel_address.h"
+#include "common/transport/rdma/ucx.h"
 
 static wsync_status find_next_port(const char *endpoint, char next[SETTINGS_TEXT_BYTES],
                                    wsync_error *error) {
@@ -23,21 +24,34 @@ static wsync_status find_next_port(const char *endpoint, char next[SETTINGS_TEXT
     return WSYNC_OK;
 }
 
+/* Connecting would wait for either in vain. */
+static wsync_status check_listener(const char *endpoint, wsync_error *error) {
+    channel_address address;
+    socket_address resolved;
+    TRY(channel_address_parse(endpoint, "group", &address, error));
+    return strcmp(address.host, "*") == 0
+               ? error_usage(error, "--connect needs the address of the host that listens, not *")
+               : channel_address_resolve(&address, &resolved, error);
+}
+
 /* The timeout outlasts a worker's, since a doctor says nothing while it waits for that. */
 static wsync_status open_group(wsync_settings *configured, const char *endpoint, int rank,
                                wsync_group **group, wsync_error *error) {
     wsync_settings_set_observer(configured, interrupt_observer, NULL);
     TRY(local_job_place(configured, (size_t)rank, 2, error));
     TRY(wsync_settings_set(configured, "endpoint", endpoint, error));
-    /* Unless it is set, it would follow the timeout. */
-    char patience[32];
-    snprintf(patience, sizeof patience, "%f",
-             clock_seconds(settings_values(configured)->accept_timeout));
-    TRY(wsync_settings_set(configured, "accept_timeout", patience, error));
     TRY(wsync_settings_set(configured, "timeout", "90s", error));
     output_status("waiting for the other host's doctor");
     wsync_status status = wsync_group_open(configured, group, error);
     output_status("");
+    if (status == WSYNC_ERR_TIMEOUT) {
+        error_write(
+            error, status,
+            "nothing came on %s within %g s (see --accept-timeout); run `weightsync doctor "
+            "--%s` there meanwhile, with the same key, and check the address and the firewall",
+            endpoint, clock_seconds(settings_values(configured)->accept_timeout),
+            rank == 0 ? "connect" : "listen");
+    }
     if (status != WSYNC_OK) {
         error_add_context(error, "cannot meet the other host's doctor");
     }
@@ -48,7 +62,12 @@ static wsync_status meet(const options *given, const char *endpoint, int rank, p
                          host_facts facts[2], wsync_error *error) {
     wsync_settings *configured = NULL;
     TRY(options_settings(given, WSYNC_ROLE_GROUP, &configured, error));
-    wsync_status status = open_group(configured, endpoint, rank, &self->hosts, error);
+    /* A job's own is long enough for a model to load, and so to hide a wrong address. */
+    wsync_status status = options_has(given, "accept_timeout")
+                              ? WSYNC_OK
+                              : wsync_settings_set(configured, "accept_timeout", "1min", error);
+    status =
+        status == WSYNC_OK ? open_group(configured, endpoint, rank, &self->hosts, error) : status;
     wsync_settings_destroy(configured);
     TRY(status);
     for (int end = 0; end < 2; end++) {
@@ -60,12 +79,19 @@ static wsync_status meet(const options *given, const char *endpoint, int rank, p
     return WSYNC_OK;
 }
 
+host_facts host_facts_of(const settings *values) {
+    return (host_facts){.host = identity_of_host(),
+                        .trust = trust_of(values),
+                        .has_ucx_over_tcp = ucx_may_use_tcp(values),
+                        .seed = identity_random()};
+}
+
 static wsync_status describe_host(const options *given, wsync_role role, wsync_device device,
                                   host_facts *own, wsync_error *error) {
     wsync_settings *configured = NULL;
     TRY(options_settings(given, role, &configured, error));
-    *own = (host_facts){identity_of_host(), trust_of(settings_values(configured)), device, 0,
-                        identity_random()};
+    *own = host_facts_of(settings_values(configured));
+    own->device = device;
     wsync_settings_destroy(configured);
     return WSYNC_OK;
 }
@@ -76,6 +102,7 @@ wsync_status two_hosts_try(const options *given, const char *endpoint, bool list
     int rank = listens ? 0 : 1;
     char next[SETTINGS_TEXT_BYTES];
     TRY(find_next_port(endpoint, next, error));
+    TRY(listens ? WSYNC_OK : check_listener(endpoint, error));
     TRY(describe_host(given, listens ? WSYNC_ROLE_PRODUCER : WSYNC_ROLE_CONSUMER, device,
                       &facts[rank], error));
     facts[rank].bytes = found->bytes;

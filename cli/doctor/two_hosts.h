@@ -9,10 +9,14 @@
 typedef struct host_facts {
     uint64_t host; /* its identity_of_host */
     trust trust;
+    bool has_ucx_over_tcp; /* which `auto` never takes */
     wsync_device device;
     uint64_t bytes; /* the producer's host decides these two */
     uint64_t seed;
 } host_facts;
+
+/* All but `device` and `bytes`. */
+host_facts host_facts_of(const settings *values);
 
 /* The doctor that `listens` has the producer. The two meet at `endpoint`, and the producers take
  * the next port. Both get the same findings, and `facts` of the producer's host and then the other.

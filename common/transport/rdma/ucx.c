@@ -9,8 +9,7 @@
 /* Reliable connections on InfiniBand and RoCE, and their like on EFA. */
 #define CARD_TRANSPORTS "rc,srd"
 
-/* Over TCP, UCX checks no key. */
-static bool may_use_tcp(const settings *values) {
+bool ucx_may_use_tcp(const settings *values) {
     const char *list = values->ucx_transports;
     return strstr(list, "tcp") != NULL || strstr(list, "all") != NULL || strchr(list, '^') != NULL;
 }
@@ -18,7 +17,7 @@ static bool may_use_tcp(const settings *values) {
 /* TCP has no other way to read. Elsewhere it is the remedy that UCX's own error suggests. */
 static bool may_emulate(const settings *values) {
     const char *asked = getenv("UCX_PROTO_EMULATION_ENABLE");
-    return may_use_tcp(values) || (asked != NULL && asked[0] == 'y');
+    return ucx_may_use_tcp(values) || (asked != NULL && asked[0] == 'y');
 }
 
 static bool has_card(void) {
@@ -29,7 +28,7 @@ static bool has_card(void) {
 }
 
 wsync_status ucx_check(const settings *values, wsync_error *error) {
-    if (may_use_tcp(values) && values->transport != TRANSPORT_RDMA) {
+    if (ucx_may_use_tcp(values) && values->transport != TRANSPORT_RDMA) {
         return error_set(error, WSYNC_ERR_TRANSPORT,
                          "ucx_transports allows TCP, over which anyone can read and write this "
                          "process's memory; that needs transport = rdma at both ends");

@@ -11,6 +11,9 @@ enum {
     UCX_MOST_READS = SETTINGS_MAX_SLOTS /* unfinished, on one connection */
 };
 
+/* Over TCP, UCX checks no key. */
+bool ucx_may_use_tcp(const settings *values);
+
 /* Loads UCX, unless the settings or the lack of a card already rule it out. Any thread. */
 WSYNC_MUST_USE wsync_status ucx_check(const settings *values, wsync_error *error);
 
