@@ -68,6 +68,9 @@ typedef struct transport_ops {
     bool has_ring_of_pages; /* which a consumer that cannot map it may ask to have `is_writable` */
     bool sends_one_copy_each; /* consumers of the same chunks do not share the bytes on the wire */
 
+    /* Optional. Fails, having loaded nothing, if this host or these settings rule it out. */
+    wsync_status (*check_possible)(const settings *values, wsync_error *error);
+
     /* It may put the weights on a network as they are; see transport_check_trust. */
     bool is_unencrypted;
     /* Optional, for such a one that can keep them off the network for a recipient that

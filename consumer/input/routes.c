@@ -159,6 +159,9 @@ static wsync_status check_fit(const route_set *self, transport_kind kind, wsync_
     if (ops->receiver == NULL && self->machine->taken.host != identity_of_host()) {
         return error_set(refusal, WSYNC_ERR_TRANSPORT, "the producer is on another host");
     }
+    /* Ahead of check_trust, whose advice would otherwise lower security for no gain. */
+    TRY(ops->check_possible != NULL ? ops->check_possible(&self->resources->values, refusal)
+                                    : WSYNC_OK);
     if (!ops->needs_gpus) {
         return WSYNC_OK;
     }

@@ -2,6 +2,7 @@
  * describes it. */
 #include "common/transport/rdma/rdma_receiver.h"
 #include "common/transport/rdma/rdma_sender.h"
+#include "common/transport/rdma/ucx.h"
 #include "common/transport/transport.h"
 
 /* Packing, reading and unpacking each take a slot, and the fourth keeps the link busy while an ack
@@ -13,6 +14,7 @@ static ring_shape usual_ring(const route_request *request) {
 
 const transport_ops rdma_transport = {.needs_digests = true,
                                       .sends_one_copy_each = true,
+                                      .check_possible = ucx_check_possible,
                                       .is_unencrypted = true,
                                       .usual_ring = usual_ring,
                                       .sender = &rdma_sender,

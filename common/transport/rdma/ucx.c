@@ -27,7 +27,7 @@ static bool has_card(void) {
     return has_any;
 }
 
-wsync_status ucx_check(const settings *values, wsync_error *error) {
+wsync_status ucx_check_possible(const settings *values, wsync_error *error) {
     if (ucx_may_use_tcp(values) && values->transport != TRANSPORT_RDMA) {
         return error_set(error, WSYNC_ERR_TRANSPORT,
                          "ucx_transports allows TCP, over which anyone can read and write this "
@@ -36,6 +36,11 @@ wsync_status ucx_check(const settings *values, wsync_error *error) {
     if (values->ucx_transports[0] == '\0' && !has_card()) {
         return error_set(error, WSYNC_ERR_TRANSPORT, "there is no RDMA card in /dev/infiniband");
     }
+    return WSYNC_OK;
+}
+
+wsync_status ucx_check(const settings *values, wsync_error *error) {
+    TRY(ucx_check_possible(values, error));
     return ucx_load(values->ucx_library, error);
 }
 

@@ -14,7 +14,9 @@ enum {
 /* Over TCP, UCX checks no key. */
 bool ucx_may_use_tcp(const settings *values);
 
-/* Loads UCX, unless the settings or the lack of a card already rule it out. Any thread. */
+/* Fails if the settings or the lack of a card rule UCX out. */
+WSYNC_MUST_USE wsync_status ucx_check_possible(const settings *values, wsync_error *error);
+/* The same, and then loads it. Any thread. */
 WSYNC_MUST_USE wsync_status ucx_check(const settings *values, wsync_error *error);
 
 /* Starts zeroed. */

@@ -60,6 +60,16 @@ START_TEST(it_is_taken_only_where_both_ends_trust_the_network) {
 }
 END_TEST
 
+START_TEST(trust_is_not_advised_to_a_host_with_no_card) {
+    open_fixture(HOST_TO_HOST);
+    unsetenv("WEIGHTSYNC_UCX_TRANSPORTS");
+    fixture_trainer("");
+    child_process *engine = fixture_engine("");
+    fixture_sync(1);
+    expect_transport(engine, "tcp", "rdma: there is no RDMA card");
+}
+END_TEST
+
 START_TEST(it_is_never_taken_over_tcp) {
     open_fixture(HOST_TO_HOST);
     fixture_trainer(TRUSTING "ucx_transports=tcp");
@@ -166,6 +176,7 @@ void add_tests(Suite *suite) {
     if (real_ucx_has_card()) {
         return;
     }
+    fabric_add_test(suite, "no card", trust_is_not_advised_to_a_host_with_no_card, false);
     fabric_add_test(suite, "tcp", it_is_never_taken_over_tcp, false);
     fabric_add_test(suite, "midway", an_update_whose_reads_begin_to_fail_is_finished_over_tcp,
                     false);
