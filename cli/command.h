@@ -35,6 +35,7 @@ extern const command demo_command;
 extern const command doctor_command;
 extern const command keygen_command;
 extern const command produce_command;
+extern const command relay_command;
 extern const command status_command;
 
 /* Bad usage exits like a bad setting. */

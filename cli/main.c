@@ -17,6 +17,7 @@ enum {
 static const command *const commands[] = {
     &produce_command,
     &consume_command,
+    &relay_command,
     &status_command,
     &demo_command,
     &doctor_command,

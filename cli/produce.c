@@ -6,6 +6,7 @@
 #include "cli/options.h"
 #include "cli/output.h"
 #include "cli/progress.h"
+#include "cli/report_formats.h"
 #include "common/base/log.h"
 
 #define WATCH_INTERVAL (20 * MILLISECOND)
@@ -28,60 +29,13 @@ typedef struct server {
     bool catches_up; /* the update is for consumers that lack the last checkpoint */
 } server;
 
-static json_t *consumers_json(const wsync_report *report, wsync_outcome outcome) {
-    json_t *list = json_array();
-    for (size_t i = 0; i < report->consumer_count; i++) {
-        const wsync_consumer_report *each = report->consumers[i];
-        if (each->outcome == outcome) {
-            json_array_append_new(
-                list, json_pack("{so ss so so sI so sI so}", "name", output_json_text(each->name),
-                                "transport", each->transport, "passed_over",
-                                output_json_text(each->passed_over), "reason",
-                                output_json_text(each->reason), "bytes", (json_int_t)each->bytes,
-                                "why_full", output_json_text(each->why_full), "loader_tensors",
-                                (json_int_t)each->loader_tensors, "why_loader",
-                                output_json_text(each->why_loader)));
-        }
-    }
-    return list;
-}
-
 static wsync_status print_json(const wsync_report *report, const char *path, bool succeeded,
                                bool is_late, wsync_error *error) {
-    /* clang-format off */
-    return output_json(json_pack("{sI so sb sb sI sI sI sf sf sf sf so so so so}",
-        "version", (json_int_t)report->version,
-        "model", output_json_text(path),
-        "ok", succeeded,
-        "late", is_late,
-        "tensors", (json_int_t)report->tensors,
-        "bytes", (json_int_t)report->bytes,
-        "wire_bytes", (json_int_t)report->wire_bytes,
-        "seconds", report->seconds,
-        "waiting_seconds", report->waiting_seconds,
-        "planning_seconds", report->planning_seconds,
-        "copying_seconds", report->copying_seconds,
-        "committed", consumers_json(report, WSYNC_COMMITTED),
-        "staged", consumers_json(report, WSYNC_STAGED),
-        "busy", consumers_json(report, WSYNC_BUSY),
-        "failed", consumers_json(report, WSYNC_FAILED)), error);
-    /* clang-format on */
-}
-
-static void print_text(const wsync_report *report) {
-    output_line("version %" PRId64 ": sent %" PRIu64 " tensors (%s) in %.3f s", report->version,
-                report->tensors, output_size((double)report->bytes).text,
-                report->seconds - report->waiting_seconds);
-    for (size_t i = 0; i < report->consumer_count; i++) {
-        const wsync_consumer_report *each = report->consumers[i];
-        if (each->outcome == WSYNC_COMMITTED) {
-            output_line("  %s committed over %s", each->name, each->transport);
-        } else if (each->outcome == WSYNC_STAGED) {
-            output_line("  %s staged it over %s", each->name, each->transport);
-        } else {
-            output_line("  %s did not commit: %s", each->name, each->reason);
-        }
-    }
+    return report_print_json(report,
+                             json_pack("{sI so sb sb}", "version", (json_int_t)report->version,
+                                       "model", output_json_text(path), "ok", succeeded, "late",
+                                       is_late),
+                             error);
 }
 
 static bool has_next(void *context) {
@@ -105,7 +59,7 @@ static wsync_status publish(server *self, checkpoint *model, int64_t version, ws
             print_json(report, model->path, status == WSYNC_OK, self->catches_up, error);
         status = status == WSYNC_OK ? printed : status;
     } else if (is_worth_printing && status == WSYNC_OK) {
-        print_text(report);
+        report_print_text(report);
     }
     wsync_report_destroy(report);
     return status;

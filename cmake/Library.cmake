@@ -18,7 +18,7 @@ function(weightsync_sources result)
   set(${result} ${found} PARENT_SCOPE)
 endfunction()
 
-weightsync_sources(sources kernels common producer consumer)
+weightsync_sources(sources kernels common producer consumer relay)
 if(WEIGHTSYNC_INI)
   list(FILTER sources EXCLUDE REGEX "/settings_no_ini\\.c$")
 else()

@@ -20,6 +20,12 @@ WSYNC_MUST_USE wsync_status producer_check_process(const wsync_producer *self, w
 /* Fails there too, and while an update is open. */
 WSYNC_MUST_USE wsync_status producer_check_idle(const wsync_producer *self, wsync_error *error);
 
+/* Unless this fails, the update must be closed. `report` is optional, and becomes NULL. */
+WSYNC_MUST_USE wsync_status producer_begin_send(wsync_producer *self,
+                                                const wsync_publish_options *given,
+                                                send_terms *terms, wsync_report **report,
+                                                wsync_error *error);
+
 /* Makes `list`, which is one of the producer's two, a list of the views, unless it is already. */
 WSYNC_MUST_USE wsync_status producer_set_list(wsync_producer *self, tensor_list *list,
                                               const wsync_view *views, size_t count,

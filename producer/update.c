@@ -51,9 +51,8 @@ static const char *reason_or_default(const char *reason) {
 
 /* ---- Publishing a list ---- */
 
-/* Unless this fails, the update must be closed. `report` is optional, and becomes NULL. */
-static wsync_status begin_send(wsync_producer *self, const wsync_publish_options *given,
-                               send_terms *terms, wsync_report **report, wsync_error *error) {
+wsync_status producer_begin_send(wsync_producer *self, const wsync_publish_options *given,
+                                 send_terms *terms, wsync_report **report, wsync_error *error) {
     if (report != NULL) {
         *report = NULL;
     }
@@ -80,7 +79,7 @@ static wsync_status map_registered(wsync_producer *self, wsync_error *error) {
 
 wsync_status wsync_producer_publish(wsync_producer *producer, const wsync_publish_options *options,
                                     wsync_report **report, wsync_error *error) {
-    TRY(begin_send(producer, options, &(send_terms){0}, report, error));
+    TRY(producer_begin_send(producer, options, &(send_terms){0}, report, error));
     wsync_producer_alert(producer);
     wsync_error failure = WSYNC_ERROR_INIT;
     failure.status = map_registered(producer, &failure);
@@ -90,14 +89,14 @@ wsync_status wsync_producer_publish(wsync_producer *producer, const wsync_publis
 wsync_status wsync_producer_publish_views(wsync_producer *producer, const wsync_view *views,
                                           size_t count, const wsync_publish_options *options,
                                           wsync_report **report, wsync_error *error) {
-    TRY(begin_send(producer, options, &(send_terms){0}, report, error));
+    TRY(producer_begin_send(producer, options, &(send_terms){0}, report, error));
     wsync_error failure = WSYNC_ERROR_INIT;
     failure.status = producer_set_list(producer, &producer->passed, views, count, true, &failure);
     return send_whole_list(producer->send, &producer->passed, &failure, report, error);
 }
 
 void wsync_producer_decline(wsync_producer *producer, const char *reason) {
-    if (begin_send(producer, NULL, &(send_terms){0}, NULL, NULL) == WSYNC_OK) {
+    if (producer_begin_send(producer, NULL, &(send_terms){0}, NULL, NULL) == WSYNC_OK) {
         wsync_error failure = WSYNC_ERROR_INIT;
         error_write(&failure, WSYNC_ERR_ABORTED, "%s", reason_or_default(reason));
         (void)send_whole_list(producer->send, &producer->passed, &failure, NULL, NULL);
@@ -126,8 +125,8 @@ wsync_status producer_publish_file(wsync_producer *producer, const wsync_view *v
                          "a producer of several ranks plans from a list of all its tensors, so it "
                          "cannot publish a checkpoint");
     }
-    TRY(begin_send(producer, options, &(send_terms){.policy = policy, .file = file}, report,
-                   error));
+    TRY(producer_begin_send(producer, options, &(send_terms){.policy = policy, .file = file},
+                            report, error));
     wsync_error failure = WSYNC_ERROR_INIT;
     failure.status = list_ahead(producer, views, count, &failure);
     transport_kind forced = own->values.transport;
@@ -158,14 +157,14 @@ wsync_status wsync_producer_begin(wsync_producer *producer, const wsync_publish_
                          "a producer of several ranks plans from a list of all its tensors; start "
                          "the update with wsync_producer_begin_listed");
     }
-    TRY(begin_send(producer, options, &(send_terms){0}, NULL, error));
+    TRY(producer_begin_send(producer, options, &(send_terms){0}, NULL, error));
     return begin_adding(producer, NULL, &(wsync_error)WSYNC_ERROR_INIT, error);
 }
 
 wsync_status wsync_producer_begin_listed(wsync_producer *producer, const wsync_view *views,
                                          size_t count, const wsync_publish_options *options,
                                          wsync_error *error) {
-    TRY(begin_send(producer, options, &(send_terms){0}, NULL, error));
+    TRY(producer_begin_send(producer, options, &(send_terms){0}, NULL, error));
     wsync_error failure = WSYNC_ERROR_INIT;
     failure.status = list_ahead(producer, views, count, &failure);
     return begin_adding(producer, &producer->passed, &failure, error);

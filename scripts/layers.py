@@ -9,7 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from pathlib import Path
 
-FOLDERS = "bench/commands checkpoint cli common consumer kernels producer python/extension"
+FOLDERS = "bench/commands checkpoint cli common consumer kernels producer python/extension relay"
 
 # Each order lists layers from the lowest. A file may include its own layer and lower ones, and
 # names that no "<" separates may not include each other. A name is a folder, or the files that
@@ -19,13 +19,14 @@ ORDERS = [
     """kernels common/base < common/tensor common/device common/settings
        < common/shard common/plan common/control < common/protocol common/memory
        < common/collective common/copy common/delta < common/transport
-       < producer consumer < checkpoint < cli python/extension < bench/commands""",
+       < producer consumer < checkpoint relay < cli python/extension < bench/commands""",
     """common/collective < common/collective/host < common/collective/buffer_set
        < common/collective/gpu < common/collective/group""",
     """common/transport
        < common/transport/direct common/transport/ipc common/transport/nccl
          common/transport/rdma common/transport/tcp""",
-    "producer/machine < producer/ranks < producer/send < producer/snapshot < producer",
+    """producer/machine < producer/ranks < producer/relayed < producer/send < producer/snapshot
+       < producer""",
     """consumer/machine < consumer/input < consumer/output < consumer/transfer < consumer/atomic
        < consumer""",
     "cli/command < cli/interrupt cli/options cli/output < cli/trial < cli",

@@ -8,7 +8,8 @@ scripts/environment.sh "$tools" -r scripts/lint-requirements.txt <scripts/lint-r
 
 # Usage: sources PATTERN
 sources() {
-    find bench checkpoint cli common consumer examples include kernels producer python tests -type f |
+    find bench checkpoint cli common consumer examples include kernels producer python relay \
+        tests -type f |
         grep -E "$1" | sort
 }
 

@@ -41,6 +41,9 @@ static const char *const type_names[MESSAGE_TYPE_COUNT] = {
     [MESSAGE_CHECKED] = "checked",
     [MESSAGE_ABORTED] = "aborted",
     [MESSAGE_FALLBACK] = "fallback",
+    [MESSAGE_RELAYED] = "relayed",
+    [MESSAGE_INVITE] = "invite",
+    [MESSAGE_DROP] = "drop",
 };
 
 static const codec_field message_fields[] = {
@@ -74,6 +77,8 @@ static const codec_field message_fields[] = {
     CODEC_FIELD(message, named, CODEC_BOOL),          CODEC_FIELD(message, trusted, CODEC_BOOL),
     CODEC_FIELD(message, network, CODEC_UINT),        CODEC_FIELD(message, untrusted, CODEC_BOOL),
     CODEC_FIELD(message, broadcast, CODEC_BOOL),      CODEC_FIELD(message, writable, CODEC_BOOL),
+    CODEC_FIELD(message, ids, CODEC_BYTES),           CODEC_FIELD(message, awaited, CODEC_BOOL),
+    CODEC_FIELD(message, ended, CODEC_UINT),          CODEC_FIELD(message, report, CODEC_BYTES),
 };
 static const codec_schema message_schema = {message_fields, COUNT_OF(message_fields)};
 

@@ -49,6 +49,10 @@ typedef enum message_type {
     MESSAGE_TRANSPORT,
     /* From either side, when a transport has failed during an update. */
     MESSAGE_FALLBACK,
+    /* From a relay about its own consumers, and to it about them. */
+    MESSAGE_RELAYED,
+    MESSAGE_INVITE,
+    MESSAGE_DROP,
     MESSAGE_TYPE_COUNT
 } message_type;
 
@@ -124,6 +128,11 @@ typedef struct message {
     uint64_t rank;
     uint64_t ranks;
     span endpoint;
+
+    span ids; /* of consumers, 8 bytes each */
+    bool awaited;
+    uint64_t ended; /* the last update that is over behind a relay */
+    span report;
 } message;
 
 /* How a state machine acts. The message is valid until `send` returns. */

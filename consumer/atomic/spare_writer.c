@@ -53,8 +53,7 @@ void spare_writer_set_target(spare_writer *self, engine_target *wanted, wsync_de
     }
 }
 
-/* The spare no longer holds the version that the reader last committed. */
-static void mark_dirty(spare_writer *self) {
+void spare_writer_mark_dirty(spare_writer *self) {
     spare_forget(&self->spare);
     input_mark_dirty(self->input);
 }
@@ -65,7 +64,7 @@ void spare_writer_free_memory(spare_writer *self, bool frees_spare) {
     if (frees_spare) {
         /* Later partial updates would build on tensors that the engine declined, and now loses. */
         if (spare_has_uncommitted(&self->spare)) {
-            mark_dirty(self);
+            spare_writer_mark_dirty(self);
         }
         target_note_new_memory(&self->reader.target);
         spare_release(&self->spare);
@@ -160,7 +159,7 @@ static wsync_status lay_out(spare_writer *self, const manifest *tensors, wsync_e
         /* New memory often has the old addresses, and must not pass for the base of a delta. */
         target_note_new_memory(&self->reader.target);
         if (holds_any) {
-            mark_dirty(self);
+            spare_writer_mark_dirty(self);
         }
     }
     TRY(status);
@@ -200,6 +199,30 @@ static wsync_status run_busy(spare_writer *self,
     wsync_status status = step(self, &self->reader.failure);
     input_set_busy(self->input, false);
     return reader_conclude(&self->reader, status, error);
+}
+
+/* A name that leaves its tie takes its bytes along, since the update may yet be withdrawn. */
+static wsync_status place_partial(spare_writer *self, wsync_error *error) {
+    const manifest *tensors = self->input->tensors;
+    const spare_layout *layout = &self->spare.layout;
+    self->is_laid_out = false;
+    for (size_t i = 0; i < tensors->count; i++) {
+        uint32_t entry = manifest_find(&layout->described, manifest_name_span(tensors, i));
+        const char *before = entry != NO_TENSOR ? layout->memory[entry].data : NULL;
+        wsync_view view = manifest_view(tensors, i);
+        TRY(spare_place(&self->spare, &view, error));
+        if (before != NULL && before != view.data) {
+            memcpy(view.data, before, tensors->entries[i].bytes);
+        }
+    }
+    return WSYNC_OK;
+}
+
+wsync_status spare_writer_place(spare_writer *self, wsync_error *error) {
+    reader *own = &self->reader;
+    TRY(reader_conclude(own, reader_check(own, &own->failure), error));
+    TRY(run_busy(self, prepare, error));
+    return self->input->offer.partial ? run_busy(self, place_partial, error) : WSYNC_OK;
 }
 
 static wsync_status allocate(void *context, wsync_view *views, size_t count, wsync_error *error) {

@@ -41,11 +41,18 @@ void spare_writer_destroy(spare_writer *self);
 /* Later updates are laid out for these. It takes over *wanted, unless that is NULL. */
 void spare_writer_set_target(spare_writer *self, engine_target *wanted, wsync_device gpu);
 
+/* Optional, before the fill of whole tensors on the host, if the update has a manifest: gives each
+ * tensor the memory that it will be written to. A failure ends the update. */
+WSYNC_MUST_USE wsync_status spare_writer_place(spare_writer *self, wsync_error *error);
+
 /* Reads the update that the reader has polled, and commits it. `staged` runs once the spare has the
  * whole version, before the producer is told. After a failure, *is_whole says whether the spare
  * still holds what it held. */
 WSYNC_MUST_USE wsync_status spare_writer_fill(spare_writer *self, reader_hook staged,
                                               bool *is_whole, wsync_error *error);
+
+/* The spare no longer holds the version that the reader last committed. */
+void spare_writer_mark_dirty(spare_writer *self);
 
 /* Between updates: frees its working memory, and perhaps the spare. */
 void spare_writer_free_memory(spare_writer *self, bool frees_spare);

@@ -21,6 +21,10 @@ static consumer_machine *rank0_of(const connection_set *self) {
 static void on_message(void *context, channel_peer from, const message *received, int64_t now) {
     connection_set *self = context;
     bool is_for_transport = received->type == MESSAGE_TRANSPORT;
+    if (self->listener.receive != NULL && from == rank0_of(self)->socket &&
+        self->listener.receive(self->listener.context, received)) {
+        return;
+    }
     for (size_t i = 0; i < self->count; i++) {
         const consumer_machine *machine = &self->connections[i]->machine;
         if (is_for_transport ? machine->epoch == received->epoch : machine->socket == from) {
@@ -59,7 +63,9 @@ static int64_t on_tick(void *context, int64_t now) {
         next = SMALLER(next, due);
     }
     review(self);
-    return next;
+    int64_t due =
+        self->listener.tick != NULL ? self->listener.tick(self->listener.context, now) : INT64_MAX;
+    return SMALLER(next, due);
 }
 
 static void unmap_stale(void *context) {

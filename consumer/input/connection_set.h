@@ -4,6 +4,7 @@
 #define CONSUMER_INPUT_CONNECTION_SET_H
 
 #include "consumer/input/connection.h"
+#include "consumer/input/listener.h"
 
 /* Starts zeroed. Only the caller's thread changes the list, and under the lock. */
 typedef struct connection_set {
@@ -11,6 +12,7 @@ typedef struct connection_set {
     size_t count;
     size_t capacity;
     size_t turn; /* so that no rank is always looked at last */
+    input_listener listener;
 } connection_set;
 
 /* The rest of these are called without the lock. */

@@ -354,6 +354,10 @@ void producer_input_close(input *base) {
     free(self);
 }
 
+void producer_input_listen(input *base, input_listener listener) {
+    ((producer_input *)base)->connections.listener = listener;
+}
+
 void producer_input_free_memory(input *base) {
     const connection_set *all = &((producer_input *)base)->connections;
     for (size_t i = 0; i < all->count; i++) {

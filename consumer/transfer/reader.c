@@ -156,7 +156,7 @@ wsync_status reader_poll(reader *self, int64_t longest, bool *is_offered, wsync_
         return cause.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &cause);
     }
     self->stage = UPDATE_UNREAD;
-    self->is_begun = self->is_held = self->applies = false;
+    self->is_begun = self->is_held = self->applies = self->owner_confirms = false;
     self->failure = cause;
     *is_offered = cause.status == WSYNC_OK;
     return reader_conclude(self, cause.status, error);
@@ -185,8 +185,10 @@ static wsync_status commit(reader *self, reader_hook install, wsync_error *error
     TRY(from->ops->commit(from, install.run != NULL, error));
     if (install.run != NULL) {
         error->status = install.run(install.context, error);
-        INPUT_LOCKED(from, consumer_machine_confirm(from->machine,
-                                                    error->status == WSYNC_OK ? NULL : error));
+        if (error->status != WSYNC_OK || !self->owner_confirms) {
+            INPUT_LOCKED(from, consumer_machine_confirm(from->machine,
+                                                        error->status == WSYNC_OK ? NULL : error));
+        }
         TRY(error->status);
     }
     end(self, NULL);

@@ -40,6 +40,7 @@ typedef struct reader {
     bool is_begun; /* the caller has begun it, and commits it */
     bool is_held;  /* the caller has asked for time, and commits it */
     bool applies;
+    bool owner_confirms; /* a commit whose hook has passed; see consumer_machine_confirm */
     wsync_error failure;
 } reader;
 

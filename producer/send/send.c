@@ -31,6 +31,7 @@ struct send_state {
     const dtype_rules *rules;
     changes *changes;
     producer_machine machine;
+    relayed relayed;
     rank_update ranks;
     route_table routes;
     offering offering;
@@ -49,6 +50,8 @@ static void on_message(void *context, channel_peer from, const message *received
     send_state *self = context;
     if (received->type == MESSAGE_TRANSPORT) {
         senders_receive(&self->routes.senders, from, received);
+    } else if (received->type == MESSAGE_RELAYED) {
+        relayed_receive(&self->relayed, from, received);
     } else if (received->type == MESSAGE_LOCATE) {
         rank_join_receive(&self->ranks.group.join, from);
     } else {
@@ -64,6 +67,7 @@ static int64_t on_tick(void *context, int64_t now) {
         producer_machine_note_work(&self->machine, now);
     }
     int64_t next = producer_machine_tick(&self->machine, now);
+    relayed_tick(&self->relayed, now);
     senders_review(&self->routes.senders);
     fallback_sender_review(&self->loop.fallback);
     if (self->machine.is_inviting) {
@@ -81,6 +85,7 @@ wsync_status send_create(send_state **made, resources *own, const dtype_rules *r
     self->own = own;
     self->rules = rules;
     self->changes = revisions;
+    self->relayed.machine = &self->machine;
     self->offering = (offering){
         .own = own, .machine = &self->machine, .routes = &self->routes, .ranks = &self->ranks};
     self->loop = (chunk_loop){.own = own,
@@ -123,6 +128,7 @@ void send_destroy(send_state *self) {
     event_loop_destroy(&self->own->event_loop);
     route_table_destroy(&self->routes);
     tensor_input_release(&self->input);
+    relayed_destroy(&self->relayed);
     producer_machine_destroy(&self->machine);
     tensor_list_destroy(&self->unlisted);
     blob_destroy(&self->loop.sent);
@@ -138,6 +144,10 @@ wsync_status send_release(send_state *self, wsync_error *error) {
 
 producer_machine *send_machine(send_state *self) {
     return &self->machine;
+}
+
+relayed *send_relayed(send_state *self) {
+    return &self->relayed;
 }
 
 route_table *send_routes(send_state *self) {
@@ -273,6 +283,7 @@ static void make_report(send_state *self) {
         .sent_count = self->loop.sent.size / sizeof(consumer_bytes),
         .endpoint = channel_endpoint(self->own->event_loop.channel)};
     current->report = report_make(&self->machine, &facts, &current->failure);
+    relayed_extend_report(&self->relayed, &current->report, &current->failure);
 }
 
 /* If `status` is a failure, its cause is in the publish's `failure`. No copy runs afterwards. */

@@ -9,6 +9,7 @@
 
 #include "producer/machine/changes.h"
 #include "producer/ranks/rank_group.h"
+#include "producer/relayed/relayed.h"
 #include "producer/send/route_table.h"
 #include "producer/send/terms.h"
 
@@ -27,6 +28,7 @@ WSYNC_MUST_USE wsync_status send_release(send_state *self, wsync_error *error);
 
 /* For use with the event loop's lock held, on any thread. */
 producer_machine *send_machine(send_state *self);
+relayed *send_relayed(send_state *self);
 /* For use between updates. */
 route_table *send_routes(send_state *self);
 rank_group *send_rank_group(send_state *self);

@@ -34,7 +34,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         tensor_install(module) && borrow_install(module) && table_install(module) &&
         module_cache_install(module) && handle_install(module) && producer_install(module) &&
         delivery_install(module) && consumer_install(module) && group_install(module) &&
-        stream_install(module) && settings_install(module)) {
+        relay_install(module) && stream_install(module) && settings_install(module)) {
         return module;
     }
     Py_XDECREF(module);

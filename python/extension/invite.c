@@ -16,14 +16,10 @@ static PyObject *describe_status(const wsync_consumer_status *consumer) {
                          module_text(consumer->error));
 }
 
-PyObject *producer_survey(PyObject *object, PyObject *Py_UNUSED(arguments)) {
-    handle *self = (handle *)object;
-    if (!handle_check(self)) {
-        return NULL;
-    }
+PyObject *producer_describe_consumers(wsync_producer *asked) {
     wsync_survey *survey = NULL;
     wsync_error error = WSYNC_ERROR_INIT;
-    if (wsync_producer_survey(self->pointer, &survey, &error) != WSYNC_OK) {
+    if (wsync_producer_survey(asked, &survey, &error) != WSYNC_OK) {
         return module_raise(error.status, "%s", error.message);
     }
     PyObject *rows = PyList_New((Py_ssize_t)survey->consumer_count);
@@ -35,6 +31,11 @@ PyObject *producer_survey(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     }
     wsync_survey_destroy(survey);
     return rows;
+}
+
+PyObject *producer_survey(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    handle *self = (handle *)object;
+    return handle_check(self) ? producer_describe_consumers(self->pointer) : NULL;
 }
 
 static PyObject *text_of(span text) {

@@ -1,4 +1,4 @@
-/* The producer, and the deliveries of its snapshots. */
+/* The producer, the deliveries of its snapshots, and the relay, which has a producer in it. */
 #ifndef PYTHON_EXTENSION_PRODUCER_H
 #define PYTHON_EXTENSION_PRODUCER_H
 
@@ -6,8 +6,11 @@
 
 bool producer_install(PyObject *module);
 bool delivery_install(PyObject *module);
+bool relay_install(PyObject *module);
 
 PyObject *producer_describe_report(const wsync_report *report);
+/* The list of its consumers' rows. */
+PyObject *producer_describe_consumers(wsync_producer *asked);
 
 /* Takes over the delivery, even if it fails. */
 PyObject *delivery_wrap(wsync_delivery *made);

@@ -27,6 +27,7 @@ from weightsync._errors import (
 from weightsync._group import Group, SharedBuffer
 from weightsync._producer.delivery import Delivery
 from weightsync._producer.producer import Producer
+from weightsync._relay import Relay
 from weightsync._report import ConsumerReport, Report
 from weightsync._status import ConsumerStatus
 from weightsync._tensors.shards import Shard
@@ -53,6 +54,7 @@ __all__ = [
     "PendingError",
     "Producer",
     "ProtocolError",
+    "Relay",
     "Report",
     "ResourceError",
     "SettingsError",

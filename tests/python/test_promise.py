@@ -33,6 +33,13 @@ CALLS = {
         "unregister": "",
         "release": "",
     },
+    "Relay": HANDLE
+    | {
+        "": "upstream, endpoint=None, *, upstream_settings=None, config=None, **settings",
+        "status": "",
+        "take_reports": "",
+        "serve_forever": "",
+    },
     "Delivery": {"wait": "timeout=None"},
     "Consumer": HANDLE
     | {
@@ -94,6 +101,7 @@ CALLS = {
 
 ATTRIBUTES = {
     "Producer": "endpoint",
+    "Relay": "endpoint version",
     "Delivery": "version done",
     "Report": """version tensors bytes wire_bytes seconds waiting_seconds planning_seconds
         copying_seconds committed staged busy failed""",

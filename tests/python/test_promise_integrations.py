@@ -13,7 +13,7 @@ from test_promise import parameters_of
 import weightsync
 from weightsync import integrations
 
-ENGINE = "url, *, name=None, headers=None"
+ENGINE = "url, *, name=None, headers=None, relay=None"
 
 # By module, each class with its methods' parameters; "" is the class or the function itself.
 CALLS = {

@@ -9,7 +9,8 @@
 
 static wsync_error error = WSYNC_ERROR_INIT;
 
-/* Only ends with GPUs begin these, so they were packed from the protocol's pages. */
+/* Only ends with GPUs, or with a relay, begin these, so they were packed from the protocol's pages.
+ */
 static const char *const packed_messages[] = {
     /* offer_soon */
     "82a474797065aa6f666665725f736f6f6ea870726f746f636f6c02",
@@ -17,6 +18,14 @@ static const char *const packed_messages[] = {
     "82a474797065aa6b6565705f6177616b65a870726f746f636f6c02",
     /* fallback, from a consumer that has 3 chunks */
     "84a474797065a866616c6c6261636ba870726f746f636f6c02a5696e64657803a6726561736f6ea3776879",
+    /* relayed, with no consumers */
+    "84a474797065a772656c61796564a870726f746f636f6c02a675706461746503a5656e64656402",
+    /* invite, of consumer 5 */
+    ("84a474797065a6696e76697465a870726f746f636f6c02a3696473c4080500000000000000a7617761697465"
+     "64c3"),
+    /* drop */
+    ("84a474797065a464726f70a870726f746f636f6c02a6726561736f6ea3776879a3696473c408050000000000"
+     "0000"),
 };
 
 static blob from_hex(const char *hex) {

@@ -12,10 +12,11 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from serving import PATIENCE, PROMPTS, SYNCED, serve
+from serving import PATIENCE, PROMPTS, SYNCED, Client, serve
 from transformers import AutoModelForCausalLM
 
 from small_llama import PROMPT, greedy, small_model
+from weightsync import Relay
 from weightsync.integrations import Deadlines, Driver, EngineError
 from weightsync.integrations.vllm import Vllm
 
@@ -83,6 +84,24 @@ def test_a_synced_engine_answers_as_a_cold_load_does(pretrained, changed, server
         assert_answers(server, changed.answers)
     assert server.get("/weight_info") == {"weight_version": "2"}
     assert [engine.name for engine in report.updated] == [server.name]
+
+
+def test_an_engine_behind_a_relay_is_checked_and_synced(tmp_path, endpoint):
+    models = [small_model(seed) for seed in (1, 2)]
+    models[0].config.save_pretrained(tmp_path)
+    with (
+        serve(tmp_path, "--skip-tokenizer-init", *SYNCED) as server,
+        Relay(endpoint, endpoint + "-site") as relay,
+        Driver([Vllm(server.url, relay=relay.endpoint)], endpoint) as driver,
+    ):
+        client = Client(server.url)
+        driver.update(models[0], version=1)
+        assert client.generate() == greedy(models[0])
+        with pytest.raises(EngineError, match="failed at check"):
+            driver.update({"no.such.weight": torch.ones(3)}, version=2)
+        assert (client.generate(), client.version()) == (greedy(models[0]), "1")
+        driver.update(iter(models[1].state_dict().items()), version=3)
+        assert (client.generate(), client.version()) == (greedy(models[1]), "3")
 
 
 def test_an_engine_is_filled_again_between_sleep_and_wake(pretrained, server, endpoint):

@@ -26,6 +26,8 @@ from weightsync.integrations._driver.round import Round
 _log = logging.getLogger("weightsync")
 
 _PUBLISH_OPTIONS = inspect.signature(Producer.publish).parameters.keys() - {"before_offer"}
+# Workers find a live relay at once, and a dead one must not hold up every update for long.
+_RECONNECT_TO_RELAY_SECONDS = 3.0
 
 
 def _check_publish(version: int, options: Mapping[str, Any]) -> int:
@@ -148,15 +150,17 @@ class Driver:
                 unconnected.append(progress)
                 if _workers.are_all_lost(status, progress.engine.name):
                     self.producer._mark_paused(progress.engine.name, False)
-        self._last = {progress.engine: progress for progress in engines}
-        side_by_side(self._connect, unconnected)
+        known, self._last = self._last, {progress.engine: progress for progress in engines}
+        side_by_side(lambda each: self._connect(each, each.engine in known), unconnected)
         return engines
 
-    def _connect(self, progress: Progress) -> None:
+    def _connect(self, progress: Progress, is_again: bool) -> None:
         engine, producer = progress.engine, self.producer
         settings = {key: producer.setting(key) for key in ("security", "key_file", "timeout")}
         settings = {"endpoint": producer.endpoint} | {k: v for k, v in settings.items() if v}
         settings |= self._settings.workers | {"name": engine.name}
+        if engine.relay:
+            settings["endpoint"] = engine.relay
 
         def connect(deadline: Deadline) -> None:
             earlier = {row.id for row in producer.status()}
@@ -170,12 +174,20 @@ class Driver:
                 )
 
             # Ending a little early gives this reason in place of a bare timeout.
-            status = _workers.watch(producer, 0.8 * deadline.left(), lambda s: count(s) >= workers)
+            seconds = 0.8 * deadline.left()
+            if engine.relay and is_again:
+                seconds = min(seconds, _RECONNECT_TO_RELAY_SECONDS)
+            status = _workers.watch(producer, seconds, lambda s: count(s) >= workers)
             if count(status) < workers:
                 raise EngineError(
                     f"{count(status)} of its {workers} workers reached endpoint "
                     f"{settings['endpoint']}; check that they can, and that they have the "
                     "trainer's key and its release of weightsync"
+                    + (
+                        f", and that the relay runs from {producer.endpoint}"
+                        if engine.relay
+                        else ""
+                    )
                 )
             progress.workers = workers
 

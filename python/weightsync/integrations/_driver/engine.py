@@ -97,6 +97,7 @@ class Engine(ABC):
     A driver calls the steps in the order below, on a thread for each engine. `name` is what reports
     call the engine, by default its URL without the scheme. `headers` go with every request. If an
     adapter's base goes first, `check`, `transfer` and `finish` run for both, within one pause.
+    With `relay`, its workers connect to that endpoint of a relay in place of the trainer's.
     """
 
     deadlines = Deadlines()
@@ -110,10 +111,18 @@ class Engine(ABC):
     partly overwritten. Otherwise a driver cancels only while every worker says that it is ready."""
 
     def __init__(
-        self, url: str, *, name: str | None = None, headers: Mapping[str, str] | None = None
+        self,
+        url: str,
+        *,
+        name: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        relay: str | None = None,
     ) -> None:
         parts = _split(url)
         _check_headers(headers or {})
+        if not isinstance(relay, str | None):
+            raise InvalidError(f"relay is a relay's endpoint, not a {type(relay).__name__}")
+        self.relay = relay
         self._connection = _CONNECTIONS[parts.scheme]
         self._host = str(parts.hostname)
         self._port = parts.port or self._connection.default_port

@@ -116,6 +116,9 @@ class Round:
             )
         else:
             self._producer.invite(progress.consumers)
+            if progress.engine.relay:
+                # A relay withdraws an offer of its own only once it has this one.
+                _workers.watch(self._producer, _LINGER_SECONDS, have_left_last_update)
 
     def _drop(self, progress: Progress, consumers: list[int] | None = None) -> None:
         """A thread that is late must not take them out of the next update."""

@@ -88,12 +88,13 @@ class Sglang(Engine):
         *,
         name: str | None = None,
         headers: Mapping[str, str] | None = None,
+        relay: str | None = None,
         pause_mode: _PauseMode = "abort",
         unpack_experts: bool = False,
         ignore: str | Iterable[str] = (),
         spare: str | Iterable[str] = (),
     ) -> None:
-        super().__init__(url, name=name, headers=headers)
+        super().__init__(url, name=name, headers=headers, relay=relay)
         if pause_mode not in get_args(_PauseMode):
             raise InvalidError(f"pause_mode must be abort, retract or in_place, not {pause_mode!r}")
         self._pause_mode = pause_mode

@@ -74,13 +74,14 @@ class Vllm(Engine):
         *,
         name: str | None = None,
         headers: Mapping[str, str] | None = None,
+        relay: str | None = None,
         pause_mode: _PauseMode = "abort",
         workers: int | None = None,
         ignore: str | Iterable[str] = (),
         spare: str | Iterable[str] = (),
         max_adapters: int = 16,
     ) -> None:
-        super().__init__(url, name=name, headers=headers)
+        super().__init__(url, name=name, headers=headers, relay=relay)
         if pause_mode not in get_args(_PauseMode):
             raise InvalidError(f"pause_mode must be abort, wait or keep, not {pause_mode!r}")
         self._pause_mode = pause_mode

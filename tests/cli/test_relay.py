@@ -1,0 +1,93 @@
+"""weightsync relay, as a process that is signalled, killed and damaged."""
+
+import signal
+from pathlib import Path
+
+import pytest
+from program import assert_holds, weights
+from safetensors.torch import load_file
+
+import weightsync
+
+
+@pytest.fixture
+def site(endpoint):
+    return endpoint + "-site"
+
+
+@pytest.fixture
+def start_relay(start, endpoint, site):
+    return lambda *flags: start("relay", "--from", endpoint, "--endpoint", site, *flags)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_it_serves_after_the_trainer_has_gone_until_a_signal(
+    start, start_relay, site, model, output, number
+):
+    relay = start_relay("--json")
+    start("produce", "--model", model, "--version", 4).finish()
+    start("consume", "--endpoint", site, "--output", output, "--name", "late").finish()
+    assert_holds(output, load_file(model))
+    result = relay.next_result()
+    assert (result["version"], [row["name"] for row in result["committed"]]) == (4, ["late"])
+    relay.process.send_signal(number)
+    relay.finish()
+
+
+def test_a_killed_relay_holds_up_nobody_else_and_its_workers_catch_up(start_relay, endpoint, site):
+    relay = start_relay()
+    targets = weights(0), weights(0)
+    with (
+        weightsync.Producer(endpoint) as trainer,
+        weightsync.Consumer(endpoint) as near,
+        weightsync.Consumer(site) as far,
+    ):
+        trainer.publish(weights(1), version=1, wait=False)
+        near.poll(20).apply(targets[0])
+        far.poll(20).apply(targets[1])
+        relay.process.kill()
+        relay.process.wait()
+        delivery = trainer.publish(weights(2), version=2, wait=False)
+        near.poll(20).apply(targets[0])
+        assert (len(delivery.wait().committed), far.poll(0), far.version) == (1, None, 1)
+        start_relay()
+        far.poll(20).apply(targets[1])
+        assert far.version == 2
+        assert all(targets[1][name].equal(tensor) for name, tensor in weights(2).items())
+
+
+def damage(process, pattern):
+    """Flips a bit wherever the private memory of this test's child has the pattern."""
+    found = 0
+    with Path(f"/proc/{process.pid}/mem").open("r+b", buffering=0) as memory:
+        for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines():
+            begin, end = (int(address, 16) for address in line.split()[0].split("-"))
+            if line.split()[1] == "rw-p" and end - begin < 1 << 28:
+                memory.seek(begin)
+                if (at := memory.read(end - begin).find(pattern)) >= 0:
+                    memory.seek(begin + at)
+                    found += memory.write(bytes([pattern[0] ^ 1]))
+    return found
+
+
+@pytest.mark.parametrize("rows", [1000, 500], ids=["whole", "shard"])
+def test_damaged_memory_is_never_committed_and_is_fetched_again(start_relay, endpoint, site, rows):
+    relay = start_relay()
+    sent = {"table": weights(1)["table"]}
+    held = weights(0)["table"][:rows]
+    target = {"table": weightsync.Shard(held, (1000,), (0,)) if rows < 1000 else held}
+    with weightsync.Producer(endpoint) as trainer:
+        trainer.publish(sent, version=1, wait=False).wait()
+        assert damage(relay.process, sent["table"][100:108].numpy().tobytes()) > 0
+        with weightsync.Consumer(site) as consumer:
+            with pytest.raises(weightsync.AbortedError, match="trainer's bytes of table"):
+                consumer.poll(20).apply(target)
+            assert consumer.dirty
+            consumer.poll(20).apply(target)
+            assert held.equal(sent["table"][:rows])
+    relay.await_log("version 1 is no longer served")
+
+
+def test_a_relay_that_is_its_own_upstream_under_another_name_exits(start, tmp_path):
+    relay = start("relay", "--from", f"ipc://{tmp_path}/s", "--endpoint", "ipc://s")
+    assert "leads back to this relay" in relay.failure(2)
