@@ -5,7 +5,8 @@ from serving import PATIENCE, SYNCED, Client, serve
 
 from engine_doctor import *  # noqa: F403
 from engine_doctor import examine
-from engine_faults import mixture
+from engine_faults import assert_serves, mixture
+from small_llama import small_model
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 
@@ -23,6 +24,26 @@ def folder(tmp_path_factory):
 def server(folder):
     with serve(folder, *SYNCED, *TWO_WORKERS, "--skip-tokenizer-init") as started:
         yield Client(started.url)
+
+
+def test_a_server_that_reloads_layer_by_layer_passes_and_goes_on_serving(tmp_path):
+    small_model(0).save_pretrained(tmp_path)
+    with serve(tmp_path, *SYNCED, "--enable-lora", "--skip-tokenizer-init") as started:
+        server = Client(started.url)
+        with server.drive() as driver:
+            for version in (1, 2):
+                driver.update(small_model(version), version=version)
+                assert examine(server.url, "--model", tmp_path)[:2] == ("names", True)
+                assert_serves(server, small_model(version), version)
+
+
+def test_experts_of_another_data_parallel_rank_are_not_called_unused(tmp_path):
+    """On the CPU, such a server loads but cannot generate."""
+    mixture(0).save_pretrained(tmp_path)
+    flags = ["--data-parallel-size=2", "--enable-expert-parallel", "--api-server-count=1"]
+    with serve(tmp_path, *SYNCED, *flags, "--skip-tokenizer-init") as server:
+        _, passed, detail = examine(server.url, "--model", tmp_path)
+    assert (passed, detail.endswith("rank 0 can tell")) == (True, True), detail
 
 
 def test_a_url_with_v1_is_named(server):
