@@ -62,15 +62,11 @@ static PyObject *list_rows(span rest) {
     return rows;
 }
 
-PyObject *producer_overview(PyObject *object, PyObject *Py_UNUSED(arguments)) {
-    handle *self = (handle *)object;
-    if (!handle_is_usable(self)) {
-        return Py_NewRef(Py_None);
-    }
+PyObject *producer_describe_overview(wsync_producer *producer) {
     blob encoded = {0};
     status_head head;
     wsync_error error = WSYNC_ERROR_INIT;
-    wsync_status status = producer_describe(self->pointer, &encoded, &error);
+    wsync_status status = producer_describe(producer, &encoded, &error);
     span rest = blob_span(&encoded);
     if (status == WSYNC_OK) {
         status = codec_decode_next(&status_head_schema, &rest, &head, &error);
@@ -82,6 +78,11 @@ PyObject *producer_overview(PyObject *object, PyObject *Py_UNUSED(arguments)) {
                             (unsigned long long)head.consumers, list_rows(rest));
     blob_destroy(&encoded);
     return result;
+}
+
+PyObject *producer_overview(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    handle *self = (handle *)object;
+    return handle_is_usable(self) ? producer_describe_overview(self->pointer) : Py_NewRef(Py_None);
 }
 
 static PyObject *result_of(wsync_status status, const wsync_error *error) {

@@ -12,6 +12,9 @@ PyObject *producer_describe_report(const wsync_report *report);
 /* The list of its consumers' rows. */
 PyObject *producer_describe_consumers(wsync_producer *asked);
 
+/* What `weightsync status` would be told. */
+PyObject *producer_describe_overview(wsync_producer *producer);
+
 /* Takes over the delivery, even if it fails. */
 PyObject *delivery_wrap(wsync_delivery *made);
 

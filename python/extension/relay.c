@@ -76,6 +76,15 @@ static PyObject *survey(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     return handle_check(self) ? producer_describe_consumers(relay_downstream(self->pointer)) : NULL;
 }
 
+/* Gives None once it is closed or has stopped. */
+static PyObject *overview(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    handle *self = (handle *)object;
+    wsync_error error = WSYNC_ERROR_INIT;
+    return handle_is_usable(self) && relay_check(self->pointer, &error) == WSYNC_OK
+               ? producer_describe_overview(relay_downstream(self->pointer))
+               : Py_NewRef(Py_None);
+}
+
 static PyObject *give_version(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     handle *self = (handle *)object;
     int64_t version = 0;
@@ -102,6 +111,7 @@ bool relay_install(PyObject *module) {
         {"start", start, METH_VARARGS, NULL},
         {"is_serving", is_serving, METH_NOARGS, NULL},
         {"survey", survey, METH_NOARGS, NULL},
+        {"overview", overview, METH_NOARGS, NULL},
         {"version", give_version, METH_NOARGS, NULL},
         {"take_report", take_report, METH_NOARGS, NULL},
         {0},

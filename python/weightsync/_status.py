@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 if TYPE_CHECKING:
-    from weightsync._native import RawStatus
+    from weightsync._native import RawOverview, RawStatus
 
 # Each in the order of its enum in the library.
 Connection = Literal["connected", "silent", "lost"]
@@ -63,3 +63,7 @@ class Overview(NamedTuple):
     version: int
     consumers_required: int
     rows: list[Row]
+
+
+def make_overview(raw: RawOverview | None) -> Overview | None:
+    return None if raw is None else Overview(*raw[:3], [Row(*row) for row in raw[3]])

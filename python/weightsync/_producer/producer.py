@@ -23,7 +23,7 @@ from weightsync._producer.iterator_origins import Ties, check_ties
 from weightsync._producer.iterator_sender import IteratorSender, Transform, list_pairs
 from weightsync._producer.tensor_list import Declared, TensorList, TensorListReader
 from weightsync._report import Report, conclude
-from weightsync._status import ConsumerStatus, Overview, Row, make_status
+from weightsync._status import ConsumerStatus, Overview, make_overview, make_status
 from weightsync._tensors.source import Source
 from weightsync._tensors.values import Tensor
 from weightsync._tensors.weight_changes import checking_changes, has_other_threads
@@ -389,9 +389,7 @@ class Producer(Handle[_native.Producer]):
 
     def _overview(self) -> Overview | None:
         """None once it is closed. Any thread."""
-        if (raw := self._native.overview()) is None:
-            return None
-        return Overview(*raw[:3], [Row(*row) for row in raw[3]])
+        return make_overview(self._native.overview())
 
     def _mark_paused(self, engine: str, is_paused: bool) -> None:
         """For `weightsync status` and the metrics. Any thread."""

@@ -42,6 +42,7 @@ FAMILIES = {
     "consumer_lag_seconds": Family(
         "gauge", "Time since the first version that it lacks", _CONSUMER
     ),
+    "relay_version": Family("gauge", "The version that it holds whole; absent if there is none"),
     "pause_seconds": Family("histogram", "Each engine's pause in each update"),
     "step_seconds": Family("histogram", "Each engine's time in each step", ("step",)),
     "engine_state": Family("gauge", "1 for the state that it is in", (*_ENGINE, "state")),

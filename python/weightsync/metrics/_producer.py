@@ -34,7 +34,7 @@ class ProducerTally(Tally):
             if isinstance(outcome, Delivery):
                 self._pending.append(outcome)
             else:
-                self._note_success(outcome)
+                self._note_success(outcome, serves_late=False)
             self._note_deliveries()
         return outcome
 
@@ -43,18 +43,12 @@ class ProducerTally(Tally):
         for delivery in [each for each in self._pending if each.done]:
             self._pending.remove(delivery)
             try:
-                self._note_success(delivery.wait(0))
+                self._note_success(delivery.wait(0), serves_late=True)
             except Error as error:
                 self._note_failure(error)
 
-    def _note_consumers(self, report: Report) -> None:
-        self._note_transfer(report)
-        for each in report.failed + report.busy:
-            self._count("failures_total", "transfer" if each.transport else "accept")
-
-    def _note_success(self, report: Report) -> None:
-        self._note_consumers(report)
-        self._note_result("degraded" if report.failed or report.busy else "ok")
+    def _note_success(self, report: Report, serves_late: bool) -> None:
+        self._note_result("degraded" if self._note_consumers(report, serves_late) else "ok")
 
     def _note_failure(self, error: BaseException) -> None:
         if isinstance(error, SupersededError):
@@ -66,7 +60,7 @@ class ProducerTally(Tally):
             self._count("failures_total", "trainer")
             self._count("wire_bytes_total", by=report.wire_bytes if report else 0)
         elif report and (report.failed or report.busy):
-            self._note_consumers(report)
+            self._note_consumers(report, serves_late=False)
         else:
             # Too few came.
             self._count("failures_total", "accept")

@@ -12,6 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from weightsync._producer.producer import Producer
+from weightsync._relay import Relay
 from weightsync._report import Report
 from weightsync._status import Overview, Row
 
@@ -65,7 +66,7 @@ def _consumer_samples(rows: list[Row]) -> Iterator[Sample]:
 class Tally:
     """It does not keep its source alive. A subclass adds only while it holds `_lock`."""
 
-    def __init__(self, producer: Producer, steps: Iterable[str]) -> None:
+    def __init__(self, producer: Producer | Relay, steps: Iterable[str]) -> None:
         self._producer = weakref.ref(producer)
         self._is_rank_0 = producer.setting("rank") in ("0", "auto")
         self._lock = threading.RLock()
@@ -87,10 +88,12 @@ class Tally:
         self._updated_at = time.time()
 
     def _count(self, name: str, *labels: str, by: float = 1) -> None:
-        self._counters[name, labels] += by
+        self._counters[name, labels] = self._counters.get((name, labels), 0) + by
 
     def _time(self, name: str, *labels: str, seconds: float) -> None:
-        self._histograms[name, labels] = self._histograms[name, labels].plus(seconds)
+        self._histograms[name, labels] = self._histograms.get((name, labels), Histogram()).plus(
+            seconds
+        )
 
     def _note_result(self, result: str) -> None:
         self._count("updates_total", result)
@@ -105,6 +108,14 @@ class Tally:
             for phase in _PHASES:
                 seconds = getattr(report, f"{phase}_seconds")
                 self._count("sync_phase_seconds_total", phase, by=seconds)
+
+    def _note_consumers(self, report: Report, serves_late: bool) -> bool:
+        """Gives whether any failed. A busy one has not, if it will be offered the version again."""
+        self._note_transfer(report)
+        failed = report.failed + ([] if serves_late else report.busy)
+        for each in failed:
+            self._count("failures_total", "transfer" if each.transport else "accept")
+        return bool(failed)
 
     def _overview(self) -> Overview | None:
         producer = self._producer()

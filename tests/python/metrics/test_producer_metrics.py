@@ -92,6 +92,7 @@ def test_a_snapshot_that_nobody_waits_for_is_counted(producer, registry, join):
     for version in (1, 2):
         producer.publish(weights_for(version), version=version, wait=False)
     eventually(lambda: Scrape(registry).value("updates_total", result="superseded"))
+    join("busy")
     join("late").poll().apply(weights_for(0))
     eventually(lambda: Scrape(registry).value("updates_total", result="ok"))
     seen = Scrape(registry)
@@ -136,7 +137,7 @@ def test_bad_arguments_are_refused(producer, registry):
     with weightsync.Producer(f"{producer.endpoint}-2") as other:
         for source, options, words in [
             (producer, {}, "exported already"),
-            ("my-run", {}, "a Producer or a Driver"),
+            ("my-run", {}, "a Producer, a Driver or a Relay"),
             (other, {"name": ""}, "some text"),
             (other, {"name": producer.endpoint}, "give another name="),
             (other, {"registry": 9400}, "CollectorRegistry"),
