@@ -140,27 +140,20 @@ static wsync_status gpu_export(wsync_device device, void *base, device_handle *h
 }
 
 /* The driver counts the opens of one handle, and gives the same address for each. But if two
- * threads make the first at once, it refuses one as "already mapped". So opens run side by side,
- * and one that fails is tried again alone. */
-static pthread_rwlock_t import_lock = PTHREAD_RWLOCK_INITIALIZER;
+ * threads make the first at once, it refuses one as "already mapped". */
+static pthread_mutex_t import_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static cudaError_t open_in_turn(const cudaIpcMemHandle_t *handle, void **base) {
-    pthread_rwlock_rdlock(&import_lock);
+    pthread_mutex_lock(&import_lock);
     cudaError_t result = cudaIpcOpenMemHandle(base, *handle, cudaIpcMemLazyEnablePeerAccess);
-    pthread_rwlock_unlock(&import_lock);
-    if (result != cudaSuccess) {
-        cudaGetLastError();
-        pthread_rwlock_wrlock(&import_lock);
-        result = cudaIpcOpenMemHandle(base, *handle, cudaIpcMemLazyEnablePeerAccess);
-        pthread_rwlock_unlock(&import_lock);
-    }
+    pthread_mutex_unlock(&import_lock);
     return result;
 }
 
 static cudaError_t close_in_turn(void *base) {
-    pthread_rwlock_wrlock(&import_lock);
+    pthread_mutex_lock(&import_lock);
     cudaError_t result = cudaIpcCloseMemHandle(base);
-    pthread_rwlock_unlock(&import_lock);
+    pthread_mutex_unlock(&import_lock);
     return result;
 }
 

@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "common/base/parallel.h"
 #include "common/tensor/view.h"
 
 typedef struct address_range {
@@ -104,17 +103,6 @@ static void place(const tensor_memory *self, placed_tensor *tensors, size_t coun
     }
 }
 
-typedef struct adoption {
-    shared_buffer *buffers;
-    const device_allocation *allocations;
-    wsync_device gpu;
-} adoption;
-
-static wsync_status adopt_one(void *context, size_t index, wsync_error *error) {
-    const adoption *job = context;
-    return shared_buffer_adopt(&job->buffers[index], job->gpu, &job->allocations[index], error);
-}
-
 static size_t pick(const tensor_memory *self, bool pages, device_allocation *picked) {
     size_t count = 0;
     for (size_t i = 0; i < self->allocation_count; i++) {
@@ -134,8 +122,10 @@ static wsync_status adopt_all(tensor_memory *self, wsync_device gpu, device_allo
     }
     size_t others = pick(self, false, picked);
     self->buffer_count = self->has_pages + others;
-    return parallel_for_each(others, adopt_one,
-                             &(adoption){self->buffers + self->has_pages, picked, gpu}, error);
+    for (size_t i = 0; i < others; i++) {
+        TRY(shared_buffer_adopt(&self->buffers[self->has_pages + i], gpu, &picked[i], error));
+    }
+    return WSYNC_OK;
 }
 
 wsync_status tensor_memory_share(tensor_memory *self, wsync_device gpu, placed_tensor *tensors,
@@ -151,20 +141,7 @@ wsync_status tensor_memory_share(tensor_memory *self, wsync_device gpu, placed_t
     return status;
 }
 
-typedef struct opening {
-    shared_buffer *buffers;
-    const span *tickets;
-    mapper user;
-} opening;
-
-/* Only pages are waited for. They come first, and so on the thread that may be cancelled. */
-static wsync_status open_one(void *context, size_t index, wsync_error *error) {
-    const opening *job = context;
-    mapper user = job->user;
-    user.cancel = index == 0 ? user.cancel : NULL;
-    return shared_buffer_open_for_reading(&job->buffers[index], job->tickets[index], user, error);
-}
-
+/* The driver opens one handle at a time, so more threads would gain nothing. */
 wsync_status tensor_memory_open(tensor_memory *self, const span *tickets, size_t count, mapper user,
                                 wsync_error *error) {
     self->buffers = calloc(count + 1, sizeof(*self->buffers));
@@ -172,7 +149,10 @@ wsync_status tensor_memory_open(tensor_memory *self, const span *tickets, size_t
         return error_no_memory(error);
     }
     self->buffer_count = count;
-    return parallel_for_each(count, open_one, &(opening){self->buffers, tickets, user}, error);
+    for (size_t i = 0; i < count; i++) {
+        TRY(shared_buffer_open_for_reading(&self->buffers[i], tickets[i], user, error));
+    }
+    return WSYNC_OK;
 }
 
 void tensor_memory_close(tensor_memory *self) {
