@@ -210,22 +210,32 @@ static bool same_layout(const wsync_view *view, const tensor_layout *layout) {
     return true;
 }
 
+/* A tensor's `data` can be replaced by a lazy view with the same layout only if it is complex, or
+ * like the imaginary part of one, whose strides are all even. */
+static bool may_turn_lazy(const wsync_view *view) {
+    int64_t all_strides = 0;
+    for (int32_t i = 0; i < view->ndim; i++) {
+        all_strides |= view->strides[i];
+    }
+    return view->dtype == WSYNC_COMPLEX64 || all_strides % 2 == 0;
+}
+
 static bool is_in_place(const table *self, size_t row, PyObject *tensor) {
     const table_origin *origin = &self->origins[row];
+    const wsync_view *view = &self->views[row];
     tensor_layout layout;
-    return torch_metadata_matches(&origin->metadata, tensor, &self->views[row]) ||
+    return (!may_turn_lazy(view) && torch_metadata_matches(&origin->metadata, tensor, view)) ||
            (tensor_read(origin->name, tensor, origin->kind, &layout) &&
-            same_layout(&self->views[row], &layout) && !(self->writable && layout.read_only));
+            same_layout(view, &layout) && !(self->writable && layout.read_only) &&
+            tensor_holds_its_values(tensor, origin->kind, view->dtype));
 }
 
 static bool row_matches(const table *self, size_t row, PyObject *name, PyObject *tensor) {
     const table_origin *origin = &self->origins[row];
-    const wsync_view *view = &self->views[row];
     return name && tensor && Py_TYPE(tensor) == origin->type &&
            (name == origin->name ||
             (PyUnicode_Check(name) && PyUnicode_Compare(name, origin->name) == 0)) &&
-           is_in_place(self, row, tensor) &&
-           tensor_holds_its_values(tensor, origin->kind, view->dtype, view->ndim, view->strides);
+           is_in_place(self, row, tensor);
 }
 
 /* After a training step a tensor's metadata is not in the CPU's cache, and the misses cost more

@@ -233,25 +233,17 @@ bool tensor_view(PyObject *name, PyObject *object, bool writable, tensor_layout 
     return make_view(name, layout, view);
 }
 
-bool tensor_holds_its_values(PyObject *object, tensor_kind kind, wsync_dtype dtype, int32_t ndim,
-                             const int64_t *strides) {
-    if (kind != TENSOR_TORCH) {
-        return true;
-    }
-    /* Asking PyTorch costs more than the rest of a tensor's checks, so ask only about the two kinds
-     * that can be lazy: a complex tensor, and the imaginary part of one, whose strides are all
-     * even. */
-    bool is_complex = dtype == WSYNC_COMPLEX64;
-    for (int32_t i = ndim - 1; !is_complex && i >= 0; i--) {
-        if (strides[i] & 1) {
-            return true;
-        }
-    }
-    PyObject *lazy = call(object, is_complex ? attributes.is_conj : attributes.is_neg);
-    bool holds = lazy == Py_False;
-    Py_XDECREF(lazy);
+static bool answers_no(PyObject *object, PyObject *method) {
+    PyObject *answer = call(object, method);
+    Py_XDECREF(answer);
     PyErr_Clear();
-    return holds;
+    return answer == Py_False;
+}
+
+bool tensor_holds_its_values(PyObject *object, tensor_kind kind, wsync_dtype dtype) {
+    return kind != TENSOR_TORCH ||
+           (answers_no(object, attributes.is_neg) &&
+            (dtype != WSYNC_COMPLEX64 || answers_no(object, attributes.is_conj)));
 }
 
 /* -1 on an error. */
@@ -294,8 +286,7 @@ static bool read_ordinary(PyObject *name, PyObject *object, tensor_layout *layou
     return torch_exchange && (type == torch.type || (PyObject *)type == torch_parameter) &&
            torch_exchange->dltensor_from_py_object_no_sync(object, &exported) == 0 &&
            read_dlpack(name, &exported, layout) && lies_in_its_storage(object, layout) &&
-           tensor_holds_its_values(object, TENSOR_TORCH, layout->dtype, layout->ndim,
-                                   layout->strides);
+           tensor_holds_its_values(object, TENSOR_TORCH, layout->dtype);
 }
 
 bool tensor_is_ordinary(PyObject *name, PyObject *object, wsync_device gpu, tensor_layout *layout,

@@ -36,9 +36,8 @@ bool tensor_view(PyObject *name, PyObject *object, bool writable, tensor_layout 
                  wsync_view *view);
 
 /* False if the tensor is, or on an error may be, a lazily conjugated or negated view of its
- * memory. The rest is its own layout. Leaves no exception. */
-bool tensor_holds_its_values(PyObject *object, tensor_kind kind, wsync_dtype dtype, int32_t ndim,
-                             const int64_t *strides);
+ * memory. Leaves no exception. */
+bool tensor_holds_its_values(PyObject *object, tensor_kind kind, wsync_dtype dtype);
 
 /* True, with its view and the stream to read it after, only for a plain PyTorch tensor that the
  * package would take as it is: in pageable memory, or on `gpu`. Nearly every tensor of an iterator

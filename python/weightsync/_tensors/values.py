@@ -109,7 +109,7 @@ def _bytes_reached(tensor: Any) -> int:
 
 def _admit_torch(name: str, tensor: Any, writable: bool) -> Admitted:
     gpu = _native.ordinary_device(tensor)
-    if gpu is None or tensor.is_neg():
+    if gpu is None:
         tensor = _checked_closely(name, tensor, writable)
         gpu = tensor.get_device()
     if gpu >= 0:

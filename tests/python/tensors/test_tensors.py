@@ -66,6 +66,13 @@ def test_conjugating_a_tensor_between_updates_is_noticed(link):
         assert_same(link.load(weights), weights)
 
 
+@each_form
+def test_a_negated_view_in_a_tensors_place_is_noticed(link, form):
+    values = torch.rand(4)
+    for weights in [{"w": values}, {"w": torch._neg_view(values)}]:
+        assert_same(link.load(form(weights)), weights)
+
+
 def test_a_pytorch_without_the_exchange_table_is_read_by_its_methods(link, device):
     numbers = {dtype: number for number, dtype in torch_dtypes().items()}
     _native.use_torch(torch.Tensor, torch.nn.Parameter, numbers, None, torch.empty(0), 1)
