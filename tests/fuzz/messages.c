@@ -2,6 +2,7 @@
  * carries, and to both state machines in the middle of an update. */
 #include "common/protocol/piece_codec.h"
 #include "common/protocol/shard_map_codec.h"
+#include "common/shard/source_choice.h"
 #include "consumer/machine/machine.h"
 #include "producer/machine/machine.h"
 #include "tests/fuzz/target.h"
