@@ -36,7 +36,7 @@ def deltas():
 
 
 def settings():
-    yield from (path.read_bytes() for path in sorted((ROOT / "configs").iterdir()))
+    yield from (path.read_bytes() for path in sorted((ROOT / "configs").glob("*.*")))
     yield from b"chunk_size=1.5GiB timeout=2min device=cuda:1 endpoint=tcp://[::1]:5".split()
     yield from b"keep_dtype=a,*.b key_file=~/key cast=yes dtype=bf16 name=x slots=3".split()
 
