@@ -198,7 +198,15 @@ static void read_on(world *all, engine *self) {
     for (size_t rank = 0; rank < all->rank_count; rank++) {
         consumer_machine *machine = &self->machines[rank];
         reading *copy = &self->readings[rank];
-        if (has_arrived(all, self, rank) && !copy->is_running) {
+        bool was_reading = machine->phase == CONSUMER_READING;
+        bool has_chunk = has_arrived(all, self, rank);
+        /* As in connection_advance: a lost transport may end the update, and then nothing is read.
+         */
+        if (was_reading && machine->phase == CONSUMER_IDLE) {
+            fail(all, self, &machine->outcome);
+            return;
+        }
+        if (has_chunk && !copy->is_running) {
             consumer_machine_touch(self->machines, all->now);
             *copy =
                 (reading){copy->started + 1, true, all->now + (int64_t)world_pick(all, 5) * STEP,
