@@ -10,6 +10,8 @@
 #include "kernels/cuda/fp8_launch.cuh"
 #include "kernels/fp8_records.h"
 
+std::atomic<uint64_t> early_launch_devices;
+
 namespace {
 
 /* Per multiprocessor. More would spill registers, and fewer slow the strided layouts by a fifth. */

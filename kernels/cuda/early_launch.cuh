@@ -21,7 +21,7 @@ __device__ __forceinline__ void let_next_kernel_start() {
 }
 
 /* A bit for each device that runs code in which await_earlier_kernels does wait. */
-inline std::atomic<uint64_t> early_launch_devices;
+extern std::atomic<uint64_t> early_launch_devices; /* defined in copy.cu */
 
 inline uint64_t current_device_bit() {
     int device = 0;
