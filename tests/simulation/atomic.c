@@ -100,7 +100,9 @@ static void form_group(world *all, engine *self) {
     if (result == GROUP_DONE) {
         vote_in_poll(all, self);
     } else if (result == GROUP_FAILED) {
-        enter(all, self, ATOMIC_SERVING);
+        /* Here pauses are exact, and may last over half the timeout. Three ranks that each time out
+         * and pause in turn would never meet, so once the faults stop they poll again at once. */
+        enter(all, self, all->is_calm ? ATOMIC_FORMING : ATOMIC_SERVING);
     }
 }
 
