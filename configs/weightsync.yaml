@@ -1,7 +1,7 @@
 # One file for both sides:
 #   weightsync produce --model PATH --config configs/weightsync.yaml
 #   weightsync consume --output FILE --config configs/weightsync.yaml
-# Every key is optional; docs/settings.md lists them all.
+# Every key is optional; docs/reference/settings.md lists them all.
 
 # A name is private to this user on this host. ipc://PATH and tcp://HOST:PORT also work.
 endpoint: my-run

@@ -1,4 +1,4 @@
-"""Peers that speak the protocol as docs/protocol.md gives it, and can break it."""
+"""Peers that speak the protocol as docs/internals/protocol.md gives it, and can break it."""
 
 import socket
 import time

@@ -1,4 +1,4 @@
-"""A consumer and a producer written from docs/protocol.md, with none of the library's code."""
+"""A consumer and a producer written from docs/internals/protocol.md, without the library."""
 
 import ctypes
 import io

@@ -1,4 +1,4 @@
-/* A consumer's end of the nccl transport. docs/nccl.md has the messages. */
+/* A consumer's end of the nccl transport. docs/internals/nccl.md has the messages. */
 #include "common/transport/nccl/nccl_receiver.h"
 
 #include <stdio.h>

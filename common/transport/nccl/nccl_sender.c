@@ -1,4 +1,4 @@
-/* The producer's end of the nccl transport. docs/nccl.md has the messages.
+/* The producer's end of the nccl transport. docs/internals/nccl.md has the messages.
  *
  * A rank that aborts may pass on garbage that looks complete. So when anything goes wrong, every
  * member is first halted, and says how many chunks it has; only then is the communicator

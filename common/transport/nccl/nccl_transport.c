@@ -1,4 +1,4 @@
-/* The nccl transport: chunks travel between rings on GPUs. docs/nccl.md describes it. */
+/* The nccl transport: chunks travel between rings on GPUs. docs/internals/nccl.md describes it. */
 #include "common/collective/gpu/nccl_variables.h"
 #include "common/transport/nccl/nccl_receiver.h"
 #include "common/transport/nccl/nccl_sender.h"

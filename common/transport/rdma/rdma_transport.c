@@ -1,5 +1,5 @@
-/* The rdma transport: consumers read chunks from the producer's ring, through UCX. docs/rdma.md
- * describes it. */
+/* The rdma transport: consumers read chunks from the producer's ring, through UCX.
+ * docs/internals/rdma.md describes it. */
 #include "common/transport/rdma/rdma_receiver.h"
 #include "common/transport/rdma/rdma_sender.h"
 #include "common/transport/rdma/ucx.h"

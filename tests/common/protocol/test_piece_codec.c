@@ -3,7 +3,7 @@
 #include "tests/support/suite.h"
 
 #define BYTES(literal) ((span){literal, sizeof(literal) - 1})
-/* The example in docs/protocol-shards.md. */
+/* The example in docs/internals/protocol-shards.md. */
 #define EXAMPLE "\x07\x00\x00\x80\x01\x40\x00\x10\x04\x00\x01\x01\x80\x01\x01\x00\x20\x02\x06"
 
 static wsync_error error = WSYNC_ERROR_INIT;

@@ -9,7 +9,8 @@
 
 #define BYTES(literal) ((span){literal, sizeof(literal) - 1})
 
-/* Two ranks that hold [0:2] and [2:3] of "w", an int8 [3], as docs/protocol-shards.md spells it. */
+/* Two ranks that hold [0:2] and [2:3] of "w", an int8 [3], as docs/internals/protocol-shards.md
+ * spells it. */
 #define HEADER(ranks) "\x81\xa5ranks" ranks
 #define REGIONS(offset, size) "\xa7regions\xc4\x12\x82\xa6offset\x91" offset "\xa5shape\x91" size
 #define COUNTS(entries) "\x82\247classes\x01\247entries" entries

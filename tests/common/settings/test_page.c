@@ -1,5 +1,5 @@
-/* Generates the keys of docs/settings.md from the table. `make docs` writes them to the page, and
- * any other run checks that the page holds exactly them. */
+/* Generates the keys of docs/reference/settings.md from the table. `make docs` writes them to the
+ * page, and any other run checks that the page holds exactly them. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,7 +7,7 @@
 #include "common/settings/settings_table.h"
 #include "tests/support/suite.h"
 
-#define PAGE SOURCE_DIR "/docs/settings.md"
+#define PAGE SOURCE_DIR "/docs/reference/settings.md"
 #define HEADING "| Key | Default | Read by | Meaning |\n|---|---|---|---|\n"
 
 /* The caller frees this and the next one's result. */
@@ -24,7 +24,7 @@ static char *read_page(void) {
 static char *with_current_keys(const char *page) {
     const char *heading = strstr(page, HEADING);
     const char *end = heading ? strstr(heading, "\n\n") : NULL;
-    ck_assert_msg(end != NULL, "docs/settings.md has no table of keys");
+    ck_assert_msg(end != NULL, "docs/reference/settings.md has no table of keys");
     char *made = NULL;
     size_t size = 0;
     FILE *stream = open_memstream(&made, &size);
@@ -50,7 +50,8 @@ START_TEST(the_page_holds_the_tables_rows_and_no_others) {
         free(page);
         page = read_page();
     }
-    ck_assert_msg(strcmp(page, made) == 0, "docs/settings.md is out of date; run `make docs`");
+    ck_assert_msg(strcmp(page, made) == 0,
+                  "docs/reference/settings.md is out of date; run `make docs`");
     free(made);
     free(page);
 }

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-TEXT = (Path(__file__).resolve().parents[3] / "docs/fp8.md").read_text()
+TEXT = (Path(__file__).resolve().parents[3] / "docs/internals/fp8.md").read_text()
 PAGE = {}
 exec(re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)[1], PAGE)
 

@@ -18,7 +18,7 @@ from weightsync.integrations._driver.workers import connected, watch
 from weightsync.integrations.vllm import Vllm
 
 STEPS = ["connect", "pause", "transfer", "finish", "reset_cache", "set_version", "resume"]
-SETTINGS = Path(__file__).parents[3] / "docs/settings.md"
+SETTINGS = Path(__file__).parents[3] / "docs/reference/settings.md"
 
 
 @pytest.fixture
