@@ -18,7 +18,7 @@ from transformers import LlamaForCausalLM
 
 from small_llama import PROMPT, greedy, small_model
 from support import Peer
-from weightsync import InvalidError, UnsupportedError, sources
+from weightsync import InvalidError, Relay, UnsupportedError, sources
 from weightsync.integrations import EngineError
 
 # An answer of this many tokens takes long enough for a pause to come within it.
@@ -81,6 +81,24 @@ def test_each_version_of_an_adapter_is_served_beside_the_unchanged_model(server)
     assert_computes(server, None, small_model(1), 4)
     assert len(set(map(tuple, seen))) == 4
     assert report.transfer.bytes == sum(each.nbytes for each in adapter.values())
+
+
+def test_a_model_and_its_adapters_arrive_through_a_relay(server, endpoint):
+    model = with_lora(25, small_model(2))
+    with Relay(endpoint, endpoint + "-site") as relay, server.drive(endpoint) as driver:
+        driver.engines[0].relay = relay.endpoint
+        report = driver.update(small_model(3), version=1)
+        assert (len(report.transfer.staged), len(relay.status())) == (1, 2)
+        assert_computes(server, None, small_model(3), 1)
+        assert send(driver, server, model, 2)
+        assert "raise --max-lora-rank" in refusal_of(
+            driver, sources.lora_adapter(with_lora(26, small_model(2), r=16), "policy")
+        )
+        assert_computes(server, "policy", model, 2)
+        send(driver, server, model, 3)
+        train(model, 27)
+        assert not send(driver, server, model, 4)
+    assert_computes(server, None, small_model(2), 4)
 
 
 def test_adapters_of_mixed_ranks_and_of_parts_of_fused_layers_are_served_in_turn(server):
