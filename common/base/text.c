@@ -24,6 +24,19 @@ static size_t character_length(const unsigned char *text, size_t available) {
     return length;
 }
 
+void text_copy(char *out, size_t capacity, const char *text, size_t length) {
+    size_t size = 0;
+    while (size < length) {
+        size_t step = character_length((const unsigned char *)text + size, length - size);
+        if (step == 0 || size + step >= capacity) {
+            break;
+        }
+        memcpy(out + size, text + size, step);
+        size += step;
+    }
+    out[size] = '\0';
+}
+
 bool text_is_utf8(const char *text, size_t length) {
     const unsigned char *bytes = (const unsigned char *)text;
     for (size_t at = 0, step = 0; at < length; at += step) {

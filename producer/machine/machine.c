@@ -102,15 +102,8 @@ static void reset(producer_machine *self, channel_peer to, const char *reason) {
     (void)self->out.send(self->out.context, to, &sent);
 }
 
-/* Whole characters only, if it is too long. */
 static void copy_name(char name[SETTINGS_NAME_BYTES], span given) {
-    size_t size = SMALLER(given.size, SETTINGS_NAME_BYTES - 1);
-    while (size > 0 && !text_is_utf8(given.data, size)) {
-        size--;
-    }
-    if (size > 0) {
-        memcpy(name, given.data, size);
-    }
+    text_copy(name, SETTINGS_NAME_BYTES, given.data, given.size);
 }
 
 static size_t count_sessions(const producer_machine *self, channel_peer address) {

@@ -1,10 +1,10 @@
 #include "producer/machine/report.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/base/log.h"
+#include "common/base/text.h"
 #include "common/transport/transport.h"
 
 /* A report is one allocation: itself, the pointers to its rows, and the rows. */
@@ -36,15 +36,15 @@ void wsync_report_destroy(wsync_report *report) {
 }
 
 static const char *copy_text(char *target, size_t capacity, span text) {
-    (void)snprintf(target, capacity, "%.*s", (int)SMALLER(text.size, capacity),
-                   text.size > 0 ? text.data : "");
+    text_printable(target, capacity, text.data, text.size);
     return target;
 }
 
 void report_add(wsync_report *self, wsync_consumer_report shown, report_texts texts) {
     row *added = (row *)self->consumers[self->consumer_count++];
     shown.struct_size = sizeof(shown);
-    shown.name = copy_text(added->name, sizeof(added->name), texts.name);
+    text_copy(added->name, sizeof(added->name), texts.name.data, texts.name.size);
+    shown.name = added->name;
     shown.reason = copy_text(added->failure.message, sizeof(added->failure.message), texts.reason);
     shown.passed_over = copy_text(added->passed_over.message, sizeof(added->passed_over.message),
                                   texts.passed_over);

@@ -105,13 +105,14 @@ wsync_status report_decode(span encoded, wsync_report **report, wsync_error *out
         return WSYNC_OK;
     }
     if (head.rows > SMALLER(encoded.size, MOST_ROWS)) {
-        return error_set(error, WSYNC_ERR_PROTOCOL, "rank 0 sent a malformed report");
+        return error_set(error, WSYNC_ERR_PROTOCOL, "the report is malformed");
     }
     wsync_report totals = {.version = head.version,
                            .tensors = head.tensors,
                            .bytes = head.bytes,
                            .wire_bytes = head.wire_bytes,
-                           .seconds = clock_seconds(head.waiting + head.planning + head.copying),
+                           .seconds = clock_seconds(head.waiting) + clock_seconds(head.planning) +
+                                      clock_seconds(head.copying),
                            .waiting_seconds = clock_seconds(head.waiting),
                            .planning_seconds = clock_seconds(head.planning),
                            .copying_seconds = clock_seconds(head.copying)};

@@ -1,8 +1,8 @@
 #include "producer/relayed/relayed_rows.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
+#include "common/base/text.h"
 #include "common/control/codec.h"
 
 typedef struct wire_row {
@@ -39,11 +39,6 @@ wsync_status relayed_rows_encode(const wsync_survey *survey, blob *out, wsync_er
     return WSYNC_OK;
 }
 
-static void copy_text(char *target, size_t capacity, span text) {
-    (void)snprintf(target, capacity, "%.*s", (int)SMALLER(text.size, capacity),
-                   text.size > 0 ? text.data : "");
-}
-
 /* Rows seldom change places, so the search starts at `likely`. */
 static uint64_t find_invitation(const relayed_rows *earlier, uint64_t consumer, size_t likely) {
     for (size_t i = 0; i < earlier->count; i++) {
@@ -77,8 +72,9 @@ static wsync_status decode(relayed_rows *self, const relayed_rows *earlier, span
             .version = row.version,
             .step = (wsync_step)SMALLER(row.step, WSYNC_STEP_FAILED)};
         added->invited_to = find_invitation(earlier, row.id, self->count++);
-        copy_text(added->name, sizeof(added->name), row.name);
-        copy_text(added->failure.message, sizeof(added->failure.message), row.error);
+        text_copy(added->name, sizeof(added->name), row.name.data, row.name.size);
+        text_printable(added->failure.message, sizeof(added->failure.message), row.error.data,
+                       row.error.size);
     }
     return WSYNC_OK;
 }

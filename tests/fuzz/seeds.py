@@ -35,6 +35,25 @@ def deltas():
     yield b"\x01" + runs + struct.pack("<3I", 2, len(frame), 3) + frame + b"abc"
 
 
+def relayed():
+    def pack(value):
+        if isinstance(value, dict):
+            return bytes([0x80 | len(value)]) + b"".join(map(pack, sum(value.items(), ())))
+        if isinstance(value, str):
+            return b"\xda" + struct.pack(">H", len(value.encode())) + value.encode()
+        return b"\xc3" if value is True else b"\xcf" + struct.pack(">Q", value)
+
+    row = {"id": 7, "name": "gen/0", "connection": 0, "state": 1, "version": 3, "step": 2}
+    head = {"has_report": True, "rows": 1, "waiting": 1 << 62, "copying": 1 << 62}
+    outcome = {"name": "gen/0", "outcome": 1, "status": 0, "transport": "tcp", "reason": "none"}
+    parts = pack(row | {"error": "late"}), pack(head) + pack(outcome), pack(row), b""
+    yield b"".join(bytes([len(part)]) + part for part in parts) * 4
+    for key in ("name", "error"):
+        yield b"\xff" + pack(row | {key: "é" * 1000})
+    for key in ("name", "reason", "why_full"):
+        yield b"\0\xff" + pack(head) + pack(outcome | {key: "é" * 1000})
+
+
 def settings():
     yield from (path.read_bytes() for path in sorted((ROOT / "configs").glob("*.*")))
     yield from b"chunk_size=1.5GiB timeout=2min device=cuda:1 endpoint=tcp://[::1]:5".split()
@@ -43,6 +62,7 @@ def settings():
 
 for target, seeds in {
     "messages": conversations,
+    "relayed": relayed,
     "delta": deltas,
     "safetensors": headers,
     "settings": settings,
