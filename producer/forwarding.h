@@ -11,8 +11,6 @@ typedef struct forwarded {
     bool is_disjoint; /* as the trainer said of its own */
     /* The trainer's, one for each view. Like the bytes, they may come during `before_offer`. */
     const uint64_t *digests;
-    /* Compares all the tensors with those digests. */
-    read_check reread;
     offer_policy policy;
     int64_t accept_timeout;
 } forwarded;
@@ -22,6 +20,11 @@ typedef struct forwarded {
 WSYNC_MUST_USE wsync_status producer_forward(wsync_producer *producer, const forwarded *update,
                                              const wsync_publish_options *options,
                                              wsync_report **report, wsync_error *error);
+
+/* Fails with WSYNC_ERR_CORRUPT unless all the tensors have their digests. Consumers hear meanwhile
+ * that the producer is at work, and it can be cancelled. */
+WSYNC_MUST_USE wsync_status producer_reread(wsync_producer *producer, const forwarded *update,
+                                            wsync_error *error);
 
 /* Appends the ids of the consumers that hold the latest update, with all their replica. */
 WSYNC_MUST_USE wsync_status producer_list_up_to_date(wsync_producer *producer, blob *ids,

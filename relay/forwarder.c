@@ -11,8 +11,7 @@
 wsync_status forwarder_open(forwarder *self, const wsync_settings *upstream,
                             wsync_observer observer, wsync_error *error) {
     TRY(spare_writer_open(&self->writer, upstream, observer, self->context, error));
-    outgoing_init(&self->whole, &self->writer);
-    outgoing_init(&self->changed, &self->writer);
+    self->whole.writer = self->changed.writer = &self->writer;
     uplink_start(&self->uplink, self->writer.input, self->downstream);
     return WSYNC_OK;
 }
@@ -86,7 +85,8 @@ static bool has_offer(void *context) {
 /* After a digest has failed downstream. A relay that is dirty is sent the version again by a
  * producer that serves late joiners. */
 static bool forget_if_damaged(forwarder *self, wsync_error *damage) {
-    if (outgoing_reread(&self->whole, damage) != WSYNC_ERR_CORRUPT) {
+    forwarded whole = outgoing_as_forwarded(&self->whole);
+    if (producer_reread(self->downstream, &whole, damage) != WSYNC_ERR_CORRUPT) {
         return false;
     }
     log_write(WSYNC_LOG_ERROR, "version %" PRId64 " is no longer served: %s", self->version,

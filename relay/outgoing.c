@@ -2,16 +2,8 @@
 
 #include <stdlib.h>
 
-void outgoing_init(outgoing *self, spare_writer *writer) {
-    resources *own = &writer->resources;
-    self->writer = writer;
-    plan_runner_init(&self->runner, false, &own->values, &own->event_loop.waiter, own->pool);
-    self->tensors = (target){.resources = own, .runner = &self->runner};
-}
-
 void outgoing_destroy(outgoing *self) {
-    target_destroy(&self->tensors);
-    plan_runner_release(&self->runner);
+    view_list_destroy(&self->tensors);
     free(self->digests);
 }
 
@@ -31,13 +23,17 @@ wsync_status outgoing_list(outgoing *self, const manifest *tensors, bool is_disj
         views[i].data = entry != NO_TENSOR ? layout->memory[entry].data : NULL;
     }
     self->is_disjoint = is_disjoint;
-    wsync_status status = target_bind(&self->tensors, views, tensors->count, 0, error);
+    wsync_status status = WSYNC_OK;
+    if (!view_list_equals(&self->tensors, views, tensors->count)) {
+        view_list_destroy(&self->tensors);
+        status = view_list_create(&self->tensors, views, tensors->count, true, error);
+    }
     free(views);
     return status;
 }
 
 wsync_status outgoing_note_digests(outgoing *self, wsync_error *error) {
-    const manifest *tensors = &self->tensors.binding.list.described;
+    const manifest *tensors = &self->tensors.described;
     const held_tensors *held = &self->writer->reader.held;
     for (size_t i = 0; i < tensors->count; i++) {
         uint32_t row = manifest_find(&held->names, manifest_name_span(tensors, i));
@@ -51,29 +47,7 @@ wsync_status outgoing_note_digests(outgoing *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
-wsync_status outgoing_reread(outgoing *self, wsync_error *error) {
-    const manifest *tensors = &self->tensors.binding.list.described;
-    TRY(target_take_digests(&self->tensors, NULL, error));
-    name_sample damaged = {0};
-    for (size_t i = 0; i < tensors->count; i++) {
-        if (self->runner.digests.sums[tensors->entries[i].original] != self->digests[i]) {
-            name_sample_add(&damaged, manifest_name(tensors, i));
-        }
-    }
-    return damaged.count == 0
-               ? WSYNC_OK
-               : error_set(error, WSYNC_ERR_CORRUPT,
-                           "the relay's memory no longer has the trainer's bytes of %s",
-                           name_sample_text(&damaged).text);
-}
-
-static wsync_status reread(void *context, wsync_error *error) {
-    return outgoing_reread(context, error);
-}
-
 forwarded outgoing_as_forwarded(outgoing *self) {
-    return (forwarded){.tensors = &self->tensors.binding.list,
-                       .is_disjoint = self->is_disjoint,
-                       .digests = self->digests,
-                       .reread = {reread, self}};
+    return (forwarded){
+        .tensors = &self->tensors, .is_disjoint = self->is_disjoint, .digests = self->digests};
 }

@@ -6,19 +6,15 @@
 #include "consumer/atomic/spare_writer.h"
 #include "producer/forwarding.h"
 
-/* Starts zeroed. */
+/* Starts zeroed, but for its writer, which must outlive it. */
 typedef struct outgoing {
     spare_writer *writer;
-    plan_runner runner;
-    target tensors; /* only to be reread */
+    view_list tensors;
     uint64_t *digests;
     size_t capacity;
     bool is_disjoint;
 } outgoing;
 
-/* `writer` must be open, and outlive it. */
-void outgoing_init(outgoing *self, spare_writer *writer);
-/* Takes one that is still zeroed. */
 void outgoing_destroy(outgoing *self);
 
 /* Makes it these tensors, with their ties. All must have their places in the spare. */
@@ -26,8 +22,6 @@ WSYNC_MUST_USE wsync_status outgoing_list(outgoing *self, const manifest *tensor
                                           wsync_error *error);
 /* Once they have been received. */
 WSYNC_MUST_USE wsync_status outgoing_note_digests(outgoing *self, wsync_error *error);
-/* Fails with WSYNC_ERR_CORRUPT if the memory no longer has those digests. */
-WSYNC_MUST_USE wsync_status outgoing_reread(outgoing *self, wsync_error *error);
 
 /* Valid until the next outgoing_list. It has no policy and no deadline yet. */
 forwarded outgoing_as_forwarded(outgoing *self);

@@ -98,6 +98,16 @@ def test_whole_tensors_shards_and_late_joiners_cost_the_trainer_one_copy(
     eventually(lambda: [row.version for row in relay.status()] == [1] * 4)
 
 
+def test_shards_of_a_model_that_is_reread_in_several_steps_are_committed(opened, trainer, relay):
+    rows = 9 << 20
+    weights = {"b": torch.ones(3), "w": torch.arange(rows), "last": torch.ones(5)}
+    target = {"b": torch.zeros(3), "last": torch.zeros(5)}
+    tail = torch.zeros(4, dtype=torch.int64)
+    trainer.publish(weights, version=1)
+    take(opened(Consumer, relay.endpoint), target | {"w": Shard(tail, (rows,), (rows - 4,))}, 1)
+    assert (tail.tolist(), target["last"].tolist()) == (list(range(rows - 4, rows)), [1] * 5)
+
+
 def test_deltas_cross_a_chain_of_relays_with_a_key_for_each_link(opened, tmp_path):
     keys = [tmp_path / name for name in "abc"]
     for number, key in enumerate(keys, 1):
