@@ -4,6 +4,7 @@
 
 #include "common/base/log.h"
 #include "common/base/thread.h"
+#include "common/transport/transport.h"
 #include "relay/forwarder.h"
 
 #define CIRCLE_REMEDY "its upstream must be the endpoint of the trainer, or of a relay nearer to it"
@@ -13,6 +14,10 @@ struct relay {
     pthread_t thread;
     bool is_running;
     atomic_bool stops;
+
+    /* Only its thread uses these. */
+    bool is_connected;
+    int64_t warn_at; /* if it is still not connected then */
 
     /* The rest is under the lock. */
     pthread_mutex_t lock;
@@ -42,6 +47,27 @@ static void keep_report(void *context, wsync_report *report) {
     pthread_mutex_unlock(&self->lock);
 }
 
+/* A relay waits for its producer without a limit, so only the log can show a wrong endpoint. */
+static void log_connection(relay *self) {
+    const settings *values = &self->forwarder.writer.resources.values;
+    /* A producer may come, send a version and go within one step. */
+    bool is_connected =
+        self->forwarder.is_received || input_has_joined(self->forwarder.writer.input);
+    if (is_connected && !self->is_connected) {
+        log_write(WSYNC_LOG_INFO, "reached the producer on endpoint %s", values->endpoint);
+    }
+    self->is_connected = is_connected;
+    if (is_connected || self->warn_at == 0) {
+        self->warn_at = clock_now() + values->timeout;
+    } else if (clock_now() >= self->warn_at) {
+        log_write(WSYNC_LOG_WARNING,
+                  "no producer has answered on endpoint %s for %g s; the relay goes on waiting, "
+                  "so start the trainer, or check that this is its endpoint",
+                  values->endpoint, clock_seconds(values->timeout));
+        self->warn_at = INT64_MAX;
+    }
+}
+
 /* A relay that is refused from the start is set up wrongly. One that has been let in goes on
  * serving what it has, since its next producer may let it in again. */
 static wsync_status serve(relay *self, wsync_error *error) {
@@ -49,7 +75,8 @@ static wsync_status serve(relay *self, wsync_error *error) {
     wsync_error last = WSYNC_ERROR_INIT;
     while (observe(self, NULL)) {
         wsync_status status = forwarder_step(&self->forwarder, error);
-        has_joined = has_joined || input_has_joined(self->forwarder.writer.input);
+        log_connection(self);
+        has_joined = has_joined || self->is_connected;
         if (status == WSYNC_OK || status == WSYNC_ERR_CANCELLED) {
             continue;
         }
@@ -105,6 +132,17 @@ static wsync_status fix_settings(wsync_settings *given, wsync_error *error) {
     return WSYNC_OK;
 }
 
+/* Even one from a file is refused, since a transport that the user named never falls back. */
+static wsync_status check_transport(const wsync_settings *given, const char *side,
+                                    wsync_error *error) {
+    transport_kind named = settings_values(given)->transport;
+    return named == TRANSPORT_AUTO || !transport_ops_of(named)->needs_gpus
+               ? WSYNC_OK
+               : error_set(error, WSYNC_ERR_SETTINGS,
+                           "a relay uses no GPU, so it cannot %s over %s; give it transport = auto",
+                           side, transport_name(named));
+}
+
 wsync_status relay_create(relay **self, wsync_error *error) {
     *self = calloc(1, sizeof(**self));
     if (*self == NULL) {
@@ -122,6 +160,8 @@ wsync_status relay_start(relay *self, wsync_settings *upstream, wsync_settings *
                          "the relay would receive from its own endpoint %s; " CIRCLE_REMEDY,
                          values->endpoint);
     }
+    TRY(check_transport(downstream, "send", error));
+    TRY(check_transport(upstream, "receive", error));
     TRY(fix_settings(upstream, error));
     TRY(fix_settings(downstream, error));
     wsync_settings_set_observer(downstream, observe, self);

@@ -52,8 +52,8 @@ class Run:
                 if not data:
                     self._open.remove(descriptor)
 
-    def await_log(self, text):
-        self._listen_until(lambda: text in self.log)
+    def await_log(self, text, after=""):
+        self._listen_until(lambda: after in self.log and text in self.log[self.log.index(after) :])
         return self
 
     def next_result(self):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from program import assert_holds, weights
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import weightsync
 
@@ -91,3 +91,30 @@ def test_damaged_memory_is_never_committed_and_is_fetched_again(start_relay, end
 def test_a_relay_that_is_its_own_upstream_under_another_name_exits(start, tmp_path):
     relay = start("relay", "--from", f"ipc://{tmp_path}/s", "--endpoint", "ipc://s")
     assert "leads back to this relay" in relay.failure(2)
+
+
+def test_it_says_so_while_its_producer_is_absent(start, start_relay, endpoint, model):
+    absent = f"no producer has answered on endpoint {endpoint} for 1 s"
+    relay = start_relay("--timeout", 1).await_log(absent)
+    start("produce", "--model", model).finish()
+    relay.await_log(absent, after="reached the producer")
+
+
+@pytest.mark.parametrize(
+    ("flag", "side"), [("--transport", "send"), ("--from-transport", "receive")]
+)
+def test_a_transport_that_needs_a_gpu_is_refused_at_the_start(start_relay, flag, side):
+    assert f"cannot {side} over nccl" in start_relay(flag, "nccl").failure(2)
+
+
+def test_it_follows_a_trainer_that_restarts_with_another_model(
+    start, start_relay, site, output, tmp_path
+):
+    start_relay()
+    consumer = start("consume", "--endpoint", site, "--output", output, "--updates", 0, "--json")
+    renamed = {f"other.{name}": tensor for name, tensor in weights(3, 400).items()}
+    for version, sent in [(9, weights(1)), (3, weights(2, 400)), (3, renamed), (3, weights(4))]:
+        save_file(sent, tmp_path / "sent.safetensors")
+        start("produce", "--model", tmp_path / "sent.safetensors", "--version", version).finish()
+        assert consumer.next_result()["version"] == version
+        assert_holds(output, sent)
