@@ -1,6 +1,7 @@
 """Which jobs get a direct sync, and what the others are told. Nothing here starts Ray."""
 
 from types import SimpleNamespace
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 import vllm
@@ -14,6 +15,7 @@ from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
 import weightsync
 from weightsync.integrations.verl._replica import _with_other_gpus
 from weightsync.integrations.verl._settings import Settings
+from weightsync.integrations.verl._trainer import TrainerRank
 
 SECTION = f"{ROLLOUT}.checkpoint_engine"
 SELECTED = f"{SECTION}.backend=weightsync"
@@ -101,6 +103,7 @@ def test_a_job_without_the_plugin_is_told(monkeypatch, caplog):
     [
         ({"consumers": 2}, "consumers comes from verl"),
         ({"chunk_sise": 64}, "did you mean chunk_size"),
+        ({"metrics_address": 9400}, "metrics_address is HOST:PORT"),
         ({"deadlines": {"paws": 3}}, "deadlines maps any of connect, pause"),
         ({"deadlines": {"reset_cache": None}}, "needs the step reset_cache"),
     ],
@@ -108,6 +111,23 @@ def test_a_job_without_the_plugin_is_told(monkeypatch, caplog):
 def test_bad_settings_are_refused_when_the_workers_start(settings, message):
     with pytest.raises(weightsync.SettingsError, match=message):
         CheckpointEngineRegistry.new("weightsync", bucket_size=1, **settings)
+
+
+def test_rank_0_of_a_direct_sync_serves_its_drivers_metrics(tmp_path):
+    def open_rank_0():
+        # The network namespace is ours, so any port is free.
+        given = {"metrics_address": "127.0.0.1:9400", "endpoint": f"ipc://{tmp_path}/{len(ranks)}"}
+        actor, engine = SimpleNamespace(engine=None), SimpleNamespace(settings=Settings(given))
+        worker = SimpleNamespace(rank=0, world_size=1, actor=actor, checkpoint_engine=engine)
+        ranks.append(TrainerRank(worker))
+        ranks[-1].open(None)
+
+    ranks = []
+    open_rank_0()
+    with build_opener(ProxyHandler({})).open("http://127.0.0.1:9400/metrics") as answer:
+        assert 'weightsync_pause_seconds_count{endpoint="verl"} 0' in answer.read().decode()
+    with pytest.raises(weightsync.SettingsError, match="give as metrics_address a free port"):
+        open_rank_0()
 
 
 def test_each_side_of_a_direct_sync_gets_the_settings_that_it_reads():

@@ -15,7 +15,7 @@ from weightsync._errors import InvalidError, MismatchError, SettingsError
 from weightsync._producer.producer import Producer
 from weightsync._tensors.values import Tensor
 from weightsync.integrations.verl._manager import Manager
-from weightsync.integrations.verl._metrics import metrics_of
+from weightsync.integrations.verl._metrics import metrics_of, serve_metrics
 from weightsync.integrations.verl._settings import ANY_HOST, BACKEND, VERL_RELEASE, Settings
 from weightsync.integrations.verl._trainer import TrainerRank
 
@@ -55,6 +55,7 @@ class WeightsyncCheckpointEngine(checkpoint_engine.CheckpointEngine):  # type: i
     def prepare(self) -> dict[str, Any]:
         if self.is_master and self.producer is None:
             self.producer = Producer(self.settings.endpoint_to_bind(), **self.settings.shared)
+            serve_metrics(self.producer, self.settings.metrics_address)
         return {
             "node": ray.get_runtime_context().get_node_id(),
             "endpoint": self.producer.endpoint if self.producer else None,

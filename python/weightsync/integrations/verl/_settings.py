@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import uuid
 from collections.abc import Mapping
 from dataclasses import fields
@@ -21,6 +22,8 @@ ANY_HOST = "tcp://*:"
 _LAYOUT_KEYS = ("consumers", "name", "rank", "replica", "world_size")
 _PATTERN_KEYS = ("ignore", "spare")
 _DIRECT_KEYS = (*_PATTERN_KEYS, "deadlines")
+_METRICS_KEY = "metrics_address"
+_OWN_KEYS = (*_DIRECT_KEYS, _METRICS_KEY)
 _SNAPSHOT_KEYS = ("snapshots", "snapshot_device")
 _WORKERS_KEYS = ("apply", "cast", "spare_device", "stripes", "verify")
 
@@ -35,6 +38,17 @@ def _checked_deadlines(given: object) -> Deadlines:
     return deadlines
 
 
+def _checked_address(given: object) -> tuple[str, int] | None:
+    if given is None:
+        return None
+    host, _, port = str(given).rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
+        raise SettingsError(f'{_METRICS_KEY} is HOST:PORT, such as "0.0.0.0:9400", not {given!r}')
+    if importlib.util.find_spec("prometheus_client") is None:
+        raise SettingsError(f"for {_METRICS_KEY}, pip install prometheus-client")
+    return host.strip("[]"), int(port)
+
+
 class Settings:
     """Making one checks every key and value."""
 
@@ -46,9 +60,10 @@ class Settings:
         self.patterns = {key: checked_patterns(key, given.get(key, ())) for key in _PATTERN_KEYS}
         """For `Vllm`."""
         self.deadlines = _checked_deadlines(given.get("deadlines", {}))
-        self.shared = {key: given[key] for key in given if key not in (*_DIRECT_KEYS, "endpoint")}
+        self.metrics_address = _checked_address(given.get(_METRICS_KEY))
+        self.shared = {key: given[key] for key in given if key not in (*_OWN_KEYS, "endpoint")}
         """For the producer and the consumers alike."""
-        arguments = {key: given[key] for key in given if key not in (*_DIRECT_KEYS, "config")}
+        arguments = {key: given[key] for key in given if key not in (*_OWN_KEYS, "config")}
         self._endpoint = settings_in_effect("producer", given.get("config"), arguments)["endpoint"]
         apply = settings_in_effect("consumer", given.get("config"), arguments)["apply"]
         self.is_atomic = apply == "atomic"

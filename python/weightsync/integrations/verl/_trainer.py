@@ -10,7 +10,7 @@ from verl.utils.device import get_device_name, get_torch_device, set_expandable_
 from weightsync import sources
 from weightsync._errors import UnsupportedError
 from weightsync.integrations._driver.driver import Driver
-from weightsync.integrations.verl._metrics import PAUSE, metrics_of
+from weightsync.integrations.verl._metrics import PAUSE, metrics_of, serve_metrics
 from weightsync.integrations.verl._server_link import Server, ServerLink
 from weightsync.integrations.verl._settings import Settings
 
@@ -65,6 +65,8 @@ class TrainerRank:
         if self._driver is None and (endpoint or self._place["rank"] == 0):
             endpoint = endpoint or self._settings.endpoint_to_bind()
             self._driver = Driver([], endpoint, **self._place, **self._settings.for_driver())
+            if self._place["rank"] == 0:
+                serve_metrics(self._driver, self._settings.metrics_address)
         return self._driver.producer.endpoint if self._driver else None
 
     def _move(self, device: str) -> None:
