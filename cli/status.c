@@ -42,15 +42,34 @@ static json_t *json_of_row(const status_row *row) {
                      "paused_seconds", clock_seconds(row->paused_time));
 }
 
+static json_t *json_of_totals(const status_totals *totals) {
+    json_t *syncs = json_array();
+    for (size_t i = 0; i < STATUS_SYNC_BUCKETS; i++) {
+        (void)json_array_append_new(syncs, json_integer((json_int_t)status_syncs_in(totals, i)));
+    }
+    return json_pack(
+        "{s{sI sI sI sI} s{sI sI sI} s{sf sf sf} sI sI so}", "updates", "ok",
+        (json_int_t)totals->ok, "degraded", (json_int_t)totals->degraded, "failed",
+        (json_int_t)totals->failed, "superseded", (json_int_t)totals->superseded, "failures",
+        "trainer", (json_int_t)totals->trainer_failures, "accept",
+        (json_int_t)totals->accept_failures, "transfer", (json_int_t)totals->transfer_failures,
+        "sync_phase_seconds", "waiting", clock_seconds(totals->waiting_time), "planning",
+        clock_seconds(totals->planning_time), "copying", clock_seconds(totals->copying_time),
+        "tensor_bytes", (json_int_t)totals->tensor_bytes, "wire_bytes",
+        (json_int_t)totals->wire_bytes, "sync_buckets", syncs);
+}
+
 static wsync_status read_report(span rest, const char *endpoint, json_t **report,
                                 wsync_error *error) {
     status_head head;
     TRY(codec_decode_next(&status_head_schema, &rest, &head, error));
-    *report = json_pack("{so so so sI sI s[]}", "endpoint", output_json_text(endpoint), "activity",
-                        json_of_text(head.activity), "version",
+    *report = json_pack("{so so so sI sI sf so s[]}", "endpoint", output_json_text(endpoint),
+                        "activity", json_of_text(head.activity), "version",
                         head.versions > 0 ? json_integer(head.version) : json_null(),
                         "versions_published", (json_int_t)head.versions, "consumers_required",
-                        (json_int_t)head.consumers, "consumers");
+                        (json_int_t)head.consumers, "seconds_since_update",
+                        clock_seconds(head.totals.since_update), "totals",
+                        json_of_totals(&head.totals), "consumers");
     bool is_made = *report != NULL;
     while (is_made && rest.size > 0) {
         status_row row;
@@ -112,6 +131,10 @@ static wsync_status print(const options *given, json_t *report, wsync_error *err
 static wsync_status print_if_new(const options *given, json_t *report, json_t **last,
                                  wsync_error *error) {
     json_t *timeless = json_deep_copy(report);
+    json_object_del(timeless, "seconds_since_update");
+    if (!options_has(given, "json")) {
+        json_object_del(timeless, "totals");
+    }
     size_t index = 0;
     json_t *each = NULL;
     json_array_foreach(json_object_get(timeless, "consumers"), index, each) {

@@ -3,7 +3,8 @@
 #include <stdio.h>
 
 #include "cli/output.h"
-#include "common/base/memory.h"
+#include "common/base/clock.h"
+#include "common/protocol/status.h"
 
 static const char *text_at(const json_t *object, const char *key, const char *otherwise) {
     const char *text = json_string_value(json_object_get(object, key));
@@ -99,6 +100,18 @@ static const metric producer_metrics[] = {
     {"consumers_required", "Commits that an update needs", "consumers_required", {NULL}},
 };
 
+/* Their keys are in the totals. One with a label is an object there, with a key for each value. */
+static const metric counters[] = {
+    {"updates_total", "Updates, by how they ended", "updates", {"result"}},
+    {"failures_total", "Failures, by the step that failed", "failures", {"step"}},
+    {"sync_phase_seconds_total", "The parts of the syncs", "sync_phase_seconds", {"phase"}},
+    {"tensor_bytes_total",
+     "The size of the updates that reached a consumer",
+     "tensor_bytes",
+     {NULL}},
+    {"wire_bytes_total", "Bytes sent, also in updates that failed", "wire_bytes", {NULL}},
+};
+
 static const metric consumer_metrics[] = {
     {"consumer_info", "How it stands", NULL, {"connection", "state", "transport", "replica"}},
     {"consumer_version",
@@ -111,9 +124,20 @@ static const metric consumer_metrics[] = {
     {"consumer_last_error", "Why it last missed an update", NULL, {"last_error"}},
 };
 
-static void print_heading(const metric *shown) {
-    printf("# HELP weightsync_%s %s.\n# TYPE weightsync_%s gauge\n", shown->name, shown->help,
-           shown->name);
+static void print_heading(const metric *shown, const char *type) {
+    printf("# HELP weightsync_%s %s.\n# TYPE weightsync_%s %s\n", shown->name, shown->help,
+           shown->name, type);
+}
+
+/* A sample of the producer's own. `label` is NULL if it has none but the endpoint. */
+static void print_own(const json_t *report, const char *name, const char *label, const char *text,
+                      double value) {
+    printf("weightsync_%s", name);
+    print_label("{", "endpoint", text_at(report, "endpoint", ""));
+    if (label != NULL) {
+        print_label(",", label, text);
+    }
+    printf("} %.16g\n", value);
 }
 
 /* A sample whose value or first label is null is left out. */
@@ -140,7 +164,7 @@ static void print_sample(const metric *shown, const json_t *report, const json_t
 
 static void print_counts(const json_t *report) {
     static const char *const connections[] = {"connected", "silent", "lost"};
-    print_heading(&(metric){.name = "consumers", .help = "How many the producer knows"});
+    print_heading(&(metric){.name = "consumers", .help = "How many the producer knows"}, "gauge");
     for (size_t i = 0; i < COUNT_OF(connections); i++) {
         size_t count = 0;
         size_t index = 0;
@@ -148,20 +172,75 @@ static void print_counts(const json_t *report) {
         json_array_foreach(json_object_get(report, "consumers"), index, each) {
             count += strcmp(text_at(each, "connection", ""), connections[i]) == 0;
         }
-        print_label("weightsync_consumers{", "endpoint", text_at(report, "endpoint", ""));
-        print_label(",", "connection", connections[i]);
-        printf("} %zu\n", count);
+        print_own(report, "consumers", "connection", connections[i], (double)count);
     }
 }
 
+static void print_counter(const metric *shown, const json_t *report) {
+    json_t *counted = json_object_get(json_object_get(report, "totals"), shown->key);
+    print_heading(shown, "counter");
+    if (shown->labels[0] == NULL) {
+        print_own(report, shown->name, NULL, NULL, json_number_value(counted));
+        return;
+    }
+    const char *text = NULL;
+    const json_t *value = NULL;
+    json_object_foreach(counted, text, value) {
+        print_own(report, shown->name, shown->labels[0], text, json_number_value(value));
+    }
+}
+
+static void print_sync_times(const json_t *report) {
+    const json_t *totals = json_object_get(report, "totals");
+    print_heading(&(metric){.name = "sync_seconds",
+                            .help = "The transfer of each update that reached a consumer"},
+                  "histogram");
+    double count = 0;
+    for (size_t i = 0; i < STATUS_SYNC_BUCKETS; i++) {
+        cell bound = {"+Inf"};
+        if (i < COUNT_OF(status_sync_bounds)) {
+            /* As Python's client writes it, so that the buckets of both can be summed. */
+            double seconds = status_sync_bounds[i];
+            (void)snprintf(bound.text, sizeof bound.text, seconds < 1 ? "%g" : "%.1f", seconds);
+        }
+        count += json_number_value(json_array_get(json_object_get(totals, "sync_buckets"), i));
+        print_own(report, "sync_seconds_bucket", "le", bound.text, count);
+    }
+    double sum = 0;
+    const char *phase = NULL;
+    const json_t *part = NULL;
+    json_object_foreach(json_object_get(totals, "sync_phase_seconds"), phase, part) {
+        sum += json_number_value(part);
+    }
+    print_own(report, "sync_seconds_count", NULL, NULL, count);
+    print_own(report, "sync_seconds_sum", NULL, NULL, sum);
+}
+
+static void print_last_update(const json_t *report) {
+    static const metric shown = {
+        .name = "last_update_timestamp_seconds",
+        .help = "When an update last succeeded, or before that when the producer opened"};
+    struct timespec now;
+    (void)clock_gettime(CLOCK_REALTIME, &now);
+    print_heading(&shown, "gauge");
+    print_own(report, shown.name, NULL, NULL,
+              (double)now.tv_sec + clock_seconds(now.tv_nsec) -
+                  json_number_value(json_object_get(report, "seconds_since_update")));
+}
+
 void status_print_metrics(const json_t *report) {
+    for (size_t i = 0; i < COUNT_OF(counters); i++) {
+        print_counter(&counters[i], report);
+    }
+    print_sync_times(report);
+    print_last_update(report);
     print_counts(report);
     for (size_t i = 0; i < COUNT_OF(producer_metrics); i++) {
-        print_heading(&producer_metrics[i]);
+        print_heading(&producer_metrics[i], "gauge");
         print_sample(&producer_metrics[i], report, report);
     }
     for (size_t i = 0; i < COUNT_OF(consumer_metrics); i++) {
-        print_heading(&consumer_metrics[i]);
+        print_heading(&consumer_metrics[i], "gauge");
         size_t index = 0;
         const json_t *each = NULL;
         json_array_foreach(json_object_get(report, "consumers"), index, each) {

@@ -4,11 +4,40 @@
 
 #include "common/control/codec.h"
 
+/* A sync's time falls in the first bucket whose bound, in seconds, it does not exceed, or else in
+ * the last. */
+enum {
+    STATUS_SYNC_BUCKETS = 18
+};
+extern const double status_sync_bounds[STATUS_SYNC_BUCKETS - 1];
+
+/* Since the producer opened. A version that is sent again to late joiners counts again. */
+typedef struct status_totals {
+    uint64_t ok; /* updates, like the next three */
+    uint64_t degraded;
+    uint64_t failed;
+    uint64_t superseded;
+    uint64_t trainer_failures;
+    uint64_t accept_failures; /* one for each consumer, like the next */
+    uint64_t transfer_failures;
+    uint64_t wire_bytes;
+    uint64_t tensor_bytes; /* of the updates that reached a consumer, like the next four */
+    int64_t waiting_time;
+    int64_t planning_time;
+    int64_t copying_time;
+    span syncs;           /* a little-endian uint64 for each bucket */
+    int64_t since_update; /* the last that succeeded, or else since the producer opened */
+} status_totals;
+
+/* 0 if the producer did not give it. */
+uint64_t status_syncs_in(const status_totals *totals, size_t bucket);
+
 typedef struct status_head {
     span activity;     /* "idle", "gathering" or "sending" */
     uint64_t versions; /* published so far; further attempts at one do not count */
     int64_t version;   /* the newest, if there is any */
     uint64_t consumers;
+    status_totals totals;
 } status_head;
 
 typedef struct status_row {

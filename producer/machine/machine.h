@@ -8,6 +8,7 @@
 
 #include "common/control/trust.h"
 #include "common/protocol/message.h"
+#include "producer/machine/totals.h"
 
 enum {
     PRODUCER_MOST_PACKERS = 1024
@@ -209,6 +210,7 @@ typedef struct producer_machine {
     /* Attempts in a row at one version count as one publication. */
     uint64_t publications;
     publication history[256]; /* the latest, by their number */
+    update_totals totals;     /* its driver adds to them */
 
     failed_transport *failed;
     size_t failed_count;

@@ -131,7 +131,8 @@ wsync_status producer_machine_describe(const producer_machine *self, int64_t now
                         .version = self->publications > 0
                                        ? publication_at(self, self->publications - 1)->version
                                        : 0,
-                        .consumers = self->values->consumers};
+                        .consumers = self->values->consumers,
+                        .totals = totals_describe(&self->totals, now)};
     TRY(codec_encode(&status_head_schema, &head, encoded, error));
     FOR_PEERS(next, self) {
         if (!next->left && !producer_machine_is_replaced(self, next)) {

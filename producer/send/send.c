@@ -96,6 +96,7 @@ wsync_status send_create(send_state **made, resources *own, const dtype_rules *r
                               .fallback.routes = &self->routes};
     producer_machine_init(&self->machine, &own->values, identity_random(),
                           event_loop_outbox(&own->event_loop));
+    self->machine.totals.updated_at = clock_now();
     route_table_init(&self->routes, own, &self->machine);
     tensor_input_init(&self->input, own, rules, &self->ranks, &self->loop);
     rank_update_init(&self->ranks, own);
@@ -286,6 +287,18 @@ static void make_report(send_state *self) {
     relayed_extend_report(&self->relayed, &current->report, &current->failure);
 }
 
+/* With the lock held, after any report has been made. */
+static void add_to_totals(send_state *self, bool is_own_failure) {
+    const publish *current = &self->current;
+    bool is_unawaited = current->terms.policy.should_withdraw != NULL;
+    update_ending ended = {.report = current->report,
+                           .status = current->failure.status,
+                           .is_own_failure = is_own_failure,
+                           .is_unawaited = is_unawaited,
+                           .serves_late = is_unawaited || current->terms.file != NULL};
+    totals_add(&self->machine.totals, ended, clock_now());
+}
+
 /* If `status` is a failure, its cause is in the publish's `failure`. No copy runs afterwards. */
 static void end_round(send_state *self, wsync_status status) {
     publish *current = &self->current;
@@ -303,12 +316,16 @@ static void end_round(send_state *self, wsync_status status) {
                        &wire_bytes, failure);
     current->wire_bytes += wire_bytes;
     event_loop_lock(loop);
-    current->resumes = failure->status == WSYNC_OK && producer_machine_end_round(&self->machine);
+    bool is_own_failure = failure->status != WSYNC_OK;
+    current->resumes = !is_own_failure && producer_machine_end_round(&self->machine);
     if (!current->resumes && self->offering.is_made) {
         if (self->own->values.rank == 0) {
             make_report(self);
         }
         producer_machine_close_update(&self->machine);
+    }
+    if (!current->resumes && self->own->values.rank == 0) {
+        add_to_totals(self, is_own_failure);
     }
     event_loop_unlock(loop);
     rank_update_share_report(&self->ranks, &current->resumes, &current->report, failure);

@@ -62,6 +62,20 @@ static PyObject *list_rows(span rest) {
     return rows;
 }
 
+static PyObject *describe_totals(const status_totals *totals) {
+    typedef unsigned long long count;
+    return Py_BuildValue(
+        "{sKsKsKsK}{sKsKsK}{sdsdsd}KKNd", "ok", (count)totals->ok, "degraded",
+        (count)totals->degraded, "failed", (count)totals->failed, "superseded",
+        (count)totals->superseded, "trainer", (count)totals->trainer_failures, "accept",
+        (count)totals->accept_failures, "transfer", (count)totals->transfer_failures, "waiting",
+        clock_seconds(totals->waiting_time), "planning", clock_seconds(totals->planning_time),
+        "copying", clock_seconds(totals->copying_time), (count)totals->tensor_bytes,
+        (count)totals->wire_bytes,
+        PyBytes_FromStringAndSize(totals->syncs.data, (Py_ssize_t)totals->syncs.size),
+        clock_seconds(totals->since_update));
+}
+
 PyObject *producer_describe_overview(wsync_producer *producer) {
     blob encoded = {0};
     status_head head;
@@ -74,8 +88,9 @@ PyObject *producer_describe_overview(wsync_producer *producer) {
     PyObject *result =
         status != WSYNC_OK
             ? module_raise(status, "%s", error.message)
-            : Py_BuildValue("KLKN", (unsigned long long)head.versions, (long long)head.version,
-                            (unsigned long long)head.consumers, list_rows(rest));
+            : Py_BuildValue("KLKNN", (unsigned long long)head.versions, (long long)head.version,
+                            (unsigned long long)head.consumers, list_rows(rest),
+                            describe_totals(&head.totals));
     blob_destroy(&encoded);
     return result;
 }

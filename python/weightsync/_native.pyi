@@ -16,7 +16,10 @@ RawStatus: TypeAlias = tuple[int, str, int, int, int, int, str]
 # name, replica, connection, state, transport, version, lag, its seconds
 RawRow: TypeAlias = tuple[str, str, str, str, str, int, int, float]
 # versions published, the newest, consumers required, rows
-RawOverview: TypeAlias = tuple[int, int, int, list[RawRow]]
+RawTotals: TypeAlias = tuple[
+    dict[str, int], dict[str, int], dict[str, float], int, int, bytes, float
+]
+RawOverview: TypeAlias = tuple[int, int, int, list[RawRow], RawTotals]
 BeforeOffer: TypeAlias = Callable[[int], object]
 Hook: TypeAlias = Callable[[], object]
 # status, message, report

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 import time
-from collections import deque
 from collections.abc import Mapping
-from typing import Protocol
 
 from weightsync import _native
 from weightsync._errors import InvalidError
@@ -15,13 +12,6 @@ from weightsync._report import Report, make_report
 from weightsync._status import ConsumerStatus, Overview, make_overview, make_status
 
 _WAKE_SECONDS = 0.05
-_KEPT_REPORTS = 256
-
-
-class _Watcher(Protocol):
-    """See `metrics.export`."""
-
-    def note_report(self, report: Report) -> None: ...
 
 
 class Relay(Handle[_native.Relay]):
@@ -46,9 +36,8 @@ class Relay(Handle[_native.Relay]):
             kind = type(upstream_settings).__name__
             raise InvalidError(f"upstream_settings must be a mapping, not a {kind}")
         own = _texts_of(settings) | _texts_of({**(upstream_settings or {}), "endpoint": upstream})
-        self._watcher: _Watcher | None = None
-        self._reports: deque[Report] = deque(maxlen=_KEPT_REPORTS)
-        self._fetching = threading.RLock()
+        self._watcher: object = None
+        """See `metrics.export`."""
         super().__init__(_native.Relay, config, {"endpoint": endpoint, **settings})
         try:
             with self._native:
@@ -76,17 +65,7 @@ class Relay(Handle[_native.Relay]):
     def take_reports(self) -> list[Report]:
         """The reports of what it has sent since the last call, late joiners' too; the last 256."""
         self._native.is_serving()
-        with self._fetching:
-            self._fetch_reports()
-            return [self._reports.popleft() for _ in range(len(self._reports))]
-
-    def _fetch_reports(self) -> None:
-        """The library gives each only once, and both the caller and the metrics need it."""
-        with self._fetching:
-            for raw in iter(self._native.take_report, None):
-                self._reports.append(report := make_report(raw, 0.0))
-                if self._watcher:
-                    self._watcher.note_report(report)
+        return [make_report(raw, 0.0) for raw in iter(self._native.take_report, None)]
 
     def _overview(self) -> Overview | None:
         """None once it is closed or has stopped."""

@@ -56,6 +56,21 @@ class Row(NamedTuple):
     lag_seconds: float
 
 
+class Totals(NamedTuple):
+    """What the producer's updates have added up to since it opened."""
+
+    updates: dict[str, int]
+    """By result."""
+    failures: dict[str, int]
+    """By step."""
+    sync_phase_seconds: dict[str, float]
+    tensor_bytes: int
+    wire_bytes: int
+    sync_buckets: bytes
+    """A uint64 for each bucket of the histogram."""
+    seconds_since_update: float
+
+
 class Overview(NamedTuple):
     """What `weightsync status` would be told."""
 
@@ -63,7 +78,10 @@ class Overview(NamedTuple):
     version: int
     consumers_required: int
     rows: list[Row]
+    totals: Totals
 
 
 def make_overview(raw: RawOverview | None) -> Overview | None:
-    return None if raw is None else Overview(*raw[:3], [Row(*row) for row in raw[3]])
+    if raw is None:
+        return None
+    return Overview(*raw[:3], [Row(*row) for row in raw[3]], Totals(*raw[4]))

@@ -2,11 +2,18 @@
 
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 
+import pytest
 from program import await_status, weights
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+
+import weightsync
+from weightsync import metrics
 
 AWKWARD = 'gen "1"\\\n\x1b[31m%s é'
 
@@ -56,6 +63,65 @@ def test_status_names_the_consumer_that_fell_behind_in_every_format(start, model
     assert samples["weightsync_consumer_info", "steady"].labels["state"] == "ready"
     assert "silent" in samples["weightsync_consumer_last_error", AWKWARD].labels["last_error"]
     assert ("weightsync_consumer_last_error", "steady") not in samples
+
+
+def samples_in(text):
+    samples = (each for family in text_string_to_metric_families(text) for each in family.samples)
+    return {
+        (each.name, *sorted(each.labels.items())): each.value
+        for each in samples
+        if "consumer" not in each.name and "stall" not in each.name
+    }
+
+
+def test_status_gives_prometheus_the_same_totals_as_an_export_in_python(start, endpoint):
+    def fail(batch):
+        raise RuntimeError("out of order")
+
+    def failing():
+        yield from weights(4).items()
+        raise RuntimeError("out of order")
+
+    registry = CollectorRegistry()
+    with weightsync.Producer(endpoint, accept_grace=60) as trainer, ThreadPoolExecutor(1) as thread:
+        metrics.export(trainer, registry=registry)
+        start("consume", "--output", "a.safetensors", "--updates", 0)
+        trainer.publish(weights(1), version=1)
+        with weightsync.Consumer(endpoint) as broken:
+            await_status(start, lambda seen: len(seen) == 2)
+            for version, consumers in [(2, 1), (3, 2)]:
+                loading = thread.submit(lambda: broken.poll().load(fail))
+                with suppress(weightsync.PeerError):
+                    trainer.publish(weights(version), version=version, consumers=consumers)
+                assert loading.exception()
+        with pytest.raises(RuntimeError):
+            trainer.publish(failing(), version=4)
+        printed = samples_in(start("status", "--prometheus").finish().output)
+        exported = samples_in(generate_latest(registry).decode())
+        totals = start("status", "--json").next_result()["totals"]
+    updated_at = "weightsync_last_update_timestamp_seconds", ("endpoint", endpoint)
+    assert printed.pop(updated_at) == pytest.approx(exported.pop(updated_at), abs=30)
+    # Python's reports count its own work on the tensors as planning too.
+    for key in [key for key in exported if "seconds_sum" in key[0] or ("phase", "planning") in key]:
+        assert 0 < printed.pop(key) <= exported.pop(key)
+    assert printed == pytest.approx(exported, abs=1e-6)
+    assert totals["updates"] == {"ok": 1, "degraded": 1, "failed": 2, "superseded": 0}
+    assert totals["failures"] == {"trainer": 1, "accept": 0, "transfer": 2}
+    assert sum(totals["sync_buckets"]) == 3
+
+
+def test_the_commands_produce_and_relay_give_their_sync_times_and_bytes(start, endpoint, model):
+    site, size = f"{endpoint}-site", sum(each.nbytes for each in load_file(model).values())
+    start("produce", "--model", model, "--watch")
+    relay = start("relay", "--from", endpoint, "--endpoint", site, "--json")
+    start("consume", "--endpoint", site, "--output", "a.safetensors").finish()
+    relay.next_result()
+    for asked in (endpoint, site):
+        seen = samples_in(start("status", "--prometheus", "--endpoint", asked).finish().output)
+        own = {key[0]: value for key, value in seen.items() if key[1:] == (("endpoint", asked),)}
+        assert own["weightsync_wire_bytes_total"] == own["weightsync_tensor_bytes_total"] == size
+        assert own["weightsync_sync_seconds_count"] == 1
+        assert own["weightsync_sync_seconds_sum"] > 0
 
 
 def test_status_with_no_producer_names_the_endpoint(start, endpoint):

@@ -2,39 +2,48 @@
 
 from __future__ import annotations
 
+import time
 import weakref
+from collections.abc import Iterator, Mapping
 
 from weightsync._errors import Error
 from weightsync._relay import Relay
-from weightsync._report import Report
-from weightsync._status import Overview
-from weightsync.metrics._tally import Sample, Tally
+from weightsync._status import Overview, Totals
+from weightsync.metrics._tally import Histogram, Sample, Tally
 
 
 class RelayTally(Tally):
+    """The library does the counting, since no Python runs when a relay sends."""
+
     def __init__(self, relay: Relay) -> None:
-        super().__init__(relay, ("accept", "transfer"))
+        super().__init__(relay, ())
         self._relay = weakref.ref(relay)
         del self._histograms["stall_seconds", ()]
-        # Those from before the export are not counted.
-        relay._fetch_reports()
 
-    def note_report(self, report: Report) -> None:
-        with self._lock:
-            has_failures = self._note_consumers(report, serves_late=True)
-            if report.committed or report.staged:
-                self._note_result("degraded" if has_failures else "ok")
-            elif has_failures:
-                self._note_result("failed")
+    def _copy(self, totals: Totals) -> None:
+        labelled: dict[str, Mapping[str, float]] = {
+            "updates_total": totals.updates,
+            "failures_total": totals.failures,
+            "sync_phase_seconds_total": totals.sync_phase_seconds,
+        }
+        for name, values in labelled.items():
+            self._counters |= {(name, (label,)): value for label, value in values.items()}
+        self._counters["tensor_bytes_total", ()] = totals.tensor_bytes
+        self._counters["wire_bytes_total", ()] = totals.wire_bytes
+        self._histograms["sync_seconds", ()] = Histogram(
+            tuple(memoryview(totals.sync_buckets).cast("Q")),
+            sum(totals.sync_phase_seconds.values()),
+        )
+        self._updated_at = time.time() - totals.seconds_since_update
 
-    def _own_samples(self, overview: Overview) -> list[Sample]:
-        return [("consumers_required", (), overview.consumers_required)]
+    def _own_samples(self, overview: Overview) -> Iterator[Sample]:
+        self._copy(overview.totals)
+        yield "consumers_required", (), overview.consumers_required
 
     def samples(self) -> list[Sample]:
         if (relay := self._relay()) is None:
             return []
         try:
-            relay._fetch_reports()
             version = relay.version
         except Error:
             # It has been closed, or has stopped, since the scrape began.

@@ -16,6 +16,7 @@ from weightsync._relay import Relay
 from weightsync._report import Report
 from weightsync._status import Overview, Row
 
+# The same as status_sync_bounds in the library.
 _BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 600)
 _RESULTS = ("ok", "degraded", "failed", "superseded")
 _PHASES = ("waiting", "planning", "copying")
@@ -129,9 +130,10 @@ class Tally:
         return ()
 
     def samples(self) -> list[Sample]:
-        if (overview := self._overview()) is None:
-            return []
         with self._lock:
+            # Under the lock, so that of two scrapes the later never sets a counter back.
+            if (overview := self._overview()) is None:
+                return []
             found = list(self._own_samples(overview))
             found += [(*key, value) for key, value in self._counters.items()]
             found += [(*key, value) for key, value in self._histograms.items()]

@@ -32,11 +32,11 @@ def test_a_relay_counts_what_it_sends_and_its_caller_still_gets_the_reports(
         trainer.publish(weights_for(5), version=5)
         consumer.poll().apply(weights_for(0))
         eventually(lambda: Scrape(registry).value("updates_total", result="ok"))
-        [report] = relay.take_reports()
+        [report] = eventually(relay.take_reports)
         seen = Scrape(registry)
         assert seen.value("relay_version") == seen.value("consumer_version", consumer="gen") == 5
         assert seen.value("wire_bytes_total") == report.wire_bytes > 0
-        assert seen.value("sync_seconds_sum") == report.seconds
+        assert seen.value("sync_seconds_sum") == pytest.approx(report.seconds, abs=1e-6)
         assert seen.value("consumers_required") == 1
         assert not seen.find("stall_seconds_count")
 
@@ -50,6 +50,23 @@ def test_a_relay_counts_what_it_sends_and_its_caller_still_gets_the_reports(
         assert seen.nonzero("consumer_lag_versions", "consumer") == {"gen": 1}
     relay.close()
     assert Scrape(registry).samples == []
+
+
+def test_a_relay_counts_every_late_joiner_and_no_failure_for_a_version_that_none_wanted(
+    endpoint, relay, registry
+):
+    metrics.export(relay, registry=registry)
+    with Producer(endpoint) as trainer:
+        for version in (1, 2):
+            sent = trainer.publish(weights_for(version), version=version)
+    for count in (1, 2, 3):
+        with Consumer(relay.endpoint) as consumer:
+            consumer.poll().apply(weights_for(0))
+        eventually(lambda count=count: Scrape(registry).value("sync_seconds_count") == count)
+    seen = Scrape(registry)
+    assert seen.nonzero("updates_total", "result") == {"ok": 3, "superseded": 1}
+    assert seen.nonzero("failures_total", "step") == {}
+    assert seen.value("tensor_bytes_total") == 3 * sent.bytes
 
 
 def test_an_engine_behind_a_relay_has_its_state_and_goes_down_with_that(endpoint, relay, registry):
