@@ -43,6 +43,12 @@ def tell(**facts: object) -> None:
     print(json.dumps(facts), flush=True)
 
 
+def ask(process: Any) -> Any:
+    process.stdin.write(b"\n")
+    process.stdin.flush()
+    return json.loads(process.stdout.readline())
+
+
 def bytes_sent() -> int:
     """By this namespace's interface, with every header and retransmission."""
     lines = Path("/proc/net/dev").read_text().splitlines()
@@ -58,8 +64,8 @@ def train(mebibytes: int, direct: int, everyone: int) -> None:
             weights = weights_of(version, mebibytes)
             expected, before, started = checksum(weights), bytes_sent(), time.monotonic()
             report = producer.publish(weights, version=version)
-            copies = (bytes_sent() - before) / report.bytes
-            tell(at=started, sum=expected, copies=report.wire_bytes / report.bytes, link=copies)
+            copies, link = report.wire_bytes / report.bytes, (bytes_sent() - before) / report.bytes
+            tell(at=started, seconds=report.seconds, sum=expected, copies=copies, link=link)
 
 
 def work(mebibytes: int, source: int) -> None:
@@ -67,7 +73,10 @@ def work(mebibytes: int, source: int) -> None:
     with weightsync.Consumer(endpoint_of(source)) as consumer:
         while update := consumer.poll():
             update.apply(weights)
-            tell(at=time.monotonic(), sum=checksum(weights))
+            tell(at=time.monotonic())
+            # Until the last worker has committed, a checksum would take processor time from it.
+            sys.stdin.readline()
+            tell(sum=checksum(weights))
 
 
 def measure(given: argparse.Namespace, relays: int, workers: int) -> float:
@@ -97,15 +106,15 @@ def measure(given: argparse.Namespace, relays: int, workers: int) -> float:
         ]
         times = []
         for _ in range(given.updates):
-            trainer.stdin.write(b"\n")
-            trainer.stdin.flush()
-            sent, *commits = (json.loads(each.stdout.readline()) for each in [trainer, *fleet])
-            if any(each["sum"] != sent["sum"] for each in commits):
+            sent = ask(trainer)
+            commits = [json.loads(each.stdout.readline()) for each in fleet]
+            if any(ask(each)["sum"] != sent["sum"] for each in fleet):
                 sys.exit("a worker does not hold the trainer's bytes")
             times.append(max(each["at"] for each in commits) - sent["at"])
             print(
                 f"{workers} behind {relays} relays: {times[-1]:.2f} s; the trainer sent "
-                f"{sent['copies']:.2f} copies, and its interface {sent['link']:.2f}",
+                f"{sent['copies']:.2f} copies in {sent['seconds']:.2f} s, and its interface "
+                f"{sent['link']:.2f}",
                 flush=True,
             )
         return float(median(times))
