@@ -92,6 +92,7 @@ def test_the_server_gets_the_key_and_the_tensors_as_a_producer_would_send_them(s
     [
         ({}, "reachable", "without /v1"),
         ({"/version": 401}, "reachable", "--api-key-file"),
+        ({"/version": 301}, "reachable", "follows no redirect"),
         (VLLM | {"/version": {"version": "0.3\x1b[31m"}}, "version", "install one of those"),
         (VLLM | {"/collective_rpc": 500}, "plugin", "the server's log"),
         (VLLM | {"/collective_rpc": []}, "plugin", "not a router's"),

@@ -21,6 +21,7 @@ _Check = Callable[[Deadline], str]
 
 _SECONDS = 10.0
 _BAD_REQUEST, _NOT_FOUND, _UNAUTHORIZED = 400, 404, (401, 403)
+_REDIRECTS = range(300, 400)
 _BACKEND_FLAG = """--weight-transfer-config '{"backend": "weightsync"}'"""
 
 
@@ -42,6 +43,8 @@ def _explain(error: BaseException) -> str:
         return f"{error}; check the scheme, host and port, and that the server has started"
     if error.status in _UNAUTHORIZED:
         return f"{error}; put the server's key in a file, and give that as --api-key-file"
+    if error.status in _REDIRECTS:
+        return f"{error}; a driver follows no redirect, so give the URL that it leads to"
     return f"{error}; see the server's log, and restart it if it has failed"
 
 
