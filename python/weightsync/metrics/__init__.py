@@ -38,6 +38,8 @@ def export(
         raise InvalidError(f"name must be some text, not {name!r}")
     if source._watcher is not None:
         raise InvalidError(f"this {type(source).__name__} is exported already")
+    if (source.producer if isinstance(source, Driver) else source)._overview() is None:
+        raise InvalidError(f"this {type(source).__name__} is closed")
     collector = collector_of(registry)
     if isinstance(source, Driver):
         of_driver = DriverTally(source)
