@@ -31,15 +31,15 @@ static json_t *json_of_row(const status_row *row) {
     char id[20];
     (void)snprintf(id, sizeof id, "%016" PRIx64, row->id);
     bool is_ready = span_equals(row->state, span_of_text("ready"));
-    return json_pack("{so ss so so so so so so sI sf so sb sb sf}", "name", json_of_text(row->name),
-                     "id", id, "replica", json_of_text(row->replica), "rank",
-                     row->replica.size > 0 ? json_integer((json_int_t)row->rank) : json_null(),
-                     "connection", json_of_text(row->connection), "state", json_of_text(row->state),
-                     "version", is_ready ? json_integer(row->version) : json_null(), "transport",
-                     json_of_text(row->transport), "lag_versions", (json_int_t)row->lag,
-                     "lag_seconds", clock_seconds(row->lag_time), "last_error",
-                     json_of_text(row->error), "answered", row->answered, "paused", row->paused,
-                     "paused_seconds", clock_seconds(row->paused_time));
+    return json_pack(
+        "{so ss so so so so so so so sI sf so sb sb sf}", "name", json_of_text(row->name), "id", id,
+        "relay", json_of_text(row->relay), "replica", json_of_text(row->replica), "rank",
+        row->replica.size > 0 ? json_integer((json_int_t)row->rank) : json_null(), "connection",
+        json_of_text(row->connection), "state", json_of_text(row->state), "version",
+        is_ready ? json_integer(row->version) : json_null(), "transport",
+        json_of_text(row->transport), "lag_versions", (json_int_t)row->lag, "lag_seconds",
+        clock_seconds(row->lag_time), "last_error", json_of_text(row->error), "answered",
+        row->answered, "paused", row->paused, "paused_seconds", clock_seconds(row->paused_time));
 }
 
 static json_t *json_of_totals(const status_totals *totals) {

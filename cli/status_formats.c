@@ -4,6 +4,7 @@
 
 #include "cli/output.h"
 #include "common/base/clock.h"
+#include "common/base/text.h"
 #include "common/protocol/status.h"
 
 static const char *text_at(const json_t *object, const char *key, const char *otherwise) {
@@ -50,29 +51,53 @@ static cell state_of(const json_t *consumer) {
     return shown;
 }
 
+/* Only its relay knows the transport of a consumer that is behind one. */
+static cell transport_of(const json_t *consumer) {
+    const char *relay = text_at(consumer, "relay", NULL);
+    cell shown = {"via "};
+    size_t used = relay != NULL ? strlen(shown.text) : 0;
+    const char *text = relay != NULL ? relay : text_at(consumer, "transport", "-");
+    text_copy(shown.text + used, sizeof shown.text - used, text, strlen(text));
+    return shown;
+}
+
+/* Those behind a relay do not count towards the number that is required. */
+static bool is_direct(const json_t *consumer) {
+    return text_at(consumer, "relay", NULL) == NULL;
+}
+
 void status_print_table(const json_t *report) {
     const json_t *consumers = json_object_get(report, "consumers");
-    output_line("endpoint %s: %s, newest version %s, %zu consumers (%lld required)",
-                text_at(report, "endpoint", ""), text_at(report, "activity", ""),
-                version_of(report).text, json_array_size(consumers),
-                integer_at(report, "consumers_required"));
     size_t index = 0;
     const json_t *each = NULL;
+    size_t direct = 0;
     size_t width = strlen("CONSUMER");
     size_t state_width = strlen("updating");
+    size_t transport_width = strlen("cuda-direct");
     json_array_foreach(consumers, index, each) {
+        direct += is_direct(each);
         width = LARGER(width, strlen(text_at(each, "name", "")));
         state_width = LARGER(state_width, strlen(state_of(each).text));
+        transport_width = LARGER(transport_width, strlen(transport_of(each).text));
     }
-#define ROW "%-*s  %-*s  %-8s  %-11s  %-14s  %s"
+    cell relayed = {""};
+    if (direct < json_array_size(consumers)) {
+        (void)snprintf(relayed.text, sizeof relayed.text, ", and %zu behind relays",
+                       json_array_size(consumers) - direct);
+    }
+    output_line("endpoint %s: %s, newest version %s, %zu consumers (%lld required)%s",
+                text_at(report, "endpoint", ""), text_at(report, "activity", ""),
+                version_of(report).text, direct, integer_at(report, "consumers_required"),
+                relayed.text);
+#define ROW "%-*s  %-*s  %-8s  %-*s  %-14s  %s"
     if (json_array_size(consumers) > 0) {
-        output_line(ROW, (int)width, "CONSUMER", (int)state_width, "STATE", "VERSION", "TRANSPORT",
-                    "LAG", "LAST ERROR");
+        output_line(ROW, (int)width, "CONSUMER", (int)state_width, "STATE", "VERSION",
+                    (int)transport_width, "TRANSPORT", "LAG", "LAST ERROR");
     }
     json_array_foreach(consumers, index, each) {
         output_line(ROW, (int)width, text_at(each, "name", "-"), (int)state_width,
-                    state_of(each).text, version_of(each).text, text_at(each, "transport", "-"),
-                    lag_of(each).text, text_at(each, "last_error", "-"));
+                    state_of(each).text, version_of(each).text, (int)transport_width,
+                    transport_of(each).text, lag_of(each).text, text_at(each, "last_error", "-"));
     }
 }
 
@@ -164,13 +189,15 @@ static void print_sample(const metric *shown, const json_t *report, const json_t
 
 static void print_counts(const json_t *report) {
     static const char *const connections[] = {"connected", "silent", "lost"};
-    print_heading(&(metric){.name = "consumers", .help = "How many the producer knows"}, "gauge");
+    print_heading(&(metric){.name = "consumers", .help = "How many the producer serves itself"},
+                  "gauge");
     for (size_t i = 0; i < COUNT_OF(connections); i++) {
         size_t count = 0;
         size_t index = 0;
         const json_t *each = NULL;
         json_array_foreach(json_object_get(report, "consumers"), index, each) {
-            count += strcmp(text_at(each, "connection", ""), connections[i]) == 0;
+            count +=
+                is_direct(each) && strcmp(text_at(each, "connection", ""), connections[i]) == 0;
         }
         print_own(report, "consumers", "connection", connections[i], (double)count);
     }

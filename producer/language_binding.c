@@ -55,7 +55,7 @@ wsync_status producer_note_pause(wsync_producer *producer, const char *engine, b
 wsync_status producer_describe(wsync_producer *producer, blob *encoded, wsync_error *error) {
     event_loop_lock(&producer->resources.event_loop);
     wsync_status status =
-        producer_machine_describe(send_machine(producer->send), clock_now(), encoded, error);
+        relayed_describe(send_relayed(producer->send), clock_now(), encoded, error);
     event_loop_unlock(&producer->resources.event_loop);
     return status;
 }

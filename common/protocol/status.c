@@ -36,6 +36,7 @@ const codec_schema status_head_schema = {head_fields, COUNT_OF(head_fields)};
 static const codec_field row_fields[] = {
     CODEC_FIELD(status_row, name, CODEC_TEXT),
     CODEC_FIELD(status_row, id, CODEC_UINT),
+    CODEC_FIELD(status_row, relay, CODEC_TEXT),
     CODEC_FIELD(status_row, replica, CODEC_TEXT),
     CODEC_FIELD(status_row, rank, CODEC_UINT),
     CODEC_FIELD(status_row, connection, CODEC_TEXT),

@@ -43,6 +43,7 @@ typedef struct status_head {
 typedef struct status_row {
     span name;
     uint64_t id; /* tells apart those of one name */
+    span relay;  /* the producer's own consumer that it is behind; empty if it is one itself */
     span replica;
     uint64_t rank;
     span connection;  /* "connected", "silent" or "lost" */

@@ -185,10 +185,6 @@ void producer_machine_receive(producer_machine *self, channel_peer from, const m
         greet(self, from, received, now);
         return;
     }
-    if (received->type == MESSAGE_GET_STATUS) {
-        producer_machine_status(self, from, now);
-        return;
-    }
     peer *known = find_peer(self, from);
     if (known == NULL || received->epoch != self->epoch) {
         /* Make it say hello again. Even a known consumer can have the wrong epoch, if the welcome

@@ -272,6 +272,11 @@ bool producer_machine_note_pause(producer_machine *self, const char *engine, boo
 /* Appends the head and the rows of common/protocol/status.h. */
 WSYNC_MUST_USE wsync_status producer_machine_describe(const producer_machine *self, int64_t now,
                                                       blob *encoded, wsync_error *error);
+/* The row of any consumer, without what only a peer has. It serves publication number `served`. */
+status_row producer_machine_row(const producer_machine *self, wsync_consumer_status status,
+                                uint64_t served, int64_t now);
+/* The number of the latest publication of a version, from 1; or 0 if none is remembered. */
+uint64_t producer_machine_find_version(const producer_machine *self, int64_t version);
 
 /* ---- Offering ---- */
 
@@ -353,9 +358,8 @@ void producer_machine_close_update(producer_machine *self);
 #define FOR_SIBLINGS(sibling, self, of)                                                            \
     for (peer * (sibling) = NULL; ((sibling) = replica_next(self, of, sibling)) != NULL;)
 
-/* ---- machine.c keeps the list of consumers, and status.c describes it ---- */
+/* ---- machine.c keeps the list of consumers ---- */
 void peer_send(producer_machine *self, peer *to, message sent);
-void producer_machine_status(producer_machine *self, channel_peer asker, int64_t now);
 
 /* ---- update.c takes them from the offer to their outcomes ---- */
 void peer_send_in_update(producer_machine *self, peer *to, message sent);

@@ -8,18 +8,30 @@ static const publication *publication_at(const producer_machine *self, uint64_t 
     return &self->history[index % COUNT_OF(self->history)];
 }
 
-/* The number of the publication that the consumer serves. This goes by the version that it reports,
- * and not by its last commit, which may only have been staged. */
-static uint64_t find_served(const producer_machine *self, const peer *asked) {
-    uint64_t oldest = self->publications - SMALLER(self->publications, COUNT_OF(self->history));
-    for (uint64_t count = asked->publications; asked->state == WSYNC_READY && count > oldest;
-         count--) {
-        if (publication_at(self, count - 1)->version == asked->version) {
+static uint64_t count_forgotten(const producer_machine *self) {
+    return self->publications - SMALLER(self->publications, COUNT_OF(self->history));
+}
+
+/* Among the first `count` publications. */
+static uint64_t find_version(const producer_machine *self, int64_t version, uint64_t count) {
+    for (; count > count_forgotten(self); count--) {
+        if (publication_at(self, count - 1)->version == version) {
             return count;
         }
     }
+    return 0;
+}
+
+uint64_t producer_machine_find_version(const producer_machine *self, int64_t version) {
+    return find_version(self, version, self->publications);
+}
+
+/* The number of the publication that the consumer serves. This goes by the version that it reports,
+ * and not by its last commit, which may only have been staged. */
+static uint64_t find_served(const producer_machine *self, const peer *asked) {
     if (asked->state == WSYNC_READY) {
-        return SMALLER(asked->publications, oldest);
+        uint64_t found = find_version(self, asked->version, asked->publications);
+        return found != 0 ? found : SMALLER(asked->publications, count_forgotten(self));
     }
     /* An engine that serves nothing lacks at least what it has staged. */
     return asked->state == WSYNC_EMPTY
@@ -93,32 +105,37 @@ bool producer_machine_note_pause(producer_machine *self, const char *engine, boo
     return true;
 }
 
-static status_row describe(const producer_machine *self, const peer *asked, int64_t now) {
+status_row producer_machine_row(const producer_machine *self, wsync_consumer_status status,
+                                uint64_t served, int64_t now) {
     static const char *const connections[] = {
         [WSYNC_CONNECTED] = "connected", [WSYNC_SILENT] = "silent", [WSYNC_LOST] = "lost"};
-    wsync_consumer_status status = peer_status(asked);
-    uint64_t served = find_served(self, asked);
     uint64_t lag = self->publications - served;
     uint64_t lacked = self->publications - SMALLER(lag, COUNT_OF(self->history));
-    const char *place = strrchr(asked->name, '/');
+    const char *place = strrchr(status.name, '/');
     const paused_engine *pause =
-        place ? find_pause(self, (span){asked->name, (size_t)(place - asked->name)}) : NULL;
-    return (status_row){
-        .name = span_of_text(status.name),
-        .id = status.id,
-        .replica = span_of_text(asked->replica),
-        .rank = asked->rank,
-        .connection = span_of_text(connections[status.connection]),
-        /* What it last said, even if an abort is unanswered, since the lag is counted from that. */
-        .state = span_of_text(message_state_name(asked->state)),
-        .version = asked->state == WSYNC_READY ? asked->version : 0,
-        .transport = span_of_text(asked->last != TRANSPORT_AUTO ? transport_name(asked->last) : ""),
-        .lag = lag,
-        .lag_time = lag > 0 ? now - publication_at(self, lacked)->offered_at : 0,
-        .error = span_of_text(status.error),
-        .answered = self->phase != PRODUCER_IDLE && asked->answered,
-        .paused = pause != NULL,
-        .paused_time = pause != NULL ? now - pause->since : 0};
+        place ? find_pause(self, (span){status.name, (size_t)(place - status.name)}) : NULL;
+    return (status_row){.name = span_of_text(status.name),
+                        .id = status.id,
+                        .connection = span_of_text(connections[status.connection]),
+                        .state = span_of_text(message_state_name(status.state)),
+                        .version = status.state == WSYNC_READY ? status.version : 0,
+                        .lag = lag,
+                        .lag_time = lag > 0 ? now - publication_at(self, lacked)->offered_at : 0,
+                        .error = span_of_text(status.error),
+                        .paused = pause != NULL,
+                        .paused_time = pause != NULL ? now - pause->since : 0};
+}
+
+static status_row describe(const producer_machine *self, const peer *asked, int64_t now) {
+    status_row row = producer_machine_row(self, peer_status(asked), find_served(self, asked), now);
+    /* What it last said, even if an abort is unanswered, since the lag is counted from that. */
+    row.state = span_of_text(message_state_name(asked->state));
+    row.version = asked->state == WSYNC_READY ? asked->version : 0;
+    row.replica = span_of_text(asked->replica);
+    row.rank = asked->rank;
+    row.transport = span_of_text(asked->last != TRANSPORT_AUTO ? transport_name(asked->last) : "");
+    row.answered = self->phase != PRODUCER_IDLE && asked->answered;
+    return row;
 }
 
 wsync_status producer_machine_describe(const producer_machine *self, int64_t now, blob *encoded,
@@ -141,14 +158,4 @@ wsync_status producer_machine_describe(const producer_machine *self, int64_t now
         }
     }
     return WSYNC_OK;
-}
-
-void producer_machine_status(producer_machine *self, channel_peer asker, int64_t now) {
-    blob encoded = {0};
-    if (producer_machine_describe(self, now, &encoded, NULL) == WSYNC_OK) {
-        message answer = {
-            .type = MESSAGE_STATUS, .epoch = self->epoch, .entries = blob_span(&encoded)};
-        (void)self->out.send(self->out.context, asker, &answer);
-    }
-    blob_destroy(&encoded);
 }

@@ -90,6 +90,11 @@ static wsync_status take_message(relayed *self, const peer *from, const message 
         *relay = (known_relay){.number = from->number};
     }
     TRY(relayed_rows_decode(&relay->behind, received->entries, error));
+    FOR_ROWS(row, relay) {
+        if (row->said.state == WSYNC_READY) {
+            row->served = producer_machine_find_version(self->machine, row->said.version);
+        }
+    }
     relay->about = received->update;
     relay->ended = received->ended;
     if (received->report.size == 0) {
@@ -295,6 +300,65 @@ void relayed_survey(const relayed *self, const peer *through,
         wsync_error failure = WSYNC_ERROR_INIT;
         add(context, describe(self, relay, through, &relay->behind.rows[i], &failure));
     }
+}
+
+/* Whether a consumer of this name is in touch, directly or through any relay. */
+static bool is_connected(const relayed *self, const char *name) {
+    FOR_PEERS(known, self->machine) {
+        if (known->gone || known->silent) {
+            continue;
+        }
+        if (strcmp(known->name, name) == 0) {
+            return true;
+        }
+        const known_relay *relay = relay_of(self, known);
+        for (size_t i = 0; relay != NULL && i < relay->behind.count; i++) {
+            const relayed_row *row = &relay->behind.rows[i];
+            if (row->said.connection == WSYNC_CONNECTED && strcmp(row->name, name) == 0) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+static wsync_status add_status_rows(const relayed *self, const known_relay *relay,
+                                    const peer *through, int64_t now, blob *encoded,
+                                    wsync_error *error) {
+    FOR_ROWS(row, relay) {
+        wsync_error failure = WSYNC_ERROR_INIT;
+        wsync_consumer_status shown = describe(self, relay, through, row, &failure);
+        /* A relay that has died goes on being known, and its consumers may be back by another. */
+        if (shown.connection == WSYNC_CONNECTED || !is_connected(self, row->name)) {
+            status_row added = producer_machine_row(self->machine, shown, row->served, now);
+            added.relay = span_of_text(through->name);
+            added.answered = shown.step >= WSYNC_STEP_READING;
+            TRY(codec_encode(&status_row_schema, &added, encoded, error));
+        }
+    }
+    return WSYNC_OK;
+}
+
+wsync_status relayed_describe(const relayed *self, int64_t now, blob *encoded, wsync_error *error) {
+    TRY(producer_machine_describe(self->machine, now, encoded, error));
+    FOR_RELAYS(relay, self) {
+        const peer *through = peer_of(self, relay);
+        if (through != NULL && !through->left) {
+            TRY(add_status_rows(self, relay, through, now, encoded, error));
+        }
+    }
+    return WSYNC_OK;
+}
+
+void relayed_answer_status(const relayed *self, channel_peer asker, int64_t now) {
+    const producer_machine *machine = self->machine;
+    blob encoded = {0};
+    if (relayed_describe(self, now, &encoded, NULL) == WSYNC_OK) {
+        message answer = {
+            .type = MESSAGE_STATUS, .epoch = machine->epoch, .entries = blob_span(&encoded)};
+        (void)machine->out.send(machine->out.context, asker, &answer);
+    }
+    blob_destroy(&encoded);
 }
 
 static void copy_rows(wsync_report *into, const wsync_report *from) {

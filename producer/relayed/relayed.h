@@ -27,6 +27,12 @@ size_t relayed_count(const relayed *self);
 void relayed_survey(const relayed *self, const peer *through,
                     void (*add)(void *context, wsync_consumer_status status), void *context);
 
+/* As producer_machine_describe, and then a row for each consumer behind a relay. */
+WSYNC_MUST_USE wsync_status relayed_describe(const relayed *self, int64_t now, blob *encoded,
+                                             wsync_error *error);
+/* Sends that to `weightsync status`. */
+void relayed_answer_status(const relayed *self, channel_peer asker, int64_t now);
+
 /* As producer_machine_invite. It also invites each relay that has any of these consumers. */
 WSYNC_MUST_USE wsync_status relayed_invite(relayed *self, const uint64_t *ids, size_t count,
                                            bool awaited, int64_t now, wsync_error *error);

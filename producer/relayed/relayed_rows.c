@@ -40,14 +40,14 @@ wsync_status relayed_rows_encode(const wsync_survey *survey, blob *out, wsync_er
 }
 
 /* Rows seldom change places, so the search starts at `likely`. */
-static uint64_t find_invitation(const relayed_rows *earlier, uint64_t consumer, size_t likely) {
+static const relayed_row *find_row(const relayed_rows *earlier, uint64_t consumer, size_t likely) {
     for (size_t i = 0; i < earlier->count; i++) {
         const relayed_row *row = &earlier->rows[(likely + i) % earlier->count];
         if (row->said.id == consumer) {
-            return row->invited_to;
+            return row;
         }
     }
-    return 0;
+    return NULL;
 }
 
 static wsync_status decode(relayed_rows *self, const relayed_rows *earlier, span encoded,
@@ -71,7 +71,9 @@ static wsync_status decode(relayed_rows *self, const relayed_rows *earlier, span
             .state = (wsync_state)SMALLER(row.state, WSYNC_DIRTY),
             .version = row.version,
             .step = (wsync_step)SMALLER(row.step, WSYNC_STEP_FAILED)};
-        added->invited_to = find_invitation(earlier, row.id, self->count++);
+        const relayed_row *known = find_row(earlier, row.id, self->count++);
+        added->invited_to = known != NULL ? known->invited_to : 0;
+        added->served = known != NULL ? known->served : 0;
         text_copy(added->name, sizeof(added->name), row.name.data, row.name.size);
         text_printable(added->failure.message, sizeof(added->failure.message), row.error.data,
                        row.error.size);

@@ -52,6 +52,8 @@ static void on_message(void *context, channel_peer from, const message *received
         senders_receive(&self->routes.senders, from, received);
     } else if (received->type == MESSAGE_RELAYED) {
         relayed_receive(&self->relayed, from, received);
+    } else if (received->type == MESSAGE_GET_STATUS) {
+        relayed_answer_status(&self->relayed, from, now);
     } else if (received->type == MESSAGE_LOCATE) {
         rank_join_receive(&self->ranks.group.join, from);
     } else {

@@ -50,10 +50,10 @@ static PyObject *list_rows(span rest) {
         PyObject *made =
             codec_decode_next(&status_row_schema, &rest, &row, &error) != WSYNC_OK
                 ? module_raise(error.status, "%s", error.message)
-                : Py_BuildValue("NNNNNLKd", text_of(row.name), text_of(row.replica),
-                                text_of(row.connection), text_of(row.state), text_of(row.transport),
-                                (long long)row.version, (unsigned long long)row.lag,
-                                clock_seconds(row.lag_time));
+                : Py_BuildValue("NNNNNNLKd", text_of(row.name), text_of(row.relay),
+                                text_of(row.replica), text_of(row.connection), text_of(row.state),
+                                text_of(row.transport), (long long)row.version,
+                                (unsigned long long)row.lag, clock_seconds(row.lag_time));
         if (!made || PyList_Append(rows, made) < 0) {
             Py_CLEAR(rows);
         }

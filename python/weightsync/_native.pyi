@@ -14,7 +14,7 @@ RawReport: TypeAlias = tuple[int, int, int, int, float, float, float, list[RawCo
 # id, name, connection, state, version, step, error
 RawStatus: TypeAlias = tuple[int, str, int, int, int, int, str]
 # name, replica, connection, state, transport, version, lag, its seconds
-RawRow: TypeAlias = tuple[str, str, str, str, str, int, int, float]
+RawRow: TypeAlias = tuple[str, str, str, str, str, str, int, int, float]
 # versions published, the newest, consumers required, rows
 RawTotals: TypeAlias = tuple[
     dict[str, int], dict[str, int], dict[str, float], int, int, bytes, float

@@ -46,6 +46,8 @@ class Row(NamedTuple):
     """One consumer, as `weightsync status` lists it."""
 
     name: str
+    relay: str
+    """Empty unless it is behind one."""
     replica: str
     connection: str
     state: str

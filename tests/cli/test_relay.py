@@ -4,7 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from program import assert_holds, weights
+from program import assert_holds, await_status, weights
 from safetensors.torch import load_file, save_file
 
 import weightsync
@@ -118,3 +118,29 @@ def test_it_follows_a_trainer_that_restarts_with_another_model(
         start("produce", "--model", tmp_path / "sent.safetensors", "--version", version).finish()
         assert consumer.next_result()["version"] == version
         assert_holds(output, sent)
+
+
+def test_the_trainers_status_lists_each_consumer_behind_a_relay_once(
+    start, start_relay, endpoint, site
+):
+    def await_far(**facts):
+        return await_status(start, lambda seen: facts.items() <= seen.get("far/0", {}).items())[0]
+
+    relay = start_relay("--name", "first")
+    with weightsync.Producer(endpoint) as trainer, weightsync.Consumer(site, name="far/0") as far:
+        trainer.publish(weights(1), version=5)
+        await_far(relay="first", state="empty", lag_versions=1)
+        far.poll(20).apply(weights(0))
+        await_far(version=5, lag_versions=0, paused=False)
+        trainer._mark_paused("far", True)
+        trainer.publish(weights(2), version=6)
+        await_far(version=5, lag_versions=1, paused=True)
+        head, _, _, row = start("status").finish().output.splitlines()
+        assert head.endswith("1 consumers (1 required), and 1 behind relays")
+        assert row.split()[:6] == ["far/0", "paused", "5", "via", "first", "1"]
+
+        relay.process.kill()
+        await_far(connection="lost", lag_versions=1)
+        start_relay("--name", "second")
+        status = await_far(connection="connected", relay="second", lag_versions=1)
+        assert [each["name"] for each in status["consumers"]] == ["first", "second", "far/0"]

@@ -89,6 +89,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         /* The relay sends no ping, so after a few turns it has failed. */
         (void)producer_machine_tick(&producer, now);
         relayed_tick(&behind, now);
+        relayed_answer_status(&behind, RELAY, now);
         pass_on_report(&behind);
     }
     relayed_destroy(&behind);

@@ -31,7 +31,7 @@ FAMILIES = {
     "version": Family("gauge", "The newest version published"),
     "versions_published": Family("gauge", "Versions since the producer started"),
     "consumers_required": Family("gauge", "Commits that an update needs"),
-    "consumers": Family("gauge", "How many the producer knows", ("connection",)),
+    "consumers": Family("gauge", "How many the producer serves itself", ("connection",)),
     "consumer_info": Family(
         "gauge", "How it stands", (*_CONSUMER, "connection", "state", "transport", "replica")
     ),

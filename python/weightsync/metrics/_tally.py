@@ -49,7 +49,8 @@ def _health(row: Row) -> tuple[bool, bool, int]:
 
 
 def _consumer_samples(rows: list[Row]) -> Iterator[Sample]:
-    connections = Counter(row.connection for row in rows)
+    # Those behind a relay do not count towards `consumers_required`.
+    connections = Counter(row.connection for row in rows if not row.relay)
     for connection in ("connected", "silent", "lost"):
         yield "consumers", (connection,), connections[connection]
     # Of those that share a name, and of too many, an alert must see the worst.

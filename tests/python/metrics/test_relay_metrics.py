@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry
 
 from engine_server import Client, Server, weights_for
 from scraping import Scrape, eventually
-from weightsync import Consumer, Producer, Relay, metrics
+from weightsync import Consumer, InvalidError, Producer, Relay, metrics
 from weightsync.integrations import Driver
 
 
@@ -52,6 +52,12 @@ def test_a_relay_counts_what_it_sends_and_its_caller_still_gets_the_reports(
     assert Scrape(registry).samples == []
 
 
+def test_a_closed_source_is_refused(relay, registry):
+    relay.close()
+    with pytest.raises(InvalidError, match="this Relay is closed"):
+        metrics.export(relay, registry=registry)
+
+
 def test_a_relay_counts_every_late_joiner_and_no_failure_for_a_version_that_none_wanted(
     endpoint, relay, registry
 ):
@@ -76,6 +82,9 @@ def test_an_engine_behind_a_relay_has_its_state_and_goes_down_with_that(endpoint
             metrics.export(driver, registry=registry)
             driver.update(weights_for(1), version=1)
             eventually(lambda: Scrape(registry).engine("far") == ("ready", 1, 0))
+            seen = Scrape(registry)
+            assert seen.nonzero("consumers", "connection") == {"connected": 1}
+            assert seen.value("consumer_lag_versions", consumer="far/1") == 0
             driver.pause()
             assert Scrape(registry).engine("far") == ("paused", 1, 0)
             driver.resume()
