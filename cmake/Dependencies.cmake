@@ -36,6 +36,11 @@ endif()
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 list(REMOVE_ITEM modules jansson)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${modules})
+# CMake spells an -isystem flag from pkg-config one way in a new folder, and another way once it is
+# cached. Everything would then be compiled again after the first build.
+set_target_properties(PkgConfig::LIBRARIES PROPERTIES
+                      INTERFACE_INCLUDE_DIRECTORIES "$CACHE{LIBRARIES_INCLUDE_DIRS}"
+                      INTERFACE_COMPILE_OPTIONS "$CACHE{LIBRARIES_CFLAGS_OTHER}")
 
 # Debian 13's msgpack-c.pc names the relative folder "include", which CMake refuses.
 list(FILTER MSGPACK_INCLUDE_DIRS INCLUDE REGEX "^/")

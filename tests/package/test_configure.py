@@ -43,6 +43,15 @@ def test_a_relative_folder_in_msgpacks_flags_is_passed_over(configure, tmp_path)
     assert f"-isystem {tmp_path} " in (tmp_path / "build/compile_commands.json").read_text()
 
 
+def test_configuring_again_leaves_nothing_to_compile_again(configure, tmp_path):
+    commands = []
+    for _ in range(2):
+        status, said = configure("AUTO")
+        assert status == 0, said
+        commands.append((tmp_path / "build/compile_commands.json").read_text().splitlines())
+    assert commands[0] == commands[1]
+
+
 @pytest.mark.parametrize("cuda", ["AUTO", "ON"])
 def test_an_nvcc_that_does_not_work_is_named(configure, cuda):
     status, said = configure(cuda, CUDACXX="/bin/false")
