@@ -8,6 +8,7 @@
 #include "cli/progress.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"
+#include "common/base/size_label.h"
 #include "common/settings/settings.h"
 #include "consumer/byte_reading.h"
 
@@ -43,7 +44,7 @@ static wsync_status print_update(const receiver *self, int64_t version, const fi
                            error);
     }
     output_line("version %" PRId64 ": wrote %zu tensors (%s) to %s over %s in %.3f s", version,
-                summary->tensors, output_size((double)summary->bytes).text, self->path, transport,
+                summary->tensors, size_label_of((double)summary->bytes).text, self->path, transport,
                 seconds);
     return output_flush(error);
 }

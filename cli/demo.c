@@ -3,6 +3,7 @@
 
 #include "cli/output.h"
 #include "cli/trial/trial.h"
+#include "common/base/size_label.h"
 
 enum {
     VERSIONS = 4
@@ -28,7 +29,7 @@ static wsync_status print_update(const trial *run, int64_t version, const peer_a
                 version, seconds * 1e3, (double)update->bytes / seconds / 1e9, update->transport,
                 run->consumers, run->consumers, version == 1 ? " (with connecting)" : "");
     if (version == VERSIONS && update->passed_over[0]) {
-        output_line("Faster transports were passed over: %s", update->passed_over);
+        output_line("`weightsync doctor` shows which other transports work here.");
     }
     return WSYNC_OK;
 }
@@ -46,7 +47,7 @@ static wsync_status show(trial *run, const options *given, wsync_error *error) {
     bool json = options_has(given, "json");
     if (!json) {
         output_line("Syncing %zu tensors (%s) on %s from a producer to %zu consumer process%s.",
-                    run->tensors, output_size((double)run->bytes).text,
+                    run->tensors, size_label_of((double)run->bytes).text,
                     trial_describe_end(&run->producer).text, run->consumers,
                     run->consumers == 1 ? "" : "es");
     }
@@ -59,6 +60,10 @@ static wsync_status show(trial *run, const options *given, wsync_error *error) {
 }
 
 static wsync_status run_demo(const options *given, wsync_error *error) {
+    /* Each process would log the transport that the results name. */
+    if (!options_has(given, "verbose") && !options_has(given, "quiet")) {
+        output_start_log(WSYNC_LOG_WARNING);
+    }
     trial run = {0};
     wsync_status status = show(&run, given, error);
     trial_close(&run);

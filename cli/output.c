@@ -4,10 +4,10 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "common/base/memory.h"
 #include "common/base/text.h"
 
 enum {
@@ -98,15 +98,4 @@ wsync_status output_flush(wsync_error *error) {
         return error_set(error, WSYNC_ERR_RESOURCE, "cannot write to standard output");
     }
     return WSYNC_OK;
-}
-
-size_label output_size(double bytes) {
-    static const char *const units[] = {"B", "kB", "MB", "GB", "TB"};
-    size_t unit = 0;
-    for (; bytes >= 999.95 && unit + 1 < COUNT_OF(units); unit++) {
-        bytes /= 1000;
-    }
-    size_label label;
-    snprintf(label.text, sizeof label.text, "%.*f %s", unit > 0, bytes, units[unit]);
-    return label;
 }

@@ -26,10 +26,4 @@ json_t *output_json_text(const char *text);
 /* Fails if anything printed so far could not be written. */
 WSYNC_MUST_USE wsync_status output_flush(wsync_error *error);
 
-typedef struct size_label {
-    char text[24];
-} size_label;
-/* In decimal units, such as "269.0 MB". */
-size_label output_size(double bytes);
-
 #endif

@@ -6,6 +6,7 @@
 #include "cli/output.h"
 #include "common/base/clock.h"
 #include "common/base/memory.h"
+#include "common/base/size_label.h"
 
 static void draw(const progress_bar *self, const wsync_progress *progress) {
     static const char full[] = "########################";
@@ -13,14 +14,15 @@ static void draw(const progress_bar *self, const wsync_progress *progress) {
     double done = (double)progress->bytes_done;
     double total = (double)progress->bytes_total;
     double seconds = clock_seconds(clock_now() - self->moving_since);
-    size_label rate = output_size(done / LARGER(seconds, 0.05));
+    size_label rate = size_label_of(done / LARGER(seconds, 0.05));
     char line[160];
     if (total > 0) {
         snprintf(line, sizeof line, "%s [%-*.*s] %3.0f%% of %s, %s/s", self->moving, width,
-                 (int)(width * done / total), full, 100 * done / total, output_size(total).text,
+                 (int)(width * done / total), full, 100 * done / total, size_label_of(total).text,
                  rate.text);
     } else {
-        snprintf(line, sizeof line, "%s %s, %s/s", self->moving, output_size(done).text, rate.text);
+        snprintf(line, sizeof line, "%s %s, %s/s", self->moving, size_label_of(done).text,
+                 rate.text);
     }
     output_status(line);
 }

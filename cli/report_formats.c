@@ -1,5 +1,6 @@
 #include "cli/report_formats.h"
 
+#include "common/base/size_label.h"
 #include <inttypes.h>
 
 static json_t *consumers_json(const wsync_report *report, wsync_outcome outcome) {
@@ -44,7 +45,7 @@ wsync_status report_print_json(const wsync_report *report, json_t *head, wsync_e
 
 void report_print_text(const wsync_report *report) {
     output_line("version %" PRId64 ": sent %" PRIu64 " tensors (%s) in %.3f s", report->version,
-                report->tensors, output_size((double)report->bytes).text,
+                report->tensors, size_label_of((double)report->bytes).text,
                 report->seconds - report->waiting_seconds);
     for (size_t i = 0; i < report->consumer_count; i++) {
         const wsync_consumer_report *each = report->consumers[i];

@@ -7,6 +7,7 @@
 #include "cli/trial/floor.h"
 #include "cli/trial/median.h"
 #include "cli/trial/trial.h"
+#include "common/base/size_label.h"
 #include "common/device/device.h"
 
 enum {
@@ -115,7 +116,7 @@ static wsync_status measure(benchmark *self, const options *given, wsync_error *
     wsync_status status = trial_load(run, &self->shape, &self->source, &self->floor_seconds, error);
     if (status == WSYNC_ERR_OUT_OF_MEMORY) {
         error_add_context(error, "%s of %s does not fit at each end; take fewer --layers",
-                          output_size((double)run->bytes).text, self->shape.name);
+                          size_label_of((double)run->bytes).text, self->shape.name);
     }
     TRY(status);
     TRY(trial_update(run, 1, &self->first, error));
@@ -143,7 +144,7 @@ static void print_times(const benchmark *self, const char *label, const update_t
 static void print_text(const benchmark *self) {
     const trial *run = &self->run;
     output_line("model          %s, %" PRId64 " layers: %zu tensors, %s", self->shape.name,
-                self->shape.layers, run->tensors, output_size((double)run->bytes).text);
+                self->shape.layers, run->tensors, size_label_of((double)run->bytes).text);
     output_line("producer       %s, %s%s", trial_describe_end(&run->producer).text,
                 wsync_dtype_name(self->source.dtype),
                 self->source.transposed ? ", transposed" : "");
@@ -154,7 +155,7 @@ static void print_text(const benchmark *self) {
         output_line("shards         from %zu rank%s into %s, at most %s for each consumer",
                     run->producers, run->producers > 1 ? "s" : "",
                     run->is_tensor_parallel ? "one tensor-parallel replica" : "whole tensors",
-                    output_size((double)self->last.most_received).text);
+                    size_label_of((double)self->last.most_received).text);
     }
     output_line("transport      %s", self->last.transport);
     if (self->last.passed_over[0]) {

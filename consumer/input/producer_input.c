@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/identity.h"
+#include "common/base/progress_log.h"
 #include "consumer/input/connection_set.h"
 #include "consumer/input/offered_tensors.h"
 #include "consumer/input/piece_request.h"
@@ -21,6 +22,7 @@ typedef struct producer_input {
     bool is_in_pieces;
     bool is_applied;
     uint64_t received_bytes;
+    progress_log progress;
 } producer_input;
 
 static event_loop *event_loop_of(const producer_input *self) {
@@ -175,6 +177,7 @@ static wsync_status open_update(input *base, const want_list *wants, const input
     self->is_in_pieces = wants->mode != WANT_PAYLOAD;
     self->is_applied = needs->ask_for_delta != NULL;
     self->received_bytes = 0;
+    self->progress = progress_log_start("receiving", base->offer.version, WSYNC_LOG_INFO);
     if (self->is_in_pieces && self->requested != wants->generation) {
         input_set_busy(base, true);
         device_trace_begin("weightsync plan");
@@ -208,6 +211,7 @@ static wsync_status next_chunk(input *base, plan_runner *runner, size_t *source,
     event_loop_of(self)->waiter.progress =
         (wsync_progress){sizeof(wsync_progress), true, SMALLER(self->received_bytes, total),
                          input_has_manifest(base) ? total : 0};
+    progress_log_note(&self->progress, &event_loop_of(self)->waiter.progress, clock_now());
     uint64_t size = 0;
     TRY(connection_set_await_chunk(&self->connections, source, &size, &self->offered.encoded,
                                    error));

@@ -61,6 +61,8 @@ wsync_status chunk_loop_start(chunk_loop *self, read_check check, uint64_t first
     self->read_check = check;
     self->own->event_loop.waiter.progress.transferring = true;
     event_loop_lock(&self->own->event_loop);
+    wsync_log_level level = self->own->values.rank > 0 ? WSYNC_LOG_DEBUG : WSYNC_LOG_INFO;
+    self->progress = progress_log_start("sending", self->machine->offer.version, level);
     wsync_status status = start_packers(self, first_update, error);
     event_loop_unlock(&self->own->event_loop);
     return status;
@@ -214,16 +216,22 @@ static wsync_status check_reads(chunk_loop *self, turn *result, wsync_error *err
     return WSYNC_OK;
 }
 
-static void note_progress(chunk_loop *self) {
+/* The slowest reader counts. One that wants only some pieces is as far as its share of those. */
+static void note_progress(chunk_loop *self, int64_t now) {
     const tensor_list *list = self->source->list;
     wsync_progress *progress = &self->own->event_loop.waiter.progress;
     progress->bytes_total = list->id != 0 ? list->sent.bytes : 0;
     progress->bytes_done = list->sent.bytes;
     FOR_READ_PACKERS(i, self) {
         const packer *used = self->routes->packers[i];
-        progress->bytes_done =
-            SMALLER(progress->bytes_done, used->acked * ring_chunk_bytes(used->route.ring));
+        uint64_t acked = used->acked * ring_chunk_bytes(used->route.ring);
+        uint64_t wanted = packer_payload(used, list)->bytes;
+        if (acked < wanted) {
+            double done = (double)acked * ((double)list->sent.bytes / (double)wanted);
+            progress->bytes_done = SMALLER(progress->bytes_done, (uint64_t)done);
+        }
     }
+    progress_log_note(&self->progress, progress, now);
 }
 
 static wsync_status take_turn(chunk_loop *self, turn *result, wsync_error *error) {
@@ -235,7 +243,7 @@ static wsync_status take_turn(chunk_loop *self, turn *result, wsync_error *error
         TRY(advance_packer(self, i, result, error));
     }
     TRY(check_reads(self, result, error));
-    note_progress(self);
+    note_progress(self, result->now);
     int64_t timeout = self->own->values.timeout;
     if (result->advanced || !result->awaits_gpu) {
         self->advanced_at = clock_now();

@@ -3,6 +3,7 @@
 #ifndef PRODUCER_SEND_CHUNK_LOOP_H
 #define PRODUCER_SEND_CHUNK_LOOP_H
 
+#include "common/base/progress_log.h"
 #include "producer/ranks/rank_update.h"
 #include "producer/send/fallback_sender.h"
 #include "producer/send/terms.h"
@@ -18,6 +19,7 @@ typedef struct chunk_loop {
     read_check read_check;
     int64_t advanced_at; /* since when it has waited for nothing but the GPU */
     int64_t turned_at;
+    progress_log progress;
 
     /* In the present publish. Its owner zeroes them, and frees `sent`. */
     int64_t planning;

@@ -1,6 +1,10 @@
 #include "producer/send/offer.h"
 
+#include <inttypes.h>
+
 #include "common/base/identity.h"
+#include "common/base/log.h"
+#include "common/base/progress_log.h"
 
 /* Long enough for a consumer that waits in a poll to take an offer that is outdated at once. */
 #define SHORTEST_OFFER (20 * MILLISECOND)
@@ -119,8 +123,15 @@ static wsync_status offer_to_consumers(offering *self, const message *offer, off
     self->is_made = true;
     TRY(rules.by_invitation ? let_caller_invite(self, &terms->options, offer->manifest, error)
                             : WSYNC_OK);
-    while (machine->phase == PRODUCER_OFFERING) {
+    /* A long wait is logged once, and by rank 0. Nobody waits for a catch-up. */
+    bool logs_wait = self->own->values.rank == 0 && !terms->policy.catches_up;
+    for (int64_t began = clock_now(); machine->phase == PRODUCER_OFFERING;) {
         int64_t now = clock_now();
+        if (logs_wait && now - began > PROGRESS_LOG_INTERVAL) {
+            log_write(WSYNC_LOG_INFO, "version %" PRId64 " is waiting for consumers on endpoint %s",
+                      offer->version, channel_endpoint(self->own->event_loop.channel));
+            logs_wait = false;
+        }
         producer_machine_note_work(machine, now);
         TRY(rank_update_note_work(self->ranks, error));
         const peer *asker = producer_machine_asker(machine);

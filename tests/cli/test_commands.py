@@ -118,6 +118,12 @@ def test_demo_verifies_every_version_on_two_consumers(start):
     assert [(each["version"], each["consumers"]) for each in lines] == [(v, 2) for v in range(1, 5)]
 
 
+def test_demo_prints_a_few_lines_and_no_log(start):
+    run = start("demo", "--device", "cpu").finish()
+    assert (len(run.output.splitlines()), run.log) == (6, "")
+    assert run.output.count("every element verified on 2 of 2") == 4
+
+
 def test_a_trial_inside_a_job_takes_neither_its_ranks_nor_its_replica(start):
     job = {"WEIGHTSYNC_RANK": "1", "WEIGHTSYNC_WORLD_SIZE": "2", "WEIGHTSYNC_REPLICA": "theirs"}
     flags = ["--model", "small", "--layers", 0, "--updates", 1, "--json"]
