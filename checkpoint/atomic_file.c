@@ -70,6 +70,11 @@ wsync_status atomic_file_begin(atomic_file *self, wsync_error *error) {
         TRY(choose_temp_path(self, error));
         self->descriptor = open(self->temp_path, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, mode);
     }
+    if (self->descriptor < 0 && errno == ENOENT) {
+        return error_set(error, WSYNC_ERR_RESOURCE,
+                         "cannot create a file in %s, which does not exist; make that folder first",
+                         self->folder);
+    }
     if (self->descriptor < 0) {
         return error_from_errno(error, "cannot create a file in %s", self->folder);
     }

@@ -1,5 +1,6 @@
 #include "checkpoint/checkpoint.h"
 
+#include <errno.h>
 #include <fnmatch.h>
 #include <stdlib.h>
 
@@ -212,6 +213,12 @@ static wsync_status load(checkpoint *self, const char *path, wsync_error *error)
     }
     struct stat facts;
     char *inside = NULL;
+    if (lstat(path, &facts) != 0 && errno == ENOENT) {
+        return error_set(error, WSYNC_ERR_RESOURCE,
+                         "cannot open %s: No such file or directory; give a path on this host, and "
+                         "download a model from a hub first",
+                         path);
+    }
     if (stat(path, &facts) == 0 && S_ISDIR(facts.st_mode)) {
         TRY(checkpoint_folder_find(path, &inside, error));
     }

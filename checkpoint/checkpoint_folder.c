@@ -71,7 +71,9 @@ static wsync_status explain_absence(const char *folder, const tally *found, wsyn
                          "%s has no safetensors file; name a subfolder such as %s, or use --watch",
                          folder, found[ENTRY_STEP].name);
     }
-    return error_set(error, WSYNC_ERR_RESOURCE, "%s has no safetensors file", folder);
+    return error_set(error, WSYNC_ERR_RESOURCE,
+                     "%s has no safetensors file; name the folder that the model was saved in",
+                     folder);
 }
 
 static wsync_status choose(const char *folder, const tally *found, const tally **chosen,

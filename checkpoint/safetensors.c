@@ -64,9 +64,11 @@ static wsync_status store(safetensors_header *header, const wsync_view *view, ui
 static const char *recognise(const char *opening, size_t size) {
     static const char *const kinds[][2] = {
         {"version https://git-lfs", "a Git LFS pointer, not the weights; run `git lfs pull`"},
-        {"PK\x03\x04", "a zip archive, such as torch.save writes, not a safetensors file"},
-        {"\x80\x02\x8a\x0a", "a pickle, such as torch.save wrote, not a safetensors file"},
-        {"GGUF", "a GGUF file, not a safetensors file"},
+        {"PK\x03\x04",
+         "a zip archive, such as torch.save writes, not a safetensors file; save it as one"},
+        {"\x80\x02\x8a\x0a",
+         "a pickle, such as torch.save wrote, not a safetensors file; save it as one"},
+        {"GGUF", "a GGUF file, not a safetensors file; use the model's safetensors"},
         {"<!DOCTYPE", "a web page, not a safetensors file; download it again"},
         {"<!doctype", "a web page, not a safetensors file; download it again"},
     };
@@ -84,8 +86,9 @@ static wsync_status read_length(int descriptor, uint64_t file_size, uint64_t *le
         return error_corrupt(error, "the file is empty");
     }
     if (file_size < LENGTH_BYTES) {
-        return error_corrupt(error, "truncated: %" PRIu64 " bytes cannot hold a safetensors header",
-                             file_size);
+        return error_corrupt(
+            error, "truncated: %" PRIu64 " bytes cannot hold a safetensors header; copy it again",
+            file_size);
     }
     char opening[OPENING_BYTES];
     size_t size = SMALLER(file_size, sizeof opening);
@@ -103,9 +106,10 @@ static wsync_status read_length(int descriptor, uint64_t file_size, uint64_t *le
                              *length, SAFETENSORS_MAX_HEADER_BYTES);
     }
     if (*length > file_size - LENGTH_BYTES) {
-        return error_corrupt(
-            error, "truncated: the header takes %" PRIu64 " bytes, but the file has only %" PRIu64,
-            *length, file_size);
+        return error_corrupt(error,
+                             "truncated: the header takes %" PRIu64
+                             " bytes, but the file has only %" PRIu64 "; copy it again",
+                             *length, file_size);
     }
     return WSYNC_OK;
 }
@@ -269,7 +273,7 @@ static wsync_status check_offsets(const safetensors_header *header, wsync_error 
     if (end > header->data_size) {
         return error_corrupt(error,
                              "truncated: the tensors take %" PRIu64 " bytes, but only %" PRIu64
-                             " follow the header",
+                             " follow the header; copy it again",
                              end, header->data_size);
     }
     if (end < header->data_size) {

@@ -100,8 +100,10 @@ static wsync_status await_answer(channel *connector, span question, int64_t time
             return WSYNC_OK;
         }
     }
-    return error_set(error, WSYNC_ERR_TIMEOUT, "no producer answered on endpoint %s within %g s",
-                     channel_endpoint(connector), clock_seconds(timeout));
+    return error_set(
+        error, WSYNC_ERR_TIMEOUT,
+        "no producer answered on endpoint %s within %g s; give the producer's with --endpoint",
+        channel_endpoint(connector), clock_seconds(timeout));
 }
 
 static wsync_status ask(channel *connector, const char *endpoint, int64_t timeout, json_t **report,

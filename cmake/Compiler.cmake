@@ -40,7 +40,7 @@ if(WEIGHTSYNC_CUDA)
     endif()
     set(WEIGHTSYNC_HAS_CUDA ON)
   else()
-    set(reason "nvcc was not found")
+    set(reason "nvcc was not found. To use a toolkit, name its folder in CUDA_HOME")
     set(level NOTICE)
     if(DEFINED ENV{CUDACXX})
       string(CONCAT reason "$ENV{CUDACXX} cannot compile a test program. If the C++ compiler is "

@@ -110,8 +110,10 @@ static wsync_status explain_silence(const wsync_consumer *self, wsync_error *err
     const settings *values = &self->resources.values;
     bool has_joined = (is_atomic(self) ? atomic_input_has_joined : input_has_joined)(self->input);
     return error_set(error, WSYNC_ERR_TIMEOUT,
-                     has_joined ? "the producer on endpoint %s offered nothing within %g s"
-                                : "no producer appeared on endpoint %s within %g s",
+                     has_joined ? "the producer on endpoint %s offered nothing within %g s; if its "
+                                  "steps take longer, raise accept_timeout"
+                                : "no producer appeared on endpoint %s within %g s; start one with "
+                                  "the same endpoint, or raise accept_timeout",
                      values->endpoint, clock_seconds(values->accept_timeout));
 }
 

@@ -12,9 +12,14 @@ eval "flags=($CMAKE_FLAGS)"
 if [[ " $* " == *" weightsync_python "* ]]; then
     scripts/setup.sh python
     tools=$(realpath -m "$BUILD/dlpack-environment")
-    scripts/environment.sh "$tools" --no-deps "$(grep -o 'apache-tvm-ffi~[^"]*' pyproject.toml)" </dev/null
+    scripts/environment.sh "$tools" --no-deps "$(dlpack_requirement)" </dev/null
     flags+=("-DPython_EXECUTABLE=$tools/bin/python")
 fi
-cmake -S . -B "$BUILD" --log-level=NOTICE "${flags[@]}"
+cache=$BUILD/CMakeCache.txt
+if [[ -f $cache && ! $(sed -n 's/^CMAKE_HOME_DIRECTORY:INTERNAL=//p' "$cache") -ef . ]]; then
+    fail "$BUILD was made for a checkout in another place. Run make clean, and try again."
+fi
+# What needs attention comes on standard error.
+cmake -S . -B "$BUILD" --log-level=NOTICE "${flags[@]}" >/dev/null
 # A parent make would otherwise impose its own number of jobs.
 MAKEFLAGS=--no-print-directory cmake --build "$BUILD" --parallel "$JOBS" --target "$@"

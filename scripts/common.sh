@@ -10,6 +10,13 @@ LLVM_RELEASE=14
 
 has() { command -v "$1" >/dev/null; }
 
+fail() {
+    echo "$1" >&2
+    exit 1
+}
+
+dlpack_requirement() { grep -o 'apache-tvm-ffi~[^"]*' pyproject.toml; }
+
 llvm_tool() {
     command -v "$1-$LLVM_RELEASE" && return
     echo "$1-$LLVM_RELEASE is not available, so $1 may disagree with CI" >&2
@@ -31,7 +38,18 @@ finish() {
     echo "== all passed"
 }
 
-# The tests start processes of their own, so running more than a few at once gains nothing.
+# Usage: tests_at_once FOR_EACH_CORE
+# Most tests sleep until some deadline passes, so several share a core. Those that use a GPU fill it
+# or measure its free memory, and must be alone.
+tests_at_once() {
+    if nvidia-smi --list-gpus &>/dev/null && [[ $CMAKE_FLAGS != *WEIGHTSYNC_CUDA=OFF* ]]; then
+        echo "${TESTS_AT_ONCE:-1}"
+    else
+        echo "${TESTS_AT_ONCE:-$(($1 * JOBS < 8 ? $1 * JOBS : 8))}"
+    fi
+}
+
+# Usage: run_c_tests FOR_EACH_CORE [CTEST_ARGUMENT...]
 run_c_tests() {
-    ctest --test-dir "$BUILD" --output-on-failure --no-tests=error --parallel $((JOBS < 4 ? JOBS : 4)) "$@"
+    ctest --test-dir "$BUILD" --output-on-failure --no-tests=error --parallel "$(tests_at_once "$1")" "${@:2}"
 }

@@ -6,7 +6,11 @@ source "$(dirname "$0")/common.sh"
 
 folder=$1
 shift
-[[ -x $folder/bin/pip ]] || "$PYTHON" -m venv "$folder"
+if [[ ! -x $folder/bin/pip ]]; then
+    "$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+        fail "$PYTHON is not Python 3.10 or later. Name one that is, as in: make test PYTHON=python3.12"
+    "$PYTHON" -m venv "$folder"
+fi
 (($#)) || exit 0
 
 stamp=$folder/weightsync-inputs

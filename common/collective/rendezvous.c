@@ -51,7 +51,9 @@ static wsync_status check_rank(settings *values, const char *otherwise, wsync_er
     }
     values->rank = LARGER(values->rank, 0);
     if (values->rank >= values->world_size) {
-        return error_set(error, WSYNC_ERR_SETTINGS, "rank is %d, but world_size is only %d",
+        return error_set(error, WSYNC_ERR_SETTINGS,
+                         "rank is %d, but world_size is only %d; set world_size to the number of "
+                         "ranks, and count them from 0",
                          (int)values->rank, (int)values->world_size);
     }
     return WSYNC_OK;

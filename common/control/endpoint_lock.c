@@ -213,11 +213,13 @@ static wsync_status listen_at(endpoint_lock *self, const channel_address *addres
         *listening = made;
         return WSYNC_OK;
     }
-    wsync_status status = errno == EADDRINUSE ? in_use(error)
-                          : errno == EADDRNOTAVAIL
-                              ? error_set(error, WSYNC_ERR_RESOURCE,
-                                          "%s is not an address of this host", address->host)
-                              : error_from_errno(error, "the system refuses the address");
+    wsync_status status =
+        errno == EADDRINUSE ? in_use(error)
+        : errno == EADDRNOTAVAIL
+            ? error_set(error, WSYNC_ERR_RESOURCE,
+                        "%s is not an address of this host; give one that is, or 0.0.0.0 for all",
+                        address->host)
+            : error_from_errno(error, "the system refuses the address");
     if (named && !address->is_tcp) {
         unlink(address->path);
     }

@@ -56,10 +56,12 @@ wsync_status key_create(const char *path, wsync_error *error) {
     }
     wsync_status status = WSYNC_OK;
     if (!write_new_key(file) || !give_name(temporary, path)) {
-        status = errno == EEXIST
-                     ? error_set(error, WSYNC_ERR_IN_USE,
-                                 "%s already exists, and a key never replaces a file", path)
-                     : error_from_errno(error, "cannot write the key file %s", path);
+        status =
+            errno == EEXIST
+                ? error_set(error, WSYNC_ERR_IN_USE,
+                            "%s already exists, and a key never replaces a file; name a new one",
+                            path)
+                : error_from_errno(error, "cannot write the key file %s", path);
     }
     close(file);
     unlink(temporary);
@@ -154,8 +156,10 @@ wsync_status key_load(const char *path, secret_key *key, wsync_error *error) {
     wsync_status status = WSYNC_OK;
     if (file < 0 || fstat(file, &about) != 0 || read(file, text, MAX_FILE_BYTES) < 0) {
         char reason[128];
-        status = error_set(error, WSYNC_ERR_SETTINGS, "cannot read the key file %s: %s", key->path,
-                           strerror_r(errno, reason, sizeof reason));
+        status = error_set(error, WSYNC_ERR_SETTINGS,
+                           "cannot read the key file %s: %s; `weightsync keygen` makes a key, and "
+                           "every host needs a copy",
+                           key->path, strerror_r(errno, reason, sizeof reason));
     } else {
         status = parse(text, key, error);
         if (status == WSYNC_OK && (about.st_mode & S_IROTH)) {

@@ -82,7 +82,8 @@ static void start_once(void) {
         error_write(&start_failure, WSYNC_ERR_DEVICE, "no NVIDIA driver is installed");
     } else if (result == cudaErrorInsufficientDriver) {
         error_write(&start_failure, WSYNC_ERR_DEVICE,
-                    "the NVIDIA driver supports CUDA %d.%d, but this build needs CUDA %d",
+                    "the NVIDIA driver supports CUDA %d.%d, but this build needs CUDA %d; update "
+                    "the driver, or build with an older toolkit",
                     driver_version / 1000, driver_version % 1000 / 10, CUDART_VERSION / 1000);
     } else if (result == cudaSuccess || result == cudaErrorNoDevice) {
         error_write(&start_failure, WSYNC_ERR_DEVICE,

@@ -2,7 +2,9 @@
 
 static wsync_status count_none(int *count, wsync_error *error) {
     *count = 0;
-    return error_set(error, WSYNC_ERR_DEVICE, "this build has no CUDA support");
+    return error_set(
+        error, WSYNC_ERR_DEVICE,
+        "this build has no CUDA support; build it again with nvcc on PATH or in CUDA_HOME");
 }
 
 const gpu_backend built_in_gpus = {.count = count_none};

@@ -44,7 +44,8 @@ static wsync_status claim_configured_gpu(resources *self, wsync_error *error) {
     wsync_status status = device == DEVICE_ANY_GPU ? resources_claim_current_gpu(self, error)
                                                    : claim(self, device, error);
     if (status != WSYNC_OK) {
-        error_add_context(error, "the setting `device` names a GPU");
+        error_add_context(error, "the setting `device` names a GPU that does not work here, so "
+                                 "change it or leave it at auto");
     }
     return status;
 }
@@ -57,7 +58,9 @@ wsync_status resources_resolve_rank(settings *values, wsync_error *error) {
     }
     values->rank = LARGER(values->rank, 0);
     if (values->rank >= values->world_size) {
-        return error_set(error, WSYNC_ERR_SETTINGS, "rank is %d, but world_size is only %d",
+        return error_set(error, WSYNC_ERR_SETTINGS,
+                         "rank is %d, but world_size is only %d; set world_size to the number of "
+                         "ranks, and count them from 0",
                          values->rank, values->world_size);
     }
     return WSYNC_OK;

@@ -249,7 +249,8 @@ static wsync_status find_forced(route_set *self, transport_kind *forced, wsync_e
     *forced = own->values.transport != TRANSPORT_AUTO ? own->values.transport : taken->transport;
     if (taken->transport != TRANSPORT_AUTO && taken->transport != *forced) {
         return error_set(error, WSYNC_ERR_TRANSPORT,
-                         "the consumer's transport is %s, but the producer's is %s",
+                         "the consumer's transport is %s, but the producer's is %s; name the same "
+                         "on both sides, or leave one at auto",
                          transport_name(*forced), transport_name(taken->transport));
     }
     if (*forced == TRANSPORT_AUTO || !transport_ops_of(*forced)->needs_gpus ||
@@ -262,7 +263,8 @@ static wsync_status find_forced(route_set *self, transport_kind *forced, wsync_e
     }
     wsync_error cause = WSYNC_ERROR_INIT;
     if (resources_claim_current_gpu(own, &cause) != WSYNC_OK) {
-        return error_set(error, WSYNC_ERR_TRANSPORT, "the transport %s needs a GPU: %s",
+        return error_set(error, WSYNC_ERR_TRANSPORT,
+                         "the transport %s needs a GPU: %s; transport = auto would try the others",
                          transport_name(*forced), cause.message);
     }
     return WSYNC_OK;
@@ -304,8 +306,10 @@ static wsync_status negotiate(route_set *self, transport_kind forced, const mani
                     passed->message[0] != '\0' ? "; " : "", transport_name(kind),
                     trial.refusal.message);
     }
-    return error_set(error, WSYNC_ERR_TRANSPORT, "%s%s",
-                     forced == TRANSPORT_AUTO ? "no transport works: " : "cannot use ",
+    return error_set(error, WSYNC_ERR_TRANSPORT,
+                     forced == TRANSPORT_AUTO
+                         ? "no transport works: %s; run `weightsync doctor` on both hosts"
+                         : "cannot use %s; transport = auto would try the others",
                      passed->message);
 }
 

@@ -86,7 +86,8 @@ wsync_status consumer_machine_check(const consumer_machine *self, wsync_error *e
     }
     return self->outcome.status != WSYNC_OK
                ? error_copy(error, &self->outcome)
-               : error_set(error, WSYNC_ERR_INVALID, "the update has already been committed");
+               : error_set(error, WSYNC_ERR_INVALID,
+                           "the update has already been committed; poll for the next one");
 }
 
 wsync_status consumer_machine_check_base(const consumer_machine *self, wsync_error *error) {

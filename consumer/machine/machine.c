@@ -389,7 +389,9 @@ int64_t consumer_machine_tick(consumer_machine *self, int64_t now) {
     self->ticked_at = now;
     if (waits_for_producer(self) && now - self->progress_at > timeout) {
         wsync_error cause = WSYNC_ERROR_INIT;
-        error_write(&cause, WSYNC_ERR_TIMEOUT, "%s %s for %g s", name_producer(self).text,
+        error_write(&cause, WSYNC_ERR_TIMEOUT,
+                    "%s %s for %g s; if it is only slow, raise the consumer's timeout",
+                    name_producer(self).text,
                     now - self->heard_at > timeout / 2 ? "was silent" : "made no progress",
                     clock_seconds(timeout));
         consumer_machine_fail(self, &cause);

@@ -91,10 +91,12 @@ static wsync_status check_alike(const wsync_view *wanted, const wsync_view *held
     if (same_shape && (wanted->dtype == held->dtype || (castable && may_cast))) {
         return WSYNC_OK;
     }
-    return error_set(
-        error, WSYNC_ERR_MISMATCH, "the consumer wants %.300s as %s%s, but the producer has %s%s",
-        wanted->name, view_is_shard(wanted) ? "a shard of " : "", view_describe_whole(wanted).text,
-        view_describe(held).text, same_shape && castable ? "; set cast = true to convert" : "");
+    return error_set(error, WSYNC_ERR_MISMATCH,
+                     "the consumer wants %.300s as %s%s, but the producer has %s%s", wanted->name,
+                     view_is_shard(wanted) ? "a shard of " : "", view_describe_whole(wanted).text,
+                     view_describe(held).text,
+                     same_shape && castable ? "; set cast = true to convert"
+                                            : "; build the same model on both sides");
 }
 
 static wsync_status assign(binding *self, const matching *by, uint32_t tensor, uint32_t destination,
@@ -138,12 +140,15 @@ static wsync_status check_names(const name_sample *missing, const name_sample *u
     if (missing->count == 0 && unexpected->count == 0) {
         return WSYNC_OK;
     }
-    return error_set(error, WSYNC_ERR_MISMATCH, "%s%s%s%s%s",
+    const char *remedy = unexpected->count == 0 ? "send every tensor, or pass allow_missing"
+                         : missing->count == 0  ? "send only what it has, or pass allow_unexpected"
+                                                : "use the same names on both sides";
+    return error_set(error, WSYNC_ERR_MISMATCH, "%s%s%s%s%s; %s",
                      missing->count > 0 ? "the producer does not send " : "",
                      name_sample_text(missing).text,
                      missing->count > 0 && unexpected->count > 0 ? "; " : "",
                      unexpected->count > 0 ? "the consumer has no destination for " : "",
-                     name_sample_text(unexpected).text);
+                     name_sample_text(unexpected).text, remedy);
 }
 
 static bool takes_bytes(const binding *self, uint32_t tensor) {

@@ -136,7 +136,9 @@ static void explain(const producer_machine *machine, const wsync_report *report,
         return;
     }
     if (report->consumer_count == 0) {
-        error_write(error, WSYNC_ERR_TIMEOUT, "no consumer connected to endpoint %s within %g s",
+        error_write(error, WSYNC_ERR_TIMEOUT,
+                    "no consumer connected to endpoint %s within %g s; start one with the same "
+                    "endpoint (and over tcp the same key), or raise accept_timeout",
                     endpoint, clock_seconds(values->accept_timeout));
         return;
     }
@@ -148,15 +150,25 @@ static void explain(const producer_machine *machine, const wsync_report *report,
         error_write(error, status, "%s; only %zu were invited", error->message,
                     report->consumer_count);
     } else if (report->consumer_count < quorum) {
-        error_write(error, status, "%s; only %zu connected within %g s", error->message,
-                    report->consumer_count, clock_seconds(values->accept_timeout));
+        error_write(error, status,
+                    "%s; only %zu connected within %g s, so start the others, lower `consumers` or "
+                    "raise accept_timeout",
+                    error->message, report->consumer_count, clock_seconds(values->accept_timeout));
     }
+    bool has_busy = false;
     for (size_t i = 0; i < report->consumer_count; i++) {
         const wsync_consumer_report *named = report->consumers[i];
+        has_busy |= named->outcome == WSYNC_BUSY;
         if (!outcome_counts(named->outcome)) {
             error_write(error, status, "%s; consumer %s: %s", error->message, named->name,
                         named->reason);
         }
+    }
+    if (has_busy && !by_invitation) {
+        error_write(error, status,
+                    "%s; a consumer must poll while the producer publishes, so poll more often or "
+                    "raise accept_timeout",
+                    error->message);
     }
 }
 

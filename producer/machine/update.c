@@ -38,7 +38,9 @@ void peer_drop(producer_machine *self, peer *dropped, wsync_status status, const
     const char *when = was == PEER_OFFERED   ? "before accepting"
                        : was == PEER_GRANTED ? "before confirming its commit"
                                              : "during the transfer";
-    error_write(&dropped->failure, status, "%s %s", reason, when);
+    error_write(&dropped->failure, status, "%s %s%s", reason, when,
+                status == WSYNC_ERR_TIMEOUT ? "; if it is only slow, raise the producer's timeout"
+                                            : "");
     peer_dismiss(self, dropped, PEER_FAILED, self->phase == PRODUCER_OFFERING);
     if (was == PEER_READING || was == PEER_PREPARED) {
         replica_lose(self, dropped);

@@ -28,11 +28,14 @@ wsync_status route_table_claim_gpu(resources *own, wsync_error *error) {
         transport_maps_tensors(forced) || own->values.device == WSYNC_CPU) {
         return WSYNC_OK;
     }
-    wsync_status status = resources_claim_current_gpu(own, error);
-    if (status != WSYNC_OK) {
-        error_add_context(error, "the transport %s needs a GPU", transport_name(forced));
-    }
-    return status;
+    wsync_error cause = WSYNC_ERROR_INIT;
+    wsync_status status = resources_claim_current_gpu(own, &cause);
+    return status == WSYNC_OK
+               ? WSYNC_OK
+               : error_set(
+                     error, status,
+                     "the transport %s needs a GPU: %s; transport = auto would try the others",
+                     transport_name(forced), cause.message);
 }
 
 /* ---- Before and after a publish ---- */

@@ -1,5 +1,13 @@
 """Moves a model's weights from a trainer to its inference workers."""
 
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("weightsync._native") is None:
+    raise ImportError(
+        f"{__path__[0]} has weightsync's sources, but not its compiled extension; run "
+        "`pip install .` in the repository, and keep its folder `python` out of Python's path"
+    )
+
 from weightsync import _native, layouts
 from weightsync._consumer.consumer import Consumer
 from weightsync._consumer.update import TensorInfo, Update

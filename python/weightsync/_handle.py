@@ -34,6 +34,11 @@ def _text_of(key: str, value: object) -> str:
         return os.fsdecode(value)
     if isinstance(value, list | tuple | set | Mapping):
         raise SettingsError(f"{key} takes one value, not {value!r}")
+    if key == "endpoint" and not isinstance(value, str | int):
+        raise SettingsError(
+            "the first argument is the endpoint, such as 'my-run' or 'tcp://HOST:PORT', not a "
+            f"{type(value).__name__}; weights go to publish or apply"
+        )
     if key == "dtype":
         return str(getattr(value, "__name__", value)).removeprefix("torch.")
     return str(value)

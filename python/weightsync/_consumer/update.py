@@ -13,7 +13,7 @@ from weightsync._checks import checked_integer, checked_numbers
 from weightsync._consumer.receiver import Batch, BatchReader, Names, Receiver, TensorInfo
 from weightsync._errors import CancelledError, InvalidError, reason_for_peer
 from weightsync._tensors.frameworks import FrameworkName
-from weightsync._tensors.weights import Weights
+from weightsync._tensors.weights import Weights, is_module
 
 if TYPE_CHECKING:
     from weightsync._consumer.consumer import Consumer
@@ -140,6 +140,8 @@ class Update:
         def hand_over(_: _native.Consumer) -> None:
             if not callable(callback):
                 raise InvalidError(f"the callback is a {type(callback).__name__}, not callable")
+            if is_module(callback):
+                raise InvalidError("load takes a function; to write into a module, call apply")
             reader = BatchReader(self._receiver, only, borrow, framework)
             while (batch := reader.read()) is not None:
                 _check_has_run(callback(batch))

@@ -21,7 +21,10 @@ Transform = Callable[[str, Tensor], Any]
 def _pair_of(item: Any) -> tuple[str, Tensor]:
     if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str):
         return item[0], item[1]
-    raise InvalidError(f"expected a pair of a name and a tensor, not a {type(item).__name__}")
+    raise InvalidError(
+        f"expected a pair of a name and a tensor, not a {type(item).__name__}; give the module "
+        "itself, or pairs as named_parameters() does"
+    )
 
 
 def _transformed(item: Any, transform: Transform) -> Iterable[Any]:

@@ -73,7 +73,7 @@ def _choose_admitter(name: str, value: Any) -> Callable[[str, Any, bool], Admitt
         return _admit_dlpack
     raise InvalidError(
         f"{name!r} is a {type(value).__name__}, not a PyTorch tensor, a NumPy array "
-        "or a DLPack array"
+        "or a DLPack array; give only tensors, in a flat mapping as state_dict() does"
     )
 
 
@@ -119,7 +119,10 @@ def _admit_torch(name: str, tensor: Any, writable: bool) -> Admitted:
 
 def _checked_closely(name: str, tensor: Any, writable: bool) -> Any:
     if tensor.is_meta:
-        raise InvalidError(f"tensor {name!r} is on the meta device, so it has no storage")
+        raise InvalidError(
+            f"tensor {name!r} is on the meta device, so it has no storage; load it first, or on a "
+            "consumer allocate it with to_empty()"
+        )
     if not tensor.is_cuda and not tensor.is_cpu:
         raise UnsupportedError(f"tensor {name!r} is on {tensor.device}, not the CPU or a CUDA GPU")
     try:

@@ -213,7 +213,7 @@ class WeightsReader:
         if not is_module(weights):
             raise InvalidError(
                 "expected a torch.nn.Module or a mapping from names to tensors, "
-                f"not a {type(weights).__name__}"
+                f"not a {type(weights).__name__}; give the module itself, or its state_dict()"
             )
         found = self._tree.listing(weights) if self._tree else None
         if found is None:
