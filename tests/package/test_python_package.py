@@ -84,3 +84,10 @@ def test_the_wheel_serves_every_python_and_carries_its_libraries(checkout):
         for library in ["libzmq", "libyaml", "libinih", "libzstd"]:
             [path] = [path for name, path in loaded.items() if name.startswith(library)]
             assert Path(path).resolve().parent == package.parent / "weightsync.libs"
+
+    [notices] = package.parent.glob("weightsync-*.dist-info/licenses")
+    carried = [path.name for path in (package.parent / "weightsync.libs").iterdir()]
+    for name in [*carried, "dlpack"]:
+        folders = notices.glob(re.match(r"[^.-]+", name)[0] + "*")
+        texts = [path.read_text(errors="replace") for each in folders for path in each.iterdir()]
+        assert "copyright" in "".join(texts).lower(), name
