@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
-project(weightsync VERSION 0.1.0 LANGUAGES C)
+project(weightsync VERSION 0.2.0 LANGUAGES C)
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "weightsync runs only on Linux. Build it there, or in a Linux container.")
+endif()
 
 option(WEIGHTSYNC_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(WEIGHTSYNC_WERROR "Treat compiler warnings as errors" OFF)

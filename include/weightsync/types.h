@@ -16,7 +16,7 @@ extern "C" {
 #define WSYNC_API __attribute__((visibility("default")))
 #define WSYNC_MUST_USE __attribute__((warn_unused_result))
 
-/* The release of the library that is loaded, such as "0.1.0". */
+/* The release of the library that is loaded, such as "0.2.0". */
 WSYNC_API const char *wsync_version(void);
 
 typedef enum wsync_status {
