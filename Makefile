@@ -1,4 +1,4 @@
-# Short names for the usual commands. docs/building.md describes each.
+# Short names for the usual commands. docs/internals/building.md describes each.
 BUILD ?= build
 VENV ?= .venv
 PYTHON ?= python3
@@ -7,8 +7,8 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 export BUILD VENV PYTHON JOBS CMAKE_FLAGS
 
-.PHONY: build demo test test-engines test-rdma sanitize races fuzz soak bench compare docs lint wheel \
-	install clean
+.PHONY: build demo test test-packaging test-engines test-rdma sanitize races fuzz soak bench compare \
+	docs lint wheel install clean
 # The targets share one build folder, and each is parallel within.
 .NOTPARALLEL:
 
@@ -17,10 +17,13 @@ build:
 
 demo:
 	@scripts/build.sh weightsync
-	$(BUILD)/bin/weightsync demo
+	@$(BUILD)/bin/weightsync demo
 
 test:
 	@scripts/test.sh
+
+test-packaging:
+	@scripts/test-packaging.sh
 
 test-engines:
 	@scripts/test-engines.sh $(ENGINES)
@@ -60,7 +63,8 @@ wheel:
 
 install:
 	@scripts/build.sh weightsync_product
-	cmake --install $(BUILD) --prefix "$(PREFIX)"
+	@cmake --install $(BUILD) --prefix "$(PREFIX)" || { echo 'To install without root, name' \
+		'a folder of your own: make install PREFIX=$$HOME/.local' >&2; exit 1; }
 
 clean:
 	rm -rf "$(BUILD)" "$(BUILD)-sanitize" "$(BUILD)-races" "$(BUILD)-fuzz" dist

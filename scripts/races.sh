@@ -16,4 +16,4 @@ scripts/build.sh "${programs[@]}"
 # ZeroMQ and its libsodium are not instrumented, so the order that lock-free queues keep cannot be seen.
 export TSAN_OPTIONS="halt_on_error=1 die_after_fork=0 suppressions=$PWD/tests/support/races.supp"
 unset WEIGHTSYNC_REQUIRE_GPU
-run_c_tests -R "^($(IFS='|' && echo "${programs[*]}"))$"
+run_c_tests 3 -R "^($(IFS='|' && echo "${programs[*]}"))$"

@@ -12,4 +12,4 @@ export UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}
 export ASAN_OPTIONS=intercept_tls_get_addr=0:${ASAN_OPTIONS:-}
 # This build cannot use a GPU, whatever the machine has.
 unset WEIGHTSYNC_REQUIRE_GPU
-run_c_tests
+run_c_tests 2

@@ -26,6 +26,10 @@ foreach(source ${programs})
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endforeach()
 
+# These sleep for most of a minute, so they start first.
+set_tests_properties(end_to_end_faults_peers end_to_end_nccl_faults end_to_end_updates_snapshots
+                     producer_ranks_rank_group PROPERTIES COST 100)
+
 target_link_options(end_to_end_faults_allocations PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
 target_link_options(end_to_end_updates_many_tensors PRIVATE LINKER:--wrap=message_encode)
 target_link_options(end_to_end_updates_linear_work PRIVATE LINKER:--wrap=manifest_find,--wrap=region_contains)

@@ -64,10 +64,10 @@ def test_a_misspelt_name_fails_before_any_write(link):
 @pytest.mark.parametrize(
     ("options", "failing"),
     [
-        ({}, {"missing", "unexpected"}),
-        ({"allow_missing": True}, {"unexpected"}),
-        ({"allow_unexpected": True}, {"missing"}),
-        ({"strict": False}, set()),
+        ({}, ["missing", "unexpected"]),
+        ({"allow_missing": True}, ["unexpected"]),
+        ({"allow_unexpected": True}, ["missing"]),
+        ({"strict": False}, []),
     ],
     ids=str,
 )

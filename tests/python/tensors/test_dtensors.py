@@ -36,6 +36,8 @@ from sharding import (
 from support import PATIENCE, Peer, assert_same, consumer_on, load_all, packed, producer_on
 from weightsync import layouts
 
+pytestmark = pytest.mark.xdist_group("dtensors")
+
 SIZE = 4
 
 
