@@ -8,7 +8,7 @@ CMAKE_FLAGS ?=
 export BUILD VENV PYTHON JOBS CMAKE_FLAGS
 
 .PHONY: build demo test test-packaging test-engines test-rdma sanitize races fuzz soak bench compare \
-	docs lint wheel install clean
+	docs site lint wheel install clean
 # The targets share one build folder, and each is parallel within.
 .NOTPARALLEL:
 
@@ -54,6 +54,10 @@ compare:
 docs:
 	@scripts/build.sh common_settings_page
 	TEST_WRITE_DOCS=1 $(BUILD)/tests/common_settings_page
+
+site:
+	@scripts/environment.sh $(BUILD)/site-environment -r docs/site/requirements.txt <docs/site/requirements.txt
+	NO_MKDOCS_2_WARNING=1 $(BUILD)/site-environment/bin/mkdocs build --strict --site-dir $(BUILD)/manual
 
 lint:
 	@scripts/lint.sh

@@ -1,5 +1,5 @@
 /* Follows a path beside a trainer, and returns each new checkpoint once it is complete.
- * docs/command-line.md gives the rule. One thread at a time; no call waits for a checkpoint. */
+ * docs/internals/command-line.md gives the rule. One thread at a time; no call waits for a save. */
 #ifndef CHECKPOINT_WATCH_H
 #define CHECKPOINT_WATCH_H
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The long versions of the seeded tests. TEST_SEED chooses other runs. docs/reliability.md has results.
+# The long versions of the seeded tests. TEST_SEED chooses other runs.
+# docs/internals/testing.md has results.
 source "$(dirname "$0")/common.sh"
 
 scripts/build.sh simulation_runs end_to_end_shards_random end_to_end_faults_chaos end_to_end_faults_resources

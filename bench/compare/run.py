@@ -12,13 +12,13 @@ import torch
 from methods import weightsync_methods
 from models import SHAPES
 from peers import peer_methods
-from results import draw_chart, table
+from results import table
 from trial import Trainer
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="a folder for the table, the JSON and the chart")
+    parser.add_argument("output", type=Path, help="a folder for the table and the JSON")
     real_models = [name for name in SHAPES if name != "tiny"]
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=real_models)
     parser.add_argument("--updates", type=int, default=7, help="warm ones, for each method")
@@ -55,7 +55,6 @@ def main() -> None:
     print(table(results))
     (arguments.output / "compare.json").write_text(json.dumps(results, indent=1) + "\n")
     (arguments.output / "compare.md").write_text(table(results))
-    draw_chart(results, arguments.output / "compare.svg")
 
 
 if __name__ == "__main__":

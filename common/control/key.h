@@ -1,4 +1,4 @@
-/* The secret that both ends of a tcp:// endpoint hold. docs/security.md gives the file's format. */
+/* The secret of both ends of a tcp:// endpoint. docs/reference/security.md has its format. */
 #ifndef COMMON_CONTROL_KEY_H
 #define COMMON_CONTROL_KEY_H
 

@@ -1,4 +1,4 @@
-/* A delta: the changes of one chunk as they travel. docs/deltas.md gives the format. */
+/* A delta: the changes of one chunk as they travel. docs/internals/deltas.md gives the format. */
 #ifndef COMMON_DELTA_DELTA_H
 #define COMMON_DELTA_DELTA_H
 

@@ -1,4 +1,4 @@
-/* What producers and consumers say to each other. docs/protocol.md gives each message's fields. */
+/* What producers and consumers say to each other. docs/internals/protocol.md gives the fields. */
 #ifndef COMMON_PROTOCOL_MESSAGE_H
 #define COMMON_PROTOCOL_MESSAGE_H
 

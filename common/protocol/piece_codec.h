@@ -1,5 +1,5 @@
-/* The pieces that a consumer asks of one rank, as they travel. docs/protocol-shards.md gives the
- * format. */
+/* The pieces that a consumer asks of one rank, as they travel. docs/internals/protocol-shards.md
+ * gives the format. */
 #ifndef COMMON_PROTOCOL_PIECE_CODEC_H
 #define COMMON_PROTOCOL_PIECE_CODEC_H
 

@@ -1,5 +1,5 @@
 /* A shard map as it travels: a header, and for each rank its record and then, unless it is like an
- * earlier rank, its name list. docs/protocol-shards.md gives the fields. */
+ * earlier rank, its name list. docs/internals/protocol-shards.md gives the fields. */
 #ifndef COMMON_PROTOCOL_SHARD_MAP_CODEC_H
 #define COMMON_PROTOCOL_SHARD_MAP_CODEC_H
 

@@ -269,7 +269,7 @@ WSYNC_API void wsync_delivery_destroy(wsync_delivery *delivery);
  * With apply = atomic, a thread of the consumer's takes each version into a spare copy of what is
  * bound and selected at that time, or with nothing bound of the selected whole tensors. A poll
  * offers only a complete copy, and reading it needs no producer. In a replica, a poll and the end
- * of an update are then collective: every rank makes the same calls. See docs/atomic.md. */
+ * of an update are then collective: all ranks make the same calls. See docs/internals/atomic.md. */
 
 typedef struct wsync_consumer wsync_consumer;
 typedef struct wsync_update wsync_update;

@@ -1,4 +1,4 @@
-/* The nccl transport's messages, which docs/nccl.md describes. */
+/* The nccl transport's messages, which docs/internals/nccl.md describes. */
 #ifndef COMMON_TRANSPORT_NCCL_NCCL_MESSAGE_H
 #define COMMON_TRANSPORT_NCCL_NCCL_MESSAGE_H
 

@@ -1,11 +1,12 @@
 """The Markdown pages, as a reader moves among them."""
 
 import re
-from pathlib import Path
+import subprocess
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from manual import ROOT
+
 README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").rglob("*.md"))
 
@@ -38,13 +39,31 @@ def broken_links(page):
     ]
 
 
-@pytest.mark.parametrize("page", [README, *DOCS], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [README, ROOT / "CHANGELOG.md", *DOCS], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     assert broken_links(page) == []
 
 
 def test_the_readme_leads_to_every_page():
-    assert set(DOCS) - {path for path, _ in links(README)} == set()
+    """The site's home page takes the README's place there."""
+    lists = README, ROOT / "docs/internals/architecture.md"
+    listed = {path for page in lists for path, _ in links(page)}
+    assert set(DOCS) - listed == {ROOT / "docs/index.md"}
+
+
+def test_the_sites_navigation_has_every_page():
+    names = re.findall(r"[\w/-]+\.md$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+    assert {ROOT / "docs" / name for name in names if name != "CHANGELOG.md"} == set(DOCS)
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = "bench checkpoint cli common configs consumer examples include kernels producer"
+    folders += " python relay scripts tests Makefile"
+    command = ["grep", "-rIhoE", r"docs/[a-z0-9/-]+\.md", *folders.split()]
+    named = set(subprocess.check_output(command, cwd=ROOT, text=True).split())
+    assert {name for name in named if not (ROOT / name).exists()} == set()
 
 
 def test_a_missing_file_or_heading_is_noticed(tmp_path):
