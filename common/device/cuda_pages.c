@@ -20,9 +20,8 @@
         return cuda_driver_status(result, device, action, error);                                  \
     } while (0)
 
-/* CUDA promises a new buffer id for each allocation, and a new block id for each physical one, but
- * does not say which of the two a page is. So a change of either counts. Every publish asks this of
- * every page, so it makes few calls. The block id is asked alone, since a driver may refuse it. */
+/* The driver gives a page a new buffer id each time that it is mapped, even if the same memory goes
+ * back to the same address. Every publish asks this of every page, so it is one call. */
 uint64_t cuda_page_id(const void *pointer) {
     const cuda_driver *driver = NULL;
     CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MAPPED,
@@ -33,10 +32,7 @@ uint64_t cuda_page_id(const void *pointer) {
     bool is_known = cuda_start(&driver, NULL, NULL) == WSYNC_OK &&
                     driver->pointer_attributes(COUNT_OF(attributes), attributes, values,
                                                (uintptr_t)pointer) == CUDA_SUCCESS;
-    return is_known && is_mapped
-               ? buffer +
-                     hash_mix(cuda_pointer_attribute(pointer, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID))
-               : 0;
+    return is_known && is_mapped ? buffer : 0;
 }
 
 static wsync_status find_bounds(wsync_device device, const void *pointer, CUdeviceptr *base,
