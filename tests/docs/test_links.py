@@ -61,7 +61,14 @@ def test_the_sites_navigation_has_every_page():
 def test_every_page_that_the_code_names_exists():
     folders = "bench checkpoint cli common configs consumer examples include kernels producer"
     folders += " python relay scripts tests Makefile"
-    command = ["grep", "-rIhoE", r"docs/[a-z0-9/-]+\.md", *folders.split()]
+    # The files of an earlier release stay as they were.
+    command = [
+        "grep",
+        "-rIhoE",
+        "--exclude-dir=release_*",
+        r"docs/[a-z0-9/-]+\.md",
+        *folders.split(),
+    ]
     named = set(subprocess.check_output(command, cwd=ROOT, text=True).split())
     assert {name for name in named if not (ROOT / name).exists()} == set()
 
