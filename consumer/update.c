@@ -59,20 +59,8 @@ wsync_status wsync_update_begin(wsync_update *update, wsync_error *error) {
     return reader_begin(reader_of(update), error);
 }
 
-/* For a `call` that only a consumer that writes in place can make. */
-static wsync_status check_in_place(reader *self, const char *call, wsync_error *error) {
-    TRY(reader_check(self, error));
-    if (self->input->resources->values.atomic) {
-        return error_set(error, WSYNC_ERR_UNSUPPORTED,
-                         "%s needs the producer, which has finished with a version that is in the "
-                         "spare copy; use apply = in-place",
-                         call);
-    }
-    return WSYNC_OK;
-}
-
 static wsync_status hold(reader *self, double seconds, wsync_error *error) {
-    TRY(check_in_place(self, "hold", error));
+    TRY(reader_check(self, error));
     if (isnan(seconds) || seconds < 0) {
         return error_set(error, WSYNC_ERR_INVALID, "cannot hold an update for %g seconds", seconds);
     }
@@ -86,7 +74,14 @@ wsync_status wsync_update_hold(wsync_update *update, double seconds, wsync_error
 }
 
 static wsync_status find_unused(reader *self, size_t *indices, size_t *count, wsync_error *error) {
-    TRY(check_in_place(self, "find_unused", error));
+    TRY(reader_check(self, error));
+    const settings *values = &self->input->resources->values;
+    if (values->atomic && values->world_size > 1) {
+        return error_set(error, WSYNC_ERR_UNSUPPORTED,
+                         "the ranks of a replica find unused tensors through the producer, which "
+                         "has finished with a version that is in the spare copy; use apply = "
+                         "in-place");
+    }
     if (self->stage == UPDATE_READING) {
         return error_set(
             error, WSYNC_ERR_INVALID,

@@ -272,6 +272,9 @@ void receive_thread_show_engine(receive_thread *self, wsync_state state, int64_t
                                 bool has_ended) {
     input *from = self->writer.input;
     INPUT_LOCKED(from, consumer_machine_show_engine(from->machine, state, version, has_ended));
+    if (has_ended) {
+        INPUT_LOCKED(from, consumer_machine_send(from->machine, (message){.type = MESSAGE_PING}));
+    }
 }
 
 bool receive_thread_has_joined(receive_thread *self) {

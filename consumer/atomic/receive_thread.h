@@ -49,7 +49,8 @@ void receive_thread_note_verdict(receive_thread *self, const poll_verdict *verdi
 /* The engine has finished with the spare. */
 void receive_thread_give_back(receive_thread *self);
 
-/* See consumer_machine_show_engine. The producer learns it with the next ping. */
+/* See consumer_machine_show_engine. The producer learns it with the next ping, which after the end
+ * of an update goes at once. */
 void receive_thread_show_engine(receive_thread *self, wsync_state state, int64_t version,
                                 bool has_ended);
 bool receive_thread_has_joined(receive_thread *self);

@@ -398,14 +398,13 @@ WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_begin(wsync_update *update, w
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_commit(wsync_update *update, wsync_error *error);
 /* As after begin, reading does not commit, but this alone does not make the consumer dirty. For
  * `seconds` from now the producer is told that the consumer is at work, so `timeout` does not run.
- * It may be repeated at any point. A poll gives an update again that is only held. Not with apply =
- * atomic. */
+ * It may be repeated at any point. A poll gives an update again that is only held. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_hold(wsync_update *update, double seconds,
                                                         wsync_error *error);
 /* Takes the *count indices of the tensors that this rank does not use, waits until every rank of
  * its replica has called it, and leaves those that no rank uses, in rising order. Call it before
- * the update is read, or after that and before its commit. It writes nothing. Not with apply =
- * atomic. */
+ * the update is read, or after that and before its commit. It writes nothing. Not for a replica
+ * with apply = atomic. */
 WSYNC_API WSYNC_MUST_USE wsync_status wsync_update_find_unused(wsync_update *update,
                                                                size_t *indices, size_t *count,
                                                                wsync_error *error);

@@ -161,13 +161,17 @@ def test_a_bad_argument_ends_the_update_before_any_write(call, message, link):
     assert link.consumer.state == "empty"
 
 
-@pytest.mark.parametrize("call", [lambda u: u.hold(1), lambda u: u.find_unused([])])
-def test_an_atomic_consumer_refuses_both(call, endpoint):
+def test_a_staged_update_that_is_held_is_polled_again_and_awaits_its_commit(endpoint):
     with Link(endpoint, consumer={"apply": "atomic"}) as link:
         sent = link.thread.submit(link.producer.publish, WEIGHTS, version=1)
-        with pytest.raises(weightsync.UnsupportedError, match="in-place"):
-            call(link.consumer.poll(PATIENCE))
-        assert len(sent.result(PATIENCE).staged) == 1
+        update = link.consumer.poll(PATIENCE)
+        update.hold(1)
+        assert update.find_unused([0]) == [0]
+        update = link.consumer.poll(0)
+        update.load(lambda batch: None)
+        assert link.consumer.version is None
+        update.commit()
+        assert (link.consumer.version, len(sent.result(PATIENCE).staged)) == (1, 1)
 
 
 def test_apply_converts_floats_when_asked_to(link):
