@@ -1,6 +1,7 @@
 #include "producer/language_binding.h"
 
 #include "producer/producer.h"
+#include "producer/snapshot/delivery.h"
 
 uint64_t producer_revision(wsync_producer *producer) {
     event_loop_lock(&producer->resources.event_loop);
@@ -41,6 +42,28 @@ wsync_status producer_meet_ranks(wsync_producer *producer, bool partial, wsync_e
 
 void producer_allow_unused_patterns(wsync_producer *producer, bool allows) {
     producer->rules.allows_unused = allows;
+}
+
+void producer_invite_to_snapshots(wsync_producer *producer, bool invites) {
+    producer->snapshots.are_by_invitation = invites;
+}
+
+wsync_status producer_offer_again(wsync_producer *producer, int64_t version,
+                                  wsync_delivery **delivery, wsync_error *error) {
+    if (producer->snapshots.thread == NULL) {
+        return error_set(error, WSYNC_ERR_INVALID, "no snapshot has been taken");
+    }
+    TRY(delivery_create(version, &producer->resources.event_loop.waiter.cancelled, delivery,
+                        error));
+    snapshot_thread_offer_again(producer->snapshots.thread, delivery_share(*delivery));
+    return WSYNC_OK;
+}
+
+const manifest *producer_offered_tensors(wsync_producer *producer) {
+    event_loop_lock(&producer->resources.event_loop);
+    const manifest *tensors = send_offered_tensors(producer->send);
+    event_loop_unlock(&producer->resources.event_loop);
+    return tensors;
 }
 
 wsync_status producer_note_pause(wsync_producer *producer, const char *engine, bool is_paused,

@@ -4,6 +4,7 @@
 #define PRODUCER_LANGUAGE_BINDING_H
 
 #include "common/base/memory.h"
+#include "common/tensor/manifest.h"
 #include "producer/send/terms.h"
 
 /* How many publishes there have been. Any thread. */
@@ -28,6 +29,16 @@ WSYNC_MUST_USE wsync_status producer_meet_ranks(wsync_producer *producer, bool p
 /* While this is set, a pattern of `fp8` or `keep_dtype` need not match a tensor of an update, since
  * the binding has checked it against a model of which that is only a part. Any thread. */
 void producer_allow_unused_patterns(wsync_producer *producer, bool allows);
+
+/* While this is set, a snapshot that is begun goes only to the consumers that the caller invites,
+ * as snapshot/delivery.h describes. */
+void producer_invite_to_snapshots(wsync_producer *producer, bool invites);
+/* Any thread, after such a snapshot of that version: offers it once more. */
+WSYNC_MUST_USE wsync_status producer_offer_again(wsync_producer *producer, int64_t version,
+                                                 wsync_delivery **delivery, wsync_error *error);
+/* For the thread that is inviting, and valid until it has finished: the update's tensors, whole and
+ * as they are sent. NULL if there is no list. */
+const manifest *producer_offered_tensors(wsync_producer *producer);
 
 /* For the status of the consumers that are called ENGINE/PLACE. Any thread. */
 WSYNC_MUST_USE wsync_status producer_note_pause(wsync_producer *producer, const char *engine,

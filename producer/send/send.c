@@ -187,6 +187,11 @@ static const manifest *all_tensors(const send_state *self) {
     return self->ranks.encoded_map.size > 0 ? &self->ranks.map.tensors : &self->current.list->sent;
 }
 
+const manifest *send_offered_tensors(const send_state *self) {
+    return self->machine.is_inviting && self->machine.offer.manifest != 0 ? all_tensors(self)
+                                                                          : NULL;
+}
+
 /* Once all the names are known: checks a full update, and gives a partial one its base. */
 static wsync_status check_names(send_state *self, wsync_error *error) {
     const publish *current = &self->current;

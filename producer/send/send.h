@@ -58,6 +58,10 @@ wsync_status send_close(send_state *self, wsync_report **report, wsync_error *er
 wsync_status send_whole_list(send_state *self, tensor_list *list, const wsync_error *failure,
                              wsync_report **report, wsync_error *error);
 
+/* With the lock held: all ranks' tensors while consumers are being invited to an update that has a
+ * list, and otherwise NULL. */
+const manifest *send_offered_tensors(const send_state *self);
+
 bool send_is_open(const send_state *self);
 bool send_is_adding(const send_state *self);
 /* Whether the last publish got as far as an offer. */

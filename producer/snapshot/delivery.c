@@ -17,9 +17,12 @@ struct wsync_delivery {
     wsync_report *report;
 
     pthread_mutex_t lock;
-    pthread_cond_t ended;
+    pthread_cond_t changed;
     atomic_bool *cancelled;
     unsigned waiters;
+    bool is_inviting;
+    uint64_t listing;
+    wsync_delivery *next;
 };
 
 void condition_init(pthread_cond_t *self) {
@@ -46,7 +49,7 @@ wsync_status delivery_create(int64_t version, atomic_bool *cancelled, wsync_deli
     self->cancelled = cancelled;
     atomic_init(&self->holders, 1);
     pthread_mutex_init(&self->lock, NULL);
-    condition_init(&self->ended);
+    condition_init(&self->changed);
     return WSYNC_OK;
 }
 
@@ -59,7 +62,7 @@ void wsync_delivery_destroy(wsync_delivery *delivery) {
     if (delivery != NULL && delivery->process == identity_of_process() &&
         atomic_fetch_sub(&delivery->holders, 1) == 1) {
         wsync_report_destroy(delivery->report);
-        pthread_cond_destroy(&delivery->ended);
+        pthread_cond_destroy(&delivery->changed);
         pthread_mutex_destroy(&delivery->lock);
         free(delivery);
     }
@@ -77,7 +80,7 @@ void delivery_settle(wsync_delivery *self, const wsync_error *outcome, wsync_rep
     self->outcome = *outcome;
     self->report = report;
     atomic_store(&self->is_done, true);
-    pthread_cond_broadcast(&self->ended);
+    pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);
     wsync_delivery_destroy(self);
 }
@@ -97,7 +100,7 @@ static wsync_status await_end(wsync_delivery *self, int64_t deadline, wsync_erro
             return error_set(error, WSYNC_ERR_PENDING,
                              "version %" PRId64 " is still being published", self->version);
         }
-        condition_wait(&self->ended, &self->lock, SMALLER(left, WAITER_INTERVAL));
+        condition_wait(&self->changed, &self->lock, SMALLER(left, WAITER_INTERVAL));
     }
     return WSYNC_OK;
 }
@@ -124,4 +127,54 @@ wsync_status wsync_delivery_wait(wsync_delivery *delivery, double seconds,
         *report = delivery->report;
     }
     return delivery->outcome.status == WSYNC_OK ? WSYNC_OK : error_copy(error, &delivery->outcome);
+}
+
+/* ---- By invitation ---- */
+
+wsync_status delivery_await_invitations(wsync_delivery *self, uint64_t listing,
+                                        const atomic_bool *ends, wsync_error *error) {
+    pthread_mutex_lock(&self->lock);
+    self->is_inviting = true;
+    self->listing = listing;
+    pthread_cond_broadcast(&self->changed);
+    while (self->is_inviting && atomic_load(&self->holders) > 1 && !atomic_load(ends)) {
+        condition_wait(&self->changed, &self->lock, WAITER_INTERVAL);
+    }
+    self->is_inviting = false;
+    pthread_mutex_unlock(&self->lock);
+    return atomic_load(ends) ? error_set(error, WSYNC_ERR_CANCELLED, "cancelled") : WSYNC_OK;
+}
+
+wsync_delivery *delivery_take_next(wsync_delivery *self) {
+    pthread_mutex_lock(&self->lock);
+    wsync_delivery *next = self->next;
+    self->next = NULL;
+    pthread_mutex_unlock(&self->lock);
+    return next;
+}
+
+bool delivery_await_offer(wsync_delivery *self, uint64_t *listing) {
+    pthread_mutex_lock(&self->lock);
+    while (!self->is_inviting && !atomic_load(&self->is_done)) {
+        pthread_cond_wait(&self->changed, &self->lock);
+    }
+    bool is_inviting = self->is_inviting;
+    *listing = self->listing;
+    pthread_mutex_unlock(&self->lock);
+    return is_inviting;
+}
+
+wsync_status delivery_end_inviting(wsync_delivery *self, wsync_delivery **next,
+                                   wsync_error *error) {
+    pthread_mutex_lock(&self->lock);
+    wsync_status status =
+        self->is_inviting ? WSYNC_OK : error_set(error, WSYNC_ERR_ABORTED, "the offer has ended");
+    if (status == WSYNC_OK && next != NULL) {
+        status = delivery_create(self->version, self->cancelled, &self->next, error);
+        *next = status == WSYNC_OK ? delivery_share(self->next) : NULL;
+    }
+    self->is_inviting = false;
+    pthread_cond_broadcast(&self->changed);
+    pthread_mutex_unlock(&self->lock);
+    return status;
 }

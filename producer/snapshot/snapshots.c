@@ -32,6 +32,7 @@ wsync_status snapshots_begin(snapshots *self, const send_terms *terms, wsync_err
         .key = self->last_key,
         .revision = terms->revision,
         .consumers = options->consumers != 0 ? options->consumers : self->callers.values.consumers,
+        .by_invitation = self->are_by_invitation,
         .failure = WSYNC_ERROR_INIT};
     return delivery_create(options->version, &self->own->event_loop.waiter.cancelled,
                            &self->written.delivery, error);

@@ -19,6 +19,7 @@ typedef struct snapshots {
     resources callers;       /* they have no channel */
     snapshot_writer writer;
     snapshot_key last_key;
+    bool are_by_invitation; /* those that are begun from now on */
     bool are_active;
     bool is_adding;
     snapshot_job written;

@@ -24,6 +24,7 @@ struct snapshot_thread {
     wsync_stream stream;
     snapshot_job current;
     int64_t taken_at;
+    wsync_delivery *again; /* of the offer that the caller has asked for, in this step; or NULL */
     snapshot_job sent; /* the last that was, or that failed in the attempt; its delivery is stale */
     snapshot_state told;    /* to the other ranks */
     snapshot_state *states; /* of all ranks */
@@ -34,6 +35,7 @@ struct snapshot_thread {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     snapshot_job pending;
+    wsync_delivery *pending_again;
     layout_change pending_change;
     bool holds_front; /* the thread is using the front buffers */
     bool wants_front; /* the caller is waiting for them */
@@ -48,7 +50,7 @@ struct snapshot_thread {
 };
 
 static void settle(snapshot_job *job, const wsync_error *outcome, wsync_report *report) {
-    delivery_settle(job->delivery, outcome, report, job->is_told);
+    delivery_settle(job->delivery, outcome, report, job->is_told || job->by_invitation);
     job->delivery = NULL;
 }
 
@@ -58,6 +60,15 @@ static void supersede(snapshot_job *job) {
         error_write(&outcome, WSYNC_ERR_SUPERSEDED,
                     "version %" PRId64 " was superseded before it was offered", job->key.version);
         settle(job, &outcome, NULL);
+    }
+}
+
+static void refuse_offer(wsync_delivery **delivery) {
+    if (*delivery != NULL) {
+        wsync_error outcome = WSYNC_ERROR_INIT;
+        error_write(&outcome, WSYNC_ERR_SUPERSEDED, "the snapshot is no longer there to offer");
+        delivery_settle(*delivery, &outcome, NULL, true);
+        *delivery = NULL;
     }
 }
 
@@ -89,12 +100,13 @@ static void await_turn(snapshot_thread *self) {
         return;
     }
     if (self->step.joins_next_exchange && self->pending.delivery == NULL &&
-        self->stopping == STOP_NONE) {
+        self->pending_again == NULL && self->stopping == STOP_NONE) {
         condition_wait(&self->changed, &self->lock, SERVING_INTERVAL);
     }
     self->is_resting = !self->step.joins_next_exchange;
     while (self->is_resting && self->pending.delivery == NULL && !atomic_load(&self->ends)) {
         self->is_servable = false;
+        refuse_offer(&self->pending_again);
         pthread_cond_broadcast(&self->changed);
         pthread_cond_wait(&self->changed, &self->lock);
     }
@@ -176,13 +188,25 @@ static wsync_status change_layout(snapshot_thread *self, wsync_error *error) {
     return WSYNC_OK;
 }
 
-/* With no job this is a catch-up. `outcome` may be a failure already, which the other ranks learn.
- */
-static wsync_report *send_front(snapshot_thread *self, wsync_error *outcome) {
+static wsync_delivery **open_delivery(snapshot_thread *self) {
+    return has_job(self) ? &self->current.delivery : &self->again;
+}
+
+static wsync_status let_caller_invite(void *context, uint64_t listing, wsync_error *error) {
+    snapshot_thread *self = context;
+    return delivery_await_invitations(*open_delivery(self), listing, &self->ends, error);
+}
+
+/* `outcome` may be a failure already, which the other ranks learn. */
+static wsync_report *offer_front(snapshot_thread *self, bool is_repeat, wsync_error *outcome) {
+    /* The caller may have paused an engine for its invitation, so that is never withdrawn. */
+    bool invites = self->sent.by_invitation;
     send_terms terms = {.options = WSYNC_PUBLISH_OPTIONS_INIT,
                         .revision = self->sent.revision,
-                        .policy = {!has_job(self), should_withdraw, self},
+                        .policy = {is_repeat, invites ? NULL : should_withdraw, self},
                         .is_agreed = true};
+    terms.options.before_offer = invites ? let_caller_invite : NULL;
+    terms.options.context = self;
     terms.options.version = self->sent.key.version;
     terms.options.stream = self->stream;
     terms.options.consumers = self->current.consumers;
@@ -191,6 +215,39 @@ static wsync_report *send_front(snapshot_thread *self, wsync_error *outcome) {
     wsync_report *report = NULL;
     send_begin(self->send, &terms);
     outcome->status = send_whole_list(self->send, &self->front, outcome, &report, outcome);
+    return report;
+}
+
+/* Whether rank 0's caller has asked for a further offer. If so, its delivery is now the open one.
+ */
+static bool goes_on_offering(snapshot_thread *self, const wsync_error *outcome,
+                             wsync_report *report) {
+    wsync_delivery **open = open_delivery(self);
+    wsync_delivery *next = *open != NULL ? delivery_take_next(*open) : NULL;
+    int32_t goes_on = next != NULL;
+    wsync_error failure = WSYNC_ERROR_INIT;
+    if (rank_group_take_largest(send_rank_group(self->send), &goes_on, 1, &failure) != WSYNC_OK) {
+        if (next != NULL) {
+            delivery_settle(next, &failure, NULL, true);
+        }
+        return false;
+    }
+    if (next != NULL) {
+        delivery_settle(*open, outcome, report, true);
+        *open = next;
+    } else if (goes_on) {
+        wsync_report_destroy(report);
+    }
+    return goes_on;
+}
+
+/* With no job this is a catch-up. Gives the report of the last offer. */
+static wsync_report *send_front(snapshot_thread *self, wsync_error *outcome) {
+    wsync_report *report = offer_front(self, !has_job(self), outcome);
+    while (self->sent.by_invitation && goes_on_offering(self, outcome, report)) {
+        *outcome = (wsync_error)WSYNC_ERROR_INIT;
+        report = offer_front(self, true, outcome);
+    }
     return report;
 }
 
@@ -227,6 +284,22 @@ static void send_job(snapshot_thread *self) {
     end_job(self, &outcome, report);
 }
 
+static void log_catch_up(const snapshot_thread *self, const wsync_error *outcome,
+                         const wsync_report *report) {
+    for (size_t i = 0; self->own->values.rank == 0 && report != NULL && i < report->consumer_count;
+         i++) {
+        if (outcome_counts(report->consumers[i]->outcome)) {
+            log_write(WSYNC_LOG_INFO, "consumer %s caught up with version %" PRId64,
+                      report->consumers[i]->name, report->version);
+        }
+    }
+    if (outcome->status != WSYNC_OK && outcome->status != WSYNC_ERR_SUPERSEDED &&
+        outcome->status != WSYNC_ERR_CANCELLED) {
+        log_write(WSYNC_LOG_WARNING, "version %" PRId64 " could not be served again: %s",
+                  self->sent.key.version, outcome->message);
+    }
+}
+
 static void catch_up(snapshot_thread *self) {
     wsync_error outcome = WSYNC_ERROR_INIT;
     pthread_mutex_lock(&self->lock);
@@ -236,24 +309,19 @@ static void catch_up(snapshot_thread *self) {
     }
     pthread_mutex_unlock(&self->lock);
     wsync_report *report = send_front(self, &outcome);
-    for (size_t i = 0; self->own->values.rank == 0 && report != NULL && i < report->consumer_count;
-         i++) {
-        if (outcome_counts(report->consumers[i]->outcome)) {
-            log_write(WSYNC_LOG_INFO, "consumer %s caught up with version %" PRId64,
-                      report->consumers[i]->name, report->version);
-        }
-    }
-    wsync_report_destroy(report);
-    if (outcome.status != WSYNC_OK && outcome.status != WSYNC_ERR_SUPERSEDED &&
-        outcome.status != WSYNC_ERR_CANCELLED) {
-        log_write(WSYNC_LOG_WARNING, "version %" PRId64 " could not be served again: %s",
-                  self->sent.key.version, outcome.message);
-    }
     /* Only a failed offer delays a consumer's next catch-up. After an earlier failure, stop
      * serving, or the same attempt would follow at once. */
     pthread_mutex_lock(&self->lock);
     self->is_servable = self->is_servable && send_was_offered(self->send);
+    self->holds_front = false;
     pthread_mutex_unlock(&self->lock);
+    if (self->again != NULL) {
+        delivery_settle(self->again, &outcome, report, true);
+        self->again = NULL;
+    } else {
+        log_catch_up(self, &outcome, report);
+        wsync_report_destroy(report);
+    }
 }
 
 static wsync_status exchange_states(void *context, wsync_error *error) {
@@ -265,7 +333,8 @@ static wsync_status exchange_states(void *context, wsync_error *error) {
 static void take_step(snapshot_thread *self, snapshot_state own) {
     const settings *values = &self->own->values;
     own.sees_consumer_behind =
-        own.serves && values->rank == 0 && send_has_consumer_behind(self->send);
+        own.serves && values->rank == 0 &&
+        (self->sent.by_invitation ? self->again != NULL : send_has_consumer_behind(self->send));
     self->told = own;
     self->step = (schedule_step){0};
     wsync_error failure = WSYNC_ERROR_INIT;
@@ -306,10 +375,19 @@ static void *run(void *context) {
                               .has_job = has_job(self),
                               .serves = self->is_servable && !self->wants_front &&
                                         self->stopping == STOP_NONE};
+        self->again = self->pending_again;
+        self->pending_again = NULL;
+        /* Before a job's offer, which may wait for the very thread that has asked. */
+        if (!own.serves || own.has_job) {
+            refuse_offer(&self->again);
+        }
         pthread_mutex_unlock(&self->lock);
         take_step(self, own);
+        refuse_offer(&self->again);
         pthread_mutex_lock(&self->lock);
     }
+    self->is_servable = false;
+    refuse_offer(&self->pending_again);
     pthread_mutex_unlock(&self->lock);
     /* The caller is waiting for this thread to end, and submits no more. */
     while (has_job(self) || self->pending.delivery != NULL) {
@@ -489,5 +567,16 @@ void snapshot_thread_submit(snapshot_thread *self, const snapshot_job *job, layo
     self->is_servable = false;
     merge_changes(&self->pending_change, change);
     notify(self);
+    pthread_mutex_unlock(&self->lock);
+}
+
+void snapshot_thread_offer_again(snapshot_thread *self, wsync_delivery *delivery) {
+    pthread_mutex_lock(&self->lock);
+    refuse_offer(&self->pending_again);
+    self->pending_again = delivery;
+    if (!self->is_servable) {
+        refuse_offer(&self->pending_again);
+    }
+    pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);
 }

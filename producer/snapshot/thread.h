@@ -1,5 +1,5 @@
 /* The thread that sends snapshots, and serves the last one to consumers that lack it. Only the
- * caller's thread makes these calls.
+ * caller's thread makes these calls, unless one says otherwise.
  *
  * Only the front buffers are ever sent, so consumers keep their mappings and packers their plans.
  * The caller writes there unless the thread needs them, and otherwise to the back, which the thread
@@ -20,6 +20,7 @@ typedef struct snapshot_job {
     uint64_t revision;
     bool is_disjoint;   /* the caller's tensors shared no memory, unless they were tied */
     uint32_t consumers; /* that must commit it */
+    bool by_invitation; /* see delivery.h; it then goes to no late consumer by itself */
     buffer_side side;
     wsync_device gpu;
     wsync_error failure; /* why it cannot be sent, which the other ranks must learn */
@@ -64,5 +65,8 @@ WSYNC_MUST_USE wsync_status snapshot_thread_claim_side(snapshot_thread *self, bu
                                                        wsync_error *error);
 /* Takes over both, and supersedes any job that it has not begun. */
 void snapshot_thread_submit(snapshot_thread *self, const snapshot_job *job, layout_change *change);
+/* Any thread: asks for another offer of the last snapshot, which must be one by invitation. Takes
+ * over the delivery, and supersedes it if that snapshot is no longer there. */
+void snapshot_thread_offer_again(snapshot_thread *self, wsync_delivery *delivery);
 
 #endif

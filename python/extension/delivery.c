@@ -1,6 +1,7 @@
 /* The outcome of a snapshot. It needs no hold on its producer, and may outlive it. */
 #include "python/extension/producer.h"
 
+#include "producer/snapshot/delivery.h"
 #include "python/extension/log.h"
 
 typedef struct delivery {
@@ -49,10 +50,32 @@ static PyObject *delivery_done(PyObject *object, PyObject *Py_UNUSED(arguments))
     return log_flush() ? PyBool_FromLong(is_done) : NULL;
 }
 
+/* Gives the listing, or None once the delivery is done. No signal ends it. */
+static PyObject *await_offer(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    uint64_t listing = 0;
+    PyThreadState *thread = PyEval_SaveThread();
+    bool is_open = delivery_await_offer(((delivery *)object)->pointer, &listing);
+    PyEval_RestoreThread(thread);
+    return is_open ? PyLong_FromUnsignedLongLong(listing) : Py_NewRef(Py_None);
+}
+
+/* Gives the delivery of the next offer if one `follows`, and otherwise None. */
+static PyObject *end_inviting(PyObject *object, PyObject *follows) {
+    wsync_delivery *next = NULL;
+    wsync_error error = WSYNC_ERROR_INIT;
+    if (delivery_end_inviting(((delivery *)object)->pointer, follows == Py_True ? &next : NULL,
+                              &error) != WSYNC_OK) {
+        return module_raise(error.status, "%s", error.message);
+    }
+    return next ? delivery_wrap(next) : Py_NewRef(Py_None);
+}
+
 bool delivery_install(PyObject *module) {
     static PyMethodDef methods[] = {
         {"wait", delivery_wait, METH_VARARGS, NULL},
         {"done", delivery_done, METH_NOARGS, NULL},
+        {"await_offer", await_offer, METH_NOARGS, NULL},
+        {"end_inviting", end_inviting, METH_O, NULL},
         {0},
     };
     static PyType_Slot slots[] = {{Py_tp_dealloc, delivery_dealloc}, {Py_tp_methods, methods}, {0}};

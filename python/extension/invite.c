@@ -8,6 +8,7 @@
 #include "common/protocol/status.h"
 #include "producer/language_binding.h"
 #include "python/extension/handle.h"
+#include "python/extension/tensors/tensor.h"
 
 static PyObject *describe_status(const wsync_consumer_status *consumer) {
     return Py_BuildValue("KNiiLiN", (unsigned long long)consumer->id, module_text(consumer->name),
@@ -140,6 +141,39 @@ PyObject *producer_drop(PyObject *object, PyObject *arguments) {
     wsync_status status = wsync_producer_drop(self->pointer, ids, count, reason, &error);
     free(ids);
     return result_of(status, &error);
+}
+
+/* Gives a list of descriptions, or None. */
+PyObject *producer_list_offered(PyObject *object, PyObject *Py_UNUSED(arguments)) {
+    handle *self = (handle *)object;
+    if (!handle_check(self)) {
+        return NULL;
+    }
+    const manifest *tensors = producer_offered_tensors(self->pointer);
+    if (!tensors) {
+        return Py_NewRef(Py_None);
+    }
+    PyObject *list = PyList_New((Py_ssize_t)tensors->count);
+    for (size_t i = 0; list && i < tensors->count; i++) {
+        wsync_view view = manifest_view(tensors, i);
+        PyObject *item = tensor_describe(&view);
+        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0) {
+            Py_CLEAR(list);
+        }
+    }
+    return list;
+}
+
+PyObject *producer_offer_snapshot_again(PyObject *object, PyObject *version) {
+    handle *self = (handle *)object;
+    long long number = PyLong_AsLongLong(version);
+    if (PyErr_Occurred() || !handle_check(self)) {
+        return NULL;
+    }
+    wsync_delivery *made = NULL;
+    wsync_error error = WSYNC_ERROR_INIT;
+    wsync_status status = producer_offer_again(self->pointer, number, &made, &error);
+    return status == WSYNC_OK ? delivery_wrap(made) : result_of(status, &error);
 }
 
 PyObject *producer_mark_paused(PyObject *object, PyObject *arguments) {

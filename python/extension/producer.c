@@ -1,5 +1,5 @@
-/* The producer's calls, one for one. All here but `endpoint`, `revision`, `note_failure` and
- * `allow_unused_patterns` need the handle held. */
+/* The producer's calls, one for one. All here but `endpoint`, `revision`, `note_failure`,
+ * `allow_unused_patterns` and `invite_to_snapshots` need the handle held. */
 #include "python/extension/producer.h"
 
 #include "python/extension/handle.h"
@@ -482,6 +482,14 @@ static PyObject *allow_unused_patterns(PyObject *object, PyObject *allows) {
     return Py_NewRef(Py_None);
 }
 
+static PyObject *invite_to_snapshots(PyObject *object, PyObject *invites) {
+    handle *self = (handle *)object;
+    if (handle_is_usable(self)) {
+        producer_invite_to_snapshots(self->pointer, invites == Py_True);
+    }
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *producer_release(PyObject *object, PyObject *Py_UNUSED(arguments)) {
     handle *self = (handle *)object;
     if (!handle_check(self)) {
@@ -518,6 +526,9 @@ bool producer_install(PyObject *module) {
         {"overview", producer_overview, METH_NOARGS, NULL},
         {"mark_paused", producer_mark_paused, METH_VARARGS, NULL},
         {"invite", producer_invite, METH_VARARGS, NULL},
+        {"invite_to_snapshots", invite_to_snapshots, METH_O, NULL},
+        {"offer_again", producer_offer_snapshot_again, METH_O, NULL},
+        {"offered_tensors", producer_list_offered, METH_NOARGS, NULL},
         {"drop", producer_drop, METH_VARARGS, NULL},
         {0},
     };

@@ -23,6 +23,8 @@ PyObject *producer_survey(PyObject *object, PyObject *arguments);
 PyObject *producer_overview(PyObject *object, PyObject *arguments);
 PyObject *producer_mark_paused(PyObject *object, PyObject *arguments);
 PyObject *producer_invite(PyObject *object, PyObject *arguments);
+PyObject *producer_list_offered(PyObject *object, PyObject *arguments);
+PyObject *producer_offer_snapshot_again(PyObject *object, PyObject *version);
 PyObject *producer_drop(PyObject *object, PyObject *arguments);
 
 #endif
