@@ -52,6 +52,7 @@ CALLS = {
         "DriverReport": {},
         "EngineReport": {},
         "EngineError": {},
+        "PendingUpdate": {"wait": "timeout=None"},
     },
     ".vllm": {"Vllm": {"": f"{ENGINE}, pause_mode='abort', workers=None"}, "register": {"": ""}},
     ".sglang": {

@@ -3,6 +3,7 @@
 Each adapter is a module of its own, so that its engine is imported only where it is used.
 """
 
+from weightsync.integrations._driver.background import PendingUpdate
 from weightsync.integrations._driver.deadlines import Deadline, Deadlines
 from weightsync.integrations._driver.driver import Driver
 from weightsync.integrations._driver.engine import Engine
@@ -16,6 +17,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "EngineReport",
+    "PendingUpdate",
 ]
 
 # Tracebacks and pickles then use the public names.

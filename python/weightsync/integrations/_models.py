@@ -13,6 +13,11 @@ NO_VERSION = "none"
 DAMAGED = (
     "an update of the weights failed part-way, so the engine cannot serve until a full one succeeds"
 )
+HELD = (
+    "the engine does not have the trainer's weights yet; retry after its next update, or name a "
+    "version with /update_weight_version to serve those that it has"
+)
+RESTARTED = "the engine has restarted since it took the version"
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_scale$")

@@ -18,7 +18,7 @@ from weightsync.integrations._driver.round import Round
 from weightsync.integrations._driver.workers import engine_of
 from weightsync.metrics._tally import Histogram, Sample, Tally
 
-_STEPS = tuple(each.name for each in fields(Deadlines))
+_STEPS = (*(each.name for each in fields(Deadlines)), "stage")
 _STATES = ("ready", "empty", "updating", "paused", "dirty", "down")
 
 
@@ -61,15 +61,25 @@ class DriverTally(Tally):
         self._histograms["pause_seconds", ()] = Histogram()
         self._histograms |= {("step_seconds", (step,)): Histogram() for step in (*_STEPS, "cancel")}
         self._engines = {
-            each.engine.name: _History(max(each.workers, 1)) for each in driver._last.values()
+            each.engine.name: _History(max(each.workers, 1))
+            for each in driver._fleet.last_progress()
         }
+
+    def _names(self) -> list[str]:
+        driver = self._driver()
+        engines = list(driver.engines) if driver else []
+        return list(dict.fromkeys(each.name for each in engines if isinstance(each, Engine)))
+
+    def _history_of(self, engine: str) -> _History:
+        return self._engines.setdefault(engine, _History(1))
 
     def _note_engines(self, engines: Iterable[Progress], trainer_failure: str = "") -> None:
         """It forgets those that the driver no longer has."""
-        earlier, self._engines = self._engines, {}
+        for name in self._engines.keys() - self._names():
+            del self._engines[name]
         for progress in engines:
             report = progress.report()
-            history = self._engines[report.name] = earlier.get(report.name) or _History(1)
+            history = self._history_of(report.name)
             history.workers = progress.workers or history.workers
             if report.step and not (trainer_failure and report.reason == trainer_failure):
                 history.failures += 1
@@ -83,17 +93,43 @@ class DriverTally(Tally):
         with self._lock:
             self._note_engines(engines)
 
-    def note_round(self, ended: Round, stall_seconds: float, required: int) -> None:
+    def _note_versions(self, ended: Round, version: int) -> None:
+        for progress in ended.engines:
+            history = self._history_of(progress.engine.name)
+            history.note_update(version, has_taken=not progress.failure)
+
+    def note_hold(self, engine: str, version: int) -> None:
+        with self._lock:
+            history = self._history_of(engine)
+            if not history.missed:
+                history.note_update(version, has_taken=False)
+
+    def note_healing(self, ended: Round) -> None:
+        """It is no update of the trainer's, so only the engines and the bytes count."""
+        assert ended.version is not None
         with self._lock:
             self._note_engines(ended.engines, ended.why_abandoned)
+            self._count("wire_bytes_total", by=ended.transfer.wire_bytes if ended.transfer else 0)
+            self._note_versions(ended, ended.version)
+
+    def note_unsent(self, version: int, stall_seconds: float, result: str) -> None:
+        """A snapshot has failed, or a newer one has taken its place."""
+        with self._lock:
             self._time("stall_seconds", seconds=stall_seconds)
+            self._note_result(result)
+            self._count("failures_total", "trainer", by=result == "failed")
+            for history in self._engines.values():
+                history.note_update(version, has_taken=False)
+
+    def note_round(self, ended: Round, required: int) -> None:
+        with self._lock:
+            self._note_engines(ended.engines, ended.why_abandoned)
+            self._time("stall_seconds", seconds=ended.stall)
             if ended.version is None:
                 return
             for report in filter(None, (ended.base_transfer, ended.transfer)):
                 self._note_transfer(report)
-            for progress in ended.engines:
-                history = self._engines[progress.engine.name]
-                history.note_update(ended.version, has_taken=not progress.failure)
+            self._note_versions(ended, ended.version)
             passed = sum(not each.failure for each in ended.engines)
             if ended.why_abandoned:
                 self._count("failures_total", "trainer")
@@ -115,7 +151,7 @@ class DriverTally(Tally):
         # Of a worker that has opened a new consumer, only that one.
         for row in {row.name: row for row in status}.values():
             rows[engine_of(row.name)].append(row)
-        for name in {each.name: 0 for each in list(driver.engines) if isinstance(each, Engine)}:
+        for name in self._names():
             history = self._engines.get(name) or _History()
             paused_since = driver.producer._paused_since.get(name)
             yield from _engine_samples(name, rows[name], history, paused_since)

@@ -10,7 +10,7 @@ from weightsync._producer.delivery import Delivery
 from weightsync._producer.producer import Producer
 from weightsync._report import Report
 from weightsync._status import Overview
-from weightsync.integrations._driver.publisher import CONSUMER_FAULTS
+from weightsync.integrations._driver.round import CONSUMER_FAULTS
 from weightsync.metrics._tally import Sample, Tally
 
 

@@ -10,7 +10,9 @@ import pytest
 import loopback
 
 loopback.isolate()
-pytest.register_assert_rewrite("engine_doctor", "engine_faults", "engine_lora", "tiny_checkpoints")
+pytest.register_assert_rewrite(
+    "engine_doctor", "engine_faults", "engine_lora", "engine_staging", "tiny_checkpoints"
+)
 
 _kernels = str(Path(__file__).parent / "no_kernels")
 sys.path.insert(0, _kernels)

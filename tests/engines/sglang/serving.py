@@ -20,7 +20,7 @@ HEADERS = {"Authorization": f"Bearer {KEY}"}
 FLAGS = [
     *("--device=cpu", "--dtype=float32", "--load-format=dummy", "--skip-tokenizer-init"),
     *("--attention-backend=torch_native", "--sampling-backend=pytorch", "--grammar-backend=none"),
-    *("--disable-overlap-schedule", "--max-total-tokens=1024", "--skip-server-warmup"),
+    *("--disable-overlap-schedule", "--max-total-tokens=1024"),
     *("--tp-size=2", "--disable-custom-all-reduce", "--custom-weight-loader", LOADER),
     f"--admin-api-key={KEY}",
 ]
@@ -33,8 +33,8 @@ class Client:
     def call(self, path, body=None, method="POST"):
         return Sglang(self.url, headers=HEADERS).request(path, Deadline(PATIENCE), body, method)
 
-    def drive(self, *endpoint, pause_mode="abort", unpack_experts=False, **options):
-        choices = {"pause_mode": pause_mode, "unpack_experts": unpack_experts}
+    def drive(self, *endpoint, pause_mode="abort", unpack_experts=False, relay=None, **options):
+        choices = {"pause_mode": pause_mode, "unpack_experts": unpack_experts, "relay": relay}
         engine = Sglang(self.url, name="engine", headers=HEADERS, **choices)
         return Driver([engine], *endpoint, **{"chunk_size": "64KiB"} | options)
 
@@ -49,6 +49,9 @@ class Client:
 
     def version(self):
         return self.call("/model_info", method="GET")["weight_version"]
+
+    def name_version(self, version):
+        self.call("/update_weight_version", {"new_version": version})
 
     def resume(self):
         self.call("/continue_generation", {})

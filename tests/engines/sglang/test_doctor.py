@@ -13,7 +13,9 @@ pytestmark = pytest.mark.timeout(2 * PATIENCE)
 def test_a_server_without_the_plugin_is_named_and_goes_on_serving(tmp_path, monkeypatch):
     monkeypatch.setenv("SGLANG_PLUGINS", "none")
     (tmp_path / "key").write_text(KEY)
-    with serving(mixture(0).config, tmp_path, "--tp-size=1", port=30001) as server:
+    with serving(
+        mixture(0).config, tmp_path, "--tp-size=1", "--skip-server-warmup", port=30001
+    ) as server:
         before = server.generate()
         name, _, detail = examine(server.url)
         assert (name, "--api-key-file" in detail) == ("plugin", True), detail

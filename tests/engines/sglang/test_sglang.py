@@ -22,6 +22,7 @@ def server(tmp_path_factory):
 
 def test_a_synced_engine_gives_the_trainers_greedy_tokens(server):
     first, second = small_model(1), small_model(2)
+    server.name_version("dummy")
     assert server.generate() != greedy(first) != greedy(second)
     with server.drive() as driver:
         report = driver.update(first, version=1)

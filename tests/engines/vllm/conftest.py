@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("engine_doctor", "engine_faults", "engine_lora", "tiny_checkpoints")
+pytest.register_assert_rewrite(
+    "engine_doctor", "engine_faults", "engine_lora", "engine_staging", "tiny_checkpoints"
+)
 
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",

@@ -63,8 +63,9 @@ class Client:
         self.server = Server(url)
         self.url, self.key = url, None
 
-    def drive(self, *endpoint, pause_mode="abort", **options):
-        return Driver([Vllm(self.server.url, pause_mode=pause_mode)], *endpoint, **options)
+    def drive(self, *endpoint, pause_mode="abort", relay=None, **options):
+        engine = Vllm(self.server.url, pause_mode=pause_mode, relay=relay)
+        return Driver([engine], *endpoint, **options)
 
     def generate(self):
         body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "ignore_eos": True}
@@ -74,13 +75,16 @@ class Client:
     def version(self):
         return self.server.get("/weight_info")["weight_version"]
 
+    def name_version(self, version):
+        self.server.call("/update_weight_version", {"new_version": version})
+
     def resume(self):
         self.server.call("/resume")
 
 
 @contextmanager
-def serve(model, *flags, **variables):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+def serve(model, *flags, port=0, **variables):
+    with socket.create_server(("127.0.0.1", port)) as probe:
         port = probe.getsockname()[1]
     arguments = [str(model), f"--port={port}", *FLAGS, *flags]
     process = _context.Process(target=main, args=(arguments, variables))

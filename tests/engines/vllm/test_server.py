@@ -75,6 +75,7 @@ def assert_answers(server, expected):
 def test_a_synced_engine_answers_as_a_cold_load_does(pretrained, changed, server, endpoint):
     assert pretrained.answers[0][0][0] == " Paris"
     assert tokens_of(changed.answers) != tokens_of(pretrained.answers)
+    server.call("/update_weight_version", {"new_version": "dummy"})
     assert tokens_of(server.answers()) != tokens_of(pretrained.answers)
     model = AutoModelForCausalLM.from_pretrained(pretrained.folder)
     with Driver([server], endpoint) as driver:
@@ -225,6 +226,7 @@ def pair(folder):
 
 
 def test_a_connectors_cache_is_reset_too(pair, folder, endpoint):
+    Client(pair.url).name_version("dummy")
     pair.call("/v1/completions", {"prompt": PROMPT, "max_tokens": 1, "temperature": 0})
     assert (folder / "cached").exists()
     with Driver([Vllm(pair.url)], endpoint) as driver:

@@ -43,6 +43,7 @@ def examine_names(server, tmp_path):
 
 
 def test_the_doctor_judges_names_as_a_driver_does_and_changes_nothing(server, examine_names):
+    server.name_version("dummy")
     tensors, before = faults.checkpoint_of(faults.mixture(1)), (server.generate(), server.version())
     assert examine_names(tensors) == (True, f"all {len(tensors)} tensors would load")
     headed = tensors | {"v_head.weight": torch.zeros(1, 128)}

@@ -63,12 +63,19 @@ def assert_serves(server, model, version):
     assert (server.generate(), server.version()) == (greedy(model), str(version))
 
 
+def assert_refuses_requests(server):
+    with pytest.raises(EngineError, match="does not have the trainer's weights") as refusal:
+        server.generate()
+    assert refusal.value.status == 503
+
+
 def test_a_missing_matrix_is_refused_after_a_dummy_start(server):
-    before = server.generate(), server.version()
+    before = server.version()
     missing = f"{LAYER}.self_attn.o_proj.weight"
     with server.drive() as driver, pytest.raises(EngineError, match=f"lacks {missing}"):
         driver.update(without(checkpoint_of(mixture(1)), missing), version=1)
-    assert (server.generate(), server.version()) == before
+    assert server.version() == before
+    assert_refuses_requests(server)
 
 
 MISTAKES = {

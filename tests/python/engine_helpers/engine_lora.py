@@ -116,6 +116,27 @@ def test_adapters_of_mixed_ranks_and_of_parts_of_fused_layers_are_served_in_turn
         assert_computes(server, name, models[name], 2)
 
 
+def test_an_adapter_is_staged_in_the_background_only_over_a_base_that_is_vouched_for(server):
+    model, atomic = with_lora(25), {"engine_settings": {"apply": "atomic"}}
+    adapter = sources.lora_adapter(model, "policy")
+    with server.drive(**atomic) as driver:
+        report = driver.update(model, version=1)
+        assert_computes(server, None, model, 1)
+        for wait in (True, False):
+            with pytest.raises(UnsupportedError, match="engines_have_base=True"):
+                driver.update(adapter, version=2, wait=wait)
+        driver.update(small_model(1), version=2)
+    assert len(report.transfer.staged) == 2
+    with server.drive(engines_have_base=True, **atomic) as driver:
+        for version in (3, 4):
+            train(model, version)
+            driver.update(adapter, version=version, wait=False).wait()
+            assert_computes(server, "policy", model, version)
+        deeper = sources.lora_adapter(with_lora(7, other_model(num_hidden_layers=3)), "policy")
+        assert "applies no LoRA to model.layers.2." in refusal_of(driver, deeper)
+        assert_computes(server, "policy", model, 4)
+
+
 def other_model(**sizes):
     config = small_model(1).config
     config.update(sizes)

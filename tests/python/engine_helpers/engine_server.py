@@ -74,7 +74,7 @@ class Server(ThreadingHTTPServer):
         self.consumers = []
         self.steps = []
         self.before = {}
-        self.is_paused = False
+        self.is_paused = self.is_staged = False
         self.version = None
         self.hides_errors = False
         self.idle_ranks = ()
@@ -108,20 +108,32 @@ class Server(ThreadingHTTPServer):
     def connect(self, settings):
         self.disconnect()
         name, size = settings.pop("name"), len(self.weights)
+        self.is_staged = settings.get("apply") == "atomic"
         self.consumers = [
             weightsync.Consumer(
                 name=f"{name}/{rank}", replica=name, rank=rank, world_size=size, **settings
             )
             for rank in range(size)
         ]
+        for consumer, weights in zip(self.consumers, self.weights, strict=True):
+            if self.is_staged:
+                consumer.bind(weights, strict=False)
         return size
+
+    def restart(self):
+        """It then serves weights of its own."""
+        self.disconnect()
+        self.weights = [weights_for(0) for _ in self.weights]
+        self.is_paused, self.version = False, None
 
     def check(self, rank):
         update = self.consumers[rank].poll()
         update.hold(PATIENCE)
         if missing := self.weights[rank].keys() - {each.name for each in update.tensors}:
             update.abort(f"it lacks {min(missing)}")
-        else:
+            # The producer has finished with a staged version, and would never hear of it.
+            assert not self.is_staged, f"it lacks {min(missing)}"
+        elif not self.is_staged:
             with suppress(weightsync.Error):
                 update.find_unused([])
 

@@ -434,9 +434,7 @@ def test_settings_that_only_workers_read_are_not_dropped():
             Driver([], **{key: "auto"})
 
 
-@pytest.mark.parametrize(
-    "options", [{"version": 1.5}, {"wait": False}, {"partal": True}, {"consumers": 2}]
-)
+@pytest.mark.parametrize("options", [{"version": 1.5}, {"partal": True}, {"consumers": 2}])
 def test_an_update_that_cannot_work_pauses_nothing(servers, driver, options):
     with pytest.raises(weightsync.InvalidError):
         driver.update(weights_for(1), **{"version": 1} | options)
@@ -475,7 +473,7 @@ def test_the_phases_can_be_called_apart_but_only_in_order(servers, driver):
         (lambda: Driver([], consumers=2), "set required instead"),
         (lambda: Driver([], engine_settings="verify"), "must be a mapping"),
         (lambda: Driver([], required=-1), "required must be"),
-        (lambda: Driver([], engine_settings={"apply": "atomic"}), "apply must be in-place"),
+        (lambda: Driver([], max_paused=0), "max_paused must be"),
         (lambda: Vllm("http://127.0.0.1", pause_mode="drain"), "abort, wait or keep"),
         (lambda: Vllm("http://127.0.0.1", workers=0), "workers must be"),
     ],

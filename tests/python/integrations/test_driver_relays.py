@@ -5,8 +5,10 @@ import time
 import pytest
 
 from engine_server import CheckingClient, Server, weights_for
+from scraping import eventually
 from weightsync import Producer, Relay
 from weightsync.integrations import Driver
+from weightsync.integrations._driver import fleet
 
 STEPS = ["connect", "check", "pause", "transfer", "finish", "reset_cache", "set_version", "resume"]
 
@@ -36,6 +38,10 @@ def driver(near, far, endpoint):
 
 def update(driver, version, form=dict, **options):
     return driver.update(form(weights_for(version)), version=version, **options)
+
+
+def connected_names(driver):
+    return [row.name for row in driver.producer.status() if row.connection == "connected"]
 
 
 def assert_serve(version, *servers):
@@ -91,6 +97,7 @@ def test_a_dead_relay_fails_only_its_engine_until_it_is_back(driver, near, far, 
     assert_serve(3, near)
 
     far.relay = Relay(endpoint, far.engine.relay, name="site")
+    eventually(lambda: "site" in connected_names(driver))
     (failed,) = update(driver, 4, partial=True).failed
     assert "needs a full update" in failed.reason
     assert update(driver, 5).failed == []
@@ -106,3 +113,38 @@ def test_a_version_that_the_relay_still_offers_is_not_taken_for_the_drivers(far,
             time.sleep(0.01)
         update(driver, 1)
     assert_serve(1, far)
+
+
+def test_an_engine_stays_marked_as_paused_when_its_relay_dies(driver, far):
+    far.before["finish"] = lambda _: 1 / 0
+    update(driver, 1)
+    far.relay.close()
+    eventually(lambda: "site" not in connected_names(driver))
+    update(driver, 2)
+    assert far.is_paused
+    assert list(driver.producer._paused_since) == ["far"]
+
+
+def test_a_dead_relay_is_waited_for_only_once(driver, far, endpoint, monkeypatch):
+    monkeypatch.setattr(fleet, "_RELAY_SECONDS", 0.2)
+    far.relay.close()
+    with Relay(endpoint, endpoint + "-other", name="other"):
+        eventually(lambda: "other" in connected_names(driver))
+        for version in (1, 2, 3):
+            assert [each.step for each in update(driver, version).failed] == ["connect"]
+    assert far.steps.count("connect") == 1
+
+
+@pytest.mark.parametrize("apply", ["in-place", "atomic"])
+def test_an_engine_catches_up_from_the_snapshot_once_its_relay_is_back(near, far, endpoint, apply):
+    options = {"required": 1, "engine_settings": {"apply": apply}}
+    with Driver([near.engine, far.engine], endpoint, **options) as driver:
+        assert update(driver, 1, wait=False).wait().failed == []
+        assert_serve(1, near, far)
+        far.relay.close()
+        eventually(lambda: "site" not in connected_names(driver))
+        assert [each.name for each in update(driver, 2, wait=False).wait().failed] == ["far"]
+        assert_serve(1, far)
+        far.relay = Relay(endpoint, far.engine.relay, name="site")
+        eventually(lambda: (far.version, far.is_paused) == (2, False))
+        assert_serve(2, near, far)

@@ -159,17 +159,45 @@ def test_a_pause_shows_while_it_lasts(driver, scrape, endpoint):
     assert scrape().nonzero("updates_total", "result") == {"ok": 1}
 
 
-def test_an_engine_that_restarts_or_that_the_caller_resumes_is_not_called_paused(
-    servers, driver, scrape
-):
+def test_an_engine_that_the_caller_steers_is_not_called_paused(servers, driver, scrape):
     servers[1].before["finish"] = refuse
     update(driver, 1)
     driver.connect()
     assert scrape().engine(AWKWARD)[0] == "paused"
+    driver.deadlines = Deadlines(resume=None)
     servers[1].disconnect()
     eventually(lambda: len(driver.producer.status()) == 2)
     driver.connect()
     assert scrape().engine(AWKWARD)[0] == "empty"
-    driver.deadlines = Deadlines(resume=None)
     update(driver, 2)
     assert scrape().engine("good") == ("ready", 2, 0)
+
+
+def test_updates_in_the_background_count_once_each_with_the_trainers_stall(servers, driver, scrape):
+    servers[0].before["resume"] = lambda _: servers[0].released.wait(PATIENCE)
+    pending = [driver.update(weights_for(1), version=1, wait=False)]
+    eventually(lambda: "resume" in servers[0].steps)
+    pending += [driver.update(weights_for(n), version=n, wait=False) for n in (2, 3, 4)]
+    with pytest.raises(weightsync.InvalidError):
+        driver.update({"a": "no tensor"}, version=5, wait=False)
+    servers[0].released.set()
+    eventually(lambda: all(each.done for each in pending))
+    seen = scrape()
+    results = seen.nonzero("updates_total", "result")
+    assert (results["failed"], results["ok"] + results["superseded"]) == (1, 4)
+    assert seen.value("stall_seconds_count") == 5
+    assert seen.nonzero("failures_total", "step") == {"trainer": 1}
+
+
+def test_a_restarted_engine_lags_until_it_is_healed_and_that_is_no_update(servers, driver, scrape):
+    driver.update(weights_for(1), version=1, wait=False).wait()
+    sent = scrape().value("wire_bytes_total")
+    servers[1].before["transfer"] = lambda _: servers[1].released.wait(PATIENCE)
+    servers[1].restart()
+    eventually(lambda: scrape().engine(AWKWARD) == ("paused", None, 1))
+    servers[1].released.set()
+    eventually(lambda: scrape().engine(AWKWARD) == ("ready", 1, 0))
+    seen = scrape()
+    assert seen.engine("good") == ("ready", 1, 0)
+    assert seen.nonzero("updates_total", "result") == {"ok": 1}
+    assert (seen.value("stall_seconds_count"), seen.value("wire_bytes_total") > sent) == (1, True)

@@ -9,11 +9,12 @@ import select
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
+from weightsync._consumer.update import TensorInfo
 from weightsync._errors import InvalidError
 from weightsync.integrations._driver.deadlines import Deadline, Deadlines
 from weightsync.integrations._driver.report import EngineError
@@ -98,6 +99,9 @@ class Engine(ABC):
     call the engine, by default its URL without the scheme. `headers` go with every request. If an
     adapter's base goes first, `check`, `transfer` and `finish` run for both, within one pause.
     With `relay`, its workers connect to that endpoint of a relay in place of the trainer's.
+
+    With apply = atomic, the workers stage the version between `prepare` and `check`, with no
+    request. `check` then runs in every update, and `transfer` is only their local copy.
     """
 
     deadlines = Deadlines()
@@ -106,9 +110,12 @@ class Engine(ABC):
     """From the check on: the name to serve it under, if the update is only a LoRA adapter."""
     _base: Base | None = None
     """While the update is the base under an adapter."""
+    _use_of_loader: tuple[int, str] = 0, ""
+    """In the last switch to a staged version, as in `EngineReport`."""
     guards_weights = False
     """Whether `cancel` itself raises for weights that any update, even of another trainer, has left
-    partly overwritten. Otherwise a driver cancels only while every worker says that it is ready."""
+    partly overwritten. Otherwise a driver cancels only while every worker says that it is ready.
+    With apply = atomic, its `transfer` must also raise unless every worker has switched."""
 
     def __init__(
         self,
@@ -186,6 +193,14 @@ class Engine(ABC):
         engine's first update, and again after any failure or a restart.
         """
 
+    def prepare(  # noqa: B027
+        self, tensors: Sequence[TensorInfo] | None, is_partial: bool, deadline: Deadline
+    ) -> None:
+        """With apply = atomic: makes every worker bind its consumer to its shards of these tensors.
+
+        It runs before staging, whenever the list is new to the engine. None is no list.
+        """
+
     def check(self, version: int, deadline: Deadline) -> None:  # noqa: B027
         """Makes every worker poll for `version` and call `Recorder.check`, while the engine serves.
 
@@ -222,6 +237,17 @@ class Engine(ABC):
     @abstractmethod
     def resume(self, deadline: Deadline) -> None:
         """Lets it generate again."""
+
+    def has_restarted(self, deadline: Deadline) -> bool:
+        """Whether it has started anew since it was connected. The driver has lost its workers.
+
+        Behind a relay they are also lost when that dies, so by default the answer there is no.
+        """
+        return self.relay is None
+
+    def hold(self, deadline: Deadline) -> None:
+        """Takes an engine that is new or has restarted out of service until its next update."""
+        self.pause(deadline)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"

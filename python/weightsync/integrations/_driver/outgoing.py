@@ -6,11 +6,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from weightsync._errors import InvalidError
+from weightsync._errors import InvalidError, UnsupportedError
 from weightsync._tensors.shards import ShardMapping
 from weightsync._tensors.weights import is_module
-from weightsync.integrations._driver.lora_base import BaseSource
-from weightsync.integrations._driver.progress import Progress
+from weightsync.integrations._driver.lora_base import PROMISE, BaseSource
 from weightsync.sources._choose import check_rounding, from_model, is_model
 from weightsync.sources._lora.adapter import AdapterSource
 from weightsync.sources._lora.merge import MergedSource
@@ -67,17 +66,20 @@ class Outgoing:
         return BaseSource(source) if is_needed else None
 
     def choose(
-        self, weights: Any, options: Mapping[str, Any], engines: list[Progress]
-    ) -> dict[str, Any]:
-        """Gives the arguments to publish, and tells the engines if it is only a LoRA adapter."""
+        self, weights: Any, options: Mapping[str, Any], why_no_base: str
+    ) -> tuple[dict[str, Any], str | None]:
+        """Gives the arguments to publish, and the name if they are only a LoRA adapter.
+
+        `why_no_base` is the option that keeps a base from going before an adapter, if any does.
+        """
         try:
-            return self._choose(weights, options, engines)
+            return self._choose(weights, options, why_no_base)
         except Exception as error:
-            return {**options, "weights": Refused(error)}
+            return {**options, "weights": Refused(error)}, None
 
     def _choose(
-        self, weights: Any, options: Mapping[str, Any], engines: list[Progress]
-    ) -> dict[str, Any]:
+        self, weights: Any, options: Mapping[str, Any], why_no_base: str
+    ) -> tuple[dict[str, Any], str | None]:
         given, source = self._registered if weights is None else (weights, None)
         is_reshaped = any(options.get(key) is not None for key in ("transform", "tensors"))
         if is_module(given) and is_reshaped:
@@ -88,13 +90,17 @@ class Outgoing:
         self._check_ranks(source)
         check_rounding(source, self._setting)
         if (base := self.base_under(weights)) is not None:
+            if why_no_base:
+                raise UnsupportedError(
+                    f"with {why_no_base} the driver cannot send the base under an adapter; send "
+                    f"the model itself, which merges the adapter, or {PROMISE}"
+                )
             base.check_unquantised()
         if self._engines_have_base and isinstance(source, MergedSource) and source._includes_lora():
             raise InvalidError(_BREAKS_PROMISE)
         self._is_model = isinstance(source, ModelSource | MergedSource)
-        for progress in engines:
-            progress.engine.lora_name = source.name if isinstance(source, AdapterSource) else None
-        return {**options, "weights": weights}
+        lora_name = source.name if isinstance(source, AdapterSource) else None
+        return {**options, "weights": weights}, lora_name
 
     def advice_on(self, reason: str) -> str:
         """What to add to an engine's refusal."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from weightsync._errors import InvalidError, SettingsError
 from weightsync._handle import Path, _texts_of, settings_in_effect
+from weightsync.integrations._driver.deadlines import Deadlines
 
 # Engines may wait for rank 0 paused. The other ranks wait for it to connect and pause them.
 _ACCEPT_TIMEOUT_OF_RANK_0 = "60s"
@@ -23,6 +24,16 @@ class DriverSettings(NamedTuple):
     producer: dict[str, Any]
     workers: dict[str, str]
     is_rank_0: bool
+    is_staged: bool
+
+    def check_deadlines(self, deadlines: Deadlines) -> None:
+        if not isinstance(deadlines, Deadlines):
+            raise InvalidError(f"deadlines must be a Deadlines, not {deadlines!r}")
+        if self.is_staged and None in (deadlines.check, deadlines.transfer):
+            raise InvalidError(
+                "with apply = atomic the workers agree on a version in the check, and switch to it "
+                "in the transfer; give both of those steps a deadline"
+            )
 
 
 def refuse_count(options: Mapping[str, object]) -> None:
@@ -30,16 +41,14 @@ def refuse_count(options: Mapping[str, object]) -> None:
         raise InvalidError("a driver counts the engines' workers itself; set required instead")
 
 
-def _check_for_workers(settings: Mapping[str, str]) -> None:
-    """A bad one would otherwise show only when an engine is connected."""
+def _checked_for_workers(settings: Mapping[str, str]) -> dict[str, str]:
+    """Gives all that are in effect. A bad one would otherwise show only when an engine connects."""
     for key in _PLACE_KEYS:
         if key in settings:
             raise SettingsError(f"each worker gets its own {key}; leave it out of engine_settings")
     # The file lies on the engines' hosts.
     given = {key: text for key, text in settings.items() if key != "config"}
-    # The producer's report would then not say whether a worker has loaded the version.
-    if settings_in_effect("consumer", None, given)["apply"] != "in-place":
-        raise InvalidError("a driver's engines read while paused, so apply must be in-place")
+    return settings_in_effect("consumer", None, given)
 
 
 def _private_endpoint(is_alone: bool) -> str:
@@ -82,9 +91,9 @@ def choose(
     otherwise = {"timeout": _ACCEPT_TIMEOUT_OF_RANK_0 if is_rank_0 else _ACCEPT_TIMEOUT_OF_OTHERS}
     patience = settings_in_effect("producer", config, given | otherwise)["accept_timeout"]
     workers = {"apply": "in-place", "accept_timeout": patience, **_texts_of(for_workers or {})}
-    _check_for_workers(workers)
+    is_staged = _checked_for_workers(workers)["apply"] == "atomic"
     if "endpoint" not in given | workers and found["endpoint"] == "default" and tells_endpoint:
         given["endpoint"] = _private_endpoint(found["world_size"] in ("1", "auto"))
     return DriverSettings(
-        given | {"accept_timeout": patience, "consumers": "1"}, workers, is_rank_0
+        given | {"accept_timeout": patience, "consumers": "1"}, workers, is_rank_0, is_staged
     )

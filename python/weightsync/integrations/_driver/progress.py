@@ -42,6 +42,8 @@ class Progress:
         """It has failed, but is known to hold what it held before."""
         self.has_new_base = False
         """It has taken a base in this update, so its old adapter must not be served."""
+        self.is_held = False
+        """It has been taken out of service, and must stay so until it has taken a version."""
         self.paused_at: float | None = None
         self.resumed_at: float | None = None
         self._seconds: dict[str, float] = {}
@@ -68,11 +70,14 @@ class Progress:
 
     @property
     def is_paused(self) -> bool:
-        return self.paused_at is not None and self.resumed_at is None
+        return self.is_held or (self.paused_at is not None and self.resumed_at is None)
 
     def report(self, transfer: Report | None = None) -> EngineReport:
         end = self.resumed_at or time.perf_counter()
         step, reason = self.failure or ("", "")
+        # A staged version is loaded only after the producer has made its report.
+        has_switched = "stage" in self._seconds and not self.failure
+        loader = _workers.use_of_loader(transfer, self.engine.name)
         return EngineReport(
             self.engine.name,
             step,
@@ -80,5 +85,5 @@ class Progress:
             end - self.paused_at if self.paused_at else 0.0,
             dict(self._seconds),
             self.is_paused,
-            *_workers.use_of_loader(transfer, self.engine.name),
+            *(self.engine._use_of_loader if has_switched else loader),
         )

@@ -13,15 +13,7 @@ from dataclasses import replace
 from functools import partial as bind
 from typing import Any
 
-from weightsync._errors import (
-    AbortedError,
-    CorruptError,
-    Error,
-    MismatchError,
-    PeerError,
-    TimeoutError,
-    TransportError,
-)
+from weightsync._errors import AbortedError, Error
 from weightsync._producer.producer import BeforeOffer, Producer
 from weightsync._report import Report
 from weightsync.integrations._driver import workers as _workers
@@ -29,17 +21,16 @@ from weightsync.integrations._driver.engine import Base
 from weightsync.integrations._driver.lora_base import PROMISE, BaseSource
 from weightsync.integrations._driver.outgoing import Outgoing, Refused
 from weightsync.integrations._driver.progress import Progress
-from weightsync.integrations._driver.round import Round
-
-CONSUMER_FAULTS = (CorruptError, MismatchError, PeerError, TimeoutError, TransportError)
-"""What a publish raises when too few consumers commit."""
+from weightsync.integrations._driver.round import CONSUMER_FAULTS, Round
+from weightsync.integrations._driver.snapshot import Snapshot
 
 _NEW_BASE = "the trainer has a new base under its adapter"
 _BASE_FIRST = "the base must go before its adapter"
 
 
 class Publisher:
-    def __init__(self, producer: Producer, outgoing: Outgoing) -> None:
+    def __init__(self, producer: Producer, outgoing: Outgoing, is_staged: bool) -> None:
+        self._why_no_base = "apply = atomic" if is_staged else ""
         self._producer = producer
         self._outgoing = outgoing
         self._checksum: object = None
@@ -53,7 +44,9 @@ class Publisher:
         self, current: Round, weights: Any, options: Mapping[str, Any], offer: BeforeOffer
     ) -> Report:
         assert current.version is not None
-        arguments = self._outgoing.choose(weights, options, current.engines)
+        arguments, lora_name = self._outgoing.choose(weights, options, self._why_no_base)
+        for progress in current.engines:
+            progress.engine.lora_name = lora_name
         report: Report = self._producer.publish(
             version=current.version, before_offer=offer, **arguments
         )
@@ -66,7 +59,7 @@ class Publisher:
         terms = current.version, bool(options.get("partial"))
         publish = bind(self._publish, current, weights, options)
         base = self._outgoing.base_under(weights)
-        if base is None:
+        if base is None or self._why_no_base:
             return publish(bind(current.offer, *terms))
         lacking: list[Progress] = []
 
@@ -102,6 +95,11 @@ class Publisher:
             report = publish(bind(current.offer, *terms))
         return report
 
+    def take_snapshot(self, weights: Any, version: int, options: Mapping[str, Any]) -> Snapshot:
+        self._holders = set()
+        arguments, lora_name = self._outgoing.choose(weights, options, "wait=False")
+        return Snapshot(self._producer, version, arguments, lora_name)
+
     def _has_changed(self, base: BaseSource) -> bool:
         last, self._checksum = self._checksum, None
         # A base that cannot be read fails in its publish, where the other ranks hear of it.
@@ -121,7 +119,7 @@ class Publisher:
     def _publish_base(self, current: Round, base: BaseSource, lacking: list[Progress]) -> None:
         """The engines stay paused, and name no version, until they have the adapter too."""
         assert current.version is not None
-        part = current.for_base(lacking)
+        part = current.part(lacking)
         deadlines = [each.engine.deadlines for each in lacking]
         for each in lacking:
             each.engine.deadlines = replace(each.engine.deadlines, set_version=None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 from weightsync._errors import PeerError
 from weightsync._report import Report
@@ -42,6 +42,14 @@ class DriverReport:
     """Those that wrote nothing serve their old version, and the others stay paused."""
     base_transfer: Report | None = None
     """The producer's report of the base, if that was offered before an adapter."""
+
+
+def combined(first: Report | None, second: Report | None) -> Report | None:
+    """Of two offers of one version: their times, wire bytes and consumers together."""
+    if first is None or second is None:
+        return first or second
+    added = {each.name for each in fields(Report)} - {"version", "tensors", "bytes"}
+    return replace(first, **{key: getattr(first, key) + getattr(second, key) for key in added})
 
 
 class EngineError(PeerError):

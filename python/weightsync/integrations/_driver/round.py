@@ -2,64 +2,151 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import wait
 from functools import partial as bind
+from itertools import chain
+from typing import NamedTuple
 
 from weightsync import ConsumerStatus
+from weightsync._errors import (
+    CorruptError,
+    MismatchError,
+    PeerError,
+    SupersededError,
+    TimeoutError,
+    TransportError,
+    reason_for_peer,
+)
 from weightsync._producer.producer import Producer
 from weightsync._report import Report
 from weightsync.integrations._driver import workers as _workers
 from weightsync.integrations._driver.deadlines import Deadline, Deadlines
 from weightsync.integrations._driver.engine import Engine
 from weightsync.integrations._driver.progress import Progress, side_by_side
-from weightsync.integrations._driver.report import EngineError
+from weightsync.integrations._driver.report import DriverReport, EngineError, combined
+from weightsync.integrations._driver.snapshot import Snapshot
 from weightsync.integrations._driver.threads import spawn
 
+_log = logging.getLogger("weightsync")
+
+CONSUMER_FAULTS = (CorruptError, MismatchError, PeerError, TimeoutError, TransportError)
+"""What a publish raises when too few consumers commit."""
+
 # How long a request, or a worker's message, may take to arrive once its outcome is known.
-_LINGER_SECONDS = 2.0
+LINGER_SECONDS = 2.0
 _WAKE_SECONDS = 0.05
 
 
+class Terms(NamedTuple):
+    deadlines: Deadlines
+    patience: float
+    """How long workers that connect by themselves have to do so."""
+    max_paused: int | None
+    is_rank_0: bool
+
+
 class Round:
-    """The publishing thread calls `offer` from within the publish, and then `end_transfer`."""
+    """The publishing thread calls `publish`, `offer` from within that, and then `conclude`."""
+
+    _RECEIVING = "transfer"
+    """The step in which the workers receive the weights."""
 
     def __init__(
-        self, producer: Producer, engines: list[Progress], deadlines: Deadlines, patience: float
+        self, producer: Producer, engines: list[Progress], terms: Terms, invites_others: bool
     ) -> None:
-        """`patience` is how long workers that connect by themselves have to do so."""
+        """The others are the consumers that are no engine's, such as `weightsync consume`."""
         self.engines = engines
         self.version: int | None = None
         self.transfer: Report | None = None
         self.base_transfer: Report | None = None
         self.stall = 0.0
         self.why_abandoned = ""
+        self.is_over = False
         self._producer = producer
-        self._deadlines = deadlines
-        self._patience = patience
-        self._is_for_base = False
+        self._terms = terms
+        self._deadlines = terms.deadlines
+        self._invites_others = invites_others
         self._is_published = threading.Event()
         self._dropping = threading.Lock()
 
-    def for_base(self, engines: list[Progress]) -> Round:
-        """The part of this round in which some of its engines take the base under an adapter."""
-        part = Round(self._producer, engines, self._deadlines, self._patience)
-        part.version, part._is_for_base = self.version, True
+    def part(self, engines: list[Progress], is_first: bool = False) -> Round:
+        """A publish of their own for some of its engines."""
+        part = type(self)(self._producer, engines, self._terms, is_first and self._invites_others)
+        part.version = self.version
         return part
 
     @property
     def _alive(self) -> list[Progress]:
         return [each for each in self.engines if not each.failure]
 
-    def pause(self) -> None:
-        def pause(progress: Progress) -> None:
-            progress.paused_at = time.perf_counter()
-            self._producer._mark_paused(progress.engine.name, True)
-            progress.run("pause", self._deadlines.pause, progress.engine.pause)
+    def _is_serving(self, progress: Progress) -> bool:
+        return not progress.failure and progress.engine.name not in self._producer._paused_since
 
-        if self._deadlines.pause is not None:
-            side_by_side(pause, (each for each in self._alive if each.paused_at is None))
+    def report(self) -> DriverReport:
+        engines = [each.report(self.transfer) for each in self.engines]
+        return DriverReport(
+            version=self.version,
+            stall_seconds=self.stall,
+            transfer=self.transfer,
+            updated=[each for each in engines if not each.step],
+            failed=[each for each in engines if each.step],
+            base_transfer=self.base_transfer,
+        )
+
+    # ---- Publishing ----
+
+    def publish(self, publish: Callable[[], Report]) -> None:
+        """If the trainer is at fault, it abandons the round and raises."""
+        try:
+            self.end_transfer(publish())
+        except SupersededError:
+            raise
+        except BaseException as error:
+            self.end_transfer(getattr(error, "report", None))
+            # If the fault may be the engines', the report names them.
+            told = self.transfer if isinstance(error, CONSUMER_FAULTS) else None
+            if told is None or not (self._terms.is_rank_0 or told.committed or told.staged):
+                self.abandon(f"the trainer failed: {reason_for_peer(error).decode()}")
+                raise
+
+    def _groups(self) -> list[list[Progress]]:
+        """Those that are paused together. Engines that serve nothing anyway join the first."""
+        serving = [each for each in self.engines if self._is_serving(each)]
+        size = self._terms.max_paused or len(serving) or 1
+        later = [serving[start : start + size] for start in range(size, len(serving), size)]
+        return [[each for each in self.engines if each not in serving[size:]], *later]
+
+    def send(self, snapshot: Snapshot) -> None:
+        """The whole round, with an offer of the snapshot for each group of engines."""
+        self.version, groups = snapshot.version, self._groups()
+        for progress in self.engines:
+            progress.engine.lora_name = snapshot.lora_name
+        for number, group in enumerate(groups, 1):
+            part, later = self.part(group, is_first=number == 1), groups[number:]
+            invite = bind(part.offer, snapshot.version, False)
+            try:
+                part.publish(bind(snapshot.offer, invite, is_last=not later))
+            finally:
+                self.transfer = combined(self.transfer, part.transfer)
+                if part.why_abandoned:
+                    self.part(list(chain(*later))).abandon(part.why_abandoned)
+                    self.why_abandoned, self.is_over = part.why_abandoned, True
+            part.conclude()
+        self.is_over = True
+
+    def _pause(self, progress: Progress) -> None:
+        if self._deadlines.pause is None or progress.failure or progress.paused_at is not None:
+            return
+        progress.paused_at = time.perf_counter()
+        self._producer._mark_paused(progress.engine.name, True)
+        progress.run("pause", self._deadlines.pause, progress.engine.pause)
+
+    def pause(self) -> None:
+        side_by_side(self._pause, (each for each in self._alive if each.paused_at is None))
 
     def check(self, version: int, is_partial: bool, listing: int) -> None:
         """`listing` identifies the list of tensors, and is 0 if there is none."""
@@ -78,9 +165,11 @@ class Round:
                 self._drop(progress)
             elif self._deadlines.transfer is not None:
                 progress.transfer = spawn(bind(self._request_transfer, version, progress))
-        # Such as `weightsync consume`.
+        self._invite_others()
+
+    def _invite_others(self) -> None:
         others = [row.id for row in self._producer.status() if not _workers.engine_of(row.name)]
-        self._producer.invite([] if self._is_for_base else others, awaited=False)
+        self._producer.invite(others if self._invites_others else [], awaited=False)
 
     def _count_workers(self, progress: Progress) -> None:
         """Workers that connect by themselves are all there once no more have come for a while."""
@@ -91,11 +180,11 @@ class Round:
         def has_more(status: list[ConsumerStatus]) -> bool:
             return count(status) > progress.workers
 
-        seconds = self._patience
+        seconds = self._terms.patience
         while has_more(status := _workers.watch(self._producer, seconds, has_more)):
-            progress.workers, seconds = count(status), _LINGER_SECONDS
+            progress.workers, seconds = count(status), LINGER_SECONDS
         if not progress.workers:
-            progress.fail("transfer", "none of its workers connected")
+            progress.fail(self._RECEIVING, "none of its workers connected")
 
     def _invite(self, progress: Progress) -> None:
         def rows_of(status: list[ConsumerStatus]) -> list[ConsumerStatus]:
@@ -107,18 +196,18 @@ class Round:
             )
 
         # A request may overtake an abort, and the worker's poll would then give the aborted offer.
-        rows = rows_of(_workers.watch(self._producer, _LINGER_SECONDS, have_left_last_update))
+        rows = rows_of(_workers.watch(self._producer, LINGER_SECONDS, have_left_last_update))
         progress.workers = max(progress.workers, len(rows))
         progress.consumers = [row.id for row in rows]
         if len(rows) < progress.workers:
             progress.fail(
-                "transfer", f"{len(rows)} of its {progress.workers} workers are connected"
+                self._RECEIVING, f"{len(rows)} of its {progress.workers} workers are connected"
             )
         else:
             self._producer.invite(progress.consumers)
             if progress.engine.relay:
                 # A relay withdraws an offer of its own only once it has this one.
-                _workers.watch(self._producer, _LINGER_SECONDS, have_left_last_update)
+                _workers.watch(self._producer, LINGER_SECONDS, have_left_last_update)
 
     def _drop(self, progress: Progress, consumers: list[int] | None = None) -> None:
         """A thread that is late must not take them out of the next update."""
@@ -137,7 +226,7 @@ class Round:
         def check(deadline: Deadline) -> None:
             progress.engine.check(version, deadline)
             rows = self._own(
-                progress, _workers.watch(self._producer, _LINGER_SECONDS, have_answered)
+                progress, _workers.watch(self._producer, LINGER_SECONDS, have_answered)
             )
             if refusals := [(row.name, row.error) for row in rows if row.step == "failed"]:
                 progress.is_unharmed = all(row.connection == "connected" for row in rows)
@@ -160,7 +249,7 @@ class Round:
 
     def _drop_idle(self, progress: Progress) -> None:
         """The engine has answered, so a worker that has not accepted by now never will."""
-        if not self._is_published.wait(_LINGER_SECONDS):
+        if not self._is_published.wait(LINGER_SECONDS):
             rows = self._own(progress, self._producer.status())
             self._drop(progress, [row.id for row in rows if row.step in ("offered", "checked")])
 
@@ -169,39 +258,56 @@ class Round:
         with self._dropping:
             self._is_published.set()
 
-    def conclude(self, why_abandoned: str = "") -> None:
+    # ---- Ending ----
+
+    def conclude(self) -> None:
         """Resumes each engine that holds the version, or still holds the one before."""
-        self.why_abandoned = why_abandoned
-        side_by_side(bind(self._conclude, why_abandoned), self.engines)
+        self.is_over = True
+        side_by_side(self._conclude, self.engines)
+
+    def abandon(self, reason: str) -> None:
+        self.why_abandoned = reason
+        for progress in self.engines:
+            progress.is_unharmed |= not (
+                progress.failure or progress.paused_at or progress.transfer
+            )
+        self.conclude()
+        if paused := ", ".join(each.engine.name for each in self.engines if each.is_paused):
+            _log.warning("engines %s stay paused, since %s", paused, reason)
 
     def conclude_base(self) -> None:
         """Leaves each engine that has taken the base paused, and ready for another transfer."""
 
         def conclude(progress: Progress) -> None:
-            self._await_transfer("", progress)
+            self._await_transfer(progress)
             progress.run("finish", self._deadlines.finish, progress.engine.finish)
             if not progress.failure:
                 progress.has_new_base, progress.transfer = True, None
 
         side_by_side(conclude, self.engines)
 
-    def _await_transfer(self, why_abandoned: str, progress: Progress) -> None:
-        engine, shortfall = progress.engine, why_abandoned
-        if not shortfall and self.transfer is not None:
-            shortfall = _workers.shortfall(self.transfer, engine.name, progress.workers) or ""
-        if shortfall:
+    def _shortfall(self, progress: Progress) -> str:
+        if self.why_abandoned or self.transfer is None:
+            return self.why_abandoned
+        is_staged = self._RECEIVING == "stage"
+        return _workers.shortfall(self.transfer, progress.engine.name, progress.workers, is_staged)
+
+    def _await_transfer(self, progress: Progress) -> None:
+        if shortfall := self._shortfall(progress):
             self._end_polls(progress, shortfall)
             progress.fail("transfer", shortfall)
         elif progress.transfer is not None:
             wait([progress.transfer])
 
-    def _conclude(self, why_abandoned: str, progress: Progress) -> None:
+    def _conclude(self, progress: Progress) -> None:
+        self._await_transfer(progress)
+        if not progress.failure:
+            self._finish(progress)
+        elif progress.failure[0] in ("check", "pause", "transfer") and progress.paused_at:
+            self._resume_unwritten(progress)
+
+    def _finish(self, progress: Progress) -> None:
         engine, deadlines = progress.engine, self._deadlines
-        self._await_transfer(why_abandoned, progress)
-        if progress.failure:
-            if progress.failure[0] in ("check", "pause", "transfer") and progress.paused_at:
-                self._resume_unwritten(progress)
-            return
         assert self.version is not None
         progress.run("finish", deadlines.finish, engine.finish)
         progress.run("reset_cache", deadlines.reset_cache, engine.reset_cache)
@@ -211,6 +317,7 @@ class Round:
             self._note_resume(progress)
 
     def _note_resume(self, progress: Progress) -> None:
+        progress.is_held = False
         if self._deadlines.resume is not None:
             progress.resumed_at = time.perf_counter()
         # With that step off the caller resumes it, and the driver will never hear of that.
@@ -218,7 +325,7 @@ class Round:
 
     def _end_polls(self, progress: Progress, reason: str) -> None:
         """Workers whose request came after the offer's end would wait out `accept_timeout`."""
-        end = time.monotonic() + _LINGER_SECONDS
+        end = time.monotonic() + LINGER_SECONDS
         while progress.transfer and time.monotonic() < end:
             if wait([progress.transfer], _WAKE_SECONDS).done:
                 return
@@ -231,9 +338,9 @@ class Round:
         def is_settled(status: list[ConsumerStatus]) -> bool:
             return all(row.state != "updating" for row in rows_of(status))
 
-        if progress.has_new_base:
+        if progress.has_new_base or progress.is_held:
             return False
-        rows = rows_of(_workers.watch(self._producer, _LINGER_SECONDS, is_settled))
+        rows = rows_of(_workers.watch(self._producer, LINGER_SECONDS, is_settled))
         # A commit may have taken effect though the producer never heard of it.
         if progress.transfer and any(row.version == self.version for row in rows):
             return False

@@ -26,7 +26,7 @@ def connected(status: Iterable[ConsumerStatus], engine: str) -> list[ConsumerSta
 
 
 def are_all_lost(status: Iterable[ConsumerStatus], engine: str) -> bool:
-    """As after a restart."""
+    """As after a restart, or the death of its relay."""
     return all(row.connection == "lost" for row in status if engine_of(row.name) == engine)
 
 
@@ -50,17 +50,18 @@ def explain(reasons: Iterable[tuple[str, str]]) -> list[str]:
     return [f"{name}: {reason}" for name, reason in sorted(told)]
 
 
-def shortfall(report: Report, engine: str, workers: int) -> str | None:
-    """Why the engine does not hold the version, or None if all its workers committed."""
-    committed = {each.name for each in report.committed if engine_of(each.name) == engine}
+def shortfall(report: Report, engine: str, workers: int, is_staged: bool) -> str:
+    """Why the engine does not have the version; empty if all its workers have."""
+    rows, outcome = (report.staged, "staged it") if is_staged else (report.committed, "committed")
+    committed = {each.name for each in rows if engine_of(each.name) == engine}
     reasons = explain(
         (each.name, each.reason)
         for each in report.failed + report.busy
         if engine_of(each.name) == engine and each.name not in committed
     )
     if len(committed) >= workers and not reasons:
-        return None
-    return "; ".join([f"{len(committed)} of its {workers} workers committed", *reasons])
+        return ""
+    return "; ".join([f"{len(committed)} of its {workers} workers {outcome}", *reasons])
 
 
 def use_of_loader(report: Report | None, engine: str) -> tuple[int, str]:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
+from weightsync._consumer.update import TensorInfo
 from weightsync._errors import InvalidError
 from weightsync._tensors.values import Tensor
 from weightsync.integrations import _models
@@ -110,10 +111,10 @@ class Sglang(Engine):
             raise EngineError(refusal)
         return int(info["tp_size"])
 
-    def _send(self, deadline: Deadline, **ticket: Any) -> None:
+    def _send(self, deadline: Deadline, **ticket: Any) -> Any:
         try:
             body = _hooks.request_for(**ticket)
-            self.request("/update_weights_from_tensor", deadline, body)
+            return self.request("/update_weights_from_tensor", deadline, body)
         except EngineError as error:
             if error.status in _UNAUTHORIZED:
                 raise EngineError(f"{error}; {_KEY_ADVICE}") from None
@@ -126,11 +127,30 @@ class Sglang(Engine):
         self._send(deadline, step="connect", settings=dict(settings), options=self._options)
         return workers
 
-    def _ask_to_poll(self, step: str, version: int, deadline: Deadline) -> None:
+    def has_restarted(self, deadline: Deadline) -> bool:
+        try:
+            self._send(deadline, step="confirm")
+        except EngineError as error:
+            if _models.RESTARTED not in str(error):
+                raise
+            return True
+        return False
+
+    def hold(self, deadline: Deadline) -> None:
+        self._count_workers(deadline)
+        self._send(deadline, step="hold")
+
+    def prepare(
+        self, tensors: Sequence[TensorInfo] | None, is_partial: bool, deadline: Deadline
+    ) -> None:
+        kind = {"is_partial": is_partial, "is_adapter": self.lora_name is not None}
+        self._send(deadline, step="prepare", tensors=tensors, **kind)
+
+    def _ask_to_poll(self, step: str, version: int, deadline: Deadline) -> Any:
         lora: dict[str, Any] = (
             {"base": self._base} if self.lora_name is None else {"lora_name": self.lora_name}
         )
-        self._send(deadline, step=step, version=version, seconds=deadline.left(), **lora)
+        return self._send(deadline, step=step, version=version, seconds=deadline.left(), **lora)
 
     def check(self, version: int, deadline: Deadline) -> None:
         self._ask_to_poll("check", version, deadline)
@@ -139,7 +159,8 @@ class Sglang(Engine):
         self.request("/pause_generation", deadline, {"mode": self._pause_mode})
 
     def transfer(self, version: int, deadline: Deadline) -> None:
-        self._ask_to_poll("transfer", version, deadline)
+        answer = self._ask_to_poll("transfer", version, deadline)
+        self._use_of_loader = tuple(json.loads(answer["message"]))
 
     def cancel(self, deadline: Deadline) -> None:
         self._send(deadline, step="cancel")
@@ -157,6 +178,8 @@ class Sglang(Engine):
             time.sleep(_RETRY_SECONDS)
 
     def set_version(self, version: int, deadline: Deadline) -> None:
+        # It may have restarted while other engines were still receiving.
+        self._send(deadline, step="confirm")
         body = {"new_version": str(version), "abort_all_requests": False}
         self.request("/update_weight_version", deadline, body)
 

@@ -14,12 +14,14 @@ from typing import Any
 
 from weightsync._errors import Error, reason_for_peer
 from weightsync.integrations._loaded_adapters import LoadedAdapters
-from weightsync.integrations._models import DAMAGED, NO_VERSION
+from weightsync.integrations._models import DAMAGED, HELD, NO_VERSION
+from weightsync.integrations._staging import unused_by_all
 from weightsync.integrations.sglang._worker import worker
 
 LOADER = "weightsync.integrations.sglang.load"
 _PREFIX = f"{LOADER} "
 _FRONT = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 
 _log = logging.getLogger("weightsync")
@@ -58,37 +60,53 @@ def _run_loader(updater: Any, ticket: str) -> str:
     return "" if is_done else str(refusal)
 
 
-def _serve_in_worker(original: _Original, updater: Any, request: Any) -> Any:
+def _run_on_all(updater: Any, ticket: str) -> tuple[list[Any], list[int] | None]:
+    """Gives the outcome for the front, and for workers that stage, the tensors that none uses."""
     from sglang.srt.distributed.communication_op import control_request_all_gather_object
+
+    worker.has_written = False
+    error = "" if ticket == "{}" else _run_loader(updater, ticket)
+    staging = worker.staging
+    unused, loader = (staging.unused, staging.use_of_loader) if staging else ((), (0, ""))
+    own = error, worker.has_written, worker.is_damaged, unused, loader
+    errors, written, damaged, unused, loaders = zip(
+        *control_request_all_gather_object(own), strict=True
+    )
+    if any(written):
+        # Of workers that stage, one may have switched though another has failed before a write.
+        worker.is_damaged |= any(errors)
+        worker.is_held = worker.is_held if worker.is_damaged else False
+        updater.scheduler.record_weight_version_change(NO_VERSION)
+    error = min(filter(None, errors), key=len, default="")
+    outcome = [error, any(written), any(damaged) or worker.is_damaged, max(loaders)]
+    return outcome, unused_by_all(unused) if staging and not error else None
+
+
+def _serve_in_worker(original: _Original, updater: Any, request: Any) -> Any:
     from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqOutput
 
     if not (ticket := _ticket_in(request)):
         return original(updater, request)
-    worker.has_written = False
-    error = "" if ticket == "{}" else _run_loader(updater, ticket)
+    outcome, unused = _run_on_all(updater, ticket)
+    if unused is not None and (fields := json.loads(ticket)).get("step") == "check":
+        outcome, _ = _run_on_all(updater, json.dumps(fields | {"unused_by_all": unused}))
     # Only the first rank answers.
-    errors, written, damaged = zip(
-        *control_request_all_gather_object((error, worker.has_written, worker.is_damaged)),
-        strict=True,
-    )
-    if any(written):
-        updater.scheduler.record_weight_version_change(NO_VERSION)
-    outcome = [min(filter(None, errors), key=len, default=""), any(written), any(damaged)]
     return UpdateWeightsFromTensorReqOutput(success=True, message=json.dumps(outcome))
 
 
-async def _ask_workers(front: Any, request: Any, writes: bool) -> tuple[str, bool, bool]:
-    """Gives their error, whether they have written, and whether the model is damaged."""
+async def _ask_workers(front: Any, request: Any, writes: bool) -> tuple[str, bool, bool, Any]:
+    """Gives their error, whether they have written, whether the model is damaged, and their use of
+    the loader."""
     front.auto_create_handle_loop()
     send = front.update_weights_from_tensor_communicator
     # Only a write waits for the requests in flight, if the engine is not paused.
     reply, *_ = await (
         front._weight_update_session_replies(send, request) if writes else send(request)
     )
-    error, has_written, is_damaged = json.loads(reply.message)
+    error, has_written, is_damaged, loader = json.loads(reply.message)
     if has_written:
         front._update_weight_version_if_provided(NO_VERSION)
-    return error, has_written, is_damaged
+    return error, has_written, is_damaged, loader
 
 
 async def _transfer_adapter(front: Any, request: Any, ticket: dict[str, Any]) -> str:
@@ -101,7 +119,7 @@ async def _transfer_adapter(front: Any, request: Any, ticket: dict[str, Any]) ->
         old = front.lora_registry.get_all_adapters().get(name)
         identity = old.lora_id if old else LoRARef().lora_id
         request.load_format = request_for(**ticket, lora_id=identity)["load_format"]
-        error, _, _ = await _ask_workers(front, request, writes=True)
+        error, *_ = await _ask_workers(front, request, writes=True)
         if not error:
             _adapters.names.add(name)
             # With this path, SGLang never takes an evicted adapter from an older file.
@@ -142,14 +160,14 @@ async def _serve_in_front(original: _Original, front: Any, request: Any, *rest: 
     fields = json.loads(ticket)
     writes = fields.get("step") == "transfer"
     if writes and "lora_name" in fields:
-        error = await _transfer_adapter(front, request, fields)
+        error, loader = await _transfer_adapter(front, request, fields), (0, "")
     else:
         base = fields.pop("base", None)
         request.load_format = request_for(**fields)["load_format"]
-        error, has_written, _ = await _ask_workers(front, request, writes)
+        error, has_written, _, loader = await _ask_workers(front, request, writes)
         for name in _adapters.note_weights(base) if has_written else ():
             await _unload_adapter(front, name)
-    return not error, error or "Success"
+    return not error, error or json.dumps(loader)
 
 
 async def _continue(original: _Original, front: Any, request: Any) -> Any:
@@ -157,7 +175,7 @@ async def _continue(original: _Original, front: Any, request: Any) -> Any:
 
     if LOADER in (front.server_args.custom_weight_loader or ()):
         question = UpdateWeightsFromTensorReqInput(**request_for())
-        _, _, is_damaged = await _ask_workers(front, question, writes=False)
+        _, _, is_damaged, _ = await _ask_workers(front, question, writes=False)
         if is_damaged:
             raise ValueError(DAMAGED)
     return await original(front, request)
@@ -177,14 +195,48 @@ def _load_from_disk(original: _Original, updater: Any, request: Any) -> Any:
     result = original(updater, request)
     if result.success:
         worker.is_damaged = worker.is_discarded = False
-        worker.is_replaced = True
+        worker.is_replaced, worker.is_held = True, False
         worker.note_checkpoint(request.load_format != "dummy")
     return result
 
 
 def _note_other_update(original: _Original, updater: Any, version: Any) -> Any:
-    worker.is_replaced = True
+    worker.is_replaced, worker.is_held = True, False
     return original(updater, version)
+
+
+def _starts_held() -> bool:
+    from sglang.srt.runtime_context import get_model
+
+    model = get_model()
+    return model.load_format == "dummy" and LOADER in (model.custom_weight_loader or ())
+
+
+def _start_front(original: _Original, front: Any, *arguments: Any, **keywords: Any) -> None:
+    from sglang.srt.runtime_context import get_context
+
+    original(front, *arguments, **keywords)
+    # SGLang would end itself if its request for the warm-up were refused.
+    if _starts_held():
+        get_context().override("weightsync", skip_server_warmup=True)
+
+
+def _refuse_if_held(original: _Original, scheduler: Any, request: Any) -> bool:
+    """As SGLang refuses one for a full queue. Whoever starts a server waits for its health."""
+    from sglang.srt.managers.utils import is_health_check_generate_req
+
+    if worker.is_held is None:
+        worker.is_held = _starts_held()
+    if worker.is_held and not is_health_check_generate_req(request):
+        scheduler._abort_unavailable(request, message=HELD)
+        return True
+    return bool(original(scheduler, request))
+
+
+def _name_version(original: _Original, scheduler: Any, request: Any) -> Any:
+    if request.new_version != NO_VERSION:
+        worker.is_held = False
+    return original(scheduler, request)
 
 
 def install() -> None:
@@ -192,6 +244,9 @@ def install() -> None:
 
     hooks: dict[str, _Original] = {
         f"{_FRONT}.update_weights_from_tensor": _serve_in_front,
+        f"{_FRONT}.__init__": _start_front,
+        f"{_SCHEDULER}._abort_on_queued_limit": _refuse_if_held,
+        f"{_SCHEDULER}.handle_update_weight_version": _name_version,
         f"{_FRONT}.continue_generation": _continue,
         f"{_UPDATER}.update_weights_from_tensor": _serve_in_worker,
         f"{_UPDATER}.release_memory_occupation": _release,

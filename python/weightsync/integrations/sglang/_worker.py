@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from weightsync import __version__
 from weightsync._consumer.consumer import Consumer
-from weightsync._consumer.update import Update
 from weightsync._errors import AbortedError, InvalidError, MismatchError
 from weightsync.integrations import _inspection
 from weightsync.integrations._lora import check_base, read
-from weightsync.integrations._models import DAMAGED, check_same_release
+from weightsync.integrations._models import DAMAGED, RESTARTED, check_same_release
 from weightsync.integrations._polling import polled
+from weightsync.integrations._staging import StagingConsumer, open_consumer
 
 if TYPE_CHECKING:
     from weightsync.integrations.sglang._model import SglangRecorder
@@ -30,6 +30,8 @@ class Worker:
         """They were released with no copy kept, and have not been loaded since."""
         self.is_replaced = False
         """One of SGLang's own routes has written to them since our last full update."""
+        self.is_held: bool | None = None
+        """It refuses requests. None until anything has changed that since the start."""
         self.lora_manager: Any = None
         self._has_weights = False
         self._has_taken_model = False
@@ -47,6 +49,10 @@ class Worker:
         self._is_from_checkpoint = self._has_defaults = self._has_weights = is_held
         self._spoilt.clear()
 
+    @property
+    def staging(self) -> StagingConsumer | None:
+        return self._consumer if isinstance(self._consumer, StagingConsumer) else None
+
     def run(self, model: Any, device: Any, step: str, **arguments: Any) -> None:
         if step == "connect":
             self._connect(device, **arguments)
@@ -54,10 +60,44 @@ class Worker:
             self._cancel()
         elif step == "inspect":
             self._inspect(model, device, **arguments)
-        elif "lora_name" in arguments:
-            self._take_adapter(step == "transfer", **arguments)
+        elif step == "hold":
+            self.is_held = True
+        elif step == "confirm":
+            if self._consumer is None:
+                raise AbortedError(RESTARTED)
+        elif step == "prepare":
+            self._prepare(model, device, **arguments)
         else:
-            self._take(model, device, step == "transfer", **arguments)
+            self._poll(model, device, step == "transfer", **arguments)
+
+    def _prepare(
+        self, model: Any, device: Any, tensors: list[Any] | None, is_partial: bool, is_adapter: bool
+    ) -> None:
+        if self.staging is None:
+            raise InvalidError("this worker has not been connected with apply = atomic")
+        self._check_weights(is_partial)
+        recorder = None if is_adapter else self._recorder_of(model, device)
+        self.staging.prepare(recorder, tensors, is_partial, "lower --mem-fraction-static")
+
+    def _poll(
+        self,
+        model: Any,
+        device: Any,
+        writes: bool,
+        unused_by_all: list[int] | None = None,
+        **arguments: Any,
+    ) -> None:
+        """`unused_by_all` is for the second check of a staged version."""
+        if self.staging and writes:
+            self.staging.check_agreed()
+        elif self.staging:
+            self.staging.unused_by_all = unused_by_all
+        if unused_by_all == []:
+            return
+        if "lora_name" in arguments:
+            self._take_adapter(writes, **arguments)
+        else:
+            self._take(model, device, writes, **arguments)
 
     def _connect(self, device: Any, settings: dict[str, Any], options: dict[str, Any]) -> None:
         from sglang.srt.runtime_context import get_model, get_parallel
@@ -65,7 +105,7 @@ class Worker:
         parallel, engine = get_parallel(), settings["name"]
         place = {"replica": engine, "rank": parallel.tp_rank, "world_size": parallel.tp_size}
         settings = {"device": device, **settings, **place, "name": f"{engine}/{parallel.tp_rank}"}
-        consumer = Consumer(framework="torch", **settings)
+        consumer = open_consumer(settings)
         if self._consumer is not None:
             self._consumer.close()
         self._consumer, self._has_taken_model = consumer, False
@@ -115,12 +155,14 @@ class Worker:
 
         with polled(self._connected(), version) as update:
             update.hold(seconds)
-            self._check_weights(update)
+            self._check_weights(update.partial)
             layers = _lora.check(update, self.lora_manager)
+            # No base goes before a staged adapter, whose transfer comes only after the pause.
+            if writes or self.staging:
+                is_stale = self._has_taken_model and self.is_replaced
+                check_base(self._has_weights and not self.is_damaged and not is_stale)
             if not writes:
                 return
-            is_stale = self._has_taken_model and self.is_replaced
-            check_base(self._has_weights and not self.is_damaged and not is_stale)
             tensors = read(update, self.lora_manager.dtype)
             update.commit()
         # Only now have all workers got it, so that none serves another adapter than the rest.
@@ -128,23 +170,27 @@ class Worker:
         _lora.install(tensors, layers, self.lora_manager, lora_name, lora_id)
         self.is_damaged = False
 
-    def _take(self, model: Any, device: Any, writes: bool, version: int, seconds: float) -> None:
+    def _recorder_of(self, model: Any, device: Any) -> SglangRecorder:
         from weightsync.integrations.sglang._model import SglangRecorder, restore_cache_scales
 
+        if not self._has_defaults:
+            restore_cache_scales(model)
+            self._has_defaults = True
+        if self._recorder is None or self._recorder.model is not model:
+            self._recorder = SglangRecorder(model, device, **self._options)
+        self._recorder.is_from_checkpoint = bool(self._is_from_checkpoint)
+        self._recorder._spoilt = self._spoilt
+        return self._recorder
+
+    def _take(self, model: Any, device: Any, writes: bool, version: int, seconds: float) -> None:
         with polled(self._connected(), version) as update:
-            self._check_weights(update)
-            if not self._has_defaults:
-                restore_cache_scales(model)
-                self._has_defaults = True
-            if self._recorder is None or self._recorder.model is not model:
-                self._recorder = SglangRecorder(model, device, **self._options)
-            self._recorder.is_from_checkpoint = bool(self._is_from_checkpoint)
-            self._recorder._spoilt = self._spoilt
+            self._check_weights(update.partial)
+            recorder = self._recorder_of(model, device)
             if not writes:
-                self._recorder.check(update, seconds=seconds)
+                recorder.check(update, seconds=seconds)
                 return
             try:
-                self._recorder.apply(update, seconds=seconds)
+                recorder.apply(update, seconds=seconds)
             except BaseException:
                 self.has_written = update._consumer.dirty
                 self.is_damaged |= self.has_written
@@ -158,9 +204,9 @@ class Worker:
                 'SGLang\'s weights are released; call /resume_memory_occupation for "weights" first'
             )
 
-    def _check_weights(self, update: Update) -> None:
+    def _check_weights(self, is_partial: bool) -> None:
         self._check_not_released()
-        if update.partial and (self.is_damaged or self.is_discarded or self.is_replaced):
+        if is_partial and (self.is_damaged or self.is_discarded or self.is_replaced):
             raise MismatchError(
                 "SGLang's weights were released or overwritten since the last update, so a partial "
                 "one has nothing to build on; send every tensor, without partial"

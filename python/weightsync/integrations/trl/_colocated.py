@@ -117,6 +117,11 @@ class ColocatedDriver:
         **settings: Any,
     ) -> None:
         chosen = producer_settings.choose(config, settings, engine_settings, tells_endpoint=True)
+        if chosen.is_staged:
+            raise InvalidError(
+                "a colocated vLLM does not generate during a sync, so staging would gain nothing; "
+                "leave apply out of engine_settings"
+            )
         consumers = {"consumers": settings.get("world_size", 1)}
         self.producer = Producer(config=config, **(chosen.producer | consumers))
         # The other ranks listen elsewhere, and a consumer begins with rank 0.

@@ -6,10 +6,11 @@ Importing this does not import vLLM.
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, get_args
 
 from weightsync._checks import checked_integer
+from weightsync._consumer.update import TensorInfo
 from weightsync._errors import InvalidError, UnsupportedError
 from weightsync.integrations import _models
 from weightsync.integrations._driver.deadlines import Deadline
@@ -18,8 +19,12 @@ from weightsync.integrations._driver.report import EngineError
 from weightsync.integrations.vllm._core import (
     CANCEL,
     CHECK,
+    DESCRIBE,
+    HOLD,
     KEEP_LORAS,
     LORA_SCHEME,
+    PREPARE,
+    SET_VERSION,
     UPDATE,
     install,
 )
@@ -49,9 +54,9 @@ def register() -> None:
 
         Factory._registry[_BACKEND] = refuse
         return
-    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
-    install(EngineCore, _BACKEND)
+    install(EngineCore, EngineCoreProc, _BACKEND)
     worker = "weightsync.integrations.vllm._worker"
     Factory.register_engine(_BACKEND, worker, "WeightsyncTransferEngine")
 
@@ -112,6 +117,30 @@ class Vllm(Engine):
         self.request("/init_weight_transfer_engine", deadline, {"init_info": init_info})
         return self._workers or self._world_size
 
+    def _call_core(self, method: str, deadline: Deadline, *args: Any) -> Any:
+        """Gives the answer of the first data-parallel core, and raises if any core does."""
+        answer = self.request("/collective_rpc", deadline, {"method": method, "args": args})
+        return next(iter(answer["results"]), None)
+
+    def _describe(self, deadline: Deadline) -> dict[str, Any]:
+        """Without the plugin, any other call of ours would raise in the workers, and spoil them."""
+        answer = self._call_core(DESCRIBE, deadline)
+        if not (isinstance(answer, dict) and answer["backend"] == _BACKEND):
+            raise EngineError("it does not have weightsync's backend; see weightsync doctor")
+        return answer
+
+    def has_restarted(self, deadline: Deadline) -> bool:
+        return bool(self._describe(deadline)["is_new"])
+
+    def hold(self, deadline: Deadline) -> None:
+        self._describe(deadline)
+        self._call_core(HOLD, deadline)
+
+    def prepare(
+        self, tensors: Sequence[TensorInfo] | None, is_partial: bool, deadline: Deadline
+    ) -> None:
+        self._call_core(PREPARE, deadline, tensors, is_partial, self.lora_name is not None)
+
     def _update_info(self, version: int, deadline: Deadline) -> dict[str, Any]:
         return {"version": version, "seconds": deadline.left(), "lora_name": self.lora_name}
 
@@ -132,8 +161,7 @@ class Vllm(Engine):
     def check(self, version: int, deadline: Deadline) -> None:
         if self.lora_name is not None:
             self._check_lora_route(deadline)
-        update_info = self._update_info(version, deadline)
-        self.request("/collective_rpc", deadline, {"method": CHECK, "args": [update_info]})
+        self._call_core(CHECK, deadline, self._update_info(version, deadline))
 
     def pause(self, deadline: Deadline) -> None:
         self._has_ended = False
@@ -155,15 +183,10 @@ class Vllm(Engine):
         # vLLM serves an adapter only once `finish` has named it. Prefixes are cached by its path.
         may_end = may_end and self.lora_name is None
         self._lora_path = f"{LORA_SCHEME}{self.lora_name}:{version}"
-        # The producer hears of each worker's failure.
-        update_info = self._update_info(version, deadline)
-        body = {
-            "method": UPDATE,
-            "args": [update_info, self._world_size if may_end else 0, self._base],
-        }
-        answer = self.request("/collective_rpc", deadline, body)
-        self._has_ended = answer["results"][0]["has_ended"]
-        self._valid_adapters = answer["results"][0]["adapters"]
+        info, workers = self._update_info(version, deadline), self._world_size if may_end else 0
+        answer = self._call_core(UPDATE, deadline, info, workers, self._base)
+        self._has_ended, self._valid_adapters = answer["has_ended"], answer["adapters"]
+        self._use_of_loader = tuple(answer.get("loader", (0, "")))
 
     @property
     def _has_cache(self) -> bool:
@@ -189,11 +212,10 @@ class Vllm(Engine):
         for name in [*stale, *self._sent_adapters[: -self._max_adapters]]:
             self.request("/v1/unload_lora_adapter", deadline, {"lora_name": name})
             del paths[name]
-        body = {"method": KEEP_LORAS, "args": [list(paths.values())]}
-        self.request("/collective_rpc", deadline, body)
+        self._call_core(KEEP_LORAS, deadline, list(paths.values()))
 
     def cancel(self, deadline: Deadline) -> None:
-        self.request("/collective_rpc", deadline, {"method": CANCEL})
+        self._call_core(CANCEL, deadline)
 
     def reset_cache(self, deadline: Deadline) -> None:
         if not self._has_cache:
@@ -207,7 +229,7 @@ class Vllm(Engine):
 
     def set_version(self, version: int, deadline: Deadline) -> None:
         if not self._has_ended:
-            self.request("/update_weight_version", deadline, {"new_version": str(version)})
+            self._call_core(SET_VERSION, deadline, version)
 
     def resume(self, deadline: Deadline) -> None:
         self.request("/resume", deadline)

@@ -15,11 +15,15 @@ from weightsync import __version__
 from weightsync._errors import AbortedError
 from weightsync.integrations._inspection import refusal_of
 from weightsync.integrations._loaded_adapters import LoadedAdapters
-from weightsync.integrations._models import DAMAGED, NO_VERSION
+from weightsync.integrations._models import DAMAGED, HELD, NO_VERSION, RESTARTED
+from weightsync.integrations._staging import unused_by_all
 
+PREPARE = "weightsync_prepare"
 CHECK = "weightsync_check"
 UPDATE = "weightsync_update"
 CANCEL = "weightsync_cancel"
+SET_VERSION = "weightsync_set_version"
+HOLD = "weightsync_hold"
 KEEP_LORAS = "weightsync_keep_loras"
 INSPECT = "weightsync_inspect"
 DESCRIBE = "__repr__"
@@ -35,12 +39,20 @@ def adapter_in(path: str) -> str | None:
     )
 
 
+def has_all_experts(config: Any) -> bool:
+    """Whether the workers of one core have them. Data-parallel ranks share the experts out."""
+    return config.parallel_config.data_parallel_size == 1 or not config.model_config.is_moe
+
+
 class WorkerState(NamedTuple):
     error: str
     """Of the last request, if it failed."""
     has_written: bool
     """To the served model, in that request."""
     is_damaged: bool
+    unused: list[int] | None
+    """As `StagingConsumer.unused`; None unless the worker stages its updates."""
+    use_of_loader: tuple[int, str]
 
 
 def _state_of(worker: Any) -> WorkerState:
@@ -48,8 +60,16 @@ def _state_of(worker: Any) -> WorkerState:
     return state
 
 
-def _check(worker: Any, update_info: dict[str, Any]) -> None:
-    worker.weight_transfer_engine.check(update_info)
+def _prepare(worker: Any, *arguments: Any) -> None:
+    # With the cache's size given, vLLM's fraction of the GPU means nothing.
+    budget = None
+    if worker.device.type == "cuda" and not worker.cache_config.kv_cache_memory_bytes:
+        budget = int(worker.init_snapshot.free_memory - worker.requested_memory)
+    worker.weight_transfer_engine.prepare(*arguments, budget)
+
+
+def _check(worker: Any, update_info: dict[str, Any], unused: list[int] | None) -> None:
+    worker.weight_transfer_engine.check(update_info, unused)
 
 
 def _inspect(worker: Any, rows: list[Any], patterns: dict[str, Any]) -> Any:
@@ -87,6 +107,13 @@ class _Guard:
         self._is_damaged = False
         self._is_discarded = False
         self._adapters = LoadedAdapters()
+        self._states: list[WorkerState] = []
+        self.has_connected = False
+        config = core.vllm_config
+        # A worker extension may load weights in ways that the backend never hears of.
+        is_extended = bool(config.parallel_config.worker_extension_cls)
+        self.is_held = config.load_config.load_format == "dummy" and not is_extended
+        """It refuses requests."""
 
     def discard(self) -> None:
         """A sleep of level 2 frees the weights, and keeps no copy."""
@@ -103,9 +130,17 @@ class _Guard:
             info = args[0] if args else next(iter(kwargs.values()))
             if isinstance(info, dict):
                 return self._request(method, timeout, info)
+        if method == PREPARE:
+            self._call(_prepare, timeout, tuple(args))
+            return self._raise_first(self._hear())
         if method == CHECK:
-            self._call(_check, timeout, args, kwargs)
-            self._hear()
+            return self._check(timeout, *args)
+        if method == SET_VERSION:
+            self._raise_first([] if self.has_connected else [RESTARTED])
+            self._core.set_weight_version(str(args[0]))
+            return []
+        if method == HOLD:
+            self.is_held = True
             return []
         if method == INSPECT:
             return self._inspect(timeout, args)
@@ -124,16 +159,43 @@ class _Guard:
             return self._finish(timeout)
         results = self._call(method, timeout, args, kwargs)
         if method == "reload_weights":
-            self._is_damaged = self._is_discarded = False
+            self._is_damaged = self._is_discarded = self.is_held = False
             self._call(_note_checkpoint, None, (True,))
         elif method == "update_weights":
             self._hear()
         return results
 
+    @staticmethod
+    def _raise_first(errors: list[str]) -> list[Any]:
+        """Most only repeat why another worker failed, so the shortest is the first."""
+        if errors:
+            raise AbortedError(min(errors, key=len))
+        return []
+
+    @property
+    def _is_staged(self) -> bool:
+        """The producer then hears nothing of the workers' failures, so the request must fail."""
+        return any(state.unused is not None for state in self._states)
+
+    def _check(self, timeout: Any, info: dict[str, Any]) -> list[Any]:
+        self._call(_check, timeout, (info, None))
+        errors = self._hear()
+        if not self._is_staged:
+            return []
+        self._raise_first(errors)
+        unused = unused_by_all(state.unused or () for state in self._states)
+        self._call(_check, timeout, (info, unused))
+        return self._raise_first(self._hear())
+
+    def _hear_of_transfer(self, *update: Any) -> bool:
+        """Whether all went well."""
+        errors = self._hear(*update)
+        self._raise_first(errors if self._is_staged else [])
+        return not errors
+
     def _inspect(self, timeout: Any, args: Any) -> list[dict[str, Any]]:
-        config = self._core.vllm_config
         # The server passes on only the answer of its first data-parallel core.
-        has_all = config.parallel_config.data_parallel_size == 1 or not config.model_config.is_moe
+        has_all = has_all_experts(self._core.vllm_config)
         refusal = refusal_of(self._call(_inspect, timeout, tuple(args)), has_all)
         return [{"refusal": refusal, "has_all_experts": has_all}]
 
@@ -157,7 +219,7 @@ class _Guard:
         It gives the names of the adapters that the server may go on serving, if it takes any.
         """
         needs_memory = self._call(_needs_memory, timeout, (info,))
-        if self._hear():
+        if not self._hear_of_transfer():
             return [{"has_ended": False, "adapters": None}]
         if not any(needs_memory):
             # Lending the cache's memory, and taking it back, would cost several times the copy.
@@ -166,28 +228,31 @@ class _Guard:
         self._call("update_weights", timeout, ({**info, "raise_errors": False},))
         # Only the driver knows how the workers of other data-parallel cores have fared.
         is_alone = len(needs_memory) == workers
-        has_ended = not self._hear(info, base) and is_alone
+        has_ended = self._hear_of_transfer(info, base) and is_alone
+        loader = max(tuple(state.use_of_loader) for state in self._states)
         if has_ended:
             self._finish(timeout)
             self._core.set_weight_version(str(info["version"]))
         adapters = list(self._adapters.names) if self._core.vllm_config.lora_config else None
-        return [{"has_ended": has_ended, "adapters": adapters}]
+        return [{"has_ended": has_ended, "adapters": adapters, "loader": loader}]
 
     def _request(self, method: str, timeout: Any, info: dict[str, Any]) -> Any:
         if method == "update_weights":
             _check_fields(info, self._session)
         else:
+            self.has_connected = True
             self._call(_note_lora_manager, timeout)
         results = self._call(method, timeout, ({**info, "raise_errors": False},))
         errors = self._hear(info)
-        if errors and info.get("raise_errors", True):
-            raise AbortedError(min(errors, key=len))
+        self._raise_first(errors if info.get("raise_errors", True) else [])
         return results
 
     def _hear(self, info: dict[str, Any] | None = None, base: list[str] | None = None) -> list[str]:
-        states: list[WorkerState] = self._call(_state_of)
+        states = self._states = self._call(_state_of)
         if any(state.has_written for state in states):
-            self._is_damaged = any(state.is_damaged for state in states)
+            # Of workers that stage, one may have switched though another has failed before a write.
+            self._is_damaged = any(state.is_damaged or state.error for state in states)
+            self.is_held &= self._is_damaged
             self._is_discarded = False
             self._core.set_weight_version(NO_VERSION)
             if name := (info or {}).get("lora_name"):
@@ -206,6 +271,25 @@ class _Guard:
             self._core.abort_requests([each.request_id for each in stale])
             # A core in its client's process has no such call, and sends nothing.
             getattr(self._core, "_send_abort_outputs", list)(stale)
+
+    def refuse_if_held(self, request: Any) -> bool:
+        """As vLLM refuses one during a pause, so that a router tries another engine."""
+        if not self.is_held or request.abort_immediately:
+            return False
+        from vllm.outputs import RequestError
+        from vllm.v1.engine import FinishReason
+
+        core, error = self._core, RequestError(code="engine_paused", message=HELD, retryable=True)
+        if core.scheduler.has_request(request.request_id):
+            return False
+        core._send_finish_outputs_to_client(
+            [request.request_id], request.client_index, FinishReason.ERROR, error
+        )
+        if request.kv_transfer_params:
+            # Its connector must free the blocks that another engine keeps for it.
+            request.abort_immediately = True
+            core.add_request(request)
+        return True
 
     def _is_stale(self, adapter: str | None) -> bool:
         return adapter is not None and adapter not in self._adapters.names
@@ -240,11 +324,11 @@ def _guard_of(core: Any, backend: str) -> _Guard | None:
     return guard
 
 
-def install(core_type: Any, backend: str) -> None:
-    """Wraps four methods of `EngineCore`. With another backend, it only answers `DESCRIBE`."""
+def install(core_type: Any, process_type: Any, backend: str) -> None:
+    """Wraps some methods of the core. With another backend, it only answers `DESCRIBE`."""
 
-    def wrap(wrapper: Callable[..., Any]) -> None:
-        original = getattr(core_type, wrapper.__name__)
+    def wrap(wrapper: Callable[..., Any], owner: Any = core_type) -> None:
+        original = getattr(owner, wrapper.__name__)
 
         @wraps(original)
         def either(core: Any, *args: Any, **kwargs: Any) -> Any:
@@ -252,7 +336,7 @@ def install(core_type: Any, backend: str) -> None:
                 return wrapper(guard, lambda: original(core, *args, **kwargs), *args, **kwargs)
             return original(core, *args, **kwargs)
 
-        setattr(core_type, wrapper.__name__, either)
+        setattr(owner, wrapper.__name__, either)
 
     @wrap
     def collective_rpc(
@@ -265,7 +349,9 @@ def install(core_type: Any, backend: str) -> None:
     @wraps(call)
     def describe_or_call(core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
         if method == DESCRIBE:
-            return [{"release": __version__, "backend": _backend_of(core)}]
+            guard = _guard_of(core, backend)
+            is_new = not (guard and guard.has_connected)
+            return [{"release": __version__, "backend": _backend_of(core), "is_new": is_new}]
         return call(core, method, *args, **kwargs)
 
     core_type.collective_rpc = describe_or_call
@@ -277,6 +363,16 @@ def install(core_type: Any, backend: str) -> None:
         """The server may have accepted it just before it unloaded that adapter."""
         original()
         guard.abort_if_stale([request])
+
+    def _reject_add_while_paused(guard: _Guard, original: Callable[[], Any], request: Any) -> Any:
+        return guard.refuse_if_held(request) or original()
+
+    wrap(_reject_add_while_paused, process_type)
+
+    @wrap
+    def set_weight_version(guard: _Guard, original: Callable[[], Any], weight_version: str) -> None:
+        guard.is_held &= weight_version == NO_VERSION
+        original()
 
     @wrap
     def resume_scheduler(guard: _Guard, original: Callable[[], Any]) -> Any:

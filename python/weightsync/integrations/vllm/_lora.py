@@ -82,6 +82,9 @@ class Adapters:
             raise MismatchError(f"vLLM cannot load the adapter: {error}; {_REMEDY}") from error
         self._approved = update._listing()
 
+    def forget_approval(self) -> None:
+        self._approved = None
+
     def receive(self, update: Update, name: str) -> None:
         """vLLM goes on with the old adapter until it is asked to load this one."""
         self.check(update)

@@ -29,7 +29,8 @@ from weightsync._errors import (
 from weightsync.integrations import _inspection, _lora
 from weightsync.integrations._models import DAMAGED
 from weightsync.integrations._polling import polled
-from weightsync.integrations.vllm._core import WorkerState
+from weightsync.integrations._staging import StagingConsumer, open_consumer
+from weightsync.integrations.vllm._core import WorkerState, has_all_experts
 from weightsync.integrations.vllm._defaults import restore_defaults
 from weightsync.integrations.vllm._lora import Adapters
 from weightsync.integrations.vllm._model import VllmRecorder
@@ -80,9 +81,9 @@ def _place_of(config: Any, engine: str) -> dict[str, Any]:
         size //= parallel.data_parallel_size
         rank %= size
     name = f"{engine}/{group}.{rank}"
-    if parallel.data_parallel_size == 1 or not config.model_config.is_moe:
+    if has_all_experts(config):
         return {"name": name, "replica": f"{engine}/{group}", "rank": rank, "world_size": size}
-    # Data-parallel ranks share the experts out, even if each has a server of its own.
+    # They share the experts out even if each has a server of its own.
     if parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb:
         engine = f"vllm-{parallel.data_parallel_master_ip}:{parallel.data_parallel_rpc_port}"
     world_size = parallel.data_parallel_size * size
@@ -132,9 +133,17 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         """For the engine's core. See `Adapters.keep_only`."""
         return self._adapters.keep_only(paths) if self._adapters else []
 
+    @property
+    def _staging(self) -> StagingConsumer | None:
+        return self.consumer if isinstance(self.consumer, StagingConsumer) else None
+
     def take_state(self) -> WorkerState:
         """For the engine's core."""
-        state = WorkerState(self._error, self._has_written, bool(self._damaged))
+        staging = self._staging
+        unused, loader = (
+            (list(staging.unused), staging.use_of_loader) if staging else (None, (0, ""))
+        )
+        state = WorkerState(self._error, self._has_written, bool(self._damaged), unused, loader)
         self._error, self._has_written = "", False
         return state
 
@@ -164,7 +173,14 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         patterns = {key: settings.pop(key, ()) for key in ("ignore", "spare")}
         engine = settings.pop("name", None) or f"vllm-{self.vllm_config.instance_id}"
         settings.setdefault("device", self.device if self.device.type == "cuda" else "cpu")
-        consumer = Consumer(framework="torch", **_place_of(self.vllm_config, engine), **settings)
+        consumer = open_consumer(settings | _place_of(self.vllm_config, engine))
+        if isinstance(consumer, StagingConsumer):
+            consumer.has_all_experts = has_all_experts(self.vllm_config)
+            if consumer.setting("spare_device") == "cuda" and self.model_config.enable_sleep_mode:
+                consumer.close()
+                raise SettingsError(
+                    "a spare copy would stay on the GPU while vLLM sleeps; set spare_device to cpu"
+                )
         self.shutdown()
         self.consumer, self._has_taken_model = consumer, False
         if patterns != self._patterns:
@@ -173,8 +189,28 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def start_weight_update(self) -> None:
         pass
 
-    def check(self, update_info: dict[str, Any]) -> None:
-        """Refuses the update on offer if its names or shapes are wrong, and writes nothing."""
+    def prepare(
+        self, rows: list[Any] | None, is_partial: bool, is_adapter: bool, budget: int | None
+    ) -> None:
+        """See `StagingConsumer.prepare`."""
+        with self._reporting(raise_errors=False), set_current_vllm_config(self.vllm_config):
+            if self._staging is None:
+                raise InvalidError("call init_weight_transfer_engine first, with apply = atomic")
+            recorder = None if is_adapter else self._recorder()
+            remedy = "lower --gpu-memory-utilization or --kv-cache-memory-bytes"
+            self._staging.prepare(recorder, rows, is_partial, remedy, budget)
+
+    def check(self, update_info: dict[str, Any], unused_by_all: list[int] | None = None) -> None:
+        """Refuses the update on offer if its names or shapes are wrong, and writes nothing.
+
+        `unused_by_all` is for the second check of a staged one.
+        """
+        if self._staging:
+            self._staging.unused_by_all = unused_by_all
+        if unused_by_all == []:
+            return
+        if unused_by_all and self._adapters:
+            self._adapters.forget_approval()
         with self._reporting(raise_errors=False), set_current_vllm_config(self.vllm_config):
             wanted = UpdateInfo(**update_info)
             if wanted.lora_name is None:
@@ -182,6 +218,9 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
                 return
             with self._offer(wanted) as update:
                 self._adapters_for(update, wanted).check(update)
+                if self._staging:
+                    # Its transfer comes only after the pause.
+                    _lora.check_base(self._has_base())
 
     def inspect(self, rows: list[Any], patterns: dict[str, Any]) -> _inspection.Finding:
         """For the doctor."""
@@ -209,6 +248,8 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         with self._reporting(update_info.raise_errors), set_current_vllm_config(self.vllm_config):
+            if self._staging:
+                self._staging.check_agreed()
             if update_info.lora_name is not None:
                 with self._offer(update_info) as update:
                     adapters = self._adapters_for(update, update_info)
