@@ -206,10 +206,12 @@ def _note_other_update(original: _Original, updater: Any, version: Any) -> Any:
 
 
 def _starts_held() -> bool:
-    from sglang.srt.runtime_context import get_model
+    """Not with --warmups, whose requests must be answered for the server to start."""
+    from sglang.srt.runtime_context import get_model, get_serving
 
     model = get_model()
-    return model.load_format == "dummy" and LOADER in (model.custom_weight_loader or ())
+    is_ours = LOADER in (model.custom_weight_loader or ())
+    return is_ours and model.load_format == "dummy" and not get_serving().warmups
 
 
 def _start_front(original: _Original, front: Any, *arguments: Any, **keywords: Any) -> None:

@@ -72,6 +72,21 @@ def _check_awake() -> None:
         raise InvalidError("vLLM's weights are asleep; call /wake_up?tags=weights first")
 
 
+def _has_several_servers(parallel: Any) -> bool:
+    return bool(parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb)
+
+
+def _why_no_staging(config: Any, spare_device: str) -> str:
+    if not has_all_experts(config) and _has_several_servers(config.parallel_config):
+        return (
+            "servers that share a model's experts could switch to different versions; leave out "
+            "apply = atomic, or let one server balance the data-parallel ranks"
+        )
+    if spare_device == "cuda" and config.model_config.enable_sleep_mode:
+        return "a spare copy would stay on the GPU while vLLM sleeps; set spare_device to cpu"
+    return ""
+
+
 def _place_of(config: Any, engine: str) -> dict[str, Any]:
     """A replica is the workers that hold one model together."""
     parallel = config.parallel_config
@@ -84,7 +99,7 @@ def _place_of(config: Any, engine: str) -> dict[str, Any]:
     if has_all_experts(config):
         return {"name": name, "replica": f"{engine}/{group}", "rank": rank, "world_size": size}
     # They share the experts out even if each has a server of its own.
-    if parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb:
+    if _has_several_servers(parallel):
         engine = f"vllm-{parallel.data_parallel_master_ip}:{parallel.data_parallel_rpc_port}"
     world_size = parallel.data_parallel_size * size
     return {"name": name, "replica": engine, "rank": group * size + rank, "world_size": world_size}
@@ -176,11 +191,9 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         consumer = open_consumer(settings | _place_of(self.vllm_config, engine))
         if isinstance(consumer, StagingConsumer):
             consumer.has_all_experts = has_all_experts(self.vllm_config)
-            if consumer.setting("spare_device") == "cuda" and self.model_config.enable_sleep_mode:
+            if refusal := _why_no_staging(self.vllm_config, consumer.setting("spare_device")):
                 consumer.close()
-                raise SettingsError(
-                    "a spare copy would stay on the GPU while vLLM sleeps; set spare_device to cpu"
-                )
+                raise SettingsError(refusal)
         self.shutdown()
         self.consumer, self._has_taken_model = consumer, False
         if patterns != self._patterns:
