@@ -48,14 +48,15 @@ class _Watch:
     def __init__(self, is_profiled: bool = False) -> None:
         self.spans: dict[str, tuple[float, float]] = {}
         self.profile = cProfile.Profile() if is_profiled else None
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
 
     def run(self, name: str, call: Callable[[], Any]) -> Any:
         started = time.perf_counter()
         with self.profile or nullcontext():
             result = call()
-        if name == _UPDATE_CALLS[-1]:
+        if name == _UPDATE_CALLS[-1] and torch.cuda.is_available():
             torch.cuda.synchronize()
         self.spans[name] = started, time.perf_counter()
         return result

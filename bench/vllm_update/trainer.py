@@ -15,12 +15,14 @@ _COPIES = 9
 
 
 class Trainer:
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, device: str = "cuda") -> None:
         self.shape = shape
-        self.weights = allocate(shape, "cuda")
+        self._device = device
+        self._synchronize = torch.get_device_module(device).synchronize
+        self.weights = allocate(shape, device)
         self.bytes = sum(each.nbytes for each in self.weights.values())
         self.version = 0
-        self._contents = Contents(shape, "cuda")
+        self._contents = Contents(shape, device)
         self.floor_seconds = self._time_one_copy()
         torch.cuda.empty_cache()
         # A server with default settings takes what memory is left, so we take ours first.
@@ -28,21 +30,21 @@ class Trainer:
         digest(self.weights.values())
 
     def _time_one_copy(self) -> float:
-        source = torch.empty(self.bytes // 2, dtype=torch.bfloat16, device="cuda").normal_()
+        source = torch.empty(self.bytes // 2, dtype=torch.bfloat16, device=self._device).normal_()
         target = torch.empty_like(source)
         times = []
         for _ in range(_COPIES):
-            torch.cuda.synchronize()
+            self._synchronize()
             started = time.perf_counter()
             target.copy_(source)
-            torch.cuda.synchronize()
+            self._synchronize()
             times.append(time.perf_counter() - started)
         return statistics.median(times)
 
     def step(self) -> int:
         self.version += 1
         self._contents.fill(self.weights, self.version)
-        torch.cuda.synchronize()
+        self._synchronize()
         return self.version
 
     def verify(self, server: Server) -> None:
