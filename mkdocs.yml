@@ -64,6 +64,7 @@ nav:
           - guides/launchers.md
           - guides/relays.md
       - Running a job:
+          - guides/shorter-pauses.md
           - guides/fewer-bytes.md
           - guides/monitoring.md
           - guides/troubleshooting.md

@@ -52,6 +52,11 @@ def test_fewer_bytes(tmp_path):
     torch.testing.assert_close(worker, trainer, atol=0, rtol=0)
 
 
+def test_shorter_pauses_without_a_driver(tmp_path):
+    Page("docs/guides/shorter-pauses.md").save_programs(tmp_path)
+    assert run("python staged.py", tmp_path) == "[1. 1. 1. 1.]\n"
+
+
 def test_a_recorder_for_your_own_engine(tmp_path):
     page, saved = Page("docs/guides/your-own-engine.md"), ["weights", "model.gate_up.data"]
     _, sent, fused = trainer_and_worker(page, tmp_path, saved)

@@ -60,6 +60,17 @@ def test_the_readme(server):
     assert_serves(server, model(torch.tensor([PROMPT])).logits[0, -1].log_softmax(-1).detach())
 
 
+def test_shorter_pauses(server):
+    one_server = {f'"{URL}", "http://127.0.0.1:8001"': f'"{server.url}"'}
+    page, model = Page("docs/guides/shorter-pauses.md", one_server), small_model(0)
+
+    def step(model):
+        model.lm_head.weight.data *= 1.2
+
+    exec(page.program("train_staged.py"), {"model": model, "train": step})
+    assert_serves(server, model(torch.tensor([PROMPT])).logits[0, -1].log_softmax(-1).detach())
+
+
 def test_fsdp(server, tmp_path):
     # Its ranks would otherwise meet at this host's name.
     on_loopback = {"--standalone": "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"}
