@@ -13,11 +13,10 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from functools import partial as bind
 
 from weightsync._checks import checked_timeout
-from weightsync._errors import Error, PendingError, SupersededError
+from weightsync._errors import Error, InvalidError, PendingError, SupersededError
 from weightsync.integrations._driver.engine import Engine
 from weightsync.integrations._driver.fleet import Fleet
 from weightsync.integrations._driver.report import DriverReport
@@ -156,10 +155,15 @@ class Background:
         return report
 
     def _heal(self, snapshot: Snapshot) -> None:
-        # The next update raises for the same reason, such as a bad list of engines.
-        with suppress(Exception):
+        try:
             if engines := self._fleet.behind():
                 self._send_again(snapshot, engines)
+        except InvalidError:
+            # The trainer may be changing the list of engines. An update raises if it stays bad.
+            pass
+        except Exception as error:
+            _log.warning("no engine can catch up until the next update: %s", error)
+            self._last = None
 
     def _send_again(self, snapshot: Snapshot, engines: list[Engine]) -> None:
         current = self._fleet.begin(engines)
