@@ -44,4 +44,6 @@ def server(checkpoint):
 
     flags = ["--served-model-name", checkpoint, "--max-num-seqs=16"]
     with serve(checkpoint, *SYNCED, *flags, "--logprobs-mode=processed_logprobs") as started:
+        # The tests compare its answers before a sync too.
+        started.call("/update_weight_version", {"new_version": "dummy"})
         yield started

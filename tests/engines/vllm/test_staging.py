@@ -11,7 +11,7 @@ from engine_faults import checkpoint_of, mixture
 from engine_staging import *  # noqa: F403
 from engine_staging import ATOMIC
 from small_llama import PROMPT, greedy, small_model
-from weightsync.integrations import EngineError
+from weightsync.integrations import Deadlines, EngineError
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 
@@ -86,3 +86,29 @@ def test_workers_that_hold_other_layers_or_have_other_cores_switch_together(para
             answer = client.call("/v1/completions", body | {"ignore_eos": True})
             assert answer["choices"][0]["token_ids"] == greedy(small_model(2))
         assert started.get("/weight_info") == {"weight_version": "2"}
+
+
+def test_data_parallel_ranks_stage_only_their_own_experts(tmp_path):
+    """On the CPU, such a server loads, but can neither generate nor pause."""
+    mixture(0).config.save_pretrained(tmp_path)
+    flags = ["--data-parallel-size=2", "--enable-expert-parallel", "--api-server-count=1"]
+    unpaused = Deadlines(pause=None, reset_cache=None, resume=None)
+    with (
+        serve(tmp_path, *SYNCED, *flags, "--skip-tokenizer-init") as started,
+        Client(started.url).drive(transport="tcp", deadlines=unpaused, **ATOMIC) as driver,
+    ):
+        report = driver.update(mixture(1), version=1).transfer
+        assert started.get("/weight_info") == {"weight_version": "1"}
+    assert [each.bytes < 0.9 * report.bytes for each in report.staged] == [True, True]
+
+
+def test_a_staged_version_that_goes_through_the_loader_says_so(tmp_path):
+    small_model(0).config.save_pretrained(tmp_path)
+    flags = [*SYNCED, "--skip-tokenizer-init"]
+    with serve(tmp_path, *flags, VLLM_RELOAD_MODE="layerwise") as started:
+        client = Client(started.url)
+        with client.drive(**ATOMIC) as driver:
+            for version in (1, 2):
+                (engine,) = driver.update(small_model(version), version=version).updated
+        assert client.generate() == greedy(small_model(2))
+    assert (engine.loader_tensors > 0, "layer by layer" in engine.why_loader) == (True, True)
