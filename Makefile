@@ -7,8 +7,8 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 export BUILD VENV PYTHON JOBS CMAKE_FLAGS
 
-.PHONY: build demo test test-packaging test-engines test-rdma sanitize races fuzz soak bench compare \
-	docs site lint wheel install clean
+.PHONY: build demo test tests test-packaging test-engines test-rdma sanitize races fuzz soak bench \
+	compare docs site lint wheel install clean
 # The targets share one build folder, and each is parallel within.
 .NOTPARALLEL:
 
@@ -21,6 +21,9 @@ demo:
 
 test:
 	@scripts/test.sh
+
+# Otherwise make would take the folder of this name for the target, and call it up to date.
+tests: test
 
 test-packaging:
 	@scripts/test-packaging.sh
