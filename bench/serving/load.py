@@ -14,7 +14,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 CLIENTS = 16
-_PROMPT_TOKENS, _NEW_TOKENS = 16, (32, 64)
+_PROMPT_TOKENS = 16
 _PATIENCE_SECONDS = 120
 
 Window = tuple[float, float]
@@ -28,8 +28,8 @@ class Request(NamedTuple):
     error: str
 
 
-def _complete(server: HTTPConnection, choices: random.Random) -> Request:
-    wanted, start = choices.randint(*_NEW_TOKENS), time.monotonic()
+def _complete(server: HTTPConnection, choices: random.Random, longest: int) -> Request:
+    wanted, start = choices.randint(longest // 2, longest), time.monotonic()
     prompt = [choices.randrange(1000) for _ in range(_PROMPT_TOKENS)]
     body = {"prompt": prompt, "max_tokens": wanted, "ignore_eos": True, "temperature": 0}
     try:
@@ -44,7 +44,7 @@ def _complete(server: HTTPConnection, choices: random.Random) -> Request:
     return Request(start, time.monotonic(), tokens, error)
 
 
-def _run(url: str, parent: Connection) -> None:
+def _run(url: str, longest: int, parent: Connection) -> None:
     requests: list[Request] = []
     stops = threading.Event()
 
@@ -52,7 +52,7 @@ def _run(url: str, parent: Connection) -> None:
         server = HTTPConnection(urlsplit(url).netloc, timeout=_PATIENCE_SECONDS)
         choices = random.Random(seed)
         while not stops.is_set():
-            requests.append(request := _complete(server, choices))
+            requests.append(request := _complete(server, choices, longest))
             stops.wait(0.1 if request.error else 0)
 
     clients = [threading.Thread(target=keep_asking, args=(n,), daemon=True) for n in range(CLIENTS)]
@@ -60,7 +60,7 @@ def _run(url: str, parent: Connection) -> None:
     for client in clients:
         client.start()
     # The first requests compile kernels.
-    while len(requests) < 2 * CLIENTS:
+    while len(requests) < CLIENTS:
         time.sleep(0.02)
     parent.send(None)
     parent.recv()
@@ -71,12 +71,12 @@ def _run(url: str, parent: Connection) -> None:
 
 
 class Load:
-    """Each client sends its next request as soon as it has its answer."""
+    """Each client sends its next request as soon as it has its answer of up to `longest` tokens."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, longest: int) -> None:
         context = multiprocessing.get_context("spawn")
         self._child, parent = context.Pipe()
-        self._process = context.Process(target=_run, args=(url, parent), daemon=True)
+        self._process = context.Process(target=_run, args=(url, longest, parent), daemon=True)
         self._process.start()
 
     def start(self) -> None:

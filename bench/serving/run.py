@@ -29,11 +29,13 @@ if TYPE_CHECKING:
     from models import Shape
     from pauses import Case
 
-_LOCAL_UPDATES = 5
-_MOST_LINK_UPDATES = 3
-_QUIET_SECONDS = 1.5
-# All that follows the server's start, but for the transfers over the link.
-_OTHER_SECONDS = 38
+_LOCAL_UPDATES = 9
+# As long as rollouts, so that nearly every step of the engine is a short one that only decodes.
+_LONGEST_ANSWER, _LONGEST_ANSWER_ON_CPU = 640, 64
+_QUIET_SECONDS = 4
+# No request that counts toward the usual throughput may have met a pause.
+_MARGIN_SECONDS = 2
+_GPU_FLAGS = [f"--kv-cache-memory-bytes={2 << 30}", "--max-model-len=1024"]
 _CPU_FLAGS = [
     *("--enforce-eager", '--compilation-config={"custom_ops": ["none"]}'),
     *("--block-size=32", "--kv-cache-memory-bytes=33554432"),
@@ -46,15 +48,13 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("output", type=Path, help="a folder for the table, JSON and the log")
     parser.add_argument("--gbits", type=float, default=1, help="the link's speed, in Gbit/s")
-    parser.add_argument(
-        "--seconds", type=float, default=145, help="to end within, by fewer updates over the link"
-    )
+    parser.add_argument("--updates", type=int, default=3, help="staged ones over the link, each")
     parser.add_argument(
         "--cpu", action="store_true", help="try it out with tiny shapes; the figures mean nothing"
     )
     arguments = parser.parse_args()
-    if arguments.gbits <= 0:
-        parser.error("--gbits is above 0")
+    if arguments.gbits <= 0 or arguments.updates < 1:
+        parser.error("--gbits and --updates are above 0")
     return arguments
 
 
@@ -70,7 +70,8 @@ def measure_serving(arguments: argparse.Namespace, shape: Shape, device: str) ->
     from servers import GRAPHS, SHARED_GPU, Server, dummy_start
     from trainer import Trainer
 
-    flags = [*dummy_start(), *(_CPU_FLAGS if arguments.cpu else GRAPHS + SHARED_GPU)]
+    flags = [*dummy_start(), *(_CPU_FLAGS if arguments.cpu else GRAPHS + SHARED_GPU + _GPU_FLAGS)]
+    longest = _LONGEST_ANSWER_ON_CPU if arguments.cpu else _LONGEST_ANSWER
     spares, rate = dict.fromkeys(["cpu", device]), arguments.gbits * 1e9 / 8
     cases = [Case(spare, has_link) for spare in (*spares, None) for has_link in (False, True)]
     with ExitStack() as stack:
@@ -78,18 +79,17 @@ def measure_serving(arguments: argparse.Namespace, shape: Shape, device: str) ->
         write_config(model, shape, tie_word_embeddings=True)
         server = Server(model, arguments.output / "vllm.log", [*flags, f"--max-num-seqs={CLIENTS}"])
         stack.callback(server.stop)
-        link, load = (stack.enter_context(closing(each)) for each in (Link(), Load(server.url)))
+        link = stack.enter_context(closing(Link()))
+        load = stack.enter_context(closing(Load(server.url, longest)))
         trainer = Trainer(shape, device)
         del trainer.weights["lm_head.weight"]
         size = sum(each.nbytes for each in trainer.weights.values())
         server.wait()
         load.start()
         note("the server is under load")
-        transfers = (arguments.seconds - _OTHER_SECONDS - time.monotonic() + _STARTED) * rate / size
-        link_updates = max(min(int((transfers - 1) / len(spares)), _MOST_LINK_UPDATES), 1)
         updater, quiet = Updater(server, trainer, link, rate), []
         for case in cases:
-            count = _LOCAL_UPDATES if not case.has_link else link_updates if case.spare else 1
+            count = _LOCAL_UPDATES if not case.has_link else arguments.updates if case.spare else 1
             try:
                 updater.measure(case, count)
             except Exception as error:
@@ -99,9 +99,9 @@ def measure_serving(arguments: argparse.Namespace, shape: Shape, device: str) ->
                 server.post("/resume")
             note(f"{case.title}: {case.error or [round(1e3 * each, 1) for each in case.pauses]}")
             if case.spare and not case.has_link:
-                time.sleep(0.2)
-                quiet.append((time.monotonic(), time.monotonic() + _QUIET_SECONDS))
-                time.sleep(_QUIET_SECONDS + 0.3)
+                start = time.monotonic() + _MARGIN_SECONDS
+                quiet.append((start, start + _QUIET_SECONDS))
+                time.sleep(_QUIET_SECONDS + 2 * _MARGIN_SECONDS)
         requests = load.stop()
 
     def row_of(case: Case) -> dict[str, Any]:
@@ -128,8 +128,8 @@ def describe_serving(found: dict[str, Any], gbits: float) -> list[str]:
     lines = [
         f"{found['title']}, {found['bytes'] / 1e9:.2f} GB, a link of {gbits:g} Gbit/s, "
         f"usually {usual:.0f} tokens/s\n",
-        "| Update | Transport | Updates | Median pause, ms | Least | Most |",
-        "|---|---|--:|--:|--:|--:|",
+        "| Update | Transport | Updates | Median pause, ms | Least | Most | Transfer |",
+        "|---|---|--:|--:|--:|--:|--:|",
     ]
     verdicts, local = [], {}
     for case in found["cases"]:
@@ -138,7 +138,9 @@ def describe_serving(found: dict[str, Any], gbits: float) -> list[str]:
             verdicts.append(f"- {title} FAILED: {case['error']}")
             continue
         pause = statistics.median(pauses)
-        times = " | ".join(f"{1e3 * each:.1f}" for each in (pause, min(pauses), max(pauses)))
+        transfer = statistics.median(each["transfer"] for each in case["steps"])
+        seconds = pause, min(pauses), max(pauses), transfer
+        times = " | ".join(f"{1e3 * each:.1f}" for each in seconds)
         lines.append(f"| {title} | {case['transport']} | {len(pauses)} | {times} |")
         if not case["has_link"]:
             local[case["spare"]] = pause
