@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial as bind
+from multiprocessing.util import Finalize
 
 from weightsync._checks import checked_timeout
 from weightsync._errors import Error, InvalidError, PendingError, SupersededError
@@ -79,10 +80,12 @@ class Background:
             self._queue.append((snapshot, update))
             self._changed.notify_all()
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="weightsync-update", daemon=True)
-            self._thread.start()
             # A script that ends after its last update must not leave the engines paused.
             atexit.register(self.close)
+            # A process that `multiprocessing` has forked runs only these at its end.
+            self._finalizer = Finalize(None, self.close, exitpriority=0)
+            self._thread = threading.Thread(target=self._run, name="weightsync-update", daemon=True)
+            self._thread.start()
 
     def suspend(self) -> None:
         """Returns once every update has ended. No engine is healed until `proceed`."""
@@ -116,6 +119,7 @@ class Background:
         while work := self._await_work():
             work()
         atexit.unregister(self.close)
+        self._finalizer.cancel()
 
     def _await_work(self) -> Callable[[], None] | None:
         with self._changed:
@@ -143,7 +147,7 @@ class Background:
     def _send(self, snapshot: Snapshot, stall_seconds: float) -> DriverReport:
         fleet, self._last = self._fleet, None
         # One that has been overwritten needs no engine, and its offer only gives the reason.
-        current = fleet.begin([] if snapshot.has_ended else None)
+        current = fleet.begin([] if snapshot.has_ended else None, has_snapshot=True)
         current.stall = stall_seconds
         try:
             current.send(snapshot)
@@ -166,7 +170,7 @@ class Background:
             self._last = None
 
     def _send_again(self, snapshot: Snapshot, engines: list[Engine]) -> None:
-        current = self._fleet.begin(engines)
+        current = self._fleet.begin(engines, has_snapshot=True)
         current.version = snapshot.version
         try:
             if not all(each.failure for each in current.engines):

@@ -190,15 +190,14 @@ class Driver:
     ) -> PendingUpdate:
         started = time.perf_counter()
         self._fleet.checked_engines()
-        self._round = None
-        self._background.proceed()
         try:
             snapshot = self._publisher.take_snapshot(weights, version, options)
         except Exception:
             if self._watcher:
                 self._watcher.note_unsent(version, time.perf_counter() - started, "failed")
             raise
-        update = PendingUpdate(version, time.perf_counter() - started)
+        update, self._round = PendingUpdate(version, time.perf_counter() - started), None
+        self._background.proceed()
         self._background.submit(snapshot, update)
         return update
 
@@ -208,8 +207,12 @@ class Driver:
 
     def _begin(self, pauses: bool) -> None:
         started, self._round = time.perf_counter(), None
-        self._background.suspend()
-        self._round = self._fleet.begin()
+        try:
+            self._background.suspend()
+            self._round = self._fleet.begin()
+        except BaseException:
+            self._background.proceed()
+            raise
         if pauses:
             self._round.pause()
         self._round.stall += time.perf_counter() - started

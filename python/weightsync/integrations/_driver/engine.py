@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from weightsync._consumer.update import TensorInfo
-from weightsync._errors import InvalidError
+from weightsync._errors import InvalidError, SettingsError
+from weightsync._handle import settings_in_effect
 from weightsync.integrations._driver.deadlines import Deadline, Deadlines
 from weightsync.integrations._driver.report import EngineError
 
@@ -63,6 +64,16 @@ def _check_headers(headers: Mapping[str, str]) -> None:
             raise InvalidError("a header's name is one word of ASCII, with no colon")
         if not (isinstance(text, str) and _HEADER_VALUE.fullmatch(text)):
             raise InvalidError(f"header {key} must be a str of ASCII, with no line break")
+
+
+def _check_relay(relay: str) -> None:
+    """The workers would refuse it only at the first update."""
+    if not isinstance(relay, str):
+        raise InvalidError(f"relay is a relay's endpoint, not a {type(relay).__name__}")
+    try:
+        settings_in_effect("consumer", None, {"endpoint": relay})
+    except SettingsError as error:
+        raise InvalidError(f"relay is a relay's endpoint: {error}") from None
 
 
 def _is_open(idle: socket.socket | None) -> bool:
@@ -127,8 +138,8 @@ class Engine(ABC):
     ) -> None:
         parts = _split(url)
         _check_headers(headers or {})
-        if not isinstance(relay, str | None):
-            raise InvalidError(f"relay is a relay's endpoint, not a {type(relay).__name__}")
+        if relay is not None:
+            _check_relay(relay)
         self.relay = relay
         self._connection = _CONNECTIONS[parts.scheme]
         self._host = str(parts.hostname)

@@ -50,8 +50,9 @@ class Watcher(Protocol):
 
 @dataclass
 class _State:
-    """Of one engine."""
+    """Of one server, which the user may list as a new object at any time."""
 
+    engine: Engine
     last: Progress | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Keeps a hold, which an update lifts, from overtaking that update's connection."""
@@ -60,10 +61,16 @@ class _State:
     is_held: bool = False
     answers_hold: bool = False
     is_current: bool = False
+    is_silent: bool = False
+    """It has missed the deadline to connect, and that of every look since."""
     retry_at: float = 0.0
     retry_delay: float = 0.0
     other_relays: frozenset[int] = frozenset()
     """The consumers that were there when its workers last failed to come through their relay."""
+
+
+def _key_of(engine: Engine) -> tuple[str, str, str | None]:
+    return engine.name, engine.url, engine.relay
 
 
 def check_engines(engines: Iterable[Engine]) -> list[Engine]:
@@ -103,10 +110,11 @@ class Fleet:
         self._required = required
         self._max_paused = max_paused
         self._advice_on = advice_on
-        self._states: dict[Engine, _State] = {}
+        self._states: dict[object, _State] = {}
         self._version: int | None = None
         """Of the last update, once any has been taken."""
         self._is_closed = threading.Event()
+        self._watching: threading.Thread | None = None
 
     def checked_engines(self) -> list[Engine]:
         """Those that this rank talks to. The user may have changed them, and the deadlines."""
@@ -122,18 +130,26 @@ class Fleet:
         return [state.last for state in list(self._states.values()) if state.last]
 
     def _state_of(self, engine: Engine) -> _State:
-        return self._states.setdefault(engine, _State())
+        state = self._states.setdefault(_key_of(engine), _State(engine))
+        state.engine = engine
+        return state
 
     # ---- Connecting ----
 
-    def begin(self, some: list[Engine] | None = None) -> Round:
+    def begin(self, some: list[Engine] | None = None, has_snapshot: bool = False) -> Round:
         """Connects those that need it, of all the engines or of `some`."""
         engines = self.checked_engines() if some is None else some
         if some is None:
-            for removed in set(self._states).difference(engines):
+            for removed in set(self._states).difference(map(_key_of, engines)):
                 del self._states[removed]
         status, progresses = self._producer.status(), [Progress(each) for each in engines]
-        side_by_side(self._connect, [each for each in progresses if not self._renew(each, status)])
+        unconnected = [each for each in progresses if not self._renew(each, status)]
+        silent = [each for each in unconnected if self._is_silent(each.engine)]
+        # An update that needs them, and that they cannot catch up with, loses nothing by waiting.
+        if has_snapshot or len(progresses) - len(silent) >= self._required_of(progresses):
+            for progress in silent:
+                progress.fail("connect", "it has not answered since it missed that step's deadline")
+        side_by_side(self._connect, [each for each in unconnected if not each.failure])
         for progress in progresses:
             state = self._state_of(progress.engine)
             state.last, progress.is_held = progress, state.is_held
@@ -147,27 +163,38 @@ class Fleet:
         engine, last = progress.engine, self._state_of(progress.engine).last
         engine.deadlines = self.deadlines
         present = len(_workers.connected(status, engine.name))
-        if last and (last.is_unharmed or not last.failure) and present >= last.workers > 0:
+        # Another object may have other options for the workers.
+        if last is None or last.engine is not engine:
+            return False
+        if (last.is_unharmed or not last.failure) and present >= last.workers > 0:
             progress.workers, progress.checked = last.workers, last.checked
             return True
         return False
+
+    def _is_silent(self, engine: Engine) -> bool:
+        """Only while the thread that looks for restarts would hear it answer again."""
+        is_watched = self._watching is not None and self._heals and self._has_lost_workers(engine)
+        return is_watched and self._state_of(engine).is_silent
 
     def _connect(self, progress: Progress) -> None:
         engine, state = progress.engine, self._state_of(progress.engine)
         with state.lock:
             self._hold_if_restarted(engine, state)
             # Behind a relay they are lost with that too, while the engine stays as it was.
-            if not (engine.relay or state.is_held) and self._has_lost_workers(engine):
+            are_lost = _workers.are_all_lost(self._producer.status(), engine.name)
+            if are_lost and not (engine.relay or state.is_held):
                 self._producer._mark_paused(engine.name, False)
             progress.run("connect", self.deadlines.connect, bind(self._open_consumers, progress))
             state.is_new &= bool(progress.failure)
+            state.is_silent = progress.has_timed_out
 
     def _has_lost_workers(self, engine: Engine) -> bool:
-        return _workers.are_all_lost(self._producer.status(), engine.name)
+        """A host that crashes closes no connection, so its workers only fall silent."""
+        return not _workers.connected(self._producer.status(), engine.name)
 
     def _possible_relays(self, status: list[ConsumerStatus]) -> frozenset[int]:
         """The producer does not know at which endpoint a relay serves."""
-        engines = {each.name for each in list(self._states)}
+        engines = {each.engine.name for each in list(self._states.values())}
         rows = (row for row in status if _workers.engine_of(row.name) not in engines)
         return frozenset(row.id for row in rows if row.connection == "connected")
 
@@ -222,7 +249,9 @@ class Fleet:
         self._note_outcomes(ended.engines)
         is_taken = not ended.engines or not all(each.failure for each in ended.engines)
         if self._version is None and is_taken and self._settings.is_rank_0:
-            threading.Thread(target=self._watch, name="weightsync-restarts", daemon=True).start()
+            thread = threading.Thread(target=self._watch, name="weightsync-restarts", daemon=True)
+            thread.start()
+            self._watching = thread
         if self._version is not None or is_taken:
             self._version = ended.version
 
@@ -296,7 +325,7 @@ class Fleet:
                 status = self._producer.status()
                 for engine in self.checked_engines():
                     state = self._state_of(engine)
-                    is_suspect = state.is_new or _workers.are_all_lost(status, engine.name)
+                    is_suspect = state.is_new or not _workers.connected(status, engine.name)
                     if is_suspect and state.lock.acquire(blocking=False):
                         spawn(bind(look_at, engine, state))
 
@@ -311,7 +340,9 @@ class Fleet:
 
         if version is None or not self._heals:
             return
-        Progress(engine).attempt("hold", _HOLD_SECONDS, hold)
+        look = Progress(engine)
+        look.attempt("hold", _HOLD_SECONDS, hold)
+        state.is_silent &= look.has_timed_out
         if is_held.is_set():
             if not state.is_held:
                 _log.warning("engine %s is out of service until it is up to date", engine.name)
@@ -330,10 +361,9 @@ class Fleet:
             if state.is_current or time.monotonic() < state.retry_at:
                 return False
             last, status = state.last, self._producer.status()
-            if state.is_held and state.answers_hold:
-                return not self._is_relay_down(engine, status)
             if last is None or len(_workers.connected(status, engine.name)) < max(last.workers, 1):
-                return False
+                is_waiting = state.is_held and state.answers_hold
+                return is_waiting and not self._is_relay_down(engine, status)
             # It would refuse the same tensors again.
             has_refused = last.is_unharmed or self._settings.is_staged
             return not (has_refused and last.failure and last.failure[0] == "check")
@@ -342,8 +372,12 @@ class Fleet:
         return [each for each in engines if is_due(each, self._state_of(each))]
 
     def stop_watching(self) -> None:
+        """Waits for the thread, which would keep the producer of a dropped driver open."""
         self._is_closed.set()
+        if self._watching and self._watching is not threading.current_thread():
+            # The garbage collector may call this with a lock held that the thread needs.
+            self._watching.join(_WATCH_SECONDS)
 
     def hang_up(self) -> None:
-        for engine in list(self._states):
-            engine._hang_up()
+        for state in list(self._states.values()):
+            state.engine._hang_up()

@@ -38,6 +38,8 @@ class Progress:
         self.transfer: Future[None] | None = None
         self.failure: tuple[str, str] | None = None
         """The step and the reason."""
+        self.has_timed_out = False
+        """In the last step that it began."""
         self.is_unharmed = False
         """It has failed, but is known to hold what it held before."""
         self.has_new_base = False
@@ -66,6 +68,7 @@ class Progress:
         call = spawn(lambda: work(deadline))
         error = call.exception() if wait([call], seconds).done else deadline.missed()
         self._seconds[step] = time.perf_counter() - started
+        self.has_timed_out = isinstance(error, TimeoutError)
         return "" if error is None else reason_for_peer(error).decode() or type(error).__name__
 
     @property
