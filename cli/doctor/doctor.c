@@ -96,7 +96,8 @@ static wsync_status judge_pair(const finding *all, transport_kind named, wsync_e
         }
         if (kind == named && all[kind].failure.status != WSYNC_OK) {
             return error_set(error, WSYNC_ERR_TRANSPORT,
-                             "the settings name %s, which does not work here",
+                             "the settings name %s, which does not work here; set transport = "
+                             "auto, or one that works",
                              transport_name(named));
         }
     }

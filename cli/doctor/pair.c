@@ -1,9 +1,11 @@
 #include "cli/doctor/pair.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "cli/interrupt.h"
 #include "cli/trial/local_job.h"
+#include "common/transport/remedy.h"
 #include "common/transport/transport.h"
 
 #define GPU_SAMPLE_BYTES (UINT64_C(128) << 20)
@@ -12,7 +14,8 @@
 enum {
     PRODUCER,
     CONSUMER,
-    ALL_TURNS = -1
+    ALL_TURNS = -1,
+    LONGEST_REASON = 700
 };
 
 /* One step, of some ends of some pairs. */
@@ -97,6 +100,13 @@ static bool only_follows(const probe_answer *answer) {
     return status == WSYNC_OK || status == WSYNC_ERR_PEER || status == WSYNC_ERR_ABORTED;
 }
 
+/* It is the doctor that names each transport, so the advice not to name one is left out. */
+static int length_of_reason(const char *text) {
+    const char *remedy = strstr(text, TRANSPORT_REMEDY);
+    size_t length = remedy != NULL ? (size_t)(remedy - text) : strlen(text);
+    return length < LONGEST_REASON ? (int)length : LONGEST_REASON;
+}
+
 static void note_answers(pair *self, transport_kind kind, stage done) {
     const probe_answer *producer = &self->ends[PRODUCER].answer;
     const probe_answer *consumer = &self->ends[CONSUMER].answer;
@@ -113,9 +123,9 @@ static void note_answers(pair *self, transport_kind kind, stage done) {
     const char *advice = blames_link ? transport_ops_of(kind)->advice : NULL;
     if (cause->status != WSYNC_OK) {
         found->bytes_per_second = 0;
-        error_write(&found->failure, cause->status, "%s: %.700s%s%s",
-                    blames_consumer ? "consumer" : "producer", cause->message,
-                    advice != NULL ? "; " : "", advice != NULL ? advice : "");
+        error_write(&found->failure, cause->status, "%s: %.*s%s%s",
+                    blames_consumer ? "consumer" : "producer", length_of_reason(cause->message),
+                    cause->message, advice != NULL ? "; " : "", advice != NULL ? advice : "");
     }
 }
 

@@ -4,6 +4,7 @@
 
 #include "common/base/identity.h"
 #include "common/base/log.h"
+#include "common/transport/remedy.h"
 
 void route_set_init(route_set *self, resources *own, consumer_machine *machine,
                     const char *endpoint) {
@@ -264,7 +265,7 @@ static wsync_status find_forced(route_set *self, transport_kind *forced, wsync_e
     wsync_error cause = WSYNC_ERROR_INIT;
     if (resources_claim_current_gpu(own, &cause) != WSYNC_OK) {
         return error_set(error, WSYNC_ERR_TRANSPORT,
-                         "the transport %s needs a GPU: %s; transport = auto would try the others",
+                         "the transport %s needs a GPU: %s" TRANSPORT_REMEDY,
                          transport_name(*forced), cause.message);
     }
     return WSYNC_OK;
@@ -309,7 +310,7 @@ static wsync_status negotiate(route_set *self, transport_kind forced, const mani
     return error_set(error, WSYNC_ERR_TRANSPORT,
                      forced == TRANSPORT_AUTO
                          ? "no transport works: %s; run `weightsync doctor` on both hosts"
-                         : "cannot use %s; transport = auto would try the others",
+                         : "cannot use %s" TRANSPORT_REMEDY,
                      passed->message);
 }
 

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "common/transport/remedy.h"
 #include "producer/send/quantizer.h"
 
 enum {
@@ -32,10 +33,8 @@ wsync_status route_table_claim_gpu(resources *own, wsync_error *error) {
     wsync_status status = resources_claim_current_gpu(own, &cause);
     return status == WSYNC_OK
                ? WSYNC_OK
-               : error_set(
-                     error, status,
-                     "the transport %s needs a GPU: %s; transport = auto would try the others",
-                     transport_name(forced), cause.message);
+               : error_set(error, status, "the transport %s needs a GPU: %s" TRANSPORT_REMEDY,
+                           transport_name(forced), cause.message);
 }
 
 /* ---- Before and after a publish ---- */

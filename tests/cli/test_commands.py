@@ -86,6 +86,7 @@ def test_the_two_example_files_mean_the_same(start, role):
 def test_doctor_says_what_works_and_why_the_rest_does_not(start):
     found = start("doctor", "--json").finish().next_result()
     gpus = torch.cuda.device_count()
+    assert "transport = auto" not in str(found)
     rdma = found["transports"].pop("rdma")
     assert glob.glob("/dev/infiniband/uverbs*") or "no RDMA card" in rdma["reason"]
     assert {name: each["works"] for name, each in found["transports"].items()} == {
@@ -100,7 +101,7 @@ def test_doctor_says_what_works_and_why_the_rest_does_not(start):
         assert each["bytes_per_second"] > 0 if each["works"] else each["reason"]
     assert len(found["pairs"]) == gpus * (gpus - 1)
     hidden = start("doctor", "--transport", "cuda-ipc", variables={"CUDA_VISIBLE_DEVICES": ""})
-    assert "cuda-ipc" in hidden.failure()
+    assert "cuda-ipc, which does not work here; set transport = auto" in hidden.failure()
     assert "takes shm" in hidden.output
 
 
