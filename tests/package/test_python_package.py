@@ -91,3 +91,4 @@ def test_the_wheel_serves_every_python_and_carries_its_libraries(checkout):
         folders = notices.glob(re.match(r"[^.-]+", name)[0] + "*")
         texts = [path.read_text(errors="replace") for each in folders for path in each.iterdir()]
         assert "copyright" in "".join(texts).lower(), name
+        assert re.search(r"comes from the \w+ package \S+[=-]\d", "".join(texts)), name
