@@ -1,10 +1,11 @@
 """TRL's GRPOTrainer teaches a model to answer in digits, and weightsync keeps vLLM up to date.
 
+    pip install -r examples/grpo/requirements.txt
     python examples/grpo/train.py
 
-It needs trl and vllm, and uses a GPU if there is one. Without --model it makes a tiny model, and
-downloads nothing. Each step prints the largest gap between vLLM's log-probabilities and the
-trainer's, which would grow if vLLM fell behind.
+It uses a GPU if there is one. Without --model it makes a tiny model, and downloads nothing. Each
+step prints the largest gap between vLLM's log-probabilities and the trainer's, which would grow if
+vLLM fell behind.
 """
 
 import argparse
