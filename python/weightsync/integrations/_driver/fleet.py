@@ -23,7 +23,7 @@ from weightsync.integrations._driver.progress import Progress, side_by_side
 from weightsync.integrations._driver.report import DriverReport, EngineError
 from weightsync.integrations._driver.round import Round, Terms
 from weightsync.integrations._driver.staged_round import StagedRound
-from weightsync.integrations._driver.threads import spawn
+from weightsync.integrations._driver.threads import call_while_repeating, spawn
 
 _log = logging.getLogger("weightsync")
 
@@ -31,6 +31,7 @@ _log = logging.getLogger("weightsync")
 _RELAY_SECONDS = 3.0
 _WATCH_SECONDS = 1.0
 _HOLD_SECONDS = 5.0
+_BLOCKED_SECONDS = 0.5
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 60.0
 
 
@@ -204,6 +205,17 @@ class Fleet:
         is_cut_off = engine.relay and state.last and not _workers.connected(status, engine.name)
         return bool(is_cut_off) and self._possible_relays(status) <= state.other_relays
 
+    def _end_stray_polls(self, engine: Engine, deadline: Deadline) -> None:
+        """Workers may still wait for the offer of a trainer or a relay that has died since.
+
+        Their engine would answer nothing else until the end of their `accept_timeout`.
+        """
+        deadline.left()
+        # With that step off, workers poll whenever they like.
+        if self.deadlines.transfer is not None:
+            rows = _workers.connected(self._producer.status(), engine.name)
+            self._producer.drop([row.id for row in rows], "the update that it waits for is over")
+
     def _open_consumers(self, progress: Progress, deadline: Deadline) -> None:
         engine, producer, state = progress.engine, self._producer, self._state_of(progress.engine)
         settings = {key: producer.setting(key) for key in ("security", "key_file", "timeout")}
@@ -216,12 +228,16 @@ class Fleet:
         if self._is_relay_down(engine, status):
             raise EngineError(f"its relay {engine.relay} is not connected; check its key{advice}")
         earlier = {row.id for row in status}
-        workers = engine.connect(settings, deadline)
+        connect = bind(engine.connect, settings, deadline)
+        end_polls = bind(self._end_stray_polls, engine, deadline)
+        workers = call_while_repeating(connect, _BLOCKED_SECONDS, end_polls)
         if not (isinstance(workers, int) and workers > 0):
             raise InvalidError(f"connect must give a number of workers, not {workers!r}")
 
         def count(status: list[ConsumerStatus]) -> int:
-            return len(_workers.connected((r for r in status if r.id not in earlier), engine.name))
+            # One that has had an update is not new, though it has only now been heard of.
+            new = (r for r in status if r.id not in earlier and r.state not in ("ready", "dirty"))
+            return len(_workers.connected(new, engine.name))
 
         # Ending a little early gives this reason in place of a bare timeout.
         seconds = min(0.8 * deadline.left(), _RELAY_SECONDS if engine.relay else deadline.seconds)

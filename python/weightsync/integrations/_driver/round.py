@@ -29,7 +29,8 @@ from weightsync.integrations._driver.engine import Engine
 from weightsync.integrations._driver.progress import Progress, side_by_side
 from weightsync.integrations._driver.report import DriverReport, EngineError, combined
 from weightsync.integrations._driver.snapshot import Snapshot
-from weightsync.integrations._driver.threads import spawn
+from weightsync.integrations._driver.threads import call_while_repeating, spawn
+from weightsync.integrations._models import RESTARTED
 
 _log = logging.getLogger("weightsync")
 
@@ -209,6 +210,14 @@ class Round:
                 # A relay withdraws an offer of its own only once it has this one.
                 _workers.watch(self._producer, LINGER_SECONDS, have_left_last_update)
 
+    def _invite_newer(self, progress: Progress, deadline: Deadline) -> None:
+        """A relay's word lags, so the invited may be the consumers that `connect` has replaced."""
+        deadline.left()
+        ids = [row.id for row in _workers.connected(self._producer.status(), progress.engine.name)]
+        if len(ids) >= progress.workers and set(ids) != set(progress.consumers):
+            progress.consumers = ids
+            self._producer.invite(ids)
+
     def _drop(self, progress: Progress, consumers: list[int] | None = None) -> None:
         """A thread that is late must not take them out of the next update."""
         reason = progress.failure[1] if progress.failure else "its engine did not make it accept"
@@ -224,7 +233,11 @@ class Round:
             return all(row.step != "offered" for row in self._own(progress, status))
 
         def check(deadline: Deadline) -> None:
-            progress.engine.check(version, deadline)
+            call_while_repeating(
+                bind(progress.engine.check, version, deadline),
+                _WAKE_SECONDS,
+                bind(self._invite_newer, progress, deadline),
+            )
             rows = self._own(
                 progress, _workers.watch(self._producer, LINGER_SECONDS, have_answered)
             )
@@ -311,10 +324,26 @@ class Round:
         assert self.version is not None
         progress.run("finish", deadlines.finish, engine.finish)
         progress.run("reset_cache", deadlines.reset_cache, engine.reset_cache)
-        progress.run("set_version", deadlines.set_version, bind(engine.set_version, self.version))
-        progress.run("resume", deadlines.resume, engine.resume)
+        name_version = bind(engine.set_version, self.version)
+        unless_restarted = bind(self._unless_restarted, progress)
+        progress.run("set_version", deadlines.set_version, bind(unless_restarted, name_version))
+        progress.run("resume", deadlines.resume, bind(unless_restarted, engine.resume))
         if not progress.failure:
             self._note_resume(progress)
+
+    def _unless_restarted(
+        self, progress: Progress, step: Callable[[Deadline], None], deadline: Deadline
+    ) -> None:
+        """A new server would take the step too, and serve its own weights as this version."""
+        engine, rows = progress.engine, self._own(progress, self._producer.status())
+        has_lost_some = len(_workers.connected(rows, engine.name)) < len(progress.consumers)
+        # Workers that connect by themselves may also leave by themselves.
+        if has_lost_some and self._deadlines.connect is not None:
+            if type(engine).has_restarted is Engine.has_restarted:
+                raise EngineError("its workers were lost after the transfer, as in a restart")
+            if engine.has_restarted(deadline):
+                raise EngineError(RESTARTED)
+        step(deadline)
 
     def _note_resume(self, progress: Progress) -> None:
         progress.is_held = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
@@ -50,3 +50,13 @@ def spawn(work: Callable[[], Result]) -> Future[Result]:
         ).start()
     inbox.put(run)
     return future
+
+
+def call_while_repeating(
+    work: Callable[[], Result], seconds: float, repeated: Callable[[], None]
+) -> Result:
+    """Calls `repeated` each time that `work` has taken that much longer, until either raises."""
+    call = spawn(work)
+    while not wait([call], seconds).done:
+        repeated()
+    return call.result()
