@@ -7,8 +7,8 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 export BUILD VENV PYTHON JOBS CMAKE_FLAGS
 
-.PHONY: build demo test tests test-packaging test-engines test-rdma sanitize races fuzz soak bench \
-	compare docs site lint wheel install clean
+.PHONY: build demo test tests test-packaging test-engines test-fleet test-rdma sanitize races fuzz \
+	soak bench compare docs site lint wheel install clean
 # The targets share one build folder, and each is parallel within.
 .NOTPARALLEL:
 
@@ -30,6 +30,9 @@ test-packaging:
 
 test-engines:
 	@scripts/test-engines.sh $(ENGINES)
+
+test-fleet:
+	@PYTEST_ADDOPTS='-s -k test_chaos' scripts/test-engines.sh vllm
 
 test-rdma:
 	@scripts/test-rdma.sh

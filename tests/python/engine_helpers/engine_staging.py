@@ -21,7 +21,7 @@ from engine_faults import (
     mixture,
 )
 from weightsync import Relay
-from weightsync.integrations import EngineError
+from weightsync.integrations import Deadline, EngineError
 
 ATOMIC = {"engine_settings": {"apply": "atomic"}, "chunk_size": "16KiB"}
 
@@ -31,6 +31,12 @@ def eventually(is_true, seconds=120):
     while not is_true():
         assert time.monotonic() < end
         time.sleep(0.1)
+
+
+def test_a_server_that_has_just_started_refuses_the_version_of_an_update_under_way(server):
+    with server.drive() as driver, pytest.raises(EngineError, match="has restarted"):
+        driver.engines[0].set_version(7, Deadline(120))
+    assert server.version() != "7"
 
 
 def test_a_dummy_engine_answers_only_after_it_has_staged_its_shards(server):

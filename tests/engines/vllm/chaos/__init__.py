@@ -1,0 +1,1 @@
+"""The run of `test_chaos.py`. docs/internals/testing.md describes it."""
