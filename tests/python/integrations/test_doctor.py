@@ -74,7 +74,7 @@ def test_the_server_gets_the_key_and_the_tensors_as_a_producer_would_send_them(s
     (tmp_path / "key").write_text("secret\n")
     flags = "--model", tmp_path, "--fp8", "w", "--spare", "x,y", "--api-key-file", tmp_path / "key"
     said = doctor("--engine", server.url, *flags, code=0)
-    assert "it names version 3, and is paused" in said
+    assert "it holds version 3, and is paused" in said
     assert "secret" not in said
     assert {key for _, key, _ in server.requests} == {"Bearer secret"}
     assert json.loads(server.requests[-1][2])["args"] == [

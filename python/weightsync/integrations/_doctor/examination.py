@@ -128,8 +128,10 @@ class Examination:
         version = self._get(route, deadline)["weight_version"]
         is_paused = self.kind == "vLLM" and self._get("/is_paused", deadline)["is_paused"]
         if version == _models.NO_VERSION:
-            return "it names no version, and needs a full update"
-        return f"it names version {version}" + (", and is paused" if is_paused else "")
+            return "it holds no whole version, and needs a full update"
+        # Both engines give this until their first update.
+        held = "the weights that it started with" if version == "default" else f"version {version}"
+        return f"it holds {held}" + (", and is paused" if is_paused else "")
 
     # ---- vLLM ----
 
@@ -140,7 +142,7 @@ class Examination:
     def _check_dev_mode(self, deadline: Deadline) -> str:
         if not (answer := self._get("/get_world_size", deadline)):
             raise MismatchError(f"start vLLM with VLLM_SERVER_DEV_MODE=1 and {_BACKEND_FLAG}")
-        return f"a world size of {answer['world_size']}"
+        return f"it is on, and the server's world size is {answer['world_size']}"
 
     def _check_vllm_plugin(self, deadline: Deadline) -> str:
         answer = self._call_core(DESCRIBE, deadline)
@@ -174,7 +176,7 @@ class Examination:
         info = self._get("/server_info", deadline)
         if refusal := sglang._refusal_of(info):
             raise MismatchError(refusal)
-        return f"the loader, and a world size of {info['tp_size']}"
+        return f"the loader is set, and the server's world size is {info['tp_size']}"
 
     def _ask_workers(self, deadline: Deadline, tensors: list[Any]) -> None:
         ticket = {"release": __version__, "tensors": tensors, "options": self._sglang._options}
