@@ -1,7 +1,13 @@
-"""Lets PyPI's vLLM, which is built for CUDA, run without a GPU. A GPU needs none of this."""
+"""Lets PyPI's vLLM, which is built for CUDA, run without a GPU. A GPU needs none of this.
+
+As a program it stands in for the command `vllm`:
+
+    python examples/grpo/on_cpu.py serve MODEL --max-model-len 1024
+"""
 
 import atexit
 import os
+import runpy
 import shutil
 import sys
 import tempfile
@@ -34,3 +40,8 @@ def set_up() -> None:
         VLLM_HOST_IP="127.0.0.1",
         GLOO_SOCKET_IFNAME="lo",
     )
+
+
+if __name__ == "__main__":
+    set_up()
+    runpy.run_module("vllm.entrypoints.cli.main", run_name="__main__")
