@@ -18,6 +18,7 @@ HELD = (
     "version with /update_weight_version to serve those that it has"
 )
 RESTARTED = "the engine has restarted since it took the version"
+TAKEN = "another trainer has connected to the engine; let one driver at a time update it"
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_scale$")

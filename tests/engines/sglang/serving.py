@@ -27,6 +27,8 @@ FLAGS = [
 
 
 class Client:
+    readiness = "/ready"
+
     def __init__(self, url=URL):
         self.url, self.key = url, KEY
 
@@ -46,6 +48,9 @@ class Client:
 
     def generate(self):
         return self.answer()[0]
+
+    def probe(self, path):
+        self.call(path, method="GET")
 
     def version(self):
         return self.call("/model_info", method="GET")["weight_version"]

@@ -59,6 +59,8 @@ class Server(Vllm):
 class Client:
     """As `engine_faults` needs it."""
 
+    readiness = "/health_generate"
+
     def __init__(self, url):
         self.server = Server(url)
         self.url, self.key = url, None
@@ -71,6 +73,9 @@ class Client:
         body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "ignore_eos": True}
         answer = self.server.call("/v1/completions", body | {"return_token_ids": True})
         return answer["choices"][0]["token_ids"]
+
+    def probe(self, path):
+        self.server.get(path)
 
     def version(self):
         return self.server.get("/weight_info")["weight_version"]

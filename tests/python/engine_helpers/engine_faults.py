@@ -2,7 +2,8 @@
 
 An engine's test module imports these tests, and has a `server` fixture that starts with dummy
 weights for `mixture`'s configuration. The server has `drive(**options)`, which opens a driver,
-`generate()`, which gives the greedy tokens, `version()` and `resume()`.
+`generate()`, which gives the greedy tokens, `version()`, `resume()`, and `probe(path)` for its
+`readiness` route and /health.
 """
 
 import multiprocessing
@@ -67,6 +68,9 @@ def assert_refuses_requests(server):
     with pytest.raises(EngineError, match="does not have the trainer's weights") as refusal:
         server.generate()
     assert refusal.value.status == 503
+    server.probe("/health")
+    with pytest.raises(EngineError, match="gave 503"):
+        server.probe(server.readiness)
 
 
 def test_a_missing_matrix_is_refused_after_a_dummy_start(server):

@@ -133,6 +133,18 @@ def test_an_engine_that_another_trainer_has_taken_is_left_to_it(server):
         assert_serves(server, model, 7)
 
 
+@pytest.mark.parametrize("step", ["check", "transfer"])
+def test_a_driver_whose_engine_is_taken_in_mid_update_does_not_name_its_version(server, step):
+    model = mixture(15)
+    with server.drive(**ATOMIC) as driver, server.drive() as other:
+        (engine,) = driver.engines
+        own_step = getattr(engine, step)
+        setattr(engine, step, lambda *given: (other.update(model, version=7), own_step(*given)))
+        with pytest.raises(EngineError, match=f"at {step}.*another trainer has connected"):
+            driver.update(mixture(16), version=1)
+    assert_serves(server, model, 7)
+
+
 def test_an_added_engine_is_held_until_the_next_update_if_there_is_no_snapshot(server):
     model = mixture(13)
     with server.drive(required=0) as driver:
@@ -143,6 +155,7 @@ def test_an_added_engine_is_held_until_the_next_update_if_there_is_no_snapshot(s
         assert_refuses_requests(server)
         driver.update(model, version=2)
     assert_serves(server, model, 2)
+    server.probe(server.readiness)
 
 
 def test_a_restarted_engine_is_healed_from_the_snapshot(server):

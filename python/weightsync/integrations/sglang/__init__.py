@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import time
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
@@ -19,8 +20,7 @@ from weightsync.integrations._driver.deadlines import Deadline
 from weightsync.integrations._driver.engine import Engine
 from weightsync.integrations._driver.report import EngineError
 from weightsync.integrations.sglang import _hooks
-from weightsync.integrations.sglang._hooks import LOADER
-from weightsync.integrations.sglang._worker import worker
+from weightsync.integrations.sglang._worker import LOADER, worker
 
 __all__ = ["Sglang", "load", "register"]
 
@@ -99,6 +99,7 @@ class Sglang(Engine):
         if pause_mode not in get_args(_PauseMode):
             raise InvalidError(f"pause_mode must be abort, retract or in_place, not {pause_mode!r}")
         self._pause_mode = pause_mode
+        self._connection_id: str | None = None
         self._options = {
             "unpack_experts": bool(unpack_experts),
             "ignore": _models.checked_patterns("ignore", ignore),
@@ -112,6 +113,8 @@ class Sglang(Engine):
         return int(info["tp_size"])
 
     def _send(self, deadline: Deadline, **ticket: Any) -> Any:
+        if self.deadlines.connect is not None:
+            ticket.setdefault("connection_id", self._connection_id)
         try:
             body = _hooks.request_for(**ticket)
             return self.request("/update_weights_from_tensor", deadline, body)
@@ -123,17 +126,20 @@ class Sglang(Engine):
             raise
 
     def connect(self, settings: Mapping[str, Any], deadline: Deadline) -> int:
-        workers = self._count_workers(deadline)
-        self._send(deadline, step="connect", settings=dict(settings), options=self._options)
+        workers, new_id = self._count_workers(deadline), uuid.uuid4().hex
+        ticket = {"settings": dict(settings), "options": self._options, "connection_id": new_id}
+        self._send(deadline, step="connect", **ticket)
+        self._connection_id = new_id
         return workers
 
     def has_restarted(self, deadline: Deadline) -> bool:
         try:
             self._send(deadline, step="confirm")
         except EngineError as error:
-            if _models.RESTARTED not in str(error):
+            if _models.RESTARTED in str(error):
+                return True
+            if _models.TAKEN not in str(error):
                 raise
-            return True
         return False
 
     def hold(self, deadline: Deadline) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 
 from weightsync._errors import Error, reason_for_peer
 from weightsync.integrations._loaded_adapters import LoadedAdapters
-from weightsync.integrations._models import DAMAGED, HELD, NO_VERSION
+from weightsync.integrations._models import DAMAGED, NO_VERSION
 from weightsync.integrations._staging import unused_by_all
-from weightsync.integrations.sglang._worker import worker
+from weightsync.integrations.sglang import _holding
+from weightsync.integrations.sglang._worker import LOADER, worker
 
-LOADER = "weightsync.integrations.sglang.load"
 _PREFIX = f"{LOADER} "
 _FRONT = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
@@ -31,6 +31,7 @@ _Original = Callable[..., Any]
 # Of the front, which is a process.
 _adapters = LoadedAdapters()
 _unloading: set[asyncio.Task[None]] = set()
+_asking: set[asyncio.Task[bool]] = set()
 
 
 def request_for(**ticket: Any) -> dict[str, Any]:
@@ -78,7 +79,8 @@ def _run_on_all(updater: Any, ticket: str) -> tuple[list[Any], list[int] | None]
         worker.is_held = worker.is_held if worker.is_damaged else False
         updater.scheduler.record_weight_version_change(NO_VERSION)
     error = min(filter(None, errors), key=len, default="")
-    outcome = [error, any(written), any(damaged) or worker.is_damaged, max(loaders)]
+    is_damaged = any(damaged) or worker.is_damaged
+    outcome = [error, any(written), is_damaged, max(loaders), _holding.is_held()]
     return outcome, unused_by_all(unused) if staging and not error else None
 
 
@@ -103,7 +105,7 @@ async def _ask_workers(front: Any, request: Any, writes: bool) -> tuple[str, boo
     reply, *_ = await (
         front._weight_update_session_replies(send, request) if writes else send(request)
     )
-    error, has_written, is_damaged, loader = json.loads(reply.message)
+    error, has_written, is_damaged, loader, front._weightsync_is_held = json.loads(reply.message)
     if has_written:
         front._update_weight_version_if_provided(NO_VERSION)
     return error, has_written, is_damaged, loader
@@ -170,15 +172,34 @@ async def _serve_in_front(original: _Original, front: Any, request: Any, *rest: 
     return not error, error or json.dumps(loader)
 
 
-async def _continue(original: _Original, front: Any, request: Any) -> Any:
+async def _hear_from_workers(front: Any, **ticket: Any) -> bool:
+    """The front learns whether they are held. Gives whether the model is damaged."""
     from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 
-    if LOADER in (front.server_args.custom_weight_loader or ()):
-        question = UpdateWeightsFromTensorReqInput(**request_for())
-        _, _, is_damaged, _ = await _ask_workers(front, question, writes=False)
-        if is_damaged:
-            raise ValueError(DAMAGED)
+    if LOADER not in (front.server_args.custom_weight_loader or ()):
+        return False
+    question = UpdateWeightsFromTensorReqInput(**request_for(**ticket))
+    _, _, is_damaged, _ = await _ask_workers(front, question, writes=False)
+    return is_damaged
+
+
+async def _continue(original: _Original, front: Any, request: Any) -> Any:
+    if await _hear_from_workers(front):
+        raise ValueError(DAMAGED)
     return await original(front, request)
+
+
+def _is_ready(original: _Original, front: Any) -> bool:
+    """Any of SGLang's own updates may have lifted a hold, and the next probe will know."""
+    if front._weightsync_is_held and not _asking:
+        _asking.add(task := asyncio.create_task(_hear_from_workers(front)))
+        task.add_done_callback(_asking.discard)
+    return bool(original(front)) and not front._weightsync_is_held
+
+
+async def _release_in_front(original: _Original, front: Any, *given: Any, **named: Any) -> None:
+    await original(front, *given, **named)
+    await _hear_from_workers(front)
 
 
 def _release(original: _Original, updater: Any, request: Any) -> Any:
@@ -186,7 +207,7 @@ def _release(original: _Original, updater: Any, request: Any) -> Any:
 
     result = original(updater, request)
     if "weights" in updater.offload_tags and not get_exec().features.enable_weights_cpu_backup:
-        worker.is_discarded = True
+        worker.is_discarded, worker.is_held = True, _holding.has_our_loader()
         worker.note_checkpoint(False)
     return result
 
@@ -205,40 +226,11 @@ def _note_other_update(original: _Original, updater: Any, version: Any) -> Any:
     return original(updater, version)
 
 
-def _starts_held() -> bool:
-    """Not with --warmups, whose requests must be answered for the server to start."""
-    from sglang.srt.runtime_context import get_model, get_serving
-
-    model = get_model()
-    is_ours = LOADER in (model.custom_weight_loader or ())
-    return is_ours and model.load_format == "dummy" and not get_serving().warmups
-
-
-def _start_front(original: _Original, front: Any, *arguments: Any, **keywords: Any) -> None:
-    from sglang.srt.runtime_context import get_context
-
-    original(front, *arguments, **keywords)
-    # SGLang would end itself if its request for the warm-up were refused.
-    if _starts_held():
-        get_context().override("weightsync", skip_server_warmup=True)
-
-
-def _refuse_if_held(original: _Original, scheduler: Any, request: Any) -> bool:
-    """As SGLang refuses one for a full queue. Whoever starts a server waits for its health."""
-    from sglang.srt.managers.utils import is_health_check_generate_req
-
-    if worker.is_held is None:
-        worker.is_held = _starts_held()
-    if worker.is_held and not is_health_check_generate_req(request):
-        scheduler._abort_unavailable(request, message=HELD)
-        return True
-    return bool(original(scheduler, request))
-
-
-def _name_version(original: _Original, scheduler: Any, request: Any) -> Any:
-    if request.new_version != NO_VERSION:
-        worker.is_held = False
-    return original(scheduler, request)
+async def _hold_after_warmups(original: _Original, mode: str, names: Any, front: Any) -> None:
+    """The server listens only after these, and would end if one of their requests were refused."""
+    await original(mode, names, front)
+    if _holding.starts_held():
+        await _hear_from_workers(front, step="hold")
 
 
 def install() -> None:
@@ -246,9 +238,12 @@ def install() -> None:
 
     hooks: dict[str, _Original] = {
         f"{_FRONT}.update_weights_from_tensor": _serve_in_front,
-        f"{_FRONT}.__init__": _start_front,
-        f"{_SCHEDULER}._abort_on_queued_limit": _refuse_if_held,
-        f"{_SCHEDULER}.handle_update_weight_version": _name_version,
+        f"{_FRONT}.__init__": _holding.start_front,
+        f"{_FRONT}.is_ready": _is_ready,
+        f"{_FRONT}.release_memory_occupation": _release_in_front,
+        f"{_SCHEDULER}._set_or_validate_priority": _holding.admit,
+        f"{_SCHEDULER}.handle_update_weight_version": _holding.name_version,
+        "sglang.srt.entrypoints.warmup.execute_warmups": _hold_after_warmups,
         f"{_FRONT}.continue_generation": _continue,
         f"{_UPDATER}.update_weights_from_tensor": _serve_in_worker,
         f"{_UPDATER}.release_memory_occupation": _release,

@@ -9,12 +9,14 @@ from weightsync._consumer.consumer import Consumer
 from weightsync._errors import AbortedError, InvalidError, MismatchError
 from weightsync.integrations import _inspection
 from weightsync.integrations._lora import check_base, read
-from weightsync.integrations._models import DAMAGED, RESTARTED, check_same_release
+from weightsync.integrations._models import DAMAGED, RESTARTED, TAKEN, check_same_release
 from weightsync.integrations._polling import polled
 from weightsync.integrations._staging import StagingConsumer, open_consumer
 
 if TYPE_CHECKING:
     from weightsync.integrations.sglang._model import SglangRecorder
+
+LOADER = "weightsync.integrations.sglang.load"
 
 
 class Worker:
@@ -41,6 +43,7 @@ class Worker:
         self._spoilt: set[str] = set()
         """The recorder's, which must outlive it."""
         self._consumer: Consumer | None = None
+        self._connection_id: str | None = None
         self._options: dict[str, Any] = {}
         self._recorder: SglangRecorder | None = None
 
@@ -54,14 +57,19 @@ class Worker:
         return self._consumer if isinstance(self._consumer, StagingConsumer) else None
 
     def run(self, model: Any, device: Any, step: str, **arguments: Any) -> None:
+        connection_id = arguments.pop("connection_id", None)
         if step == "connect":
             self._connect(device, **arguments)
-        elif step == "cancel":
-            self._cancel()
+            self._connection_id = connection_id
         elif step == "inspect":
             self._inspect(model, device, **arguments)
         elif step == "hold":
             self.is_held = True
+        elif self._consumer is not None and connection_id not in (None, self._connection_id):
+            # An earlier driver would give its version's name to a later one's weights.
+            raise AbortedError(TAKEN)
+        elif step == "cancel":
+            self._cancel()
         elif step == "confirm":
             if self._consumer is None:
                 raise AbortedError(RESTARTED)

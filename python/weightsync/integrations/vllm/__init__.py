@@ -6,6 +6,7 @@ Importing this does not import vLLM.
 from __future__ import annotations
 
 import time
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, get_args
 
@@ -100,6 +101,7 @@ class Vllm(Engine):
         """Their names, from the least recently sent on."""
         self._is_cleared = self._has_ended = False
         self._world_size = 0
+        self._connection_id: str | None = None
         self._lora_path = ""
         self._valid_adapters: list[str] | None = None
         """Those that the last transfer has left their base. None if the server takes none."""
@@ -113,13 +115,18 @@ class Vllm(Engine):
                 raise EngineError(f"{error}; {remedy}") from None
             raise
         self._world_size = int(workers)
-        init_info = {**settings, **self._patterns}
+        init_info = {**settings, **self._patterns, "connection_id": uuid.uuid4().hex}
         self.request("/init_weight_transfer_engine", deadline, {"init_info": init_info})
+        self._connection_id = init_info["connection_id"]
         return self._workers or self._world_size
 
     def _call_core(self, method: str, deadline: Deadline, *args: Any) -> Any:
         """Gives the answer of the first data-parallel core, and raises if any core does."""
-        answer = self.request("/collective_rpc", deadline, {"method": method, "args": args})
+        body: dict[str, Any] = {"method": method, "args": args}
+        # Without the plugin, DESCRIBE reaches the workers.
+        if method != DESCRIBE and self.deadlines.connect is not None:
+            body["kwargs"] = {"connection_id": self._connection_id}
+        answer = self.request("/collective_rpc", deadline, body)
         return next(iter(answer["results"]), None)
 
     def _describe(self, deadline: Deadline) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from weightsync import __version__
 from weightsync._errors import AbortedError
 from weightsync.integrations._inspection import refusal_of
 from weightsync.integrations._loaded_adapters import LoadedAdapters
-from weightsync.integrations._models import DAMAGED, HELD, NO_VERSION, RESTARTED
+from weightsync.integrations._models import DAMAGED, HELD, NO_VERSION, RESTARTED, TAKEN
 from weightsync.integrations._staging import unused_by_all
 
 PREPARE = "weightsync_prepare"
@@ -93,6 +93,14 @@ def _keep_loras(worker: Any, paths: list[str]) -> list[str]:
     return list(worker.weight_transfer_engine.keep_loras(paths))
 
 
+def _is_users(function: Any) -> bool:
+    return not (getattr(function, "__module__", None) or "").startswith("vllm.")
+
+
+def _runs_users_code(worker: Any, method: str) -> bool:
+    return method == "apply_model" or _is_users(getattr(worker, method))
+
+
 def _note_checkpoint(worker: Any, is_held: bool) -> None:
     worker.weight_transfer_engine.note_checkpoint(is_held)
 
@@ -109,15 +117,21 @@ class _Guard:
         self._adapters = LoadedAdapters()
         self._states: list[WorkerState] = []
         self.has_connected = False
-        config = core.vllm_config
-        # A worker extension may load weights in ways that the backend never hears of.
-        is_extended = bool(config.parallel_config.worker_extension_cls)
-        self.is_held = config.load_config.load_format == "dummy" and not is_extended
+        self._connection_id: str | None = None
+        self._lacks_weights = core.vllm_config.load_config.load_format == "dummy"
+        self._is_held_by_driver = False
+
+    @property
+    def is_held(self) -> bool:
         """It refuses requests."""
+        return bool(self._lacks_weights or self._is_held_by_driver)
+
+    def lift_hold(self) -> None:
+        self._lacks_weights = self._is_held_by_driver = False
 
     def discard(self) -> None:
         """A sleep of level 2 frees the weights, and keeps no copy."""
-        self._is_discarded = True
+        self._is_discarded = self._lacks_weights = True
         self._call(_note_checkpoint, None, (False,))
         self._core.set_weight_version(NO_VERSION)
 
@@ -130,6 +144,8 @@ class _Guard:
             info = args[0] if args else next(iter(kwargs.values()))
             if isinstance(info, dict):
                 return self._request(method, timeout, info)
+        if method in (PREPARE, CHECK, UPDATE, CANCEL, SET_VERSION, KEEP_LORAS):
+            self._check_connection((kwargs or {}).get("connection_id"))
         if method == PREPARE:
             self._call(_prepare, timeout, tuple(args))
             return self._raise_first(self._hear())
@@ -140,7 +156,7 @@ class _Guard:
             self._core.set_weight_version(str(args[0]))
             return []
         if method == HOLD:
-            self.is_held = True
+            self._is_held_by_driver = True
             return []
         if method == INSPECT:
             return self._inspect(timeout, args)
@@ -159,11 +175,23 @@ class _Guard:
             return self._finish(timeout)
         results = self._call(method, timeout, args, kwargs)
         if method == "reload_weights":
-            self._is_damaged = self._is_discarded = self.is_held = False
+            self._is_damaged = self._is_discarded = False
+            self.lift_hold()
             self._call(_note_checkpoint, None, (True,))
         elif method == "update_weights":
             self._hear()
+        elif self._lacks_weights:
+            # A worker extension, such as verl's, may load weights that the backend never hears of.
+            if isinstance(method, str):
+                self._lacks_weights = not any(self._call(_runs_users_code, timeout, (method,)))
+            else:
+                self._lacks_weights = not _is_users(method)
         return results
+
+    def _check_connection(self, connection_id: str | None) -> None:
+        """An earlier driver would give its version's name to a later one's weights."""
+        if self.has_connected and connection_id not in (None, self._connection_id):
+            raise AbortedError(TAKEN)
 
     @staticmethod
     def _raise_first(errors: list[str]) -> list[Any]:
@@ -237,13 +265,15 @@ class _Guard:
         return [{"has_ended": has_ended, "adapters": adapters, "loader": loader}]
 
     def _request(self, method: str, timeout: Any, info: dict[str, Any]) -> Any:
+        info, connection_id = dict(info), self._connection_id
         if method == "update_weights":
             _check_fields(info, self._session)
         else:
-            self.has_connected = True
+            self.has_connected, connection_id = True, info.pop("connection_id", None)
             self._call(_note_lora_manager, timeout)
         results = self._call(method, timeout, ({**info, "raise_errors": False},))
-        errors = self._hear(info)
+        if not (errors := self._hear(info)):
+            self._connection_id = connection_id
         self._raise_first(errors if info.get("raise_errors", True) else [])
         return results
 
@@ -252,7 +282,8 @@ class _Guard:
         if any(state.has_written for state in states):
             # Of workers that stage, one may have switched though another has failed before a write.
             self._is_damaged = any(state.is_damaged or state.error for state in states)
-            self.is_held &= self._is_damaged
+            if not self._is_damaged:
+                self.lift_hold()
             self._is_discarded = False
             self._core.set_weight_version(NO_VERSION)
             if name := (info or {}).get("lora_name"):
@@ -367,11 +398,19 @@ def install(core_type: Any, process_type: Any, backend: str) -> None:
     def _reject_add_while_paused(guard: _Guard, original: Callable[[], Any], request: Any) -> Any:
         return guard.refuse_if_held(request) or original()
 
+    def check_health_generate(guard: _Guard, original: Callable[[], Any]) -> Any:
+        """A load balancer asks this. Whoever starts a server waits for /health, so that passes."""
+        from vllm.v1.engine import EngineHealthState
+
+        return EngineHealthState.SLEEPING if guard.is_held else original()
+
     wrap(_reject_add_while_paused, process_type)
+    wrap(check_health_generate, process_type)
 
     @wrap
     def set_weight_version(guard: _Guard, original: Callable[[], Any], weight_version: str) -> None:
-        guard.is_held &= weight_version == NO_VERSION
+        if weight_version != NO_VERSION:
+            guard.lift_hold()
         original()
 
     @wrap

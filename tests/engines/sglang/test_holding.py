@@ -1,0 +1,43 @@
+"""A server refuses requests for as long as it has no weights, however it was started."""
+
+import pytest
+import requests
+from serving import PATIENCE, serving
+
+from engine_faults import assert_refuses_requests, assert_serves
+from small_llama import small_model
+from weightsync.integrations import EngineError
+
+pytestmark = pytest.mark.timeout(2 * PATIENCE)
+
+
+def test_after_its_warmups_and_after_a_release(tmp_path):
+    model, tags = small_model(1), {"tags": ["weights"]}
+    # SGLang's own warm-ups need a larger model. It passes over a name that it does not know.
+    with serving(model.config, tmp_path, "--tp-size=1", "--warmups=unknown") as server:
+        assert_refuses_requests(server)
+        server.name_version("dummy")
+        server.generate()
+        assert any(requests.get(f"{server.url}/ready", timeout=60).ok for _ in range(1000))
+        server.call("/release_memory_occupation", tags)
+        server.call("/resume_memory_occupation", tags)
+        assert_refuses_requests(server)
+        with server.drive() as driver:
+            driver.update(model, version=1)
+        assert_serves(server, model, 1)
+        server.probe(server.readiness)
+
+
+def test_with_separate_prefill_and_decode(tmp_path):
+    flags = ["--disaggregation-mode=decode", "--disaggregation-transfer-backend=fake"]
+    # The default needs CUDA.
+    flags.append("--disaggregation-decode-retraction-backup=none")
+    body = {"input_ids": [7], "sampling_params": {"max_new_tokens": 2}}
+    body |= {"bootstrap_host": "127.0.0.1", "bootstrap_room": 0}
+    model = small_model(1)
+    with serving(model.config, tmp_path, "--tp-size=1", *flags) as server:
+        with pytest.raises(EngineError, match=r"gave 503.*does not have the trainer's weights"):
+            server.call("/generate", body)
+        with server.drive() as driver:
+            driver.update(model, version=1)
+        assert server.call("/generate", body)["meta_info"]["weight_version"] == "1"
