@@ -40,4 +40,5 @@ def test_with_separate_prefill_and_decode(tmp_path):
             server.call("/generate", body)
         with server.drive() as driver:
             driver.update(model, version=1)
-        assert server.call("/generate", body)["meta_info"]["weight_version"] == "1"
+        server.probe(server.readiness)
+        assert server.version() == "1"
