@@ -17,6 +17,8 @@ FLAGS = [
     # The trainer needs the rest of the card.
     "--gpu-memory-utilization=0.3",
     "--host=127.0.0.1",
+    # A line for each request would bury the trainer's own lines.
+    "--disable-uvicorn-access-log",
 ]
 
 
