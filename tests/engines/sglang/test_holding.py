@@ -11,7 +11,7 @@ from weightsync.integrations import EngineError
 pytestmark = pytest.mark.timeout(2 * PATIENCE)
 
 
-def test_after_its_warmups_and_after_a_release(tmp_path):
+def test_after_its_warmups_a_release_and_an_update_of_its_own(tmp_path):
     model, tags = small_model(1), {"tags": ["weights"]}
     # SGLang's own warm-ups need a larger model. It passes over a name that it does not know.
     with serving(model.config, tmp_path, "--tp-size=1", "--warmups=unknown") as server:
@@ -26,6 +26,10 @@ def test_after_its_warmups_and_after_a_release(tmp_path):
             driver.update(model, version=1)
         assert_serves(server, model, 1)
         server.probe(server.readiness)
+        small_model(2).save_pretrained(tmp_path / "other")
+        other = {"model_path": str(tmp_path / "other"), "load_format": "auto"}
+        server.call("/update_weights_from_disk", other)
+        assert server.version() == "none"
 
 
 def test_with_separate_prefill_and_decode(tmp_path):

@@ -38,3 +38,14 @@ def test_weights_that_a_sleep_has_discarded_are_not_served(server):
         assert_refuses_requests(server)
         driver.update(model, version=2)
     assert_serves(server, model, 2)
+
+
+def test_vllms_own_reload_takes_the_version_away(tmp_path):
+    model = small_model(2)
+    model.save_pretrained(tmp_path)
+    with serve(tmp_path, *SYNCED, "--load-format=auto", "--skip-tokenizer-init") as started:
+        server = Client(started.url)
+        with server.drive() as driver:
+            driver.update(small_model(1), version=1)
+        server.server.call("/collective_rpc", {"method": "reload_weights"})
+        assert_serves(server, model, "none")

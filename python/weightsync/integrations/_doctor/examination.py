@@ -40,7 +40,7 @@ def _explain(error: BaseException) -> str:
     if not isinstance(error, EngineError):
         return f"its answer was not as expected ({error!r}); give the server's URL, not a router's"
     if error.status is None:
-        return f"{error}; check the scheme, host and port, and that the server has started"
+        return str(error)
     if error.status in _UNAUTHORIZED:
         return f"{error}; put the server's key in a file, and give that as --api-key-file"
     if error.status in _REDIRECTS:

@@ -181,7 +181,8 @@ class Engine(ABC):
         except (OSError, http.client.HTTPException) as error:
             connection.close()
             deadline.left()
-            raise EngineError(f"{what} got no answer: {error}") from None
+            remedy = "check the scheme, host and port, and that the server is running"
+            raise EngineError(f"{what} got no answer: {error}; {remedy}") from None
         if response.isclosed() and response.status // 100 == 2:
             self._idle.append((connection, time.monotonic()))
         else:

@@ -156,9 +156,16 @@ async def _unload_adapter(front: Any, name: str) -> None:
     task.add_done_callback(_unloading.discard)
 
 
+async def _serve_other_update(original: _Original, front: Any, request: Any, *rest: Any) -> Any:
+    """Without a version of its own, SGLang would go on naming the one that it replaces."""
+    if request.weight_version is None and LOADER in (front.server_args.custom_weight_loader or ()):
+        request.weight_version = NO_VERSION
+    return await original(front, request, *rest)
+
+
 async def _serve_in_front(original: _Original, front: Any, request: Any, *rest: Any) -> Any:
     if not (ticket := _ticket_in(request)):
-        return await original(front, request, *rest)
+        return await _serve_other_update(original, front, request, *rest)
     fields = json.loads(ticket)
     writes = fields.get("step") == "transfer"
     if writes and "lora_name" in fields:
@@ -238,6 +245,9 @@ def install() -> None:
 
     hooks: dict[str, _Original] = {
         f"{_FRONT}.update_weights_from_tensor": _serve_in_front,
+        f"{_FRONT}.update_weights_from_disk": _serve_other_update,
+        f"{_FRONT}.update_weights_from_distributed": _serve_other_update,
+        f"{_FRONT}.update_weights_from_ipc": _serve_other_update,
         f"{_FRONT}.__init__": _holding.start_front,
         f"{_FRONT}.is_ready": _is_ready,
         f"{_FRONT}.release_memory_occupation": _release_in_front,

@@ -173,6 +173,9 @@ class _Guard:
             if self._is_discarded or self._core.model_executor.is_sleeping:
                 raise AbortedError("the engine was asleep, so it has no version to go back to")
             return self._finish(timeout)
+        if method == "reload_weights":
+            # vLLM would go on naming the version that this replaces.
+            self._core.set_weight_version(NO_VERSION)
         results = self._call(method, timeout, args, kwargs)
         if method == "reload_weights":
             self._is_damaged = self._is_discarded = False
