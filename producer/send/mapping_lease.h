@@ -21,7 +21,8 @@ typedef struct mapping_lease {
     bool are_kept;
 } mapping_lease;
 
-/* For memory that has just been shared. */
+/* For memory that has just been shared, and once the caller has had it unmapped: what the caller
+ * then frees is not given back without notice. */
 void mapping_lease_start(mapping_lease *self);
 /* After each publish. Unless the mappings may stay, it waits briefly for consumers to unmap. */
 void mapping_lease_end_publish(mapping_lease *self, bool has_pages);

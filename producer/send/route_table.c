@@ -257,10 +257,13 @@ wsync_status route_table_detach(route_table *self, unsigned transports, int64_t 
 }
 
 wsync_status route_table_unmap(route_table *self, const tensor_list *list, wsync_error *error) {
-    return list != self->mappable || list == NULL
-               ? WSYNC_OK
-               : route_table_detach(self, transports_where(transport_maps_tensors),
-                                    self->own->values.timeout, error);
+    if (list != self->mappable || list == NULL) {
+        return WSYNC_OK;
+    }
+    TRY(route_table_detach(self, transports_where(transport_maps_tensors),
+                           self->own->values.timeout, error));
+    mapping_lease_start(&self->lease);
+    return WSYNC_OK;
 }
 
 wsync_status route_table_map(route_table *self, const tensor_list *list, bool is_callers,

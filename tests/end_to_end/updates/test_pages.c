@@ -147,6 +147,20 @@ START_TEST(a_page_given_back_without_notice_is_unmapped_and_trusted_less) {
 }
 END_TEST
 
+START_TEST(memory_that_is_unregistered_first_is_trusted_as_before) {
+    fixture_open(_i);
+    catalog_add_model(fixture.items);
+    fixture_trainer("");
+    child_process *engine = fixture_engine("");
+    for (int64_t version = 1; version <= 3; version++) {
+        sync_directly(version);
+        ck_assert_int_gt(usage_of(engine).gpu_mappings, 0);
+        fixture_do(fixture.trainer, trainer_unregister);
+        fixture_do(fixture.trainer, trainer_register);
+    }
+}
+END_TEST
+
 static wsync_status reallocate(child_process *self, wsync_error *error) {
     return oracle_reallocate(&self->own.tensors, error);
 }
@@ -385,6 +399,7 @@ void add_tests(Suite *suite) {
         a_trainer_that_always_offloads_is_never_mapped_between_publishes,
         pages_that_stay_are_mapped_for_good,
         a_page_given_back_without_notice_is_unmapped_and_trusted_less,
+        memory_that_is_unregistered_first_is_trusted_as_before,
         other_memory_that_is_freed_is_unmapped_too,
         a_page_replaced_just_before_a_publish_never_gives_the_old_values,
         a_page_replaced_while_the_offer_stands_is_never_committed,
