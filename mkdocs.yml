@@ -90,6 +90,7 @@ nav:
           - internals/architecture.md
           - internals/building.md
           - internals/testing.md
+          - internals/benchmarks.md
       - Updates:
           - internals/updates.md
           - internals/shards.md

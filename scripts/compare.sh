@@ -7,7 +7,7 @@ peers=$BUILD/compare-peers
 if [[ ! -d $peers ]]; then
     # Only their transfer modules are loaded, so their own pins of PyTorch and the rest are left out.
     install=("$VENV/bin/python" -m pip install --quiet --no-compile --target "$peers.new" --upgrade)
-    "${install[@]}" --no-deps vllm==0.35.0 verl==0.9.1
+    "${install[@]}" --no-deps vllm==0.36.0 verl==0.9.1
     "${install[@]}" pyzmq
     mv "$peers.new" "$peers"
 fi
