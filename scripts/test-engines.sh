@@ -19,7 +19,7 @@ install() {
         "${pip[@]}" -r "$tests/requirements-no-deps.txt" || return
     fi
     # A real install, since engines find the adapters by entry point.
-    "${pip[@]}" --force-reinstall . --config-settings=build-dir="$BUILD/python"
+    "${pip[@]}" --force-reinstall . --config-settings=build-dir="$BUILD/pip"
 }
 
 test_engine() {

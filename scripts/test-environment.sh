@@ -6,4 +6,4 @@ scripts/setup.sh build python
 find CMakeLists.txt pyproject.toml bench/commands checkpoint cli cmake common consumer include \
     kernels producer python relay -name __pycache__ -prune -o -type f -print0 | sort -z |
     xargs -0 sha256sum |
-    scripts/environment.sh "$VENV" '.[test]' --config-settings=build-dir="$BUILD/python"
+    scripts/environment.sh "$VENV" '.[test]' --config-settings=build-dir="$BUILD/pip"
