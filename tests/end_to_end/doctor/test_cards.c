@@ -139,14 +139,18 @@ START_TEST(every_two_cards_are_tried_with_masks_and_without) {
 END_TEST
 
 START_TEST(a_defect_of_one_card_is_named_and_the_rest_is_still_tried) {
-    static const char *const symptoms[] = {
-        [WRONG_BYTES] = "consumer: 1 of 32000 words differ from those sent",
-        [CRASH] = "its process died: Killed",
-        [LOOSE_CABLE] = "the cable is loose; set NCCL_SOCKET_IFNAME"};
+    static const char *const symptoms[] = {[WRONG_BYTES] =
+                                               "consumer: 1 of 32000 words differ from those sent",
+                                           [CRASH] = "its process died: Killed",
+                                           [LOOSE_CABLE] = "the cable is loose"};
     planted = (defect)_i;
     ck_assert_int_eq(run_doctor("7,5,3", false),
                      planted == WRONG_BYTES ? WSYNC_ERR_CORRUPT : WSYNC_OK);
     assert_contains(printed, symptoms[planted]);
+    /* The words between the cause and its remedy depend on which end notices first. */
+    if (planted == LOOSE_CABLE) {
+        assert_contains(strstr(printed, symptoms[planted]), "; set NCCL_SOCKET_IFNAME");
+    }
     const char *label = "cuda:0 to cuda:1 ";
     assert_contains(printed, label);
     char *rest = strstr(printed, label) + strlen(label);
