@@ -21,6 +21,7 @@ RESTARTED = "the engine has restarted since it took the version"
 TAKEN = "another trainer has connected to the engine; let one driver at a time update it"
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 _CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_scale$")
 
 
@@ -79,3 +80,14 @@ def is_spare(name: str, text_config: Any) -> bool:
     if layer and 0 <= int(layer[1]) - text_config.num_hidden_layers < predictors:
         return True
     return "mtp" in name.split(".") or _CACHE_SCALE.search(name) is not None
+
+
+def without_others_experts(unused: Iterable[int], names: Sequence[str]) -> list[int]:
+    """For a worker that holds only some experts, and cannot ask those that hold the rest.
+
+    Experts are alike, so another worker uses an expert's tensor if this one uses the same tensor of
+    its own experts in that layer. `unused` and the result are indices into `names`.
+    """
+    listed, kinds = set(unused), [_EXPERT_NUMBER.sub("", name) for name in names]
+    used_kinds = {kind for index, kind in enumerate(kinds) if index not in listed}
+    return sorted(index for index in listed if kinds[index] not in used_kinds)

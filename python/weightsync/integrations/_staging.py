@@ -9,6 +9,7 @@ from weightsync._consumer.consumer import Consumer
 from weightsync._consumer.update import TensorInfo, Update
 from weightsync._errors import InvalidError, MismatchError, OutOfMemoryError
 from weightsync._handle import settings_in_effect
+from weightsync.integrations._models import without_others_experts
 
 if TYPE_CHECKING:
     from weightsync._recorder.recorder import Recorder
@@ -40,10 +41,10 @@ class _StagedUpdate(Update):
     _consumer: StagingConsumer
 
     def find_unused(self, unused: Iterable[int]) -> list[int]:
-        own, tensors = self._consumer, self._listing() or ()
-        own.unused = [
-            i for i in unused if own.has_all_experts or ".experts." not in tensors[i].name
-        ]
+        own = self._consumer
+        if not own.has_all_experts:
+            unused = without_others_experts(unused, [each.name for each in self._listing() or ()])
+        own.unused = list(unused)
         return own.unused_by_all or []
 
     def report_loader(self, count: int, why: str) -> None:

@@ -88,7 +88,7 @@ def test_workers_that_hold_other_layers_or_have_other_cores_switch_together(para
         assert started.get("/weight_info") == {"weight_version": "2"}
 
 
-def test_data_parallel_ranks_stage_only_their_own_experts(tmp_path):
+def test_data_parallel_ranks_stage_only_their_own_experts_and_refuse_what_none_uses(tmp_path):
     """On the CPU, such a server loads, but can neither generate nor pause."""
     mixture(0).config.save_pretrained(tmp_path)
     flags = ["--data-parallel-size=2", "--enable-expert-parallel", "--api-server-count=1"]
@@ -98,6 +98,10 @@ def test_data_parallel_ranks_stage_only_their_own_experts(tmp_path):
         Client(started.url).drive(transport="tcp", deadlines=unpaused, **ATOMIC) as driver,
     ):
         report = driver.update(mixture(1), version=1).transfer
+        tensors, bias = checkpoint_of(mixture(2)), "model.layers.1.mlp.experts.1.up_proj.bias"
+        assert bias.replace("bias", "weight") in tensors
+        with pytest.raises(EngineError, match=rf"at check.*{bias}"):
+            driver.update(tensors | {bias: torch.ones(128)}, version=2)
         assert started.get("/weight_info") == {"weight_version": "1"}
     assert [each.bytes < 0.9 * report.bytes for each in report.staged] == [True, True]
 

@@ -227,7 +227,7 @@ class _Guard:
     def _inspect(self, timeout: Any, args: Any) -> list[dict[str, Any]]:
         # The server passes on only the answer of its first data-parallel core.
         has_all = has_all_experts(self._core.vllm_config)
-        refusal = refusal_of(self._call(_inspect, timeout, tuple(args)), has_all)
+        refusal = refusal_of(self._call(_inspect, timeout, tuple(args)))
         return [{"refusal": refusal, "has_all_experts": has_all}]
 
     def _start(self, method: str, timeout: Any) -> Any:

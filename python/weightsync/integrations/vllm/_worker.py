@@ -249,7 +249,7 @@ class WeightsyncTransferEngine(WeightTransferEngine):  # type: ignore[misc]
             return made
 
         with set_current_vllm_config(config):
-            return _inspection.inspect(make_recorder, rows)
+            return _inspection.inspect(make_recorder, rows, has_all_experts(config))
 
     def needs_memory(self, update_info: dict[str, Any]) -> bool:
         """Whether the update on offer will take GPU memory."""
