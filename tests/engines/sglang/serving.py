@@ -63,10 +63,10 @@ class Client:
 
 
 @contextmanager
-def serving(config, folder, *flags, port=30000):
+def serving(config, folder, *flags, port=30000, launcher=("-m", "sglang.launch_server")):
     client = Client(f"http://127.0.0.1:{port}")
     config.save_pretrained(folder)
-    command = [sys.executable, "-m", "sglang.launch_server", f"--model-path={folder}"]
+    command = [sys.executable, *launcher, f"--model-path={folder}"]
     command.append(f"--port={port}")
     with subprocess.Popen([*command, *FLAGS, *flags], start_new_session=True) as process:
         try:

@@ -1,5 +1,7 @@
 """A server refuses requests for as long as it has no weights, however it was started."""
 
+from pathlib import Path
+
 import pytest
 import requests
 from serving import PATIENCE, serving
@@ -13,8 +15,8 @@ pytestmark = pytest.mark.timeout(2 * PATIENCE)
 
 def test_after_its_warmups_a_release_and_an_update_of_its_own(tmp_path):
     model, tags = small_model(1), {"tags": ["weights"]}
-    # SGLang's own warm-ups need a larger model. It passes over a name that it does not know.
-    with serving(model.config, tmp_path, "--tp-size=1", "--warmups=unknown") as server:
+    flags, launcher = ["--tp-size=1", "--warmups=small"], [Path(__file__).with_name("launch.py")]
+    with serving(model.config, tmp_path, *flags, launcher=launcher) as server:
         assert_refuses_requests(server)
         server.name_version("dummy")
         server.generate()

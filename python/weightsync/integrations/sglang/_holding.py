@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,9 @@ from weightsync.integrations._models import HELD, NO_VERSION
 from weightsync.integrations.sglang._worker import LOADER, worker
 
 _Original = Callable[..., Any]
+
+_WARMUP = "weightsync-warmup-"
+"""Begins the id of each request of the --warmups."""
 
 
 def has_our_loader() -> bool:
@@ -18,23 +22,17 @@ def has_our_loader() -> bool:
 
 
 def starts_held() -> bool:
-    """Each of several fronts runs the --warmups, and none knows when the others have ended."""
-    from sglang.srt.runtime_context import get_model, get_serving
+    from sglang.srt.runtime_context import get_model
 
-    serving = get_serving()
-    is_dummy = has_our_loader() and get_model().load_format == "dummy"
-    return is_dummy and (serving.tokenizer_worker_num == 1 or not serving.warmups)
+    return has_our_loader() and get_model().load_format == "dummy"
 
 
 # ---- In a worker ----
 
 
 def is_held() -> bool:
-    """With --warmups, the front holds a dummy start only once those have ended."""
-    from sglang.srt.runtime_context import get_serving
-
     if worker.is_held is None:
-        worker.is_held = starts_held() and not get_serving().warmups
+        worker.is_held = starts_held()
     return worker.is_held
 
 
@@ -43,7 +41,7 @@ def admit(original: _Original, scheduler: Any, request: Any) -> bool:
     from sglang.srt.managers.utils import is_health_check_generate_req
 
     # Whoever starts a server waits for its health.
-    if is_held() and not is_health_check_generate_req(request):
+    if is_held() and not (is_health_check_generate_req(request) or request.rid.startswith(_WARMUP)):
         scheduler._abort_unavailable(request, message=HELD)
         return False
     return bool(original(scheduler, request))
@@ -66,3 +64,18 @@ def start_front(original: _Original, front: Any, *arguments: Any, **keywords: An
     # SGLang would end itself if its request for the warm-up were refused.
     if starts_held():
         get_context().override("weightsync", skip_server_warmup=True)
+
+
+async def run_warmups(original: _Original, mode: str, names: Any, front: Any) -> None:
+    """The server listens only after these, and would end if one of their requests were refused."""
+    generate = front.generate_request
+
+    def generate_for_warmup(request: Any, *given: Any, **named: Any) -> Any:
+        request.rid = _WARMUP + uuid.uuid4().hex
+        return generate(request, *given, **named)
+
+    front.generate_request = generate_for_warmup
+    try:
+        await original(mode, names, front)
+    finally:
+        del front.generate_request

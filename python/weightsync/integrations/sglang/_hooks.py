@@ -179,13 +179,13 @@ async def _serve_in_front(original: _Original, front: Any, request: Any, *rest: 
     return not error, error or json.dumps(loader)
 
 
-async def _hear_from_workers(front: Any, **ticket: Any) -> bool:
+async def _hear_from_workers(front: Any) -> bool:
     """The front learns whether they are held. Gives whether the model is damaged."""
     from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 
     if LOADER not in (front.server_args.custom_weight_loader or ()):
         return False
-    question = UpdateWeightsFromTensorReqInput(**request_for(**ticket))
+    question = UpdateWeightsFromTensorReqInput(**request_for())
     _, _, is_damaged, _ = await _ask_workers(front, question, writes=False)
     return is_damaged
 
@@ -233,13 +233,6 @@ def _note_other_update(original: _Original, updater: Any, version: Any) -> Any:
     return original(updater, version)
 
 
-async def _hold_after_warmups(original: _Original, mode: str, names: Any, front: Any) -> None:
-    """The server listens only after these, and would end if one of their requests were refused."""
-    await original(mode, names, front)
-    if _holding.starts_held():
-        await _hear_from_workers(front, step="hold")
-
-
 def install() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -253,7 +246,7 @@ def install() -> None:
         f"{_FRONT}.release_memory_occupation": _release_in_front,
         f"{_SCHEDULER}._set_or_validate_priority": _holding.admit,
         f"{_SCHEDULER}.handle_update_weight_version": _holding.name_version,
-        "sglang.srt.entrypoints.warmup.execute_warmups": _hold_after_warmups,
+        "sglang.srt.entrypoints.warmup.execute_warmups": _holding.run_warmups,
         f"{_FRONT}.continue_generation": _continue,
         f"{_UPDATER}.update_weights_from_tensor": _serve_in_worker,
         f"{_UPDATER}.release_memory_occupation": _release,
