@@ -3,7 +3,9 @@
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from pathlib import Path
 
 import pytest
@@ -204,3 +206,47 @@ def test_a_script_that_ends_without_a_close_still_delivers_its_last_update(serve
     helpers = Path(__file__).parents[1] / "engine_helpers"
     subprocess.run([sys.executable, "-c", code], cwd=helpers, check=True, timeout=PATIENCE)
     assert serve(1, servers[0])
+
+
+def test_ctrl_c_in_close_lets_an_update_that_is_nearly_done_resume(servers, drive, ctrl_c):
+    reached, goes_on = block(servers[0], "pause")
+    driver = drive()
+    send(driver, 1)
+    assert reached.wait(PATIENCE)
+    ctrl_c(0.1)
+    threading.Timer(0.5, goes_on.set).start()
+    with pytest.raises(KeyboardInterrupt):
+        driver.close()
+    assert serve(1, *servers)
+
+
+def test_ctrl_c_in_close_names_the_engines_that_stay_paused(
+    servers, drive, ctrl_c, caplog, monkeypatch
+):
+    monkeypatch.setattr("weightsync.integrations._driver.driver.SECONDS_AFTER_CTRL_C", 0.1)
+    reached, goes_on = block(servers[0], "resume")
+    driver = drive(1)
+    send(driver, 1)
+    assert reached.wait(PATIENCE)
+    ctrl_c(0.1)
+    with pytest.raises(KeyboardInterrupt):
+        driver.close()
+    goes_on.set()
+    assert "engines engine-0 stay paused until a driver updates them" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "step", ["connect", "check", "pause", "transfer", "finish", "reset_cache", "resume"]
+)
+def test_ctrl_c_in_an_update_that_waits_leaves_no_engine_paused(servers, drive, ctrl_c, step):
+    def interrupt(_):
+        ctrl_c(0)
+        time.sleep(0.2)
+
+    with pytest.raises(KeyboardInterrupt), drive(2) as driver:  # noqa: PT012
+        driver.update(weights_for(1), version=1)
+        servers[0].before[step] = interrupt
+        if step in ("connect", "check"):
+            driver.engines[0] = copy(driver.engines[0])
+        driver.update(weights_for(2), version=2)
+    assert all(serve(1, each) or serve(2, each) for each in servers[:2])

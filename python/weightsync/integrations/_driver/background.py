@@ -87,11 +87,14 @@ class Background:
             self._thread = threading.Thread(target=self._run, name="weightsync-update", daemon=True)
             self._thread.start()
 
-    def suspend(self) -> None:
-        """Returns once every update has ended. No engine is healed until `proceed`."""
+    def suspend(self, seconds: float | None = None) -> None:
+        """Waits, for at most `seconds`, until every update has ended.
+
+        No engine is healed until `proceed`.
+        """
         with self._changed:
             self._is_suspended = True
-            self._changed.wait_for(lambda: not (self._queue or self._is_busy))
+            self._changed.wait_for(lambda: not (self._queue or self._is_busy), seconds)
 
     def proceed(self) -> None:
         self._is_suspended = False

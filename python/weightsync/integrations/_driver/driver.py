@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import time
 import weakref
 from collections.abc import Iterable, Mapping
@@ -20,9 +21,12 @@ from weightsync.integrations._driver.deadlines import Deadlines
 from weightsync.integrations._driver.engine import Engine
 from weightsync.integrations._driver.fleet import Fleet, Watcher, check_engines
 from weightsync.integrations._driver.outgoing import Outgoing
+from weightsync.integrations._driver.progress import SECONDS_AFTER_CTRL_C
 from weightsync.integrations._driver.publisher import Publisher
 from weightsync.integrations._driver.report import DriverReport
 from weightsync.integrations._driver.round import Round
+
+_log = logging.getLogger("weightsync")
 
 _PUBLISH_OPTIONS = inspect.signature(Producer.publish).parameters.keys() - {"before_offer"}
 
@@ -264,9 +268,14 @@ class Driver:
             self._background.close()
         except BaseException:
             # After Ctrl-C, the producer must not wait for the same update again.
-            self.producer.cancel()
+            try:
+                self._background.suspend(SECONDS_AFTER_CTRL_C)
+            finally:
+                self.producer.cancel()
             raise
         finally:
+            if paused := ", ".join(self.producer._paused_since):
+                _log.warning("engines %s stay paused until a driver updates them", paused)
             self.producer.close()
             self._outgoing.note_registered(None, None)
             self._fleet.hang_up()

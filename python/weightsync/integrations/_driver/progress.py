@@ -15,13 +15,20 @@ from weightsync.integrations._driver.engine import Engine
 from weightsync.integrations._driver.report import EngineReport
 from weightsync.integrations._driver.threads import spawn
 
+SECONDS_AFTER_CTRL_C = 3.0
+"""How long the steps that are under way may still take, so that their engines resume."""
+
 
 def side_by_side(work: Callable[[Progress], None], engines: Iterable[Progress]) -> None:
-    listed = list(engines)
-    others = [spawn(bind(work, each)) for each in listed[1:]]
-    for each in listed[:1]:
-        work(each)
-    for call in others:
+    """None runs on the calling thread, where Ctrl-C would end it between its pause and resume."""
+    calls: list[Future[None]] = []
+    try:
+        calls.extend(spawn(bind(work, each)) for each in engines)
+        wait(calls)
+    except BaseException:
+        wait(calls, SECONDS_AFTER_CTRL_C)
+        raise
+    for call in calls:
         call.result()
 
 
