@@ -1,6 +1,7 @@
 """Moves a model's weights from a trainer to its inference workers."""
 
 from importlib.util import find_spec as _find_spec
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _find_spec("weightsync._native") is None:
     raise ImportError(
@@ -33,6 +34,7 @@ from weightsync._errors import (
     UnsupportedError,
 )
 from weightsync._group import Group, SharedBuffer
+from weightsync._misplaced_names import refuse as _refuse
 from weightsync._producer.delivery import Delivery
 from weightsync._producer.producer import Producer
 from weightsync._relay import Relay
@@ -81,3 +83,9 @@ __all__ = [
 for _name in __all__:
     if _name != "layouts":
         globals()[_name].__module__ = __name__
+
+# A type checker would take any name to exist.
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        _refuse(__name__, name)

@@ -1,7 +1,9 @@
 """A newcomer's likely mistakes in Python, and what each message says to do."""
 
+import re
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 from torch.nn import Linear
@@ -90,3 +92,15 @@ def test_of_importing_the_sources():
     command = [sys.executable, "-B", "-c", "import weightsync"]
     result = subprocess.run(command, cwd=ROOT / "python", capture_output=True, text=True)
     assert "run `pip install .`" in result.stderr
+
+
+@pytest.mark.parametrize("module", ["weightsync", "weightsync.integrations"])
+@pytest.mark.parametrize("name", ["Producer", "Driver", "Vllm", "Sglang"])
+def test_of_an_import_from_the_wrong_module(module, name):
+    try:
+        found = getattr(import_module(module), name)
+    except ImportError as error:
+        right = re.fullmatch(rf".*write `from (\S+) import {name}`", str(error))[1]
+        found = getattr(import_module(right), name)
+    assert found.__name__ == name
+    assert not hasattr(import_module(module), "Trainer")

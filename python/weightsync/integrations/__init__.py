@@ -3,6 +3,9 @@
 Each adapter is a module of its own, so that its engine is imported only where it is used.
 """
 
+from typing import TYPE_CHECKING
+
+from weightsync._misplaced_names import refuse as _refuse
 from weightsync.integrations._driver.background import PendingUpdate
 from weightsync.integrations._driver.deadlines import Deadline, Deadlines
 from weightsync.integrations._driver.driver import Driver
@@ -23,3 +26,9 @@ __all__ = [
 # Tracebacks and pickles then use the public names.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+# A type checker would take any name to exist.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        _refuse(__name__, name)
