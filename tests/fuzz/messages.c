@@ -5,6 +5,7 @@
 #include "common/shard/source_choice.h"
 #include "consumer/machine/machine.h"
 #include "producer/machine/machine.h"
+#include "tests/fuzz/sent.h"
 #include "tests/fuzz/target.h"
 
 enum {
@@ -14,17 +15,6 @@ enum {
 
 static const settings values = {
     .timeout = SECOND, .accept_timeout = 4 * SECOND, .consumers = 1, .world_size = 1};
-
-/* Whatever a machine says must itself be a message. */
-static channel_result check_sent(void *context, channel_peer to, const message *sent) {
-    (void)context, (void)to;
-    blob encoded = {0};
-    message decoded;
-    REQUIRE(message_encode(sent, &encoded, NULL) == WSYNC_OK);
-    REQUIRE(message_decode(&decoded, blob_span(&encoded), NULL) == WSYNC_OK);
-    blob_destroy(&encoded);
-    return CHANNEL_SENT;
-}
 
 static void read_shard_map(span encoded) {
     shard_map holders = {0};

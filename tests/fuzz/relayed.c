@@ -5,6 +5,7 @@
 
 #include "producer/ranks/report_codec.h"
 #include "producer/relayed/relayed_rows.h"
+#include "tests/fuzz/sent.h"
 #include "tests/fuzz/target.h"
 
 enum {
@@ -14,16 +15,6 @@ enum {
 
 static const settings values = {
     .timeout = SECOND, .accept_timeout = 4 * SECOND, .consumers = 1, .world_size = 1};
-
-static channel_result check_sent(void *context, channel_peer to, const message *sent) {
-    (void)context, (void)to;
-    blob encoded = {0};
-    message decoded;
-    REQUIRE(message_encode(sent, &encoded, NULL) == WSYNC_OK);
-    REQUIRE(message_decode(&decoded, blob_span(&encoded), NULL) == WSYNC_OK);
-    blob_destroy(&encoded);
-    return CHANNEL_SENT;
-}
 
 static void pass_on_row(void *context, wsync_consumer_status status) {
     REQUIRE(status.connection <= WSYNC_LOST && status.state <= WSYNC_DIRTY &&

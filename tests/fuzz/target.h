@@ -1,4 +1,4 @@
-/* Each other file here is one program for libFuzzer; scripts/fuzz.sh builds and runs them. */
+/* Each source file here is one program for libFuzzer; scripts/fuzz.sh builds and runs them. */
 #ifndef TESTS_FUZZ_TARGET_H
 #define TESTS_FUZZ_TARGET_H
 
