@@ -7,6 +7,7 @@ from engine_doctor import *  # noqa: F403
 from engine_doctor import examine
 from engine_faults import assert_serves, mixture
 from small_llama import small_model
+from weightsync.integrations import EngineError
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 
@@ -68,4 +69,7 @@ def test_what_a_server_lacks_is_named_and_it_goes_on_serving(
         before = Client(started.url).generate()
         name, passed, detail = examine(started.url)
         assert (name, passed, remedy in detail) == (check, False, True), detail
+        flag = remedy if check == "dev mode" else "--weight-transfer-config"
+        with Client(started.url).drive() as driver, pytest.raises(EngineError, match=flag):
+            driver.connect()
         assert Client(started.url).generate() == before

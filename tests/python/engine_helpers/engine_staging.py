@@ -145,6 +145,18 @@ def test_a_driver_whose_engine_is_taken_in_mid_update_does_not_name_its_version(
     assert_serves(server, model, 7)
 
 
+def test_a_trainer_is_told_that_another_has_updated_its_engine(server):
+    ours, theirs = mixture(17), mixture(18)
+    with server.drive() as driver, server.drive() as other:
+        driver.update(ours, version=1)
+        other.update(theirs, version=1)
+        with pytest.raises(EngineError, match=r"at connect.*another trainer has connected"):
+            driver.update(ours, version=2)
+        assert_serves(server, theirs, 1)
+        driver.update(ours, version=2)
+    assert_serves(server, ours, 2)
+
+
 def test_an_added_engine_is_held_until_the_next_update_if_there_is_no_snapshot(server):
     model = mixture(13)
     with server.drive(required=0) as driver:

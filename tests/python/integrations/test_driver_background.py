@@ -232,7 +232,7 @@ def test_ctrl_c_in_close_names_the_engines_that_stay_paused(
     with pytest.raises(KeyboardInterrupt):
         driver.close()
     goes_on.set()
-    assert "engines engine-0 stay paused until a driver updates them" in caplog.text
+    assert "engines engine-0 stay paused until an update succeeds" in caplog.text
 
 
 @pytest.mark.parametrize(

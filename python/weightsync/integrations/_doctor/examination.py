@@ -14,6 +14,7 @@ from weightsync.integrations._driver.deadlines import Deadline, Deadlines
 from weightsync.integrations._driver.report import EngineError
 from weightsync.integrations._driver.threads import spawn
 from weightsync.integrations.sglang._hooks import request_for
+from weightsync.integrations.vllm import _BACKEND_FLAG
 from weightsync.integrations.vllm._core import DESCRIBE, INSPECT
 
 _Check = Callable[[Deadline], str]
@@ -22,7 +23,6 @@ _Check = Callable[[Deadline], str]
 _SECONDS = 10.0
 _BAD_REQUEST, _NOT_FOUND, _UNAUTHORIZED = 400, 404, (401, 403)
 _REDIRECTS = range(300, 400)
-_BACKEND_FLAG = """--weight-transfer-config '{"backend": "weightsync"}'"""
 
 
 class Result(NamedTuple):
@@ -128,7 +128,8 @@ class Examination:
         version = self._get(route, deadline)["weight_version"]
         is_paused = self.kind == "vLLM" and self._get("/is_paused", deadline)["is_paused"]
         if version == _models.NO_VERSION:
-            return "it holds no whole version, and needs a full update"
+            needs = "is paused until" if is_paused else "needs"
+            return f"it holds no whole version, and {needs} a full update"
         # Both engines give this until their first update.
         held = "the weights that it started with" if version == "default" else f"version {version}"
         return f"it holds {held}" + (", and is paused" if is_paused else "")

@@ -89,7 +89,14 @@ class Driver:
         self._outgoing = Outgoing(self.producer.setting, engines_have_base)
         self._publisher = Publisher(self.producer, self._outgoing, chosen.is_staged)
         self._fleet = Fleet(
-            self.producer, chosen, listed, deadlines, required, max_paused, self._outgoing.advice_on
+            self.producer,
+            chosen,
+            listed,
+            deadlines,
+            required,
+            max_paused,
+            shares_engines=engines_have_base,
+            advice_on=self._outgoing.advice_on,
         )
         self._background = Background(self._fleet)
         self._round: Round | None = None
@@ -275,7 +282,7 @@ class Driver:
             raise
         finally:
             if paused := ", ".join(self.producer._paused_since):
-                _log.warning("engines %s stay paused until a driver updates them", paused)
+                _log.warning("engines %s stay paused until an update succeeds", paused)
             self.producer.close()
             self._outgoing.note_registered(None, None)
             self._fleet.hang_up()

@@ -257,6 +257,10 @@ class Engine(ABC):
         """
         return self.relay is None
 
+    def _is_taken(self, deadline: Deadline) -> bool:
+        """Whether another trainer has connected to it since this object did."""
+        return False
+
     def hold(self, deadline: Deadline) -> None:
         """Takes an engine that is new or has restarted out of service until its next update."""
         self.pause(deadline)

@@ -24,6 +24,7 @@ from weightsync.integrations._driver.report import DriverReport, EngineError
 from weightsync.integrations._driver.round import Round, Terms
 from weightsync.integrations._driver.staged_round import StagedRound
 from weightsync.integrations._driver.threads import call_while_repeating, spawn
+from weightsync.integrations._models import TAKEN
 
 _log = logging.getLogger("weightsync")
 
@@ -100,9 +101,10 @@ class Fleet:
         deadlines: Deadlines,
         required: int | None,
         max_paused: int | None,
+        shares_engines: bool,
         advice_on: Callable[[str], str],
     ) -> None:
-        """`advice_on` gives what to add to an engine's refusal."""
+        """`shares_engines` with other trainers. `advice_on` gives what to add to a refusal."""
         self.engines = engines
         self.deadlines = deadlines
         self.watcher: Watcher | None = None
@@ -110,6 +112,7 @@ class Fleet:
         self._settings = settings
         self._required = required
         self._max_paused = max_paused
+        self._shares_engines = shares_engines
         self._advice_on = advice_on
         self._states: dict[object, _State] = {}
         self._version: int | None = None
@@ -216,6 +219,20 @@ class Fleet:
             rows = _workers.connected(self._producer.status(), engine.name)
             self._producer.drop([row.id for row in rows], "the update that it waits for is over")
 
+    def _connect_unless_taken(
+        self, engine: Engine, settings: dict[str, str], deadline: Deadline
+    ) -> int:
+        """Two trainers would otherwise take turns, and each sample from the other's weights."""
+        state = self._state_of(engine)
+        was_ours = state.is_current and state.last and state.last.engine is engine
+        if was_ours and not self._shares_engines:
+            # If the server is down or badly set up, `connect` has the better words for that.
+            with suppress(EngineError):
+                state.is_current = not engine._is_taken(deadline)
+            if not state.is_current:
+                raise EngineError(TAKEN)
+        return engine.connect(settings, deadline)
+
     def _open_consumers(self, progress: Progress, deadline: Deadline) -> None:
         engine, producer, state = progress.engine, self._producer, self._state_of(progress.engine)
         settings = {key: producer.setting(key) for key in ("security", "key_file", "timeout")}
@@ -228,7 +245,7 @@ class Fleet:
         if self._is_relay_down(engine, status):
             raise EngineError(f"its relay {engine.relay} is not connected; check its key{advice}")
         earlier = {row.id for row in status}
-        connect = bind(engine.connect, settings, deadline)
+        connect = bind(self._connect_unless_taken, engine, settings, deadline)
         end_polls = bind(self._end_stray_polls, engine, deadline)
         workers = call_while_repeating(connect, _BLOCKED_SECONDS, end_polls)
         if not (isinstance(workers, int) and workers > 0):

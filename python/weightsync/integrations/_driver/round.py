@@ -286,7 +286,9 @@ class Round:
             )
         self.conclude()
         if paused := ", ".join(each.engine.name for each in self.engines if each.is_paused):
-            _log.warning("engines %s stay paused, since %s", paused, reason)
+            _log.warning(
+                "engines %s stay paused until an update succeeds, since %s", paused, reason
+            )
 
     def conclude_base(self) -> None:
         """Leaves each engine that has taken the base paused, and ready for another transfer."""

@@ -132,15 +132,21 @@ class Sglang(Engine):
         self._connection_id = new_id
         return workers
 
-    def has_restarted(self, deadline: Deadline) -> bool:
+    def _why_disconnected(self, deadline: Deadline) -> str:
         try:
             self._send(deadline, step="confirm")
         except EngineError as error:
-            if _models.RESTARTED in str(error):
-                return True
-            if _models.TAKEN not in str(error):
-                raise
-        return False
+            for reason in (_models.RESTARTED, _models.TAKEN):
+                if reason in str(error):
+                    return reason
+            raise
+        return ""
+
+    def has_restarted(self, deadline: Deadline) -> bool:
+        return self._why_disconnected(deadline) == _models.RESTARTED
+
+    def _is_taken(self, deadline: Deadline) -> bool:
+        return self._why_disconnected(deadline) == _models.TAKEN
 
     def hold(self, deadline: Deadline) -> None:
         self._count_workers(deadline)

@@ -33,6 +33,7 @@ from weightsync.integrations.vllm._core import (
 __all__ = ["Vllm", "register"]
 
 _BACKEND = "weightsync"
+_BACKEND_FLAG = """--weight-transfer-config '{"backend": "weightsync"}'"""
 _RELEASES = ("0.35", "0.36")
 _PauseMode = Literal["abort", "wait", "keep"]
 _NOT_FOUND = 404
@@ -115,6 +116,7 @@ class Vllm(Engine):
                 raise EngineError(f"{error}; {remedy}") from None
             raise
         self._world_size = int(workers)
+        self._describe(deadline)
         init_info = {**settings, **self._patterns, "connection_id": uuid.uuid4().hex}
         self.request("/init_weight_transfer_engine", deadline, {"init_info": init_info})
         self._connection_id = init_info["connection_id"]
@@ -133,11 +135,17 @@ class Vllm(Engine):
         """Without the plugin, any other call of ours would raise in the workers, and spoil them."""
         answer = self._call_core(DESCRIBE, deadline)
         if not (isinstance(answer, dict) and answer["backend"] == _BACKEND):
-            raise EngineError("it does not have weightsync's backend; see weightsync doctor")
+            raise EngineError(
+                f"it does not have weightsync's backend; install weightsync beside vLLM, and start "
+                f"that with {_BACKEND_FLAG}"
+            )
         return answer
 
     def has_restarted(self, deadline: Deadline) -> bool:
         return bool(self._describe(deadline)["is_new"])
+
+    def _is_taken(self, deadline: Deadline) -> bool:
+        return self._describe(deadline).get("connection_id") not in (None, self._connection_id)
 
     def hold(self, deadline: Deadline) -> None:
         self._describe(deadline)

@@ -117,7 +117,7 @@ class _Guard:
         self._adapters = LoadedAdapters()
         self._states: list[WorkerState] = []
         self.has_connected = False
-        self._connection_id: str | None = None
+        self.connection_id: str | None = None
         self._lacks_weights = core.vllm_config.load_config.load_format == "dummy"
         self._is_held_by_driver = False
 
@@ -193,7 +193,7 @@ class _Guard:
 
     def _check_connection(self, connection_id: str | None) -> None:
         """An earlier driver would give its version's name to a later one's weights."""
-        if self.has_connected and connection_id not in (None, self._connection_id):
+        if self.has_connected and connection_id not in (None, self.connection_id):
             raise AbortedError(TAKEN)
 
     @staticmethod
@@ -268,7 +268,7 @@ class _Guard:
         return [{"has_ended": has_ended, "adapters": adapters, "loader": loader}]
 
     def _request(self, method: str, timeout: Any, info: dict[str, Any]) -> Any:
-        info, connection_id = dict(info), self._connection_id
+        info, connection_id = dict(info), self.connection_id
         if method == "update_weights":
             _check_fields(info, self._session)
         else:
@@ -276,7 +276,7 @@ class _Guard:
             self._call(_note_lora_manager, timeout)
         results = self._call(method, timeout, ({**info, "raise_errors": False},))
         if not (errors := self._hear(info)):
-            self._connection_id = connection_id
+            self.connection_id = connection_id
         self._raise_first(errors if info.get("raise_errors", True) else [])
         return results
 
@@ -385,7 +385,8 @@ def install(core_type: Any, process_type: Any, backend: str) -> None:
         if method == DESCRIBE:
             guard = _guard_of(core, backend)
             is_new = not (guard and guard.has_connected)
-            return [{"release": __version__, "backend": _backend_of(core), "is_new": is_new}]
+            answer = {"release": __version__, "backend": _backend_of(core), "is_new": is_new}
+            return [answer | {"connection_id": guard.connection_id if guard else None}]
         return call(core, method, *args, **kwargs)
 
     core_type.collective_rpc = describe_or_call
