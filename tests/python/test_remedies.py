@@ -10,6 +10,7 @@ from torch.nn import Linear
 
 import weightsync
 from support import PATIENCE, ROOT, Link, consumer_on, producer_on
+from weightsync.integrations import Driver
 
 STATE = Linear(4, 4).state_dict()
 
@@ -104,3 +105,8 @@ def test_of_an_import_from_the_wrong_module(module, name):
         found = getattr(import_module(right), name)
     assert found.__name__ == name
     assert not hasattr(import_module(module), "Trainer")
+
+
+def test_of_an_engines_option_that_is_given_to_the_driver():
+    with pytest.raises(weightsync.SettingsError, match=r"as in Vllm\(url, pause_mode="):
+        Driver([], pause_mode="keep")

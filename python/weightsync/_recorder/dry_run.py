@@ -126,7 +126,7 @@ def _attempt(
             run_loader(load, placeholders())
             tracer.note_kept()
     except Exception as error:
-        raise loader_failure(last, error, [each.name for each in weights]) from error
+        raise loader_failure(last, tensors, error, weights) from error
     return tracer.trace
 
 

@@ -93,8 +93,8 @@ class Loading:
         except (Error, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            names = [weight.name for weight in weights_of(self._model)]
-            raise messages.loader_failure(self._last, error, names) from error
+            weights = weights_of(self._model)
+            raise messages.loader_failure(self._last, self.given, error, weights) from error
         # A loader may stop before the end.
         deque(tensors, 0)
 

@@ -5,15 +5,20 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from weightsync._consumer.update import TensorInfo
 from weightsync._errors import MismatchError, reason_for_peer
+
+if TYPE_CHECKING:
+    from weightsync._recorder.model_state import Weight
 
 _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|^module|^base_model)\."
 )
 _ADAPTERS = re.compile(r"\.(base_layer|lora_\w+)\.")
 _PACKED_EXPERTS = re.compile(r"\.experts\.(gate_up_proj|down_proj)$")
+_LAYER = re.compile(r"\.layers\.\d+\.")
 _LONGEST_QUOTE = 200
 _MOST_NAMES = 3
 
@@ -49,22 +54,37 @@ def _advice_on(name: str, weights: Sequence[str], otherwise: str) -> str:
 
 
 def loader_failure(
-    last: TensorInfo | None, error: Exception, weights: Sequence[str]
+    last: TensorInfo | None,
+    tensors: Sequence[TensorInfo],
+    error: Exception,
+    weights: Sequence[Weight],
 ) -> MismatchError:
-    """Loaders mostly fail by a bare assertion that names no tensor, or list every name."""
+    """Loaders mostly fail by a bare assertion that names no tensor, or list every name.
+
+    `last` is the one of `tensors` that the loader took last.
+    """
+    shapes = {weight.name: list(weight.tensor.shape) for weight in weights}
     reason = reason_for_peer(error).decode()
     if len(reason) > _LONGEST_QUOTE:
         reason = reason[:_LONGEST_QUOTE] + "..."
-    remedy = "send the names, shapes and dtypes of the engine's checkpoint"
+    remedy = (
+        "check that the engine runs the trainer's model, and send the names, shapes and dtypes of "
+        "its checkpoint"
+    )
     if re.search(r"\bmeta\b", reason):
         remedy = "a loader that needs values, as for numpy() or a mask, cannot be recorded"
+    elif last and last.name in shapes:
+        remedy = f"this worker holds it as {shapes[last.name]}; {remedy}"
+    elif last and last != tensors[0] and not _LAYER.search(last.name):
+        # The tensors before it have loaded, so it may be a further head on the same model.
+        remedy += ", or leave it out if the engine lacks that part"
     if last is None:
         return MismatchError(
             f"the engine's loader fails after the last tensor ({reason}); {remedy}"
         )
     return MismatchError(
         f"the engine's loader fails at {last.name} {list(last.shape)} ({reason}); "
-        + _advice_on(last.name, weights, remedy)
+        + _advice_on(last.name, list(shapes), remedy)
     )
 
 

@@ -314,3 +314,12 @@ def test_a_value_head_is_named_with_how_to_leave_it_out(server):
         assert 'sources.from_model(model, ignore="v_head.*")' in refusal_of(driver, model)
         driver.update(sources.from_model(model, ignore="v_head.*"), version=1)
     assert_computes(server, None, model.policy, 1)
+
+
+def test_another_model_is_not_taken_for_one_with_a_part_too_many(server):
+    resized = small_model(11)
+    resized.resize_token_embeddings(1000)
+    with server.drive() as driver:
+        refusals = [refusal_of(driver, each) for each in (resized, torch.nn.Linear(4, 4))]
+    assert not any("from_model" in each for each in refusals), refusals
+    assert "the engine runs the trainer's model" in refusals[1]

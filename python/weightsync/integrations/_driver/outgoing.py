@@ -16,7 +16,7 @@ from weightsync.sources._lora.merge import MergedSource
 from weightsync.sources._model import ModelSource
 
 # How an engine's recorder names a tensor that it has no place for.
-_UNWANTED = re.compile(r"(?:has no use for|loader fails at) ([^\s,;]+)")
+_UNWANTED = re.compile(r"(?:has no use for|loader fails at(?=.*lacks that part)) ([^\s,;]+)")
 _BREAKS_PROMISE = (
     "a merged LoRA would replace the base that engines_have_base=True vouches for; send "
     "sources.lora_adapter, or leave that option out"

@@ -17,6 +17,7 @@ from weightsync.integrations._driver.deadlines import Deadlines
 _ACCEPT_TIMEOUT_OF_RANK_0 = "60s"
 _ACCEPT_TIMEOUT_OF_OTHERS = "10min"
 _PLACE_KEYS = ("name", "replica", "rank", "world_size")
+_ENGINES_KEYS = ("pause_mode", "ignore", "spare", "headers", "relay")
 _WORKERS_KEYS = ("apply", "cast", "spare_device", "stripes", "verify")
 
 
@@ -80,6 +81,9 @@ def choose(
     if not isinstance(for_workers, Mapping | None):
         raise InvalidError(f"engine_settings must be a mapping, not a {type(for_workers).__name__}")
     refuse_count(settings)
+    for key in _ENGINES_KEYS:
+        if key in settings:
+            raise SettingsError(f"{key} is an option of each engine, as in Vllm(url, {key}=...)")
     given = _texts_of(settings)
     # A producer would accept them, and the workers would never hear of them.
     for key in _WORKERS_KEYS:
