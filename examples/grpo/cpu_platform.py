@@ -21,6 +21,11 @@ def sample(
 
 
 class SamplingPlatform(EagerPlatform):
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """The trainer's, so that rounding opens no gap between the two."""
+        return [torch.float32]
+
     def is_sleep_mode_available(self) -> bool:
         """The engine takes the steps of a sleep, though its worker frees nothing."""
         return True

@@ -5,7 +5,7 @@
 
 It uses a GPU if there is one. Without --model it makes a tiny model, and downloads nothing. Each
 step prints the largest gap between vLLM's log-probabilities and the trainer's, which would grow if
-vLLM fell behind.
+vLLM fell behind. On a GPU, rounding to bfloat16 also opens a gap, most of all with --model.
 """
 
 import argparse

@@ -23,8 +23,7 @@ def test_vllm_follows_the_trainer_and_the_reward_rises(flags, users_variables):
     rewards, gaps = ([float(text) for text in column] for column in zip(*rows, strict=True))
     assert len(rewards) == STEPS
     assert rewards[-1] > rewards[0] + 0.2
-    # vLLM computes in bfloat16.
-    assert max(gaps) < 0.05
+    assert max(gaps) < 0.001
 
 
 @pytest.mark.timeout(1800)
