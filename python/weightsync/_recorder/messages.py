@@ -19,6 +19,10 @@ _WRAPPERS = re.compile(
 _ADAPTERS = re.compile(r"\.(base_layer|lora_\w+)\.")
 _PACKED_EXPERTS = re.compile(r"\.experts\.(gate_up_proj|down_proj)$")
 _LAYER = re.compile(r"\.layers\.\d+\.")
+_OTHER_MODEL = (
+    "check that the engine runs the trainer's model, and send the names, shapes and dtypes of its "
+    "checkpoint"
+)
 _LONGEST_QUOTE = 200
 _MOST_NAMES = 3
 
@@ -67,10 +71,7 @@ def loader_failure(
     reason = reason_for_peer(error).decode()
     if len(reason) > _LONGEST_QUOTE:
         reason = reason[:_LONGEST_QUOTE] + "..."
-    remedy = (
-        "check that the engine runs the trainer's model, and send the names, shapes and dtypes of "
-        "its checkpoint"
-    )
+    remedy = _OTHER_MODEL
     if re.search(r"\bmeta\b", reason):
         remedy = "a loader that needs values, as for numpy() or a mask, cannot be recorded"
     elif last and last.name in shapes:
@@ -88,7 +89,9 @@ def loader_failure(
     )
 
 
-def gaps(unwritten: Sequence[str], missing: Sequence[str], unused: Sequence[str]) -> str:
+def gaps(
+    unwritten: Sequence[str], missing: Sequence[str], unused: Sequence[str], uses_any: bool
+) -> str:
     """`unwritten` are the engine's names, and `missing` the checkpoint's, if they are known."""
     if not missing:
         return (
@@ -99,6 +102,8 @@ def gaps(unwritten: Sequence[str], missing: Sequence[str], unused: Sequence[str]
     remedy = (
         "send every tensor of the checkpoint, as state_dict() has them, buffers too, "
         "or list in ignore= the engine's weights that should stay as they are"
+        if uses_any
+        else _OTHER_MODEL
     )
     if nearest and nearest != missing[0]:
         remedy = f"the nearest name that this worker does not use is {nearest}; " + (

@@ -153,7 +153,8 @@ def _refusal(model: Any, gaps: list[Gap], writers: dict[str, set[str]], sent: se
     fused = getattr(model, "packed_modules_mapping", None) or {}
     found = (missing_names(gap, writers, sent, fused) for gap in gaps[:_MOST_GAPS_NAMED])
     missing = list(dict.fromkeys(name for names in found for name in names))
-    return messages.gaps([gap.weight.name for gap in gaps], missing, unknown_names(sent, writers))
+    unwritten = [gap.weight.name for gap in gaps]
+    return messages.gaps(unwritten, missing, unknown_names(sent, writers), uses_any=bool(writers))
 
 
 def record(

@@ -235,7 +235,21 @@ def test_the_base_goes_again_after_another_driver_has_had_the_engine(server):
         send(driver, server, model, 1)
         with server.drive() as other:
             other.update(small_model(2), version=2)
+        with pytest.raises(EngineError, match="another trainer has connected"):
+            send(driver, server, model, 3)
         assert send(driver, server, model, 3)
+
+
+def test_jobs_that_vouch_for_the_base_share_an_engine(server):
+    jobs = {"first": with_lora(21), "second": with_lora(22)}
+    with server.drive() as driver:
+        send(driver, server, jobs["first"], 1)
+    with server.drive(engines_have_base=True) as one, server.drive(engines_have_base=True) as two:
+        for version in (2, 3):
+            for driver, name in zip((one, two), jobs, strict=True):
+                driver.update(sources.lora_adapter(jobs[name], name), version=version)
+    for name, model in jobs.items():
+        assert_computes(server, name, model, 3)
 
 
 def test_an_engine_stays_paused_if_it_gets_a_new_base_but_not_its_adapter(server, monkeypatch):
