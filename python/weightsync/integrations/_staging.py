@@ -42,9 +42,7 @@ class _StagedUpdate(Update):
 
     def find_unused(self, unused: Iterable[int]) -> list[int]:
         own = self._consumer
-        if not own.has_all_experts:
-            unused = without_others_experts(unused, [each.name for each in self._listing() or ()])
-        own.unused = list(unused)
+        own.note_unused(self._listing() or (), list(unused))
         return own.unused_by_all or []
 
     def report_loader(self, count: int, why: str) -> None:
@@ -69,6 +67,15 @@ class StagingConsumer(Consumer):
     unused_by_all: list[int] | None = None
     use_of_loader = 0, ""
     _gpu_bytes = 0
+    _last_noted: tuple[Sequence[TensorInfo], list[int]] | None = None
+
+    def note_unused(self, tensors: Sequence[TensorInfo], unused: list[int]) -> None:
+        """A repeated update has the same of both, so its names are not read again in the pause."""
+        if self.has_all_experts:
+            self.unused = unused
+        elif (tensors, unused) != self._last_noted:
+            self.unused = without_others_experts(unused, [each.name for each in tensors])
+            self._last_noted = tensors, unused
 
     def poll(self, timeout: float | None = None) -> Update | None:
         """It never waits, since a driver asks only for a version that has been staged."""

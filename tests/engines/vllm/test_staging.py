@@ -103,6 +103,9 @@ def test_data_parallel_ranks_stage_only_their_own_experts_and_refuse_what_none_u
         with pytest.raises(EngineError, match=rf"at check.*{bias}"):
             driver.update(tensors | {bias: torch.ones(128)}, version=2)
         assert started.get("/weight_info") == {"weight_version": "1"}
+        for version in (2, 3):
+            driver.update(tensors, version=version)
+        assert started.get("/weight_info") == {"weight_version": "3"}
     assert [each.bytes < 0.9 * report.bytes for each in report.staged] == [True, True]
 
 

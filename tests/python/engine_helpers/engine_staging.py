@@ -157,6 +157,14 @@ def test_a_trainer_is_told_that_another_has_updated_its_engine(server):
     assert_serves(server, ours, 2)
 
 
+def test_drivers_that_have_the_same_engine_object_take_turns(server):
+    with server.drive() as driver, server.drive() as other:
+        other.engines = list(driver.engines)
+        for version, each in enumerate((driver, other, driver, other), 1):
+            each.update(mixture(version), version=version)
+            assert_serves(server, mixture(version), version)
+
+
 def test_an_added_engine_is_held_until_the_next_update_if_there_is_no_snapshot(server):
     model = mixture(13)
     with server.drive(required=0) as driver:

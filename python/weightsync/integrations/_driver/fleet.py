@@ -104,7 +104,10 @@ class Fleet:
         shares_engines: bool,
         advice_on: Callable[[str], str],
     ) -> None:
-        """`shares_engines` with other trainers. `advice_on` gives what to add to a refusal."""
+        """`advice_on` gives what to add to an engine's refusal.
+
+        With `shares_engines`, it is no error that another trainer has connected to one.
+        """
         self.engines = engines
         self.deadlines = deadlines
         self.watcher: Watcher | None = None

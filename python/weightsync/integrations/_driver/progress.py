@@ -20,7 +20,7 @@ SECONDS_AFTER_CTRL_C = 3.0
 
 
 def side_by_side(work: Callable[[Progress], None], engines: Iterable[Progress]) -> None:
-    """None runs on the calling thread, where Ctrl-C would end it between its pause and resume."""
+    """Each engine gets a thread, so that Ctrl-C cannot stop one between its pause and resume."""
     calls: list[Future[None]] = []
     try:
         calls.extend(spawn(bind(work, each)) for each in engines)
