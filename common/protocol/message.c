@@ -29,6 +29,7 @@ static const char *const type_names[MESSAGE_TYPE_COUNT] = {
     [MESSAGE_ABORT] = "abort",
     [MESSAGE_DETACH] = "detach",
     [MESSAGE_KEEP_AWAKE] = "keep_awake",
+    [MESSAGE_ECHO] = "echo",
     [MESSAGE_OFFER_SOON] = "offer_soon",
     [MESSAGE_LOCATE] = "locate",
     [MESSAGE_LOCATED] = "located",

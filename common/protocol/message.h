@@ -14,6 +14,7 @@ typedef enum message_type {
     MESSAGE_PING,
     MESSAGE_BYE,
     MESSAGE_KEEP_AWAKE,
+    MESSAGE_ECHO, /* from a consumer, and back */
     /* From a consumer. */
     MESSAGE_HELLO,
     MESSAGE_ATTACH,

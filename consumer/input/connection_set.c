@@ -306,6 +306,27 @@ wsync_status connection_set_await_chunk(connection_set *self, size_t *index, uin
 }
 
 /* With the lock held. */
+static wsync_status await_echoes(connection_set *self, wsync_error *error) {
+    for (size_t i = 0; i < self->count; i++) {
+        consumer_machine_ask_for_echo(&self->connections[i]->machine, clock_now());
+    }
+    for (size_t i = 0; i < self->count; i++) {
+        while (rank0_of(self)->phase != CONSUMER_IDLE &&
+               self->connections[i]->machine.awaits_echo) {
+            TRY(event_loop_wait(event_loop_of(self), WAITER_INTERVAL, error));
+        }
+    }
+    return consumer_machine_check(rank0_of(self), error);
+}
+
+wsync_status connection_set_await_echoes(connection_set *self, wsync_error *error) {
+    event_loop_lock(event_loop_of(self));
+    wsync_status status = await_echoes(self, error);
+    event_loop_unlock(event_loop_of(self));
+    return status;
+}
+
+/* With the lock held. */
 static wsync_status await_grants(connection_set *self, wsync_error *error) {
     for (size_t i = 1; i < self->count; i++) {
         consumer_machine_prepare(&self->connections[i]->machine, false, clock_now());

@@ -44,6 +44,8 @@ WSYNC_MUST_USE wsync_status connection_set_ack(connection_set *self, bool waits_
 WSYNC_MUST_USE wsync_status connection_set_await_chunk(connection_set *self, size_t *index,
                                                        uint64_t *size, blob *entries,
                                                        wsync_error *error);
+/* Waits for all that the ranks have said so far, and fails if one had ended the update. */
+WSYNC_MUST_USE wsync_status connection_set_await_echoes(connection_set *self, wsync_error *error);
 /* After the last read: gets the other ranks' word that what was read from them was sound. */
 WSYNC_MUST_USE wsync_status connection_set_commit_other_ranks(connection_set *self,
                                                               wsync_error *error);

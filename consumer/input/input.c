@@ -39,6 +39,14 @@ wsync_status input_report_damage(const input *self, const name_sample *damaged,
     return WSYNC_OK;
 }
 
+wsync_status input_confirm_verdict(input *self, wsync_status verdict, wsync_error *error) {
+    bool blames_bytes = verdict == WSYNC_ERR_CORRUPT || verdict == WSYNC_ERR_MISMATCH;
+    if (blames_bytes && self->ops->check_not_dropped != NULL) {
+        TRY(self->ops->check_not_dropped(self, error));
+    }
+    return verdict;
+}
+
 wsync_status input_keep_up(input *self, wsync_error *error) {
     TRY(self->ops->ack != NULL ? self->ops->ack(self, false, error) : WSYNC_OK);
     return waiter_check(&self->resources->event_loop.waiter, clock_now(), error);

@@ -77,6 +77,8 @@ typedef struct input_ops {
     wsync_status (*release)(input *self, plan_runner *runner, size_t source, wsync_error *error);
     /* Acks the released chunks that the device has finished with. It may wait until that is all. */
     wsync_status (*ack)(input *self, bool waits_for_all, wsync_error *error);
+    /* Optional. Asks the producer, and fails if it had gone on without this consumer. */
+    wsync_status (*check_not_dropped)(input *self, wsync_error *error);
     /* Optional. Everything has been read and checked, and the device is idle. */
     wsync_status (*finish)(input *self, wsync_error *error);
 
@@ -140,6 +142,10 @@ void input_show_state(input *self);
 /* Fails if any tensor is `damaged`. */
 WSYNC_MUST_USE wsync_status input_report_damage(const input *self, const name_sample *damaged,
                                                 wsync_error *error);
+/* Gives the `verdict` on the bytes that were read, unless the consumer had been dropped by then. A
+ * producer reuses its memory under a dropped reader, so the drop is then the real failure. */
+WSYNC_MUST_USE wsync_status input_confirm_verdict(input *self, wsync_status verdict,
+                                                  wsync_error *error);
 /* Between steps of the caller's own: acks, shows the producer that the update advances, and fails
  * if the call is cancelled. It does not wait. */
 WSYNC_MUST_USE wsync_status input_keep_up(input *self, wsync_error *error);

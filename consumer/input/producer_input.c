@@ -263,6 +263,10 @@ static void stop_reading(const producer_input *self) {
     }
 }
 
+static wsync_status check_not_dropped(input *base, wsync_error *error) {
+    return connection_set_await_echoes(&((producer_input *)base)->connections, error);
+}
+
 static wsync_status finish(input *base, wsync_error *error) {
     producer_input *self = (producer_input *)base;
     for (size_t i = 0; self->is_applied && i < self->connections.count; i++) {
@@ -314,6 +318,7 @@ static const input_ops ops = {.poll = poll_offer,
                               .locate = locate,
                               .release = release_chunk,
                               .ack = ack,
+                              .check_not_dropped = check_not_dropped,
                               .finish = finish,
                               .commit = commit,
                               .fail = fail,

@@ -65,7 +65,7 @@ bool consumer_machine_take(consumer_machine *self) {
     self->phase = CONSUMER_TAKEN;
     self->touched = false;
     self->held_until = 0;
-    self->answer.awaited = self->awaits_unused = false;
+    self->answer.awaited = self->awaits_unused = self->awaits_echo = false;
     self->loader_tensors = 0;
     self->why_loader.message[0] = '\0';
     self->announced = self->acked = 0;
@@ -198,6 +198,11 @@ void consumer_machine_fall_back(consumer_machine *self, uint64_t first, int64_t 
 
 void consumer_machine_ack(consumer_machine *self, int64_t now) {
     send_in_update(self, (message){.type = MESSAGE_ACK, .index = self->acked++}, now);
+}
+
+void consumer_machine_ask_for_echo(consumer_machine *self, int64_t now) {
+    self->awaits_echo = true;
+    send_in_update(self, (message){.type = MESSAGE_ECHO}, now);
 }
 
 void consumer_machine_prepare(consumer_machine *self, bool confirms_later, int64_t now) {

@@ -246,6 +246,8 @@ static void receive_in_update(consumer_machine *self, const message *received) {
     if (received->type == MESSAGE_CHECKED && self->awaits_unused) {
         self->awaits_unused = false;
         kept = blob_assign(&self->unused, received->unused);
+    } else if (received->type == MESSAGE_ECHO && self->awaits_echo) {
+        self->awaits_echo = false;
     } else if (received->type == MESSAGE_ROUTE && self->answer.awaited) {
         self->answer.awaited = false;
         self->answer.generation = received->generation;
@@ -375,7 +377,7 @@ static int64_t say_hello(consumer_machine *self, int64_t now) {
 
 static bool waits_for_producer(const consumer_machine *self) {
     return (self->phase == CONSUMER_TAKEN && self->answer.awaited) ||
-           (self->phase != CONSUMER_IDLE && self->awaits_unused) ||
+           (self->phase != CONSUMER_IDLE && (self->awaits_unused || self->awaits_echo)) ||
            (self->phase == CONSUMER_READING && !self->done && self->acked == self->announced) ||
            self->phase == CONSUMER_PREPARED;
 }

@@ -125,6 +125,7 @@ typedef struct consumer_machine {
     wsync_error outcome; /* of `taken`, once it is over */
     int64_t progress_at;
     route_answer answer;
+    bool awaits_echo;
     bool awaits_unused;
     blob unused;             /* the producer's answer to the last check */
     uint64_t loader_tensors; /* for the producer's report */
@@ -219,6 +220,8 @@ void consumer_machine_lose_transport(consumer_machine *self, const wsync_error *
 void consumer_machine_fall_back(consumer_machine *self, uint64_t first, int64_t now);
 /* The device has finished reading the oldest chunk. */
 void consumer_machine_ack(consumer_machine *self, int64_t now);
+/* It then `awaits_echo`. Whatever the producer had said by now arrives before the echo. */
+void consumer_machine_ask_for_echo(consumer_machine *self, int64_t now);
 /* Asks for the grant, after `done` and the last ack. The update commits when that comes, and the
  * producer is told so at once unless `confirms_later`. */
 void consumer_machine_prepare(consumer_machine *self, bool confirms_later, int64_t now);

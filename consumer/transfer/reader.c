@@ -259,7 +259,7 @@ static wsync_status apply(reader *self, wsync_stream stream, reader_hook queued,
     TRY(transfer_run(&self->transfer, &has_paused, error));
     TRY(queued.run != NULL ? queued.run(queued.context, error) : WSYNC_OK);
     TRY(transfer_finish(&self->transfer, error));
-    TRY(destinations_finish(&self->destinations, error));
+    TRY(input_confirm_verdict(self->input, destinations_finish(&self->destinations, error), error));
     return finish(self, error);
 }
 

@@ -200,7 +200,7 @@ wsync_status transfer_finish(transfer *self, wsync_error *error) {
             next->ring != NULL && next->pieces->count > 0 && next->digests.size == 0;
         state->is_all_rings &= next->ring != NULL || next->pieces->count == 0;
     }
-    return digest_check_run(&self->check, state, error);
+    return input_confirm_verdict(from, digest_check_run(&self->check, state, error), error);
 }
 
 void transfer_free_memory(transfer *self) {

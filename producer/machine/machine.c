@@ -208,6 +208,8 @@ void producer_machine_receive(producer_machine *self, channel_peer from, const m
     } else if (received->type == MESSAGE_ABORTED) {
         known->unanswered_abort =
             received->update == known->unanswered_abort ? 0 : known->unanswered_abort;
+    } else if (received->type == MESSAGE_ECHO) {
+        peer_send(self, known, (message){.type = MESSAGE_ECHO, .update = received->update});
     } else if (received->type == MESSAGE_DETACHED) {
         known->mapped &= received->request == self->detach_request ? ~self->detaching : ~0U;
     } else if (self->phase != PRODUCER_IDLE && received->update == self->offer.update) {

@@ -60,6 +60,39 @@ def test_the_library_reads_a_producer_from_the_page(key_file, meanwhile):
     assert_same(destinations, model())
 
 
+@pytest.mark.parametrize("was_dropped", [False, True], ids=["kept", "dropped"])
+@pytest.mark.parametrize("fault", ["digest", "tie"])
+def test_wrong_bytes_are_blamed_only_if_no_abort_was_on_its_way(
+    fault, was_dropped, endpoint, meanwhile
+):
+    sent = model() | {"head": np.zeros_like(model()["head"])}
+    destinations = {name: np.zeros_like(array) for name, array in sent.items()}
+    if fault == "tie":
+        destinations["head"] = destinations["embed"]
+
+    def produce(end):
+        wire.send_payload(end, 12, sent, 4096, digests_of=model() if fault == "digest" else sent)
+        end.receive("echo")
+        if was_dropped:
+            end.send("abort", reason="it was silent")
+        end.send("echo")
+        return end.receive("aborted" if was_dropped else "fail")
+
+    expected, text = {
+        "digest": (weightsync.CorruptError, "differ from those sent for head"),
+        "tie": (weightsync.MismatchError, "sends different values"),
+        "drop": (weightsync.AbortedError, "went on without this consumer: it was silent"),
+    }["drop" if was_dropped else fault]
+    with wire.End(zmq.ROUTER) as end, weightsync.Consumer(endpoint) as consumer:
+        end.socket.bind(endpoint)
+        produced = meanwhile(produce, end)
+        with pytest.raises(expected, match=text):
+            consumer.poll(timeout=wire.PATIENCE).apply(destinations)
+        assert was_dropped or text in produced.result()["reason"]
+        produced.result()
+        assert consumer.dirty
+
+
 OTHER_PROTOCOLS = [wire.PROTOCOL - 1, wire.PROTOCOL + 1]
 REMEDY = "install the same release of weightsync on both sides"
 

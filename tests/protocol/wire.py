@@ -159,8 +159,8 @@ def offer(end, version, entries):
     end.send("offer", version=version, manifest=1, entries=entries, transport="tcp")
 
 
-def produce(end, version, tensors, chunk_bytes):
-    """Sends one update over tcp, through a ring of one slot, with each chunk's parts backwards."""
+def send_payload(end, version, tensors, chunk_bytes, digests_of=None):
+    """Sends over tcp, through a ring of one slot, with each chunk's parts backwards."""
     entries = [
         {"name": name, "dtype": array.dtype.name, "shape": list(array.shape)}
         for name, array in tensors.items()
@@ -181,8 +181,12 @@ def produce(end, version, tensors, chunk_bytes):
             end.send("transport", chunk[offset : offset + 333], transport="tcp", body=part)
         end.send("chunk", index=index, size=len(chunk))
         assert end.receive("ack").get("index", 0) == index
-    digests = np.array([digest(stream[place]) for place in places], "<u8").tobytes()
-    end.send("done", index=len(starts), digests=digests)
+    digests = [digest(array.tobytes()) for array in (digests_of or tensors).values()]
+    end.send("done", index=len(starts), digests=np.array(digests, "<u8").tobytes())
+
+
+def produce(end, version, tensors, chunk_bytes):
+    send_payload(end, version, tensors, chunk_bytes)
     end.receive("prepared")
     end.send("commit")
     end.receive("committed")

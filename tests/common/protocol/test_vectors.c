@@ -9,13 +9,15 @@
 
 static wsync_error error = WSYNC_ERROR_INIT;
 
-/* Only ends with GPUs, or with a relay, begin these, so they were packed from the protocol's pages.
- */
+/* Only ends with GPUs, a relay or wrong bytes begin these, so they were packed from the protocol's
+ * pages. */
 static const char *const packed_messages[] = {
     /* offer_soon */
     "82a474797065aa6f666665725f736f6f6ea870726f746f636f6c02",
     /* keep_awake */
     "82a474797065aa6b6565705f6177616b65a870726f746f636f6c02",
+    /* echo */
+    "83a474797065a46563686fa870726f746f636f6c02a675706461746503",
     /* fallback, from a consumer that has 3 chunks */
     "84a474797065a866616c6c6261636ba870726f746f636f6c02a5696e64657803a6726561736f6ea3776879",
     /* relayed, with no consumers */
