@@ -87,6 +87,14 @@ def test_the_server_gets_the_key_and_the_tensors_as_a_producer_would_send_them(s
     ]
 
 
+@pytest.mark.parametrize(("is_paused", "words"), [(True, "is paused until"), (False, "needs")])
+def test_a_server_with_no_whole_version_is_said_to_need_an_update(server, is_paused, words):
+    state = {"/weight_info": {"weight_version": "none"}, "/is_paused": {"is_paused": is_paused}}
+    server.routes = VLLM | state
+    said = doctor("--engine", server.url, code=0)
+    assert f"it holds no whole version, and {words} a full update" in said
+
+
 @pytest.mark.parametrize(
     ("routes", "check", "remedy"),
     [

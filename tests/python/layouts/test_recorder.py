@@ -178,6 +178,7 @@ def test_the_later_of_two_writes_wins(link):
         ({"q": (4, 5), "o": (5, 6)}, "engine's qk"),
         (FUSED | {"extra": (2,)}, "no use for extra"),
         (FUSED | {"k": (3, 5)}, "fails at k [3, 5]"),
+        (FUSED | {"o": (7, 6)}, "this worker holds it as [5, 3]"),
     ],
 )
 @pytest.mark.parametrize("step", ["check", "apply"])
