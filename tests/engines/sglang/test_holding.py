@@ -7,7 +7,7 @@ import requests
 from serving import PATIENCE, serving
 
 from engine_faults import assert_refuses_requests, assert_serves
-from small_llama import small_model
+from small_llama import greedy, small_model
 from weightsync.integrations import EngineError
 
 pytestmark = pytest.mark.timeout(2 * PATIENCE)
@@ -48,3 +48,17 @@ def test_with_separate_prefill_and_decode(tmp_path):
             driver.update(model, version=1)
         server.probe(server.readiness)
         assert server.version() == "1"
+
+
+def test_with_several_tokenizer_workers(tmp_path):
+    """The kernel chooses the worker for each request, so several are sent."""
+    with serving(
+        small_model(1).config, tmp_path, "--tp-size=1", "--tokenizer-worker-num=2"
+    ) as server:
+        for _ in range(10):
+            assert_refuses_requests(server)
+        with server.drive() as driver:
+            for version in (1, 2, 3):
+                driver.update(model := small_model(version), version=version)
+                expected = greedy(model), str(version)
+                assert [server.answer() for _ in range(10)] == [expected] * 10

@@ -116,6 +116,7 @@ def test_a_missing_admin_key_is_explained(server):
     [
         ({"dp_size": 2}, "--dp-size"),
         ({"pp_size": 2}, "--pp-size"),
+        ({"enable_lora": True, "tokenizer_worker_num": 2}, "drop --tokenizer-worker-num"),
         ({"custom_weight_loader": []}, "--custom-weight-loader"),
         ({"version": "1.0.10"}, "works with SGLang 1.0.1, not 1.0.10"),
     ],

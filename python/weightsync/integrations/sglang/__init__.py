@@ -67,6 +67,11 @@ def _refusal_of(info: Mapping[str, Any]) -> str | None:
     # A stage passes a request on only after its loader returns, and ours waits for them all.
     if info["pp_size"] != 1:
         return "SGLang's pipeline stages cannot load together; drop --pp-size"
+    if info.get("enable_lora") and info["tokenizer_worker_num"] != 1:
+        return (
+            "each of SGLang's tokenizer workers keeps its own list of adapters, so some would "
+            "serve an old one; drop --tokenizer-worker-num or --enable-lora"
+        )
     return None
 
 
