@@ -92,7 +92,7 @@ def loader_failure(
 def gaps(
     unwritten: Sequence[str], missing: Sequence[str], unused: Sequence[str], uses_any: bool
 ) -> str:
-    """`unwritten` are the engine's names, and `missing` the checkpoint's, if they are known."""
+    """`unwritten` are the engine's names, and `missing` some of the checkpoint's, if known."""
     if not missing:
         return (
             f"the update fills only a part of the engine's {some(unwritten)}; "
@@ -100,8 +100,9 @@ def gaps(
         )
     nearest = _nearest(missing[0], unused)
     remedy = (
-        "send every tensor of the checkpoint, as state_dict() has them, buffers too, "
-        "or list in ignore= the engine's weights that should stay as they are"
+        "check that the engine runs the trainer's model, and then send every tensor of the "
+        "checkpoint, buffers too, or list in ignore= the engine's weights that should stay as "
+        "they are"
         if uses_any
         else _OTHER_MODEL
     )
@@ -109,8 +110,9 @@ def gaps(
         remedy = f"the nearest name that this worker does not use is {nearest}; " + (
             _remedy_for_name(nearest) or remedy
         )
+    lacking = ", ".join(missing[:_MOST_NAMES]) + (" and more" if missing[_MOST_NAMES:] else "")
     return (
-        f"the update lacks {some(missing)}, so the engine's {some(unwritten)} would not be "
+        f"the update lacks {lacking}, so the engine's {some(unwritten)} would not be "
         f"written whole; {remedy}"
     )
 

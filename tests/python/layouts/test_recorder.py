@@ -194,6 +194,18 @@ def test_wrong_tensors_are_refused_before_any_write(link, shapes, message, step)
     assert_same(recorder.model.state_dict(), before)
 
 
+def test_a_model_with_fewer_layers_is_refused_with_a_true_count(link):
+    shapes = {f"model.layers.{i}.weight": (2,) for i in range(40)}
+    names = {name: f"w{i}" for i, name in enumerate(shapes)}
+    rules = {name: lambda m, t, own=own: getattr(m, own).copy_(t) for name, own in names.items()}
+    recorder = Recorder(Model(dict.fromkeys(names.values(), (2,)), rules))
+    sent, update = link.offer(checkpoint(dict(list(shapes.items())[:4])))
+    with pytest.raises(weightsync.MismatchError) as refusal:
+        recorder.apply(update)
+    assert re.findall(r"and (\d+) more", str(refusal.value)) == ["33"]
+    assert "check that the engine runs the trainer's model" in str(sent.exception(PATIENCE))
+
+
 @pytest.mark.parametrize(
     "cut", [lambda t: t[:4], lambda t: t[:4] * 2, lambda t: (t * 2)[:4], lambda t: t.half()[:4]]
 )

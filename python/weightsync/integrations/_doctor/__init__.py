@@ -61,7 +61,7 @@ def _run(order: dict[str, Any]) -> int:
         for each in servers:
             _print_text(each.url, each.results)
     if failed := [each.url for each in servers if not each.has_passed]:
-        return _fail(f"a driver could not update {', '.join(failed)}", _FAILURE)
+        return _fail(f"a driver would fail to update {', '.join(failed)}", _FAILURE)
     return 0
 
 
