@@ -1,5 +1,7 @@
 """A server refuses requests for as long as it has no weights, however it was started."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -62,3 +64,7 @@ def test_with_several_tokenizer_workers(tmp_path):
                 driver.update(model := small_model(version), version=version)
                 expected = greedy(model), str(version)
                 assert [server.answer() for _ in range(10)] == [expected] * 10
+        (tmp_path / "key").write_text(server.key)
+        command = [sys.executable, "-m", "weightsync", "doctor", "--engine", server.url]
+        said = subprocess.check_output([*command, "--api-key-file", tmp_path / "key"], text=True)
+    assert ("may disagree on its version" in said, "it holds" in said) == (True, False), said

@@ -58,6 +58,7 @@ class Examination:
         )
         self._tensors, self._timeout = order["tensors"], order["timeout"]
         self._release = self._backend = ""
+        self._tokenizer_workers = 1
         self.url = url
         self.kind: str | None = None
         self.results: list[Result] = []
@@ -115,6 +116,7 @@ class Examination:
                 "without /v1, and not that of a router"
             )
         self._release = str(info.get("version"))
+        self._tokenizer_workers = info.get("tokenizer_worker_num", 1)
         return self.kind
 
     def _check_release(self, _: Deadline) -> str:
@@ -124,6 +126,8 @@ class Examination:
         return self._release
 
     def _describe_weights(self, deadline: Deadline) -> str:
+        if self._tokenizer_workers > 1:
+            return "its tokenizer workers may disagree on its version; read that from an answer"
         route = "/weight_info" if self.kind == "vLLM" else "/model_info"
         version = self._get(route, deadline)["weight_version"]
         is_paused = self.kind == "vLLM" and self._get("/is_paused", deadline)["is_paused"]
